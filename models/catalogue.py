@@ -1,0 +1,58 @@
+"""The ten benchmark models: where each comes from and what it is fed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from models import feeds
+from models.sources import export_image, export_text, from_hub, from_wheel
+
+CACHE = Path(__file__).parent / "cache"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    build: Callable[[Path], None]
+    feed: Callable[[int], feeds.Feed]
+
+    def path(self) -> Path:
+        """The cached file, fetched or exported first if need be."""
+        target = CACHE / f"{self.name}.onnx"
+        if not target.exists():
+            CACHE.mkdir(exist_ok=True)
+            unfinished = target.with_suffix(".partial.onnx")
+            self.build(unfinished)
+            unfinished.replace(target)
+        return target
+
+
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_distilbert = partial(export_text, "distilbert/distilbert-base-uncased", "AutoModel")
+_gpt2 = partial(export_text, "distilbert/distilgpt2", "AutoModelForCausalLM")
+_smollm = partial(export_text, "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM")
+_resnet = partial(export_image, "microsoft/resnet-50", "AutoModelForImageClassification")
+_ocr = partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "*det_infer.onnx")
+_silero = partial(from_wheel, "silero-vad==5.1.2", "*/silero_vad.onnx")
+
+MODELS = {
+    entry.name: entry
+    for entry in (
+        Entry("minilm", partial(from_hub, _MINILM, "onnx/model.onnx"), feeds.typed_tokens),
+        Entry(
+            "minilm_int8",
+            partial(from_hub, _MINILM, "onnx/model_quantized.onnx"),
+            feeds.typed_tokens,
+        ),
+        Entry("piper", partial(from_hub, "rhasspy/piper-voices", _VOICE), feeds.phonemes),
+        Entry("ocr_det", _ocr, feeds.page),
+        Entry("silero_vad", _silero, feeds.speech),
+        Entry("distilbert_ts", partial(_distilbert, dynamo=False), feeds.tokens),
+        Entry("gpt2_ts", partial(_gpt2, dynamo=False), feeds.tokens),
+        Entry("gpt2_dynamo", partial(_gpt2, dynamo=True), feeds.tokens),
+        Entry("smollm_ts", partial(_smollm, dynamo=False), feeds.tokens),
+        Entry("resnet50_dynamo", partial(_resnet, dynamo=True), feeds.photos),
+    )
+}

@@ -1,0 +1,62 @@
+"""Inputs of the kind that each model meets in use, at a small size (0) and a larger one (1)."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Feed = dict[str, NDArray[Any]]
+
+
+def tokens(size: int) -> Feed:
+    """Token ids that every vocabulary has; rows after the first are padded on the right."""
+    batch, length = ((1, 12), (3, 40))[size]
+    ids = np.random.default_rng(size).integers(1000, 20000, (batch, length))
+    lengths = length - 7 * np.arange(batch)
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def typed_tokens(size: int) -> Feed:
+    feed = tokens(size)
+    return {**feed, "token_type_ids": np.zeros_like(feed["input_ids"])}
+
+
+def phonemes(size: int) -> Feed:
+    """Phoneme ids between Piper's start, pad and end symbols. Zero noise makes it deterministic."""
+    spoken = np.random.default_rng(size).integers(14, 60, (8, 30)[size])
+    ids = np.array([[1, 0, *np.stack([spoken, np.zeros_like(spoken)], 1).ravel(), 2]], np.int64)
+    return {
+        "input": ids,
+        "input_lengths": np.array([ids.shape[1]], np.int64),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
+
+
+def page(size: int) -> Feed:
+    """Lines of dark glyph-like marks on white: a text detector is silent on plain noise."""
+    batch, height, width = ((1, 96, 160), (2, 256, 320))[size]
+    marks = np.random.default_rng(size).random((batch, 1, height // 2, width // 2)) < 0.45
+    ink = marks.repeat(2, axis=2).repeat(2, axis=3)
+    rows, columns = np.ogrid[:height, :width]
+    ink &= (rows % 32 >= 10) & (rows % 32 < 24) & (columns % 12 < 9) & (columns % 96 > 11)
+    return {"x": np.where(ink, -1, 1).astype(np.float32).repeat(3, axis=1)}
+
+
+def speech(size: int) -> Feed:
+    """One window of a voiced sound, at each of the two sample rates that Silero takes."""
+    batch, samples, rate = ((1, 576, 16000), (3, 288, 8000))[size]
+    pitch = 110 + 40 * np.arange(batch)[:, None]
+    phase = 2 * np.pi * pitch * np.arange(samples) / rate
+    wave = np.sum([0.2 * np.sin(k * phase) / k for k in range(1, 12)], axis=0)
+    return {
+        "input": wave.astype(np.float32),
+        "state": np.zeros((2, batch, 128), np.float32),
+        "sr": np.array(rate, np.int64),
+    }
+
+
+def photos(size: int) -> Feed:
+    """Normalized images made of patches of colour."""
+    patches = np.random.default_rng(size).standard_normal(((1, 3)[size], 3, 14, 14), np.float32)
+    return {"pixel_values": patches.repeat(16, axis=2).repeat(16, axis=3)}

@@ -1,0 +1,55 @@
+"""Where a command's results and progress go."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxopt.errors import InputError, OutputError
+
+JsonOption = Annotated[
+    Path | None,
+    typer.Option("--json", metavar="FILE", help="Also write the report as JSON; - is stdout."),
+]
+
+
+def check_json_path(path: Path | None, *models: Path) -> None:
+    """Before any work is done."""
+    from onnxopt.storage.staging import check_destination
+
+    if path is None or str(path) == "-":
+        return
+    if path.resolve() in [model.resolve() for model in models]:
+        raise InputError(f"{path}: the JSON report would overwrite the model")
+    check_destination(path)
+
+
+def deliver(
+    data: dict[str, Any], json_path: Path | None, show: Callable[[dict[str, Any]], None]
+) -> None:
+    text = json.dumps(data, indent=2) + "\n"
+    if str(json_path) == "-":
+        sys.stdout.write(text)
+        return
+    show(data)
+    if json_path is not None:
+        try:
+            json_path.write_text(text)
+        except OSError as error:
+            raise OutputError(f"cannot write {json_path}: {error.strerror}") from None
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None] | None]:
+    """A spinner with the current step, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status("starting") as status:
+        yield status.update

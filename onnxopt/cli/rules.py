@@ -1,0 +1,9 @@
+def rules() -> None:
+    """List every pass and rule by the name that --skip and --only take.
+
+    Example: onnxopt rules
+    """
+    from onnxopt.passes.schedule import describe
+    from onnxopt.report.terminal import show_rules
+
+    show_rules(describe())

@@ -1,0 +1,252 @@
+"""Graphs and models, and every way to change them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+)
+
+from onnxopt.ir.node import Node, Value
+from onnxopt.ir.payload import Vault
+from onnxopt.ir.tensor import Tensor
+
+FunctionId = tuple[str, str, str]  # domain, name, overload
+
+
+class Model:
+    """`proto` is the shell: all that the file said apart from the graph and the functions."""
+
+    graph: "Graph"
+
+    def __init__(self, proto: ModelProto, vault: Vault) -> None:
+        self.proto, self.vault = proto, vault
+        self.functions: dict[FunctionId, Graph] = {}
+        # Every name that the model has ever had, and whether several scopes defined it. None is
+        # given out again, so a name that survives still means the same value.
+        self.names: dict[str, bool] = {}
+        self._suffixes: dict[str, int] = {}
+
+    def roots(self) -> "list[Graph]":
+        return [self.graph, *self.functions.values()]
+
+    def scopes(self) -> "list[Graph]":
+        """Every graph, each before those nested in it."""
+        return [graph for root in self.roots() for graph in root.scopes()]
+
+    def callee(self, node: Node) -> "Graph | None":
+        if "::" not in node.op:
+            return None
+        return self.functions.get((node.proto.domain, node.proto.op_type, node.proto.overload))
+
+    def fresh_name(self, hint: str) -> str:
+        name = hint
+        while name in self.names:
+            self._suffixes[hint] = self._suffixes.get(hint, 0) + 1
+            name = f"{hint}_{self._suffixes[hint]}"
+        self.names[name] = False
+        return name
+
+
+class Graph:
+    """The main graph, a subgraph or a function body. Nodes are always in topological order."""
+
+    def __init__(
+        self,
+        model: Model,
+        proto: GraphProto | FunctionProto,
+        opsets: dict[str, int],
+        owner: Node | None = None,
+    ) -> None:
+        self.model, self.proto, self.opsets, self.owner = model, proto, opsets, owner
+        self.inputs: list[Value] = []
+        self.initializers: dict[Value, None] = {}
+        # The sink closes the ring of nodes and uses what the graph must keep: one value for each
+        # of `declared`, then one for each of `pinned` (names that annotations refer to).
+        self.sink = Node("", NodeProto(), self)
+        self.sink.frozen = True
+        self.declared: list[ValueInfoProto] = []
+        self.pinned: list[str] = []
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.sink.operands()[: len(self.declared)]
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 0)
+
+    @property
+    def parent(self) -> "Graph | None":
+        return None if self.owner is None else self.owner.graph
+
+    def lineage(self) -> "list[Graph]":
+        """This graph and those around it, innermost first."""
+        graphs = [self]
+        while (parent := graphs[-1].parent) is not None:
+            graphs.append(parent)
+        return graphs
+
+    def nodes(self) -> list[Node]:
+        """A snapshot: the graph may be changed while this is walked."""
+        nodes, sink = [], self.sink
+        node = sink.next
+        while node is not sink:
+            nodes.append(node)
+            node = node.next
+        return nodes
+
+    def scopes(self) -> "Iterator[Graph]":
+        yield self
+        for node in self.nodes():
+            if node.subgraphs:
+                yield from node.nested()
+
+    def values(self) -> Iterator[Value]:
+        """The values that this graph itself defines."""
+        yield from dict.fromkeys([*self.inputs, *self.initializers])
+        for node in self.nodes():
+            yield from node.results()
+
+    def first_reader(self, value: Value) -> Node:
+        """The first node here that uses one of this graph's values, itself or in a subgraph."""
+        readers = set()
+        for node in value.users():
+            while node.graph is not self and node.graph.owner is not None:
+                node = node.graph.owner
+            readers.add(node)
+        if len(readers) == 1:
+            return readers.pop()
+        return next((node for node in self.nodes() if node in readers), self.sink)
+
+    def link(self, node: Node, before: Node) -> None:
+        node.graph, node.previous, node.next = self, before.previous, before
+        before.previous.next = node
+        before.previous = node
+
+    def unlink(self, node: Node) -> None:
+        node.previous.next, node.next.previous = node.next, node.previous
+        node.previous = node.next = node
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        names: Sequence[str],
+        before: Node,
+        attributes: Iterable[AttributeProto] = (),
+    ) -> Node:
+        """Add a standard op, with results named after `names`."""
+        node = Node(op, NodeProto(op_type=op, attribute=attributes), self)
+        node.outputs = [Value(self.model.fresh_name(name), self, node) for name in names]
+        self.set_inputs(node, inputs)
+        self.link(node, before)
+        self.opsets.setdefault("", self.model.graph.opset or 13)
+        return node
+
+    def set_inputs(self, node: Node, inputs: Sequence[Value | None]) -> None:
+        for position, value in enumerate(node.inputs):
+            if value is not None:
+                del value.uses[node, position]
+        node.inputs = list(inputs)
+        for position, value in enumerate(inputs):
+            if value is not None:
+                value.uses[node, position] = None
+
+    def set_input(self, node: Node, position: int, value: Value) -> None:
+        del node.operand(position).uses[node, position]
+        node.inputs[position] = value
+        value.uses[node, position] = None
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Make every use of `old` a use of `new`. `bind_outputs` restores output names later."""
+        for node, position in old.uses:
+            node.inputs[position] = new
+        new.uses.update(old.uses)
+        old.uses = {}
+
+    def remove(self, node: Node) -> None:
+        """Take out a node whose results are no longer used."""
+        self.unlink(node)
+        self.set_inputs(node, ())
+        for graph in node.nested():
+            for inner in (*graph.nodes(), graph.sink):
+                graph.set_inputs(inner, ())
+
+    def add_constant(self, tensor: Tensor, hint: str) -> Value:
+        return self._store(Value(self.model.fresh_name(hint), self), tensor)
+
+    def make_constant(self, value: Value, tensor: Tensor) -> None:
+        """Turn a result or an input into an initializer; the caller removes its old source."""
+        value.producer = value.stored = None
+        self._store(value, tensor)
+
+    def _store(self, value: Value, tensor: Tensor) -> Value:
+        value.const = tensor
+        self.initializers[value] = None
+        if self.owner is not None and self.model.proto.ir_version < 4:
+            # An initializer must be an input there, and a subgraph's inputs are positional.
+            self.lineage()[-1].adopt(value)
+        return value
+
+    def drop_initializer(self, value: Value) -> None:
+        del self.initializers[value]
+
+    def adopt(self, value: Value) -> None:
+        """Move a value here from a nested graph, under a name that is free in the wider scope."""
+        if value in value.graph.initializers:
+            value.graph.drop_initializer(value)
+            self.initializers[value] = None
+        value.graph = self
+        if self.model.names[value.name]:
+            value.name = self.model.fresh_name(value.name)
+
+    def splice(self, body: "Graph", node: Node) -> None:
+        """Put the content of `body`, whose inputs are bound already, in place of `node`."""
+        defined = [value for value in body.values() if value not in body.inputs]
+        for value in defined:
+            self.adopt(value)
+        for inner in body.nodes():
+            body.unlink(inner)
+            self.link(inner, node)
+        moved = set(defined)
+        for old, new in zip(node.outputs, body.outputs, strict=False):
+            if old is not None:
+                self.replace(old, new)
+                if new in moved:  # the name outside is the one that the user knows
+                    moved.remove(new)
+                    new.name = old.name
+        body.set_inputs(body.sink, ())
+        self.remove(node)
+
+    def can_return(self, value: Value) -> bool:
+        """Whether `value` could become one of the outputs without an Identity in between."""
+        return value.graph is self and not value.is_output and self._can_rename(value)
+
+    def _can_rename(self, value: Value) -> bool:
+        return value.producer is not None or value.const is not None
+
+    def bind_outputs(self) -> None:
+        """Give each output a value of its own from this graph, under the name that it must have."""
+        names = [info.name for info in self.declared] + self.pinned
+        wanted = list(zip(self.sink.operands(), names, strict=True))
+        bound = {
+            name: value for value, name in wanted if value.name == name and value.graph is self
+        }
+        taken = set(bound.values())
+        for position, (value, name) in enumerate(wanted):
+            if name not in bound:
+                if value.graph is not self or value in taken or not self._can_rename(value):
+                    value = self.add_node("Identity", [value], [name], self.sink).output
+                # Only the main graph's outputs are matched by name; the others are positional.
+                if self is self.model.graph:
+                    value.name = name
+                taken.add(value)
+                bound[name] = value
+            self.set_input(self.sink, position, bound[name])
+        for info, value in zip(self.declared, self.outputs, strict=True):
+            info.name = value.name

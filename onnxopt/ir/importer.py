@@ -1,0 +1,293 @@
+"""Index a skeleton proto: resolve names, order the nodes, and refuse what is no graph."""
+
+import graphlib
+import heapq
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    ValueInfoProto,
+    defs,
+)
+
+from onnxopt.errors import InputError
+from onnxopt.ir import traits
+from onnxopt.ir.graph import Graph, Model
+from onnxopt.ir.node import Node, Value
+from onnxopt.ir.payload import Vault
+from onnxopt.ir.tensor import Tensor
+
+_GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
+_REQUIRED = defs.OpSchema.FormalParameterOption.Single
+
+
+def import_model(proto: ModelProto, vault: Vault) -> Model:
+    """The model takes `proto` over and empties it down to a shell."""
+    model = Model(proto, vault)
+    bodies = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    if len(bodies) < len(proto.functions):
+        raise InputError("two local functions have the same domain, name and overload")
+    for key, body in bodies.items():
+        model.functions[key] = Graph(model, body, read_opsets(body.opset_import))
+    model.graph = Graph(model, proto.graph, read_opsets(proto.opset_import))
+    for root in model.roots():
+        _Scope(root, None).fill()
+    del proto.functions[:]
+    functions_callees_first(model)  # refuses recursion
+    return model
+
+
+def import_body(function: FunctionProto, call: Node) -> Graph:
+    """Index a copy of a function as a graph nested in `call`, ready to be spliced in."""
+    graph = Graph(call.graph.model, function, call.graph.opsets, call)
+    _Scope(graph, None).fill()
+    # The body was written without knowing the names around the call.
+    for scope in graph.scopes():
+        for value in scope.values():
+            value.name = graph.model.fresh_name(f"{function.name}/{value.name}")
+    for formal, actual in zip(graph.inputs, call.inputs, strict=False):
+        if actual is not None:
+            graph.replace(formal, actual)
+    return graph
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {standard_domain(entry.domain): entry.version for entry in imports}
+
+
+def standard_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def graph_protos(attribute: AttributeProto) -> Sequence[GraphProto]:
+    if attribute.ref_attr_name:
+        return ()
+    return (attribute.g,) if attribute.type == _GRAPH else attribute.graphs
+
+
+def functions_callees_first(model: Model) -> list[Graph]:
+    calls = {function: callees(function) for function in model.functions.values()}
+    try:
+        return list(graphlib.TopologicalSorter(calls).static_order())
+    except graphlib.CycleError as error:
+        name = error.args[1][0].proto.name
+        raise InputError(f"local function {name!r} calls itself, which ONNX forbids") from None
+
+
+def callees(root: Graph) -> list[Graph]:
+    called = (root.model.callee(node) for graph in root.scopes() for node in graph.nodes())
+    return [function for function in called if function is not None]
+
+
+class _Scope:
+    """Fills one graph, and knows the names that are visible in it."""
+
+    def __init__(self, graph: Graph, outer: "_Scope | None") -> None:
+        self.graph, self.outer, self.model = graph, outer, graph.model
+        self.values: dict[str, Value] = {}
+        # What the subgraphs of each node read from this scope, and the node being filled.
+        self.captures: dict[Node, list[Value]] = {}
+        self.current = graph.sink
+
+    def fill(self) -> None:
+        graph, proto = self.graph, self.graph.proto
+        if isinstance(proto, FunctionProto):
+            graph.inputs = [self._define(name) for name in proto.input]
+            graph.declared = [ValueInfoProto(name=name) for name in proto.output]
+        else:
+            self._read_inputs(proto)
+            graph.declared = list(proto.output)
+        nodes = [self._declare(node) for node in proto.node]
+        for node in self._connect(nodes):
+            graph.link(node, graph.sink)
+        for info in proto.value_info:
+            if (value := self.values.get(info.name)) is not None and value.info is None:
+                value.info = info
+        if isinstance(proto, GraphProto):
+            self._pin(proto)
+            del proto.initializer[:], proto.sparse_initializer[:]
+        names = [info.name for info in graph.declared] + graph.pinned
+        graph.set_inputs(graph.sink, [self._resolve(name, graph.sink) for name in names])
+        del proto.node[:], proto.input[:], proto.output[:], proto.value_info[:]
+        self._rename_shadows()
+
+    def _define(self, name: str, producer: Node | None = None) -> Value:
+        if name in self.values:
+            raise InputError(f"{name!r} is defined twice in graph {self.graph.proto.name!r}")
+        names = self.model.names
+        names[name] = name in names
+        value = self.values[name] = Value(name, self.graph, producer)
+        return value
+
+    def _read_inputs(self, proto: GraphProto) -> None:
+        graph = self.graph
+        for info in proto.input:
+            graph.inputs.append(self._define(info.name))
+            graph.inputs[-1].info = info
+        # Before IR 4 every weight had to be listed as an input, and none could be overridden.
+        overridable = self.model.proto.ir_version >= 4 or graph.owner is not None
+        inputs = dict(self.values)
+        for initializer in proto.initializer:
+            tensor = Tensor.from_proto(initializer, self.model.vault)
+            listed = inputs.pop(initializer.name, None)
+            value = listed or self._define(initializer.name)
+            graph.initializers[value] = None
+            if listed and overridable:
+                value.stored = tensor
+            else:
+                value.const = tensor
+        for sparse in proto.sparse_initializer:
+            listed = inputs.pop(sparse.values.name, None)
+            value = listed or self._define(sparse.values.name)
+            value.stored = sparse
+            graph.initializers[value] = None
+        graph.inputs = [value for value in graph.inputs if value.const is None]
+
+    def _declare(self, proto: NodeProto) -> Node:
+        op, domain, functions = proto.op_type, proto.domain, self.model.functions
+        if standard_domain(domain) or (functions and (domain, op, proto.overload) in functions):
+            op = f"{standard_domain(domain)}::{op}"
+        node = Node(op, proto, self.graph)
+        node.outputs = [self._define(name, node) if name else None for name in proto.output]
+        return node
+
+    def _connect(self, nodes: list[Node]) -> list[Node]:
+        """Link each node to its operands. Returns the nodes in an order that can be run."""
+        graph, values = self.graph, self.values
+        too_new = graph.opset > traits.NEWEST_OPSET
+        seen: set[Node | None] = {None}
+        ordered = True
+        for node in nodes:
+            self.current, node.frozen = node, too_new
+            for position, name in enumerate(node.proto.input):
+                value = (values.get(name) or self._resolve(name, node)) if name else None
+                node.inputs.append(value)
+                if value is not None:
+                    value.uses[node, position] = None
+                    if value.producer not in seen and value.graph is graph:
+                        ordered = False
+            for attribute in node.proto.attribute:
+                if attribute.ref_attr_name:
+                    node.frozen = True
+                elif attribute.type in (_GRAPH, _GRAPHS):
+                    self._read_subgraphs(node, attribute)
+            if node.subgraphs and any(v.producer not in seen for v in self.captures.get(node, ())):
+                ordered = False
+            if not too_new and "::" not in node.op:
+                _check_signature(node)
+            seen.add(node)
+        self.current = graph.sink
+        return nodes if ordered else self._sorted(nodes)
+
+    def _read_subgraphs(self, node: Node, attribute: AttributeProto) -> None:
+        for proto in graph_protos(attribute):
+            subgraph = Graph(self.model, proto, self.graph.opsets, node)
+            node.subgraphs += (subgraph,)
+            _Scope(subgraph, self).fill()
+
+    def _resolve(self, name: str, user: Node) -> Value:
+        scope: _Scope | None = self
+        while scope is not None:
+            if (value := scope.values.get(name)) is not None:
+                if scope is not self:
+                    scope.captures.setdefault(scope.current, []).append(value)
+                return value
+            scope = scope.outer
+        reader = repr(user) if user.op else f"graph {self.graph.proto.name!r}"
+        raise InputError(f"{reader} needs {name!r}, which nothing defines")
+
+    def _sorted(self, nodes: list[Node]) -> list[Node]:
+        """The topological order that is closest to the given one."""
+        index = {node: position for position, node in enumerate(nodes)}
+        sorter = graphlib.TopologicalSorter[int]()
+        for node, position in index.items():
+            read = (*node.operands(), *self.captures.get(node, ()))
+            sorter.add(position, *(index[v.producer] for v in read if v.producer in index))
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            raise InputError(f"the graph has a cycle through {nodes[error.args[1][0]]}") from None
+        order, ready = [], list[int]()
+        while sorter.is_active():
+            for position in sorter.get_ready():
+                heapq.heappush(ready, position)
+            position = heapq.heappop(ready)
+            order.append(nodes[position])
+            sorter.done(position)
+        return order
+
+    def _pin(self, proto: GraphProto) -> None:
+        """Keep, by name and unchanged, the values that annotations and training graphs refer to."""
+        names = annotated_names(proto)
+        if self.graph is self.model.graph:
+            for training in self.model.proto.training_info:
+                names += [b.key for b in training.initialization_binding]
+                names += [n for b in training.update_binding for n in (b.key, b.value)]
+                names += _names_read(training.algorithm)
+        for name in dict.fromkeys(names):
+            if (value := self.values.get(name)) is not None:
+                self.graph.pinned.append(name)
+                if value.producer is not None:
+                    value.producer.frozen = True
+                elif value.const is not None:
+                    value.stored, value.const = value.const, None
+
+    def _rename_shadows(self) -> None:
+        """A name that hides an outer one would capture it, once a pass redirects a use there."""
+        scope = self.outer
+        while scope is not None:
+            for name in [name for name in self.values if name in scope.values]:
+                self.values[name].name = self.model.fresh_name(name)
+            scope = scope.outer
+
+
+def annotated_names(graph: GraphProto) -> list[str]:
+    names = []
+    for note in graph.quantization_annotation:
+        names += [note.tensor_name, *(p.value for p in note.quant_parameter_tensor_names)]
+    return list(dict.fromkeys(names))
+
+
+def _names_read(graph: GraphProto) -> list[str]:
+    names = [info.name for info in graph.output]
+    for node in graph.node:
+        names += node.input
+        for attribute in node.attribute:
+            for subgraph in graph_protos(attribute):
+                names += _names_read(subgraph)
+    return names
+
+
+@cache
+def _signature(op: str, opset: int) -> tuple[range, list[int], list[str]] | None:
+    """How many operands a standard op takes, and the operands and attributes that it requires."""
+    schema = traits.find_schema(op, opset)
+    if schema is None:
+        return None
+    return (
+        range(schema.min_input, schema.max_input + 1),
+        [position for position, formal in enumerate(schema.inputs) if formal.option == _REQUIRED],
+        [name for name, attribute in schema.attributes.items() if attribute.required],
+    )
+
+
+def _check_signature(node: Node) -> None:
+    """Passes take a standard op's required operands, result and attributes for granted."""
+    signature = _signature(node.op, node.graph.opset)
+    if signature is None or not node.outputs or node.outputs[0] is None:
+        node.frozen = True
+        return
+    counts, operands, attributes = signature
+    if len(node.inputs) not in counts:
+        raise InputError(f"{node} cannot take {len(node.inputs)} inputs at this opset")
+    if None in node.inputs and any(node.input(position) is None for position in operands):
+        raise InputError(f"{node} lacks a required input")
+    for name in attributes:
+        if name not in node.attributes:
+            raise InputError(f"{node} lacks its required attribute {name!r}")

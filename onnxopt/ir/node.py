@@ -1,0 +1,126 @@
+"""Nodes and values. Only `Graph` methods change how they are linked."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from onnx import AttributeProto, NodeProto, SparseTensorProto, ValueInfoProto, helper
+
+from onnxopt.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from onnxopt.ir.graph import Graph
+
+
+class Value:
+    """A named tensor, sequence, map or optional: an input, an initializer or a node's result."""
+
+    __slots__ = ("const", "graph", "info", "name", "producer", "stored", "uses")
+
+    def __init__(self, name: str, graph: "Graph", producer: "Node | None" = None) -> None:
+        self.name, self.graph, self.producer = name, graph, producer
+        # (node, operand position), in any scope. A graph's outputs are uses by its `sink`.
+        self.uses: dict[tuple[Node, int], None] = {}
+        self.const: Tensor | None = None
+        # An initializer that is no constant to us: overridable, sparse, or pinned by name.
+        self.stored: Tensor | SparseTensorProto | None = None
+        self.info: ValueInfoProto | None = None
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
+
+    def users(self) -> "list[Node]":
+        return list(dict.fromkeys(node for node, _ in self.uses))
+
+    @property
+    def is_output(self) -> bool:
+        """Whether its own graph returns it."""
+        sink = self.graph.sink
+        if len(sink.inputs) < len(self.uses):
+            return self in sink.inputs
+        return any(node is sink for node, _ in self.uses)
+
+
+class Node:
+    """One operator call.
+
+    `op` is the bare op type in the standard domain and `domain::OpType` anywhere else, so a
+    comparison with a standard op's name can never match somebody else's op. `proto` carries the
+    attributes and whatever else the file said; its input and output names are stale.
+    """
+
+    __slots__ = (
+        "_attributes",
+        "frozen",
+        "graph",
+        "inputs",
+        "next",
+        "op",
+        "outputs",
+        "previous",
+        "proto",
+        "subgraphs",
+    )
+
+    def __init__(self, op: str, proto: NodeProto, graph: "Graph") -> None:
+        self.op, self.proto, self.graph = op, proto, graph
+        self.inputs: list[Value | None] = []  # None is an omitted optional operand
+        self.outputs: list[Value | None] = []
+        self.subgraphs: tuple[Graph, ...] = ()  # in the order of the attributes that hold them
+        # Not to be rewritten: its meaning is not known here, or its result is pinned by name.
+        self.frozen = False
+        self.previous = self.next = self
+        self._attributes: dict[str, AttributeProto] | None = None
+
+    def __repr__(self) -> str:
+        names = [value.name for value in self.outputs if value is not None]
+        return f"{self.op} node {self.proto.name or (names[0] if names else '')!r}"
+
+    @property
+    def is_removed(self) -> bool:
+        return self.next is self
+
+    @property
+    def output(self) -> Value:
+        """The first result, for ops where it is not optional."""
+        value = self.outputs[0]
+        assert value is not None
+        return value
+
+    def input(self, position: int) -> Value | None:
+        """An optional operand."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def operand(self, position: int) -> Value:
+        """An operand that the op requires."""
+        value = self.inputs[position]
+        assert value is not None
+        return value
+
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def results(self) -> list[Value]:
+        return [value for value in self.outputs if value is not None]
+
+    @property
+    def attributes(self) -> dict[str, AttributeProto]:
+        if self._attributes is None:
+            self._attributes = {attribute.name: attribute for attribute in self.proto.attribute}
+        return self._attributes
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value; a single string is decoded."""
+        attribute = self.attributes.get(name)
+        if attribute is None:
+            return default
+        value = helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def subgraph(self, name: str) -> "Graph":
+        holders = [a.name for a in self.proto.attribute if a.type == AttributeProto.GRAPH]
+        return self.subgraphs[holders.index(name)]
+
+    def nested(self) -> "Iterator[Graph]":
+        """Its subgraphs, and theirs."""
+        for graph in self.subgraphs:
+            yield from graph.scopes()

@@ -1,0 +1,140 @@
+"""Where a tensor's bytes are. Whoever reads them does so in pieces, to keep memory constant."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from onnxopt.units import MIB
+
+Bytes = bytes | memoryview
+
+CHUNK = MIB
+# A transposed copy takes one sweep over the source per band, so bands are as wide as is lean.
+_BAND = 32 * MIB
+_TILE_ROWS = 128
+
+
+class Payload(ABC):
+    """An immutable run of bytes."""
+
+    __slots__ = ("size",)
+    size: int
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> Bytes: ...
+
+    def window(self, offset: int, length: int) -> Bytes:
+        """As `read`, for a caller that looks at only some of the bytes."""
+        return self.read(offset, length)
+
+    def chunks(self) -> Iterator[Bytes]:
+        """All the bytes in order; every chunk but the last is CHUNK long."""
+        for offset in range(0, self.size, CHUNK):
+            yield self.read(offset, min(CHUNK, self.size - offset))
+
+    def equals(self, other: "Payload") -> bool:
+        return self.size == other.size and all(
+            bytes(ours) == bytes(theirs)
+            for ours, theirs in zip(self.chunks(), other.chunks(), strict=True)
+        )
+
+
+class Memory(Payload):
+    __slots__ = ("_data",)
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+        self.size = len(data)
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self._data[offset : offset + length]
+
+
+class Source(Protocol):
+    """A file that holds payloads."""
+
+    def read(self, offset: int, length: int) -> Bytes: ...
+
+    def map(self, offset: int, length: int) -> Bytes: ...
+
+
+class Region(Payload):
+    __slots__ = ("_offset", "_source")
+
+    def __init__(self, source: Source, offset: int, size: int) -> None:
+        self._source, self._offset, self.size = source, offset, size
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self._source.read(self._offset + offset, length)
+
+    def window(self, offset: int, length: int) -> Bytes:
+        return self._source.map(self._offset + offset, length)
+
+
+class Transposed(Payload):
+    """The transpose of a row-major matrix, computed while it is read."""
+
+    __slots__ = ("_columns", "_item", "_rows", "source")
+
+    def __init__(self, source: Payload, rows: int, columns: int) -> None:
+        self.source, self._rows, self._columns, self.size = source, rows, columns, source.size
+        self._item = source.size // (rows * columns)
+
+    def read(self, offset: int, length: int) -> Bytes:
+        if length == self._item and offset % length == 0:
+            column, row = divmod(offset // length, self._rows)
+            return self.source.read((row * self._columns + column) * length, length)
+        line = self._rows * self._item
+        first, end = offset // line, -(-(offset + length) // line)
+        start = offset - first * line
+        return self._band(first, end)[start : start + length]
+
+    def chunks(self) -> Iterator[Bytes]:
+        for offset in range(0, self.size, _BAND):
+            band = self.read(offset, min(_BAND, self.size - offset))
+            for start in range(0, len(band), CHUNK):
+                yield bytes(band[start : start + CHUNK])
+            del band
+
+    def _band(self, first: int, end: int) -> memoryview:
+        """Columns first..end of the source, each as a row."""
+        item, line = np.dtype(f"u{self._item}"), self._columns * self._item
+        band = np.empty((end - first, self._rows), item)
+        step = max(1, 8 * MIB // line)
+        for top in range(0, self._rows, step):
+            count = min(step, self._rows - top)
+            block = np.frombuffer(self.source.window(top * line, count * line), item)
+            part, target = block.reshape(count, -1)[:, first:end], band[:, top : top + count]
+            for row in range(0, count, _TILE_ROWS):  # in tiles that fit the processor's cache
+                target[:, row : row + _TILE_ROWS] = part[row : row + _TILE_ROWS].T
+        return band.reshape(-1).view(np.uint8).data
+
+
+class Vault:
+    """The payloads that a model's protos leave out.
+
+    In a skeleton, a large tensor's `raw_data` holds a short ticket in place of the data.
+    """
+
+    # Random, so that no real data is ever taken for a ticket. It never reaches a file.
+    MARK = os.urandom(16)
+
+    def __init__(self) -> None:
+        self._payloads: list[Payload] = []
+
+    def deposit(self, payload: Payload) -> bytes:
+        self._payloads.append(payload)
+        return self.MARK + (len(self._payloads) - 1).to_bytes(4, "little")
+
+    def redeem(self, raw_data: bytes) -> Payload:
+        """The payload behind a `raw_data` field, whether that is a ticket or the data itself."""
+        if raw_data.startswith(self.MARK):
+            return self._payloads[int.from_bytes(raw_data[len(self.MARK) :], "little")]
+        return Memory(raw_data)
+
+    def keep(self, data: Bytes) -> Payload:
+        """Take in computed bytes. A vault that has a disk behind it moves large ones there."""
+        return Memory(data)

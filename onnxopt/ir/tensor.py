@@ -1,0 +1,168 @@
+"""A constant tensor: dtype, shape, and canonical bytes, whichever proto field held them."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxopt.errors import InputError
+from onnxopt.ir.payload import Memory, Payload, Transposed, Vault
+from onnxopt.units import KIB
+
+Array = NDArray[Any]
+
+# Payloads of this size and more stay out of the protos, and go to the external data file.
+LARGE = KIB
+
+_TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+_PACKED_BITS = {
+    **dict.fromkeys(("INT2", "UINT2"), 2),
+    **dict.fromkeys(("INT4", "UINT4", "FLOAT4E2M1"), 4),
+    **dict.fromkeys(("FLOAT6E2M3", "FLOAT6E3M2"), 6),
+}
+
+
+@cache
+def numpy_dtype(dtype: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(dtype))
+
+
+@cache
+def onnx_dtype(dtype: np.dtype[Any]) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+@cache
+def dtype_name(dtype: int) -> str:
+    known = dtype in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(dtype).lower() if known else f"dtype{dtype}"
+
+
+@cache
+def bits(dtype: int) -> int:
+    """Bits per element; 0 for strings and for types that the installed onnx does not know."""
+    if dtype == TensorProto.STRING or dtype not in helper.get_all_tensor_dtypes():
+        return 0
+    return _PACKED_BITS.get(dtype_name(dtype).upper(), 8 * numpy_dtype(dtype).itemsize)
+
+
+def byte_size(dtype: int, shape: tuple[int, ...]) -> int:
+    return (math.prod(shape) * bits(dtype) + 7) // 8
+
+
+class Tensor:
+    """Immutable. `payload` is the content in `raw_data`'s layout; strings are length-prefixed."""
+
+    __slots__ = ("_array", "dtype", "payload", "proto", "shape")
+
+    def __init__(
+        self, dtype: int, shape: tuple[int, ...], payload: Payload, proto: TensorProto | None = None
+    ) -> None:
+        self.dtype, self.shape, self.payload = dtype, shape, payload
+        self.proto = proto  # what it was read from, and is written back as
+        self._array: Array | None = None
+
+    @classmethod
+    def from_proto(cls, proto: TensorProto, vault: Vault) -> "Tensor":
+        dtype, shape = proto.data_type, tuple(proto.dims)
+        if shape and min(shape) < 0:
+            raise InputError(f"tensor {proto.name!r} has a negative size in {list(shape)}")
+        if proto.HasField("raw_data") and (raw := proto.raw_data):
+            payload = vault.redeem(raw)
+        else:
+            payload = Memory(canonical_bytes(proto))
+        if bits(dtype) and payload.size != byte_size(dtype, shape):
+            raise _misfit(proto)
+        return cls(dtype, shape, payload, proto)
+
+    @classmethod
+    def from_array(cls, array: Array, vault: Vault) -> "Tensor":
+        if array.dtype.kind not in "biufc":
+            return cls.from_proto(numpy_helper.from_array(array), vault)
+        return cls(onnx_dtype(array.dtype), array.shape, vault.keep(array.tobytes()))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.payload.size
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether numpy has this dtype natively."""
+        return bool(bits(self.dtype)) and numpy_dtype(self.dtype).isbuiltin == 1
+
+    def numpy(self) -> Array:
+        """The whole content, read-only. Mind `nbytes` before asking."""
+        if self._array is not None:
+            return self._array
+        if self.is_numeric:
+            data = self.payload.read(0, self.nbytes)
+            array = np.frombuffer(data, numpy_dtype(self.dtype)).reshape(self.shape)
+        else:
+            array = numpy_helper.to_array(self.to_proto(""))
+        if self.nbytes < LARGE:
+            self._array = array
+        return array
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
+        """The same numeric elements under another shape; nothing is read."""
+        return Tensor(self.dtype, shape, self.payload)
+
+    @property
+    def is_transposable(self) -> bool:
+        return len(self.shape) == 2 and bits(self.dtype) in (8, 16, 32, 64) and self.nbytes > 0
+
+    def transposed(self) -> "Tensor":
+        """The transpose of a matrix that `is_transposable`; nothing is read."""
+        rows, columns = self.shape
+        return Tensor(self.dtype, (columns, rows), Transposed(self.payload, rows, columns))
+
+    def to_proto(self, name: str, vault: Vault | None = None) -> TensorProto:
+        """With a vault, a large payload is left there and the proto holds its ticket."""
+        proto = TensorProto()
+        if self.proto is None:
+            proto.data_type = self.dtype
+            proto.dims.extend(self.shape)
+        else:
+            proto.CopyFrom(self.proto)
+        if name:
+            proto.name = name
+        if self.proto is None or proto.raw_data:
+            if vault is not None and self.nbytes >= LARGE:
+                proto.raw_data = vault.deposit(self.payload)
+            else:
+                proto.raw_data = bytes(self.payload.read(0, self.nbytes))
+        return proto
+
+
+def canonical_bytes(proto: TensorProto) -> bytes:
+    """The content of a tensor that uses the typed fields (`float_data` and the like)."""
+    if proto.data_type == TensorProto.STRING:
+        if len(proto.string_data) != math.prod(proto.dims):
+            raise _misfit(proto)
+        return b"".join(len(text).to_bytes(4, "little") + text for text in proto.string_data)
+    if not bits(proto.data_type):
+        unnamed = TensorProto()
+        unnamed.CopyFrom(proto)
+        unnamed.ClearField("name")
+        return unnamed.SerializeToString()
+    try:
+        return numpy_helper.from_array(numpy_helper.to_array(proto)).raw_data
+    except ValueError:
+        raise _misfit(proto) from None
+
+
+def clear_data(proto: TensorProto) -> None:
+    for field in (*_TYPED_FIELDS, "raw_data", "external_data", "data_location"):
+        proto.ClearField(field)
+
+
+def _misfit(proto: TensorProto) -> InputError:
+    described = f"{dtype_name(proto.data_type)}{list(proto.dims)}"
+    return InputError(f"the data of tensor {proto.name!r} does not fit its type, {described}")

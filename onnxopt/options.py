@@ -1,0 +1,61 @@
+"""Options as people type them, turned into the values that the passes take."""
+
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnxopt.errors import InputError
+
+Names = str | Iterable[str]
+Size = int | str | None  # fixed, named, or unknown
+Shapes = Names | Mapping[str, Sequence[Size]]
+Dims = Names | Mapping[str, int]
+
+_MOST = 2**63 - 1
+
+
+def as_list(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def rule_names(names: Names | None) -> list[str]:
+    parts = (part.strip() for text in as_list(names) for part in text.split(","))
+    return [part.replace("-", "_") for part in parts if part]
+
+
+def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:
+    if isinstance(shapes, Mapping):
+        return {name: [_size(size, name) for size in shape] for name, shape in shapes.items()}
+    parsed = {}
+    for text in as_list(shapes):
+        # The last separator counts, since names such as `input:0` contain one.
+        match = re.fullmatch(r"(.+)[:=]\s*[\[(]?([^:=\[\]()]*)[\])]?\s*", text)
+        if match is None:
+            raise InputError(f"cannot read the input shape {text!r}; write it like x:1,3,224,224")
+        name, sizes = match.groups()
+        separator = "[xX]" if re.fullmatch(r"[-\d?\s]+([xX][-\d?\s]+)+", sizes) else ","
+        parts = re.split(separator, sizes.strip().removesuffix(",")) if sizes.strip() else []
+        parsed[name] = [_size(part.strip(), name) for part in parts]
+    return parsed
+
+
+def parse_dims(dims: Dims | None) -> dict[str, int]:
+    if isinstance(dims, Mapping):
+        pairs = [(name, str(size)) for name, size in dims.items()]
+    else:
+        texts = [part for text in as_list(dims) for part in re.split(r"(?<=\d),(?=.+=)", text)]
+        pairs = [(name.strip(), size) for name, _, size in (t.rpartition("=") for t in texts)]
+    for name, size in pairs:
+        if not name or not size.strip().isdecimal() or int(size) > _MOST:
+            raise InputError(f"cannot read the dim {name}={size}; write it like batch=1")
+    return {name: int(size) for name, size in pairs}
+
+
+def _size(size: object, name: str) -> Size:
+    if size in (None, "?", "-1", -1):
+        return None
+    if isinstance(size, str) and size.isidentifier():
+        return size
+    if isinstance(size, numbers.Integral | str) and str(size).isdecimal() and int(size) <= _MOST:
+        return int(size)
+    raise InputError(f"{size!r} in the shape of {name!r} is not a size, a dim name or ?")

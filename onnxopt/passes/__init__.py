@@ -1,0 +1,1 @@
+"""Whole-graph work. Each pass takes a model and returns how many changes it made."""

@@ -1,0 +1,79 @@
+"""Remove what contributes nothing to the outputs."""
+
+from collections.abc import Callable
+
+from onnxopt.ir import Graph, Model, Node, traits
+from onnxopt.ir.importer import callees
+from onnxopt.passes.context import Context
+
+
+def remove_dead_code(model: Model, _context: Context) -> int:
+    """Nodes and initializers that no output depends on go."""
+    return sum(sweep(root, traits.Effects().is_removable) for root in model.roots())
+
+
+def sweep(graph: Graph, is_removable: Callable[[Node], bool]) -> int:
+    removed = 0
+    for node in reversed(graph.nodes()):
+        if not any(value.uses for value in node.outputs if value) and is_removable(node):
+            graph.remove(node)
+            removed += 1
+        else:
+            for subgraph in node.subgraphs:
+                removed += sweep(subgraph, is_removable)
+    inputs = set(graph.inputs)
+    for value in [v for v in graph.initializers if not v.uses and v not in inputs]:
+        graph.drop_initializer(value)
+        removed += 1
+    return removed
+
+
+def remove_identities(model: Model, _context: Context) -> int:
+    """Identity nodes go, except where an output needs one to have a name of its own."""
+    removed = 0
+    for graph in model.scopes():
+        for node in graph.nodes():
+            if node.op != "Identity" or node.frozen:
+                continue
+            source, result = node.operand(0), node.output
+            if not result.is_output or graph.can_return(source):
+                graph.replace(result, source)
+                graph.remove(node)
+                removed += 1
+    return removed
+
+
+def remove_unused_functions(model: Model, _context: Context) -> int:
+    """Local functions that nothing calls go."""
+    if not model.functions or _has_unindexed_nodes(model):
+        return 0
+    used = [model.graph]
+    for graph in used:
+        used += [function for function in dict.fromkeys(callees(graph)) if function not in used]
+    before = len(model.functions)
+    model.functions = {key: body for key, body in model.functions.items() if body in used}
+    return before - len(model.functions)
+
+
+def remove_unused_opsets(model: Model, _context: Context) -> int:
+    """Imports of domains that no node uses go."""
+    if _has_unindexed_nodes(model):
+        return 0
+    used = {
+        root: {traits.domain_of(node) for graph in root.scopes() for node in graph.nodes()}
+        for root in model.roots()
+    }
+    # onnxruntime inlines functions into the main graph, whose imports must then cover them.
+    used[model.graph] = set().union(*used.values())
+    unused = [(r, domain) for r in used for domain in r.opsets if domain and domain not in used[r]]
+    for root, domain in unused:
+        del root.opsets[domain]
+    return len(unused)
+
+
+def _has_unindexed_nodes(model: Model) -> bool:
+    """Training graphs, and graphs that are a function's defaults, are only carried along."""
+    defaults = (
+        a for f in model.functions.values() for a in getattr(f.proto, "attribute_proto", ())
+    )
+    return bool(model.proto.training_info) or any(a.HasField("g") or a.graphs for a in defaults)

@@ -1,0 +1,136 @@
+"""Constants become initializers, and each is stored once."""
+
+import numpy as np
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper
+
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir.payload import Vault
+from onnxopt.ir.tensor import byte_size
+from onnxopt.passes.context import SMALL_GROWTH, Context
+
+_ATTRIBUTE_DTYPES = {
+    "value_float": TensorProto.FLOAT,
+    "value_int": TensorProto.INT64,
+    "value_string": TensorProto.STRING,
+}
+# Large enough that folding's default budget would never write the copy out again.
+_LEAST_TIED = 2 * SMALL_GROWTH
+
+
+def lift_constants(model: Model, _context: Context) -> int:
+    """Constant nodes become initializers, where quantizers look for weights."""
+    lifted = 0
+    for graph in model.scopes():
+        for node in graph.nodes():
+            if node.op == "Constant" and not node.frozen and (tensor := _constant_of(node)):
+                graph.make_constant(node.output, tensor)
+                graph.remove(node)
+                # In a function they are written as nodes again, so nothing has changed.
+                lifted += graph.owner is not None or graph is model.graph
+    return lifted
+
+
+def _constant_of(node: Node) -> Tensor | None:
+    if len(node.proto.attribute) != 1:
+        return None
+    attribute, vault = node.proto.attribute[0], node.graph.model.vault
+    if attribute.type == AttributeProto.TENSOR:
+        return Tensor.from_proto(attribute.t, vault)
+    if attribute.type == AttributeProto.SPARSE_TENSOR:
+        return _densified(attribute.sparse_tensor, vault)
+    dtype = _ATTRIBUTE_DTYPES.get(attribute.name.removesuffix("s"))
+    if dtype is None:
+        return None
+    content = helper.get_attribute_value(attribute)
+    dims, items = ([len(content)], content) if isinstance(content, list) else ([], [content])
+    proto = TensorProto(data_type=dtype, dims=dims)
+    getattr(proto, helper.tensor_dtype_to_field(dtype)).extend(items)
+    return Tensor.from_proto(proto, vault)
+
+
+def _densified(sparse: SparseTensorProto, vault: Vault) -> Tensor | None:
+    """None where the sparse form is what keeps the file small."""
+    values, indices = (Tensor.from_proto(part, vault) for part in (sparse.values, sparse.indices))
+    shape = tuple(sparse.dims)
+    growth = byte_size(values.dtype, shape) - values.nbytes - indices.nbytes
+    if not values.is_numeric or growth > SMALL_GROWTH:
+        return None
+    try:
+        dense, where = np.zeros(shape, values.numpy().dtype), indices.numpy()
+        flat = np.ravel_multi_index(tuple(where.T), shape) if where.ndim == 2 else where
+        dense.reshape(-1)[flat] = values.numpy()
+    except (IndexError, ValueError):
+        return None
+    return Tensor.from_array(dense, vault)
+
+
+def pool_constants(model: Model, context: Context) -> int:
+    """Constants of equal dtype, shape and bytes are stored once, across all scopes."""
+    pooled = 0
+    for root in model.roots():
+        kept: dict[Tensor, Value] = {}
+        for value in _constants(root):
+            assert value.const is not None
+            keeper = kept.setdefault(context.catalogue.first_equal(value.const), value)
+            if keeper is not value and not value.is_output:
+                _make_visible(keeper, value.graph)
+                value.graph.replace(value, keeper)
+                value.graph.drop_initializer(value)
+                pooled += 1
+    return pooled
+
+
+def tie_transposed_weights(model: Model, context: Context) -> int:
+    """A matrix that is also stored transposed is stored once, behind a Transpose."""
+    tied = 0
+    for root in model.roots():
+        matrices = {
+            context.catalogue.first_equal(value.const): value
+            for value in _constants(root)
+            if value.const and value.const.is_transposable and value.const.nbytes >= _LEAST_TIED
+        }
+        for tensor in list(matrices):
+            if tensor not in matrices:
+                continue
+            if tensor not in context.transposes:
+                context.transposes[tensor] = context.catalogue.find(tensor.transposed())
+            twin = context.transposes[tensor]
+            if twin is not None and twin is not tensor and twin in matrices:
+                # Runtimes can feed a product from a transposed operand, but not a row lookup.
+                keeper, copy = sorted(
+                    (matrices.pop(tensor), matrices.pop(twin)), key=_only_multiplied
+                )
+                if not copy.is_output:
+                    context.unfoldable.add(_derive_by_transpose(copy, keeper))
+                    tied += 1
+    return tied
+
+
+def _only_multiplied(value: Value) -> bool:
+    return all(node.op in ("MatMul", "Gemm") for node in value.users())
+
+
+def _derive_by_transpose(copy: Value, keeper: Value) -> Node:
+    graph = copy.graph
+    _make_visible(keeper, graph)
+    perm = helper.make_attribute("perm", [1, 0])
+    node = graph.add_node("Transpose", [keeper], [copy.name], graph.first_reader(copy), [perm])
+    node.output.name = copy.name
+    graph.replace(copy, node.output)
+    graph.drop_initializer(copy)
+    return node
+
+
+def _constants(root: Graph) -> list[Value]:
+    """Outer scopes first. A subgraph's output has to stay in that subgraph, so it is left out."""
+    return [
+        value
+        for graph in root.scopes()
+        for value in graph.initializers
+        if value.const is not None and (graph is root or not value.is_output)
+    ]
+
+
+def _make_visible(constant: Value, graph: Graph) -> None:
+    if constant.graph is not graph and constant.graph not in (around := graph.lineage()):
+        next(outer for outer in constant.graph.lineage() if outer in around).adopt(constant)

@@ -1,0 +1,36 @@
+"""What the passes of one run share."""
+
+from dataclasses import dataclass, field
+
+from onnxopt.ir import Node, Tensor
+from onnxopt.passes.catalogue import Catalogue
+from onnxopt.units import KIB
+
+# Without a stated budget, no single fold may add more than this. The total is then seldom
+# reached, so what is folded does not depend on the order of the nodes or on the number of runs.
+SMALL_GROWTH = 4 * KIB
+
+
+class Budget:
+    """How many bytes folding may add to the whole model."""
+
+    def __init__(self, max_growth: int | None, model_size: int) -> None:
+        self._left = 32 * KIB + model_size // 100 if max_growth is None else max_growth
+        self._each = SMALL_GROWTH if max_growth is None else max_growth
+
+    def spend(self, growth: int) -> bool:
+        """Take `growth` out of the budget if it fits. Savings are not credited."""
+        if growth > min(self._left, self._each):
+            return False
+        self._left -= max(growth, 0)
+        return True
+
+
+@dataclass
+class Context:
+    budget: Budget
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    # Nodes that could not be computed, or that are there to save space.
+    unfoldable: set[Node] = field(default_factory=set)
+    # Pairs of matrices are compared once, whatever the number of rounds.
+    transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)

@@ -1,0 +1,257 @@
+"""Constant folding. What a fold would add to the file is worked out before anything is computed.
+
+Nodes are judged in connected groups: a weight that is cut into slices and joined again costs
+nothing as a whole, though each slice alone would be a copy.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import AttributeProto, TensorProto, TypeProto, helper
+
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir.payload import Vault
+from onnxopt.ir.tensor import LARGE, bits, byte_size, numpy_dtype
+from onnxopt.passes.context import Context
+from onnxopt.passes.quick_fold import quick_fold
+from onnxopt.runtime.evaluate import evaluate
+from onnxopt.runtime.session import RunError
+from onnxopt.shapes.standard import infer_with_onnx
+from onnxopt.units import MIB
+
+# Operands and results together. A larger node is left alone, unless its result is a view.
+_MEMORY_PER_NODE = 96 * MIB
+_MEMORY_PER_BATCH = 32 * MIB
+_NODES_PER_BATCH = 500
+_STRING_SIZE = 32  # a guess, until the strings are there to be measured
+_INITIALIZER_HEADER = 12
+
+_NEVER_FOLDED = traits.QUANTIZATION | {"Constant", "Identity"}
+
+
+def fold_constants(model: Model, context: Context) -> int:
+    """Nodes with constant operands become constants, within the growth budget."""
+    folded = 0
+    for root in model.roots():
+        # A result can decide the size of the next one, which is only then judged.
+        while True:
+            wave = _Wave(context)
+            wave.collect(root)
+            progress = wave.fold_groups()
+            folded += wave.folded
+            if not progress:
+                break
+    return folded
+
+
+class _Wave:
+    def __init__(self, context: Context) -> None:
+        self.folded = 0
+        self._context, self._effects = context, traits.Effects()
+        self._candidates: list[Node] = []
+        self._types: dict[Value, TypeProto] = {}  # of the candidates' results
+        self._sizes: dict[Value, int] = {}
+
+    def collect(self, graph: Graph) -> None:
+        """Fold what is quick and affordable, and size up the rest."""
+        sizes = self._sizes
+        for node in graph.nodes():
+            for value in node.inputs:
+                if value is not None and value.const is None and value not in sizes:
+                    break
+            else:
+                if self._is_foldable(node):
+                    self._consider(node)
+            for subgraph in node.subgraphs:
+                self.collect(subgraph)
+
+    def _is_foldable(self, node: Node) -> bool:
+        # A loop may run for any length of time, and a function's results have no known size.
+        if node.frozen or node.subgraphs or node.op in _NEVER_FOLDED or not traits.schema(node):
+            return False
+        if node in self._context.unfoldable or not any(value.uses for value in node.results()):
+            return False
+        return self._effects.is_pure(node) and not any(map(_holds_ticket, node.proto.attribute))
+
+    def _consider(self, node: Node) -> None:
+        operands = [value.const if value else None for value in node.inputs]
+        ready = all(value.const for value in node.operands())
+        quick = quick_fold(node, operands) if ready else None
+        if quick is not None:
+            if self._context.budget.spend(self._growth([node], {node.output: quick.nbytes})):
+                self._commit([node], {node.output: quick})
+                return
+            types: Sequence[TypeProto | None] = [_type_of(quick)]
+        elif _may_trap(node, self._types):
+            return
+        else:
+            types = infer_with_onnx(node, [self._type(v) if v else None for v in node.inputs])
+        results = {v: kind for v, kind in zip(node.outputs, types, strict=True) if v is not None}
+        sizes = {v: size for v, kind in results.items() if (size := _size_of(kind)) is not None}
+        memory = sum(sizes.values()) + sum(map(self._size, node.operands()))
+        if len(sizes) < len(results):
+            # A byte can become an eight-byte index for each axis.
+            if ready and node.op in traits.SELECTING and memory <= MIB:
+                self._fold_then_measure(node)
+        elif quick is not None or memory <= _MEMORY_PER_NODE:
+            self._candidates.append(node)
+            self._sizes.update(sizes)
+            self._types.update((value, kind) for value, kind in results.items() if kind)
+
+    def _type(self, value: Value) -> TypeProto:
+        return self._types[value] if value.const is None else _type_of(value.const)
+
+    def _size(self, value: Value) -> int:
+        return self._sizes[value] if value.const is None else value.const.nbytes
+
+    def _growth(self, nodes: Sequence[Node], sizes: dict[Value, int]) -> int:
+        """The bytes that the file gains if `nodes` are folded together."""
+        inside, growth = set(nodes), 0
+        for node in nodes:
+            growth -= node.proto.ByteSize()
+            for value in node.results():
+                if _is_read_outside(value, inside):
+                    growth += sizes[value] + len(value.name) + _INITIALIZER_HEADER
+        for value in {value for node in nodes for value in node.operands()}:
+            if value.const is not None and not _is_read_outside(value, inside):
+                growth -= value.const.nbytes
+        return growth
+
+    def _fold_then_measure(self, node: Node) -> None:
+        results = self._compute([node])
+        sizes = {value: tensor.nbytes for value, tensor in results.items()}
+        if results and self._context.budget.spend(self._growth([node], sizes)):
+            self._commit([node], results)
+        else:
+            self._context.unfoldable.add(node)
+
+    def fold_groups(self) -> bool:
+        """Returns whether another wave could find more."""
+        budget, chosen = self._context.budget, []
+        for group in _connected(self._candidates):
+            if budget.spend(self._growth(group, self._sizes)):
+                chosen.append(group)
+            elif len(group) > 1:
+                ready = (node for node in group if all(v.const for v in node.operands()))
+                chosen += [[n] for n in ready if budget.spend(self._growth([n], self._sizes))]
+        results = self._compute([node for group in chosen for node in group])
+        for group in chosen:
+            # Half a group could be far larger than the whole, so a failure voids all of it.
+            if self._context.unfoldable.isdisjoint(group):
+                self._commit(group, results)
+        return bool(chosen)
+
+    def _compute(self, nodes: list[Node]) -> dict[Value, Tensor]:
+        """Nodes that fail, or follow one that did, are marked unfoldable."""
+        results: dict[Value, Tensor] = {}
+        for batch in self._batches(nodes):
+            if len(batch) > 1 and self._run(batch, results):
+                continue
+            for node in batch:
+                if not all(value.const or value in results for value in node.operands()):
+                    continue
+                operands = [(v.const or results[v]) if v else None for v in node.inputs]
+                if (quick := quick_fold(node, operands)) is not None:
+                    results[node.output] = quick
+                elif not self._run([node], results):
+                    self._context.unfoldable.add(node)
+        return results
+
+    def _batches(self, nodes: list[Node]) -> Iterator[list[Node]]:
+        batch: list[Node] = []
+        total = 0
+        for node in nodes:
+            memory = sum(self._sizes.get(value, 0) for value in node.results())
+            memory += sum(map(self._size, node.operands()))
+            if batch and (total + memory > _MEMORY_PER_BATCH or len(batch) == _NODES_PER_BATCH):
+                yield batch
+                batch, total = [], 0
+            batch.append(node)
+            total += memory
+        if batch:
+            yield batch
+
+    def _run(self, batch: list[Node], results: dict[Value, Tensor]) -> bool:
+        inside = set(batch)
+        operands = (v for node in batch for v in node.operands() if v.producer not in inside)
+        if not all(value.const or value in results for value in operands):
+            return False
+        wanted = [v for node in batch for v in node.results() if _is_read_outside(v, inside)]
+        try:
+            results.update(zip(wanted, evaluate(batch, results, wanted), strict=True))
+        except (RunError, UnicodeError):
+            return False
+        return True
+
+    def _commit(self, nodes: Sequence[Node], results: dict[Value, Tensor]) -> None:
+        operands = [value for node in nodes for value in node.operands()]
+        for node in nodes:
+            node.graph.remove(node)
+        for node in nodes:
+            for value in node.results():
+                if value.uses:
+                    node.graph.make_constant(value, results[value])
+        for value in operands:
+            if not value.uses and value in value.graph.initializers:
+                value.graph.drop_initializer(value)
+        self.folded += len(nodes)
+
+
+def _connected(nodes: list[Node]) -> Iterable[list[Node]]:
+    """Group nodes that pass results to each other or share a large constant, in their order."""
+    leader = {node: node for node in nodes}
+
+    def find(node: Node) -> Node:
+        while leader[node] is not node:
+            leader[node] = leader[leader[node]]
+            node = leader[node]
+        return node
+
+    first_reader: dict[Value, Node] = {}
+    for node in nodes:
+        for value in node.operands():
+            if value.producer is not None:
+                leader[find(node)] = find(value.producer)
+            elif value.const is not None and value.const.nbytes >= LARGE:
+                leader[find(node)] = find(first_reader.setdefault(value, node))
+    groups: dict[Node, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault(find(node), []).append(node)
+    return groups.values()
+
+
+def _is_read_outside(value: Value, nodes: set[Node]) -> bool:
+    return any(node not in nodes for node, _ in value.uses)
+
+
+def _may_trap(node: Node, types: dict[Value, TypeProto]) -> bool:
+    """Integer division by 0, or of the lowest integer by -1, can kill the whole process."""
+    if node.op not in ("Div", "Mod"):
+        return False
+    divisor = node.operand(1).const
+    dtype = divisor.dtype if divisor else types[node.operand(1)].tensor_type.elem_type
+    if not bits(dtype) or numpy_dtype(dtype).kind not in "iu":
+        return False
+    if divisor is None or divisor.nbytes > _MEMORY_PER_NODE:
+        return True
+    return not divisor.numpy().all() or bool((divisor.numpy() == -1).any())
+
+
+def _holds_ticket(attribute: AttributeProto) -> bool:
+    return attribute.type == AttributeProto.TENSOR and attribute.t.raw_data.startswith(Vault.MARK)
+
+
+def _type_of(tensor: Tensor) -> TypeProto:
+    return helper.make_tensor_type_proto(tensor.dtype, tensor.shape)
+
+
+def _size_of(kind: TypeProto | None) -> int | None:
+    """In bytes, if it is a tensor of known shape."""
+    if kind is None or not kind.tensor_type.HasField("shape") or not kind.tensor_type.elem_type:
+        return None
+    dims = kind.tensor_type.shape.dim
+    if not all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims):
+        return None
+    shape, dtype = tuple(dim.dim_value for dim in dims), kind.tensor_type.elem_type
+    if dtype == TensorProto.STRING:
+        return byte_size(TensorProto.UINT8, shape) * _STRING_SIZE
+    return byte_size(dtype, shape)

@@ -1,0 +1,103 @@
+"""Put the body of a branch or a function in place of the node that runs it."""
+
+from collections.abc import MutableSequence
+
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from onnxopt.ir import Graph, Model, Node, traits
+from onnxopt.ir.exporter import export_function
+from onnxopt.ir.importer import graph_protos, import_body
+from onnxopt.passes.context import Context
+
+
+def inline_ifs(model: Model, _context: Context) -> int:
+    """An If whose condition is a constant becomes the branch that it takes."""
+    return sum(map(_inline_ifs, model.roots()))
+
+
+def _inline_ifs(graph: Graph) -> int:
+    inlined = 0
+    for node in graph.nodes():
+        branch = _branch_taken(node) if node.op == "If" and not node.frozen else None
+        inlined += sum(map(_inline_ifs, node.subgraphs if branch is None else [branch]))
+        if branch is not None:
+            graph.splice(branch, node)
+            inlined += 1
+    return inlined
+
+
+def _branch_taken(node: Node) -> Graph | None:
+    condition = node.operand(0).const
+    if condition is None or condition.size != 1:
+        return None
+    branch = node.subgraph("then_branch" if condition.numpy().item() else "else_branch")
+    fits = not branch.inputs and not branch.pinned and len(branch.outputs) == len(node.outputs)
+    return branch if fits else None
+
+
+def inline_functions(model: Model, _context: Context) -> int:
+    """Calls of local functions become their bodies (with --inline-functions)."""
+    templates: dict[Graph, FunctionProto | None] = {}
+    inlined, pending = 0, model.graph.nodes()[::-1]
+    while pending:
+        node = pending.pop()
+        # A graph that is passed as an attribute may read the caller's values by name.
+        function = None if node.frozen or node.subgraphs else model.callee(node)
+        if function is not None and function not in templates:
+            templates[function] = export_function(function) if _fits(function) else None
+        if function is None or (template := templates[function]) is None:
+            pending += [inner for graph in node.subgraphs for inner in graph.nodes()][::-1]
+            continue
+        for domain, version in function.opsets.items():
+            node.graph.opsets.setdefault(domain, version)
+        body = import_body(_instance(template, node), node)
+        pending += body.nodes()[::-1]
+        node.graph.splice(body, node)
+        inlined += 1
+    return inlined
+
+
+def _fits(function: Graph) -> bool:
+    """Whether each op in the body means the same under the main graph's opset imports."""
+    opsets = function.model.graph.opsets
+    name = function.proto.name
+    if not getattr(function.proto, "domain", "") and traits.find_schema(name, opsets.get("", 0)):
+        return False  # named like a standard op: runtimes disagree on which of the two runs
+    for graph in function.scopes():
+        for node in graph.nodes():
+            domain = traits.domain_of(node)
+            theirs = function.opsets.get(domain, 0)
+            ours = opsets.get(domain, theirs)
+            if ours != theirs and function.model.callee(node) is None:
+                old, new = (traits.find_schema(node.op, version) for version in (theirs, ours))
+                if old is None or new is None or old.since_version != new.since_version:
+                    return False
+    return True
+
+
+def _instance(template: FunctionProto, call: Node) -> FunctionProto:
+    """A copy of the function with this call's attributes, and without the inputs that it omits."""
+    body = FunctionProto()
+    body.CopyFrom(template)
+    body.ClearField("value_info")  # a function's types may differ from call to call
+    given = {a.name: a for a in (*template.attribute_proto, *call.proto.attribute)}
+    omitted = {name for position, name in enumerate(body.input) if call.input(position) is None}
+    _bind(body.node, given, omitted)
+    return body
+
+
+def _bind(
+    nodes: MutableSequence[NodeProto], given: dict[str, AttributeProto], omitted: set[str]
+) -> None:
+    for node in nodes:
+        node.input[:] = ["" if name in omitted else name for name in node.input]
+        for attribute in list(node.attribute):
+            if not attribute.ref_attr_name:
+                for graph in graph_protos(attribute):
+                    _bind(graph.node, given, omitted)
+            elif attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)

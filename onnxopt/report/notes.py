@@ -1,0 +1,25 @@
+"""What the user may want to know or do about the result."""
+
+from onnxopt.ir import Model, traits
+from onnxopt.passes.interface import overridable_inputs
+
+
+def advice(model: Model, cut_inputs: list[str]) -> list[str]:
+    notes = []
+    if cut_inputs:
+        notes.append(f"inputs that these outputs don't need were removed: {_some(cut_inputs)}")
+    if overridable := [value.name for value in overridable_inputs(model)]:
+        notes.append(
+            f"initializers that are also inputs can be overridden, and were left alone "
+            f"({_some(overridable)}); --freeze-inputs makes them constants"
+        )
+    if model.graph.opset > traits.NEWEST_OPSET:
+        notes.append(
+            f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "
+            "onnxopt knows here, so no node was rewritten"
+        )
+    return notes
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

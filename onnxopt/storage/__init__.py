@@ -1,0 +1,1 @@
+"""Between files and the IR: mapped reading, streamed writing, external data."""

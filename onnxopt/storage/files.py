@@ -1,0 +1,89 @@
+"""The files that payloads are read from: the user's, and our own scratch file."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO
+
+from onnxopt.errors import InputError, OutputError
+from onnxopt.ir.payload import Bytes, Memory, Payload, Region, Vault
+from onnxopt.units import KIB, MIB
+
+_SPILL_FROM = 64 * KIB
+_HELD_IN_MEMORY = 16 * MIB
+
+
+class InputFile:
+    """Opened for each read, since a model may have more data files than a process has handles."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        status = self.path.stat()
+        self.size, self._stamp = status.st_size, _stamp(status)
+
+    def open(self) -> IO[bytes]:
+        try:
+            file = self.path.open("rb")
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
+        if _stamp(os.fstat(file.fileno())) != self._stamp:
+            file.close()
+            raise InputError(f"{self.path} has changed since it was opened; run again")
+        return file
+
+    def read(self, offset: int, length: int) -> Bytes:
+        with self.open() as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def map(self, offset: int, length: int) -> Bytes:
+        with self.open() as file:
+            return _map(file, offset, length)
+
+
+class SpillingVault(Vault):
+    """Keeps computed tensors in an unnamed temporary file once they add up."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        super().__init__()
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._held = 0
+
+    def keep(self, data: Bytes) -> Payload:
+        if len(data) < _SPILL_FROM or self._held + len(data) <= _HELD_IN_MEMORY:
+            self._held += len(data)
+            return Memory(data)
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            folder = self._folder or tempfile.gettempdir()
+            raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
+        return Region(self, offset, len(data))
+
+    def read(self, offset: int, length: int) -> Bytes:
+        assert self._file is not None
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    def map(self, offset: int, length: int) -> Bytes:
+        assert self._file is not None
+        return _map(self._file, offset, length)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _map(file: IO[bytes], offset: int, length: int) -> memoryview:
+    """The pages stop counting as resident as soon as the view is dropped."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    window = mmap.mmap(file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
+    return memoryview(window)[lead:]

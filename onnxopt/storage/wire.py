@@ -1,0 +1,124 @@
+"""Swap the tensors in a serialized model without parsing, or even touching, their data."""
+
+import mmap
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, TensorProto
+
+from onnxopt.ir.payload import Payload
+
+Buffer = bytes | mmap.mmap
+Piece = bytes | Payload
+Descriptor = Any  # of a message; each protobuf backend has its own class
+
+LENGTH_DELIMITED = 2
+# Protobuf's own limit on nesting; a subgraph takes three levels.
+_MAX_DEPTH = 100
+_TENSOR: Descriptor = TensorProto.DESCRIPTOR
+_INITIALIZER = (GraphProto.DESCRIPTOR, GraphProto.INITIALIZER_FIELD_NUMBER)
+
+
+def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """(number, wire type, start of the field, start of its content, end) for a message's fields."""
+    position = start
+    try:
+        while position < end:
+            head = position
+            key, position = _read_varint(buffer, position)
+            content, wire_type = position, key & 7
+            if wire_type == LENGTH_DELIMITED:
+                length, content = _read_varint(buffer, position)
+                position = content + length
+            elif wire_type == 0:
+                position = _read_varint(buffer, position)[1]
+            elif wire_type in (1, 5):
+                position += 8 if wire_type == 1 else 4
+            else:
+                raise DecodeError("unknown wire type")
+            if position > end:
+                raise DecodeError("a field runs past the end")
+            yield key >> 3, wire_type, head, content, position
+    except IndexError:
+        raise DecodeError("a field runs past the end") from None
+
+
+def _read_varint(buffer: Buffer, position: int) -> tuple[int, int]:
+    value = buffer[position]
+    if value < 0x80:
+        return value, position + 1
+    value &= 0x7F
+    for shift in range(7, 70, 7):
+        position += 1
+        value |= (buffer[position] & 0x7F) << shift
+        if buffer[position] < 0x80:
+            return value, position + 1
+    raise DecodeError("a number is too long")
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes((*encoded, value))
+
+
+def size_of(pieces: list[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in pieces)
+
+
+def field(number: int, content: list[Piece]) -> list[Piece]:
+    return [_varint(number << 3 | LENGTH_DELIMITED) + _varint(size_of(content)), *content]
+
+
+@cache
+def _ways_to_tensors(message: Descriptor) -> dict[int, Descriptor]:
+    """The fields of a message below which there can be a tensor."""
+    return {
+        member.number: member.message_type
+        for member in message.fields
+        if member.message_type is not None and _holds_tensors(member.message_type)
+    }
+
+
+def _holds_tensors(message: Descriptor) -> bool:
+    seen, queue = {message}, [message]
+    for current in queue:
+        inner = {member.message_type for member in current.fields if member.message_type}
+        queue += inner - seen
+        seen |= inner
+    return _TENSOR in seen
+
+
+def swap_tensors(
+    buffer: Buffer,
+    worth_entering: Callable[[int, int], bool],
+    swap: Callable[[int, int, bool], list[Piece] | None],
+    root: Descriptor = ModelProto.DESCRIPTOR,
+) -> list[Piece]:
+    """The message in `buffer`, with some of its tensors replaced.
+
+    Only messages for which `worth_entering(start, end)` holds are looked into.
+    `swap(start, end, is_initializer)` gives a tensor's new content, or None to keep it.
+    """
+
+    def rewrite(message: Descriptor, start: int, end: int, depth: int) -> list[Piece] | None:
+        if depth > _MAX_DEPTH:
+            raise DecodeError("messages are nested too deeply")
+        ways, copied = _ways_to_tensors(message), start
+        pieces: list[Piece] = []
+        for number, wire_type, head, content, stop in fields(buffer, start, end):
+            if number in ways and wire_type == LENGTH_DELIMITED and worth_entering(content, stop):
+                if ways[number] is _TENSOR:
+                    inner = swap(content, stop, (message, number) == _INITIALIZER)
+                else:
+                    inner = rewrite(ways[number], content, stop, depth + 1)
+                if inner is not None:
+                    pieces += [buffer[copied:head], *field(number, inner)]
+                    copied = stop
+        return [*pieces, buffer[copied:end]] if pieces else None
+
+    return rewrite(root, 0, len(buffer), 0) or [buffer[:]]

@@ -1,0 +1,111 @@
+"""Serialize a model, streaming each payload from where it is to where it goes."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnx import GraphProto, ModelProto, TensorProto
+
+from onnxopt.errors import OutputError
+from onnxopt.ir.payload import Bytes, Memory, Payload, Vault
+from onnxopt.ir.tensor import LARGE, canonical_bytes, clear_data
+from onnxopt.storage import wire
+from onnxopt.units import GIB, KIB, MIB
+
+PROTOBUF_LIMIT = 2 * GIB - 1
+
+# (least size, alignment): mappable everywhere, mappable by 4 KiB pages, aligned for vector loads.
+_ALIGNMENTS = ((MIB, 64 * KIB), (16 * KIB, 4 * KIB), (0, 64))
+
+
+class Serialized:
+    """A skeleton and its vault, ready to be laid out in one file or in two."""
+
+    def __init__(self, skeleton: ModelProto, vault: Vault) -> None:
+        self._buffer, self._vault = skeleton.SerializeToString(), vault
+
+    def embedded(self) -> list[wire.Piece]:
+        return wire.swap_tensors(self._buffer, self._has_ticket, self._embed)
+
+    def external(self, location: str) -> tuple[list[wire.Piece], list[wire.Piece]]:
+        """The pieces of the model file and of the data file named `location`."""
+        # Not every consumer reads external data for attributes, so those move only if they must.
+        for attributes_too in (False, True):
+            model, data = self._external(location, attributes_too)
+            if wire.size_of(model) <= PROTOBUF_LIMIT:
+                return model, data
+        raise OutputError("the model is over protobuf's 2 GB limit even without its weights")
+
+    def to_proto(self) -> ModelProto:
+        """The model in memory, weights and all; also past 2 GB, where parsing it would fail."""
+        model = ModelProto.FromString(self._buffer)
+        initializers = list(model.graph.initializer)
+        model.graph.ClearField("initializer")
+        model = ModelProto.FromString(_join(Serialized(model, self._vault).embedded()))
+        graph: GraphProto = model.graph
+        for initializer in initializers:
+            graph.initializer.append(initializer)
+            if initializer.raw_data:
+                graph.initializer[-1].raw_data = _join([self._vault.redeem(initializer.raw_data)])
+        return model
+
+    def _has_ticket(self, start: int, end: int) -> bool:
+        return self._buffer.find(Vault.MARK, start, end) >= 0
+
+    def _open(self, start: int, end: int) -> tuple[TensorProto, Payload]:
+        header = TensorProto.FromString(self._buffer[start:end])
+        raw = header.raw_data
+        payload = self._vault.redeem(raw) if raw else Memory(canonical_bytes(header))
+        clear_data(header)
+        return header, payload
+
+    def _embed(self, start: int, end: int, _is_initializer: bool) -> list[wire.Piece]:
+        header, payload = self._open(start, end)
+        data = wire.field(TensorProto.RAW_DATA_FIELD_NUMBER, [payload])
+        return [header.SerializeToString(), *data]
+
+    def _external(
+        self, location: str, attributes_too: bool
+    ) -> tuple[list[wire.Piece], list[wire.Piece]]:
+        data: list[wire.Piece] = []
+        size = 0
+
+        def worth_entering(start: int, end: int) -> bool:
+            return end - start >= LARGE or self._has_ticket(start, end)
+
+        def swap(start: int, end: int, is_initializer: bool) -> list[wire.Piece] | None:
+            nonlocal size
+            header, payload = self._open(start, end)
+            movable = header.data_type != TensorProto.STRING and payload.size >= LARGE
+            if not (movable and (is_initializer or attributes_too)):
+                return self._embed(start, end, False) if self._has_ticket(start, end) else None
+            alignment = next(step for least, step in _ALIGNMENTS if payload.size >= least)
+            offset = size + -size % alignment
+            data.extend((bytes(offset - size), payload))
+            size = offset + payload.size
+            header.data_location = TensorProto.EXTERNAL
+            for key, value in (
+                ("location", location),
+                ("offset", offset),
+                ("length", payload.size),
+            ):
+                header.external_data.add(key=key, value=str(value))
+            return [header.SerializeToString()]
+
+        return wire.swap_tensors(self._buffer, worth_entering, swap), data
+
+
+def write_pieces(path: Path, pieces: Iterable[wire.Piece]) -> None:
+    with path.open("wb") as file:
+        file.writelines(_chunks(pieces))
+
+
+def _chunks(pieces: Iterable[wire.Piece]) -> Iterator[Bytes]:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        else:
+            yield from piece.chunks()
+
+
+def _join(pieces: Iterable[wire.Piece]) -> bytes:
+    return b"".join(_chunks(pieces))
