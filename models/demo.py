@@ -33,7 +33,7 @@ demo (int64[batch, sequence] ids) => (float[batch, sequence, 1000] logits) {
 
     training = Constant<value = bool {0}>()
     kept = If(training) <
-        then_branch = train () => (float[batch, sequence, 64] dropped) { dropped = Dropout(joined) },
+        then_branch = train () => (float[batch, sequence, 64] noisy) { noisy = Dropout(joined) },
         else_branch = infer () => (float[batch, sequence, 64] same) { same = Identity(joined) }>
     unused = Relu(kept)
     logits = MatMul(kept, output_embedding)

@@ -2,9 +2,8 @@
 
 import gc
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from onnxopt import __version__
 from onnxopt.cli.inspect import inspect
@@ -12,24 +11,12 @@ from onnxopt.cli.optimize import optimize
 from onnxopt.cli.rules import rules
 from onnxopt.errors import InputError, OnnxoptError, printable
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (optimize, inspect, rules):
-    app.command()(command)
 
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"onnxopt {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _common(
-    _version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+@click.group(
+    commands=[optimize, inspect, rules], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__, message="onnxopt %(version)s")
+def commands() -> None:
     """Make ONNX models smaller, and check that they compute the same."""
 
 
@@ -37,7 +24,7 @@ def main() -> None:
     """Exit status: 0 done, 1 the models differ or a run failed, 2 bad usage or bad input."""
     gc.disable()  # a command is short, and nearly all that it allocates lives to its end
     try:
-        app(prog_name="onnxopt")
+        commands(prog_name="onnxopt")
     except OnnxoptError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,15 +1,14 @@
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument
+from click import argument, command
 
-from onnxopt.cli.output import JsonOption, check_json_path, deliver
+from onnxopt.cli.output import FILE, check_json_path, deliver, json_option
 
 
-def inspect(
-    model: Annotated[Path, Argument(metavar="MODEL", help="The model to read.")],
-    json: JsonOption = None,
-) -> None:
+@command()
+@argument("model", type=FILE)
+@json_option
+def inspect(model: Path, json_path: Path | None) -> None:
     """Show a model's interface, ops, weights and duplicates.
 
     Example: onnxopt inspect model.onnx
@@ -17,5 +16,5 @@ def inspect(
     from onnxopt.report import summary, terminal
     from onnxopt.storage.reader import read_model
 
-    check_json_path(json, model)
-    deliver(summary.inspect(*read_model(model)), json, terminal.show_model)
+    check_json_path(json_path, model)
+    deliver(summary.inspect(*read_model(model)), json_path, terminal.show_model)

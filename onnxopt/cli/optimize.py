@@ -1,68 +1,44 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Option
+from click import argument, command, option
 
 import onnxopt
-from onnxopt.cli.output import JsonOption, check_json_path, deliver, progress
-
-Repeated = list[str] | None
+from onnxopt.cli.output import FILE, check_json_path, deliver, json_option, progress
 
 
-def optimize(
-    model: Annotated[Path, Argument(metavar="IN", help="The model to read.")],
-    output: Annotated[Path, Argument(metavar="OUT", help="Where to write it; may be IN.")],
-    verify: Annotated[
-        bool, Option(help="Run original and result in onnxruntime, and compare, before writing.")
-    ] = True,
-    input_shape: Annotated[
-        Repeated, Option(metavar="NAME:SIZES", help="Set an input's shape: x:1,3,224,224.")
-    ] = None,
-    dim: Annotated[Repeated, Option(metavar="NAME=SIZE", help="Fix a named dim: batch=1.")] = None,
-    outputs: Annotated[
-        Repeated, Option(metavar="NAMES", help="Return these tensors and cut away the rest: a,b.")
-    ] = None,
-    freeze_inputs: Annotated[
-        bool, Option("--freeze-inputs", help="Make constants of inputs that have an initializer.")
-    ] = False,
-    inline_functions: Annotated[
-        bool, Option("--inline-functions", help="Replace calls of local functions by their bodies.")
-    ] = False,
-    max_growth: Annotated[
-        str | None, Option(metavar="SIZE", help="How much folding may add in all: 0, 10MB.")
-    ] = None,
-    external_data: Annotated[
-        bool | None,
-        Option(help="Put the weights in OUT.data. Default: if IN has external data, or past 2 GB."),
-    ] = None,
-    skip: Annotated[Repeated, Option(metavar="NAME", help="Leave out a pass or rule.")] = None,
-    only: Annotated[Repeated, Option(metavar="NAME", help="Run only this pass or rule.")] = None,
-    json: JsonOption = None,
-) -> None:
-    """Write a smaller model that computes the same.
+@command()
+@argument("model", metavar="IN", type=FILE)
+@argument("output", metavar="OUT", type=FILE)
+@option("--verify/--no-verify", default=True, help="Compare with the original first (default).")
+@option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
+@option("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
+@option("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
+@option("--freeze-inputs", is_flag=True, help="Make constants of inputs that have an initializer.")
+@option(
+    "--inline-functions", is_flag=True, help="Replace calls of local functions by their bodies."
+)
+@option("--max-growth", metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
+@option(
+    "--external-data/--no-external-data",
+    default=None,
+    help="Put the weights in OUT.data. Default: if IN has external data, or past 2 GB.",
+)
+@option("--skip", multiple=True, metavar="NAME", help="Leave out a pass or rule.")
+@option("--only", multiple=True, metavar="NAME", help="Run only this pass or rule.")
+@json_option
+def optimize(model: Path, output: Path, json_path: Path | None, **keywords: Any) -> None:
+    """Write a smaller model that computes the same. OUT may be IN.
 
     Example: onnxopt optimize in.onnx out.onnx --dim batch=1
     """
     from onnxopt.report.terminal import show_optimization
 
-    check_json_path(json, model, output)
+    check_json_path(json_path, model, output)
+    given = {name: value for name, value in keywords.items() if value != ()}
     with progress() as tell:
-        report = onnxopt.optimize(
-            model,
-            output,
-            verify=verify,
-            input_shape=input_shape,
-            dim=dim,
-            outputs=outputs,
-            freeze_inputs=freeze_inputs,
-            inline_functions=inline_functions,
-            max_growth=max_growth,
-            external_data=external_data,
-            skip=skip,
-            only=only,
-            progress=tell,
-        ).report
-    deliver(report, json, show_optimization)
+        report = onnxopt.optimize(model, output, progress=tell, **given).report
+    deliver(report, json_path, show_optimization)
     if report["verification"]["verdict"] == "not_checked":
         print("warning: the result could not be checked against the original", file=sys.stderr)

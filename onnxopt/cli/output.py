@@ -5,16 +5,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from onnxopt.errors import InputError, OutputError
 
-JsonOption = Annotated[
-    Path | None,
-    typer.Option("--json", metavar="FILE", help="Also write the report as JSON; - is stdout."),
-]
+# The commands check their files themselves, so that the errors are those of the Python API.
+FILE = click.Path(path_type=Path, readable=False)
+
+json_option = click.option(
+    "--json", "json_path", type=FILE, metavar="FILE", help="Write the report as JSON; - is stdout."
+)
 
 
 def check_json_path(path: Path | None, *models: Path) -> None:

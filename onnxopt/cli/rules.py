@@ -1,3 +1,7 @@
+from click import command
+
+
+@command()
 def rules() -> None:
     """List every pass and rule by the name that --skip and --only take.
 

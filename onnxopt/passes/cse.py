@@ -64,12 +64,16 @@ class _Numbering:
 
     def _details(self, node: Node, local: dict[Value | None, Hashable]) -> Hashable:
         """All but op and operands. `local` numbers the values of the subgraphs being compared."""
-        attributes = dict(_defaults(node.op, node.graph.opsets.get(traits.domain_of(node), 0)))
+        results = tuple([value is None for value in node.outputs])
+        defaults = _defaults(node.op, node.graph.opsets.get(traits.domain_of(node), 0))
+        if not defaults and not node.proto.attribute:
+            return node.proto.overload, results
+        attributes = dict(defaults)
         attributes.update((name, self._attribute(a)) for name, a in node.attributes.items())
         holders = [name for name, a in node.attributes.items() if a.HasField("g") or a.graphs]
         return (
             node.proto.overload,
-            tuple(value is None for value in node.outputs),
+            results,
             frozenset(attributes.items()),
             tuple(holders),
             tuple(self._structure(graph, local) for graph in node.subgraphs),
