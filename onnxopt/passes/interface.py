@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import GraphProto, TensorShapeProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
 
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Tensor, Value
@@ -83,8 +83,10 @@ def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Val
 
 
 def _declaration(value: Value) -> ValueInfoProto:
+    if value.const is not None:
+        return helper.make_tensor_value_info(value.name, value.const.dtype, value.const.shape)
     info = ValueInfoProto(name=value.name)
-    if value.producer is None and value.const is None and value.info is not None:
+    if value.producer is None and value.info is not None:
         info.type.CopyFrom(value.info.type)
     return info
 

@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import onnxopt
+from models.demo import build
+from onnxopt.units import parse_size
+from tests.support import model, ops
+
+
+@pytest.fixture
+def cli(tmp_path):
+    onnx.save(build(), tmp_path / "in.onnx")
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "onnxopt", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return run
+
+
+def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
+    done = cli("optimize", "in.onnx", "out.onnx", "--json", "report.json", "--dim", "batch=1")
+    assert (done.returncode, done.stderr) == (0, "")
+    for expected in ("Before", "fold_constants", "original and result agree", "Wrote out.onnx"):
+        assert expected in done.stdout
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert list(report) == ["input", "output", "passes", "verification", "notes", "seconds"]
+    for side, name in (("input", "in.onnx"), ("output", "out.onnx")):
+        assert report[side]["bytes"] == (tmp_path / name).stat().st_size
+        assert report[side]["ops"] == ops(onnx.load(tmp_path / name))
+
+
+def test_skip_and_only_choose_the_passes(cli):
+    def run(*flags):
+        return json.loads(
+            cli("optimize", "in.onnx", "o.onnx", "--no-verify", "--json", "-", *flags).stdout
+        )
+
+    assert run("--skip", "inline_ifs")["output"]["ops"]["If"] == 1
+    assert [p["name"] for p in run("--only", "inline-ifs")["passes"]] == [
+        "lift_constants",
+        "inline_ifs",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "empty"),
+        (b"<html>Not found</html>", "not an ONNX model"),
+        (b"\x08\x07", "not an ONNX model"),
+        (build().SerializeToString()[:100_000], "truncated"),
+    ],
+    ids=["missing", "empty", "html", "other protobuf", "truncated"],
+)
+def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "bad.onnx").write_bytes(content)
+    (tmp_path / "out.onnx").write_bytes(b"earlier")
+    before = sorted(os.listdir(tmp_path))
+    done = cli("optimize", "bad.onnx", "out.onnx")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert line.startswith("error: bad.onnx: ") and message in line
+    assert sorted(os.listdir(tmp_path)) == before
+    assert (tmp_path / "out.onnx").read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (".", "out.onnx"),
+        ("in.onnx", "."),
+        ("in.onnx", "no/out.onnx"),
+        ("in.onnx", "o", "--json", "in.onnx"),
+    ],
+)
+def test_paths_that_cannot_work_are_refused(cli, tmp_path, arguments):
+    done = cli("optimize", *arguments)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert os.listdir(tmp_path) == ["in.onnx"]
+
+
+def test_inspect_finds_the_transposed_duplicate(cli):
+    data = json.loads(cli("inspect", "in.onnx", "--json", "-").stdout)
+    assert data["inputs"] == [
+        {"name": "ids", "type": "int64[batch,sequence]", "has_default": False}
+    ]
+    assert data["transposed_duplicates"] == {"count": 1, "bytes": 256_000}
+
+
+def test_names_from_a_model_are_printed_as_text(cli, tmp_path):
+    odd = model("(float x) => (float y) { y = Neg(x) }")
+    odd.graph.input[0].name = odd.graph.node[0].input[0] = "[bold]\x1b[2J"
+    onnx.save(odd, tmp_path / "odd.onnx")
+    assert r"[bold]\x1b[2J" in cli("inspect", "odd.onnx").stdout
+
+
+def test_rules_and_version(cli):
+    assert "pool_constants" in cli("rules").stdout
+    assert cli("--version").stdout == f"onnxopt {onnxopt.__version__}\n"
+
+
+def test_help_does_not_wait_for_the_heavy_imports():
+    code = "import sys, onnxopt.cli; print({'numpy', 'onnx', 'onnxruntime', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [(0, 0), ("12", 12), ("200MB", 200 * 10**6), ("200 MiB", 200 << 20), ("1.5g", 3 << 29)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size

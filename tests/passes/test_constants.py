@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+from onnxopt.ir import Tensor
+from onnxopt.ir.payload import Memory, Payload, Vault
+from onnxopt.passes import catalogue
+from tests.support import NAN, both_ways, f32, i64, model, only, ops, rand, weights
+
+
+@pytest.mark.parametrize(
+    ("attribute", "array"),
+    [
+        ("value_float = 2.5", f32(2.5)),
+        ("value_floats = [1.0, -0.0]", f32([1, -0.0])),
+        ("value_int = -3", i64(-3)),
+        ("value_ints = [4, 5]", i64([4, 5])),
+        ('value_string = "a"', np.array("a", object)),
+        ('value_strings = ["a", "b"]', np.array(["a", "b"], object)),
+        ("value = float[2] {1, 2}", f32([1, 2])),
+    ],
+)
+def test_each_form_of_constant_pools_with_an_initializer(attribute, array):
+    kind = {"f": "float", "i": "int64", "O": "string"}[array.dtype.kind]
+    original = model(
+        f"""(bool c) => ({kind}{"[2]" * array.ndim} y) {{ k = Constant<{attribute}>()  y = Where(c, k, w) }}""",
+        w=array,
+    )
+    result = only(original, "pool_constants", feeds=both_ways())
+    assert ops(result) == {"Where": 1}
+    assert list(weights(result)) == ["w"]
+
+
+@pytest.mark.parametrize(("size", "stays"), [(4, False), (100_000, True)])
+def test_a_sparse_constant_is_made_dense_only_if_small(size, stays):
+    original = model(f"(float[1] x) => (float[{size}] y) {{ y = Add(x, k) }}")
+    parts = map(numpy_helper.from_array, (f32([5, 7]), i64([1, 3])), ("k", "at"))
+    sparse = helper.make_sparse_tensor(*parts, [size])
+    original.graph.node.insert(0, helper.make_node("Constant", [], ["k"], sparse_value=sparse))
+    assert ops(only(original, "pool_constants"))["Constant"] == stays
+
+
+def test_equal_nans_pool():
+    text = "(float[2] x) => (float[2] a, float[2] b) { a = Add(x, p)  b = Mul(x, q) }"
+    assert len(weights(only(model(text, p=f32([NAN, 1]), q=f32([NAN, 1])), "pool_constants"))) == 1
+
+
+@pytest.mark.parametrize("ir", [3, 10])
+def test_constants_of_sibling_branches_pool_in_the_graph_around_them(ir):
+    original = model(
+        """(bool c, float[2] x) => (float[2] y) { y = If(c) <
+        then_branch = t () => (float[2] r) { k = Constant<value = float[2] {2, 3}>()  r = Mul(x, k) },
+        else_branch = e () => (float[2] r) { j = Constant<value = float[2] {2, 3}>()  k = Sin(x)  r = Add(k, j) }> }""",
+        opset=8,
+        ir=ir,
+    )
+    result = only(original, "pool_constants", feeds=both_ways(x=rand(2)))
+    assert len(result.graph.initializer) == len(weights(result)) == 1
+
+
+TIED = """(int64[N] ids) => (float[N,{rows}] y) {{
+    e = Gather(table, ids)  t = Tanh(e)  y = MatMul(t, head) }}"""
+
+
+@pytest.mark.parametrize("shape", [(300, 40), (64, 64)])
+def test_a_transposed_copy_is_derived_from_the_embedding(shape):
+    table = rand(*shape)
+    original = model(TIED.format(rows=shape[0]), head=table.T, table=table)
+    result = only(original, "tie_transposed_weights", "fold_constants")
+    assert list(weights(result)) == ["table"]
+    assert [list(n.output) for n in result.graph.node if n.op_type == "Transpose"] == [["head"]]
+
+
+def test_a_transposed_copy_with_one_other_element_stays():
+    table = rand(300, 40)
+    head = table.T.copy()
+    head[39, 298] = np.nextafter(head[39, 298], f32(9))
+    original = model(TIED.format(rows=300), head=head, table=table)
+    assert len(weights(only(original, "tie_transposed_weights"))) == 2
+
+
+def test_a_symmetric_matrix_is_not_derived_from_itself():
+    table = rand(64, 64) + rand(64, 64).T
+    original = model(TIED.format(rows=64), head=table, table=table)
+    result = only(original, "pool_constants", "tie_transposed_weights")
+    assert len(weights(result)) == 1
+    assert "Transpose" not in ops(result)
+
+
+class Counted(Payload):
+    def __init__(self, data):
+        self.inner, self.size, self.bytes_read = Memory(data), len(data), 0
+
+    def read(self, offset, length):
+        self.bytes_read += length
+        return self.inner.read(offset, length)
+
+
+def counted(arrays):
+    return [Tensor(1, array.shape, Counted(array.tobytes())) for array in arrays]
+
+
+def test_tensors_are_read_no_further_than_it_takes_to_tell_them_apart():
+    alone, first, second = tensors = counted([rand(9000), rand(8000), rand(8000, seed=1)])
+    known = catalogue.Catalogue()
+    assert [known.first_equal(tensor) for tensor in tensors] == tensors
+    assert alone.payload.bytes_read == 0
+    assert max(first.payload.bytes_read, second.payload.bytes_read) < 100
+
+
+def test_tensors_with_equal_samples_are_not_compared_pair_by_pair():
+    tensors = counted(np.eye(300, 2000, dtype=np.float32))
+    known = catalogue.Catalogue()
+    assert [known.first_equal(tensor) for tensor in tensors] == tensors
+    assert max(tensor.payload.bytes_read for tensor in tensors) < 3 * 8000
+
+
+def test_equal_bytes_decide_when_every_hash_collides(monkeypatch):
+    monkeypatch.setattr(catalogue, "_sample", lambda _: b"")
+    monkeypatch.setattr(catalogue, "_digest", lambda _: 0)
+    tensors = [Tensor.from_array(rand(999, seed=seed), Vault()) for seed in (0, 1, 2, 1, 0)]
+    known = catalogue.Catalogue()
+    assert [tensors.index(known.first_equal(tensor)) for tensor in tensors] == [0, 1, 2, 1, 0]

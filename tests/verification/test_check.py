@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import onnxopt
+from onnxopt import pipeline
+from onnxopt.verification.compare import difference
+from tests.support import INF, NAN, f32, i64, model, rand
+
+
+def linear():
+    return model("(float[N,8] x) => (float[N,8] y) { t = MatMul(x, w)  y = Tanh(t) }", w=rand(8, 8))
+
+
+def verdict(original):
+    return onnxopt.optimize(original).report["verification"]
+
+
+def change_a_row(proto):
+    weight = rand(8, 8)
+    weight[3] *= 1.02
+    proto.graph.initializer[0].raw_data = numpy_helper.from_array(weight).raw_data
+
+
+def break_an_op(proto):
+    proto.graph.node[0].op_type = "NoSuchOp"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(change_a_row, "output 'y' differs"), (break_an_op, "but not the result")],
+)
+def test_a_planted_fault_is_caught_and_replaces_nothing(tmp_path, monkeypatch, fault, message):
+    export = pipeline.export_model
+
+    def faulty(ir):
+        fault(proto := export(ir))
+        return proto
+
+    monkeypatch.setattr(pipeline, "export_model", faulty)
+    (tmp_path / "out.onnx").write_bytes(b"earlier")
+    with pytest.raises(onnxopt.VerificationError, match=message):
+        onnxopt.optimize(linear(), tmp_path / "out.onnx")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_an_original_that_cannot_load_is_written_but_not_called_checked(tmp_path):
+    original = model("(float x) => (float y) { y = custom.Op(x) }", domains={"custom": 1})
+    found = onnxopt.optimize(original, tmp_path / "out.onnx").report["verification"]
+    assert found["verdict"] == "not_checked"
+    assert "cannot load the original" in found["detail"]
+    assert (tmp_path / "out.onnx").exists()
+
+
+def test_sizes_and_values_are_retried_until_the_model_accepts_them():
+    original = model(
+        """(float[N,L] x, int64[N] k) => (float[N,?,32] y, float[N] z) {
+        y = Reshape(x, blocks)  z = Gather(two, k) }""",
+        blocks=i64([0, -1, 32]),
+        two=rand(2),
+    )
+    assert verdict(original) == {"verdict": "agree", "detail": "on 2 generated inputs"}
+
+
+def test_an_original_that_accepts_nothing_is_not_called_checked():
+    original = model("(float[N] x) => (float[1009] y) { y = Reshape(x, s) }", s=i64([1009]))
+    assert verdict(original)["verdict"] == "not_checked"
+
+
+def test_random_outputs_are_named_and_the_rest_compared():
+    text = (
+        "(float[N] x) => (float[N] y, float[N] noise) { y = Neg(x)  noise = RandomNormalLike(x) }"
+    )
+    found = verdict(model(text))
+    assert found["verdict"] == "agree"
+    assert found["detail"].endswith("random: noise")
+    only_noise = model("(float[N] x) => (float[N] y) { y = RandomNormalLike(x) }")
+    assert verdict(only_noise)["verdict"] == "not_checked"
+
+
+@pytest.mark.parametrize("kind", ["bfloat16[N]", "string[N]", "bool[N]", "seq(float[N])"])
+def test_inputs_and_outputs_of_other_types_are_checked(kind):
+    original = model(f"({kind} x) => ({kind} y) {{ t = Identity(x)  y = Identity(t) }}")
+    assert verdict(original)["verdict"] == "agree"
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "same"),
+    [
+        (f32([NAN, INF, 1]), f32([NAN, INF, 1.00001]), True),
+        (f32([NAN, 1]), f32([0, 1]), False),
+        (f32([INF, 1]), f32([-INF, 1]), False),
+        (f32([-3e38, 1]), f32([-3e38, 2]), False),
+        (f32([1, 2]), f32([[1, 2]]), False),
+        (f32([1]), np.float64([1]), False),
+        (i64([10**9]), i64([10**9 + 1]), False),
+        ([f32([1])], [f32([1]), f32([1])], False),
+        ([{"a": 0.5}], [{"a": 0.5000001}], True),
+        ([{"a": 0.5}], [{"b": 0.5}], False),
+    ],
+)
+def test_what_counts_as_the_same_result(expected, actual, same):
+    assert (difference(expected, actual) is None) == same
