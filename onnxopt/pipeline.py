@@ -13,28 +13,28 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxopt import options
+from onnxopt import options, schedule
 from onnxopt.errors import VerificationError
 from onnxopt.ir import Model, Value, traits
 from onnxopt.ir.exporter import export_model
-from onnxopt.passes import interface, schedule
+from onnxopt.passes import interface, opsets
 from onnxopt.passes.context import Budget, Context
 from onnxopt.report.notes import advice
 from onnxopt.report.summary import count_ops
-from onnxopt.shapes.annotate import annotate
-from onnxopt.storage.files import SpillingVault
+from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, Origin, read_model, read_skeleton
 from onnxopt.storage.staging import check_destination, stage
 from onnxopt.storage.wire import size_of
 from onnxopt.storage.writer import Serialized
 from onnxopt.units import parse_size
 from onnxopt.verification.check import Signature, Verdict, check
+from onnxopt.verification.compare import coarsest_rounding
 
 
 class Result:
     """What `optimize` returns. `report` is the plain data behind `--json`."""
 
-    def __init__(self, report: dict[str, Any], serialized: Serialized | Path) -> None:
+    def __init__(self, report: dict[str, Any], serialized: Serialized | InputFile) -> None:
         self.report, self._serialized = report, serialized
 
     @cached_property
@@ -42,8 +42,9 @@ class Result:
         """The optimized model with all its weights in memory, built when first asked for."""
         if isinstance(self._serialized, Serialized):
             return self._serialized.to_proto()
+        self._serialized.open().close()  # raises if something else has been written there since
         vault = SpillingVault()
-        return Serialized(read_skeleton(self._serialized, vault)[0], vault).to_proto()
+        return Serialized(read_skeleton(self._serialized.path, vault)[0], vault).to_proto()
 
 
 def optimize(
@@ -54,6 +55,8 @@ def optimize(
     input_shape: options.Shapes | None = None,
     dim: options.Dims | None = None,
     outputs: options.Names | None = None,
+    opset: int | None = None,
+    exact: bool = False,
     freeze_inputs: bool = False,
     inline_functions: bool = False,
     max_growth: int | str | None = None,
@@ -68,23 +71,25 @@ def optimize(
     Raises InputError, OutputError or VerificationError, and then leaves `output` as it was.
     """
     start, tell = time.perf_counter(), progress or (lambda _: None)
-    chosen = schedule.select(options.rule_names(skip), options.rule_names(only), inline_functions)
+    chosen = schedule.select(
+        options.rule_names(skip), options.rule_names(only), inline_functions, exact
+    )
     growth = None if max_growth is None else parse_size(max_growth)
     shapes, dims = options.parse_shapes(input_shape), options.parse_dims(dim)
     cut = None if outputs is None else options.as_list(outputs)
-    target = None if output is None else Path(output)
-    if target is not None:
-        check_destination(target)
+    target = None if output is None else check_destination(output)
 
     with _collector_paused():
         tell("reading")
         ir, origin = read_model(model, target and target.parent)
         before = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
         cut_inputs = interface.change(ir, shapes, dims, cut, freeze_inputs)
-        tallies = schedule.run_passes(ir, Context(Budget(growth, origin.size)), chosen, tell)
         changed = bool(shapes or dims or cut)
-        if changed:
-            annotate(ir)
+        if opset is not None:
+            tell("raising the opset")
+            opsets.raise_opset(ir, opset)
+        context = Context(Budget(growth, origin.size), exact, opset_chosen=opset is not None)
+        tallies = schedule.run_passes(ir, context, chosen, changed, tell)
         serialized = Serialized(export_model(ir), ir.vault)
 
     signature = _signature(ir, cut_inputs, changed) if verify else None
@@ -99,7 +104,7 @@ def optimize(
         "seconds": time.perf_counter() - start,
     }
     # Once there is an output, the input's files may be gone.
-    return Result(report, serialized if target is None else target.absolute())
+    return Result(report, serialized if target is None else InputFile(target))
 
 
 def _signature(ir: Model, cut_inputs: list[Value], changed: bool) -> Signature:
@@ -109,7 +114,8 @@ def _signature(ir: Model, cut_inputs: list[Value], changed: bool) -> Signature:
         for values in (graph.inputs, cut_inputs)
     )
     pure = all(map(traits.Effects().is_pure, graph.nodes()))
-    return Signature(needed, [info.name for info in graph.declared], cut, changed, not pure)
+    outputs = [info.name for info in graph.declared]
+    return Signature(needed, outputs, cut, changed, not pure, coarsest_rounding(ir))
 
 
 def _deliver(

@@ -10,8 +10,10 @@ from onnxopt.cli.output import FILE, check_json_path, deliver, json_option, prog
 
 @command()
 @argument("model", metavar="IN", type=FILE)
-@argument("output", metavar="OUT", type=FILE)
+@argument("output", metavar="OUT")
 @option("--verify/--no-verify", default=True, help="Compare with the original first (default).")
+@option("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
+@option("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
 @option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
 @option("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
 @option("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
@@ -28,14 +30,14 @@ from onnxopt.cli.output import FILE, check_json_path, deliver, json_option, prog
 @option("--skip", multiple=True, metavar="NAME", help="Leave out a pass or rule.")
 @option("--only", multiple=True, metavar="NAME", help="Run only this pass or rule.")
 @json_option
-def optimize(model: Path, output: Path, json_path: Path | None, **keywords: Any) -> None:
+def optimize(model: Path, output: str, json_path: Path | None, **keywords: Any) -> None:
     """Write a smaller model that computes the same. OUT may be IN.
 
     Example: onnxopt optimize in.onnx out.onnx --dim batch=1
     """
     from onnxopt.report.terminal import show_optimization
 
-    check_json_path(json_path, model, output)
+    check_json_path(json_path, model, Path(output))
     given = {name: value for name, value in keywords.items() if value != ()}
     with progress() as tell:
         report = onnxopt.optimize(model, output, progress=tell, **given).report

@@ -1,6 +1,7 @@
 """Where a command's results and progress go."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,13 +22,15 @@ json_option = click.option(
 
 def check_json_path(path: Path | None, *models: Path) -> None:
     """Before any work is done."""
-    from onnxopt.storage.staging import check_destination
+    from onnxopt.storage.staging import check_destination, data_files, is_data_of
 
     if path is None or str(path) == "-":
         return
-    if path.resolve() in [model.resolve() for model in models]:
-        raise InputError(f"{path}: the JSON report would overwrite the model")
-    check_destination(path)
+    target = os.path.realpath(check_destination(path))
+    for model in models:
+        files = [model, *(data_files(model).values() if path.exists() else ())]
+        if target in map(os.path.realpath, files) or is_data_of(model, path.name):
+            raise InputError(f"{path}: the JSON report would overwrite {model} or its weights")
 
 
 def deliver(

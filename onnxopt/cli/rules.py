@@ -7,7 +7,7 @@ def rules() -> None:
 
     Example: onnxopt rules
     """
-    from onnxopt.passes.schedule import describe
     from onnxopt.report.terminal import show_rules
+    from onnxopt.schedule import describe
 
     show_rules(describe())

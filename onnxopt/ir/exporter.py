@@ -13,7 +13,6 @@ from onnx import (
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.importer import graph_protos, standard_domain
 from onnxopt.ir.node import Node, Value
-from onnxopt.ir.tensor import Tensor
 
 
 def export_model(model: Model) -> ModelProto:
@@ -78,10 +77,12 @@ def _says_more(value: Value) -> bool:
 
 
 def _info(value: Value) -> ValueInfoProto:
-    data = value.const or value.stored
     if value.info is None:
-        assert isinstance(data, Tensor)
-        return helper.make_tensor_value_info(value.name, data.dtype, data.shape)
+        value.info = ValueInfoProto()
+    if value.const is not None:
+        value.info.type.CopyFrom(
+            helper.make_tensor_type_proto(value.const.dtype, value.const.shape)
+        )
     value.info.name = value.name
     return value.info
 

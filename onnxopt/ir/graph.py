@@ -1,6 +1,6 @@
 """Graphs and models, and every way to change them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from onnx import (
     AttributeProto,
@@ -9,6 +9,7 @@ from onnx import (
     ModelProto,
     NodeProto,
     ValueInfoProto,
+    helper,
 )
 
 from onnxopt.ir.node import Node, Value
@@ -119,9 +120,21 @@ class Graph:
             while node.graph is not self and node.graph.owner is not None:
                 node = node.graph.owner
             readers.add(node)
-        if len(readers) == 1:
-            return readers.pop()
-        return next((node for node in self.nodes() if node in readers), self.sink)
+        return self.earliest(readers)
+
+    def earliest(self, nodes: Collection[Node]) -> Node:
+        """The first of some nodes of this graph, found in time that depends on their distance."""
+        unseen = set(nodes) - {self.sink}
+        if not unseen:
+            return self.sink
+        first = backward = forward = unseen.pop()
+        while unseen:
+            backward = backward if backward is self.sink else backward.previous
+            forward = forward if forward is self.sink else forward.next
+            if backward in unseen:
+                first = backward
+            unseen -= {backward, forward}
+        return first
 
     def link(self, node: Node, before: Node) -> None:
         node.graph, node.previous, node.next = self, before.previous, before
@@ -186,7 +199,12 @@ class Graph:
         self._store(value, tensor)
 
     def _store(self, value: Value, tensor: Tensor) -> Value:
-        value.const = tensor
+        value.const, value.dtype, value.shape, value.items = (
+            tensor,
+            tensor.dtype,
+            tensor.shape,
+            None,
+        )
         self.initializers[value] = None
         if self.owner is not None and self.model.proto.ir_version < 4:
             # An initializer must be an input there, and a subgraph's inputs are positional.
@@ -230,18 +248,22 @@ class Graph:
     def _can_rename(self, value: Value) -> bool:
         return value.producer is not None or value.const is not None
 
-    def bind_outputs(self) -> None:
-        """Give each output a value of its own from this graph, under the name that it must have."""
+    def bind_outputs(self) -> int:
+        """Give each output a value of its own from this graph, under the name that it must have.
+
+        Returns how many Identity nodes that took.
+        """
         names = [info.name for info in self.declared] + self.pinned
         wanted = list(zip(self.sink.operands(), names, strict=True))
         bound = {
             name: value for value, name in wanted if value.name == name and value.graph is self
         }
-        taken = set(bound.values())
+        taken, added = set(bound.values()), 0
         for position, (value, name) in enumerate(wanted):
             if name not in bound:
                 if value.graph is not self or value in taken or not self._can_rename(value):
                     value = self.add_node("Identity", [value], [name], self.sink).output
+                    added += 1
                 # Only the main graph's outputs are matched by name; the others are positional.
                 if self is self.model.graph:
                     value.name = name
@@ -250,3 +272,9 @@ class Graph:
             self.set_input(self.sink, position, bound[name])
         for info, value in zip(self.declared, self.outputs, strict=True):
             info.name = value.name
+            if value.const is not None and not info.type.tensor_type.elem_type:
+                # ONNX's inference types an output from its node, and there is none any more.
+                info.type.CopyFrom(
+                    helper.make_tensor_type_proto(value.const.dtype, value.const.shape)
+                )
+        return added

@@ -118,6 +118,8 @@ class _Scope:
         self._rename_shadows()
 
     def _define(self, name: str, producer: Node | None = None) -> Value:
+        if not isinstance(name, str):  # protobuf hands out bytes then
+            raise InputError(f"the name {name!r} is not valid UTF-8")
         if name in self.values:
             raise InputError(f"{name!r} is defined twice in graph {self.graph.proto.name!r}")
         names = self.model.names

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from onnx import AttributeProto, NodeProto, SparseTensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto, helper
 
-from onnxopt.ir.tensor import Tensor
+from onnxopt.ir.dims import Shape
+from onnxopt.ir.tensor import Array, Tensor
 
 if TYPE_CHECKING:
     from onnxopt.ir.graph import Graph
@@ -14,7 +15,19 @@ if TYPE_CHECKING:
 class Value:
     """A named tensor, sequence, map or optional: an input, an initializer or a node's result."""
 
-    __slots__ = ("const", "graph", "info", "name", "producer", "stored", "uses")
+    __slots__ = (
+        "const",
+        "container",
+        "dtype",
+        "graph",
+        "info",
+        "items",
+        "name",
+        "producer",
+        "shape",
+        "stored",
+        "uses",
+    )
 
     def __init__(self, name: str, graph: "Graph", producer: "Node | None" = None) -> None:
         self.name, self.graph, self.producer = name, graph, producer
@@ -23,7 +36,12 @@ class Value:
         self.const: Tensor | None = None
         # An initializer that is no constant to us: overridable, sparse, or pinned by name.
         self.stored: Tensor | SparseTensorProto | None = None
-        self.info: ValueInfoProto | None = None
+        self.info: ValueInfoProto | None = None  # as declared, and not to be trusted
+        # What `shapes` has inferred; see its `Fact`.
+        self.dtype = 0
+        self.shape: Shape | None = None
+        self.items: Array | None = None
+        self.container: TypeProto | None = None
 
     def __repr__(self) -> str:
         return f"Value({self.name!r})"
@@ -108,6 +126,14 @@ class Node:
             self._attributes = {attribute.name: attribute for attribute in self.proto.attribute}
         return self._attributes
 
+    def bind_attributes(self, given: dict[str, AttributeProto] | None) -> None:
+        """In a function body: let `attributes` show the values of one call, or of none."""
+        self._attributes = None
+        if given is not None:
+            own = self.proto.attribute
+            found = {a.name: given.get(a.ref_attr_name) if a.ref_attr_name else a for a in own}
+            self._attributes = {name: a for name, a in found.items() if a is not None}
+
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute as a Python value; a single string is decoded."""
         attribute = self.attributes.get(name)
@@ -115,6 +141,15 @@ class Node:
             return default
         value = helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def inherit_notes(self, source: "Node") -> None:
+        """Take the name and the metadata of the node that this one stands in for."""
+        if source.proto.name:
+            self.proto.name = source.proto.name
+        if source.proto.doc_string:
+            self.proto.doc_string = source.proto.doc_string
+        if not self.proto.metadata_props:
+            self.proto.metadata_props.extend(source.proto.metadata_props)
 
     def subgraph(self, name: str) -> "Graph":
         holders = [a.name for a in self.proto.attribute if a.type == AttributeProto.GRAPH]

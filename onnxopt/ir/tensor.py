@@ -80,9 +80,11 @@ class Tensor:
 
     @classmethod
     def from_array(cls, array: Array, vault: Vault) -> "Tensor":
-        if array.dtype.kind not in "biufc":
+        if array.dtype.kind in "OU":
             return cls.from_proto(numpy_helper.from_array(array), vault)
-        return cls(onnx_dtype(array.dtype), array.shape, vault.keep(array.tobytes()))
+        dtype = onnx_dtype(array.dtype)
+        data = array.tobytes() if bits(dtype) >= 8 else numpy_helper.from_array(array).raw_data
+        return cls(dtype, array.shape, vault.keep(data))
 
     @property
     def size(self) -> int:
@@ -91,6 +93,12 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.payload.size
+
+    @property
+    def stored_size(self) -> int:
+        """In the file, where small integers may take less than `nbytes`."""
+        typed = self.proto is not None and not self.proto.raw_data
+        return min(self.nbytes, self.proto.ByteSize()) if typed and self.proto else self.nbytes
 
     @property
     def is_numeric(self) -> bool:

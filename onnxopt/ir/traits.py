@@ -31,6 +31,29 @@ RESHAPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 # The size of the result depends on the data, but is bounded by the size of the operands.
 SELECTING = frozenset({"Compress", "NonZero", "Unique"})
 
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Element by element, with one operand.
+UNARY = _ops("""
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
+    HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
+# Element by element, with operands that broadcast against each other.
+BROADCASTING = _ops("""
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
+    LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor""")
+PREDICATES = _ops("Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual")
+# Elementwise ops with one right answer, whichever of a kernel's loops an element goes through.
+CORRECTLY_ROUNDED = PREDICATES | _ops("""
+    Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Div Floor Mul Neg Not
+    Or Round Sub Xor""")
+REDUCTIONS = _ops("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare""")
+
 _PURE_DOMAINS = ("", "ai.onnx.ml")
 # Ops there may draw random numbers, but none acts on the outside world.
 _EFFECT_FREE_DOMAINS = (*_PURE_DOMAINS, "com.microsoft")

@@ -45,6 +45,10 @@ def remove_identities(model: Model, _context: Context) -> int:
 
 def remove_unused_functions(model: Model, _context: Context) -> int:
     """Local functions that nothing calls go."""
+    return drop_uncalled_functions(model)
+
+
+def drop_uncalled_functions(model: Model) -> int:
     if not model.functions or _has_unindexed_nodes(model):
         return 0
     used = [model.graph]
@@ -66,6 +70,8 @@ def remove_unused_opsets(model: Model, _context: Context) -> int:
     # onnxruntime inlines functions into the main graph, whose imports must then cover them.
     used[model.graph] = set().union(*used.values())
     unused = [(r, domain) for r in used for domain in r.opsets if domain and domain not in used[r]]
+    if not used[model.graph] and "" not in model.graph.opsets:  # a model must import something
+        return 0
     for root, domain in unused:
         del root.opsets[domain]
     return len(unused)

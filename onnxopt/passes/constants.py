@@ -3,9 +3,10 @@
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper
 
-from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir.arguments import has_arguments
 from onnxopt.ir.payload import Vault
-from onnxopt.ir.tensor import byte_size
+from onnxopt.ir.tensor import LARGE, byte_size
 from onnxopt.passes.context import SMALL_GROWTH, Context
 
 _ATTRIBUTE_DTYPES = {
@@ -68,16 +69,36 @@ def pool_constants(model: Model, context: Context) -> int:
     """Constants of equal dtype, shape and bytes are stored once, across all scopes."""
     pooled = 0
     for root in model.roots():
-        kept: dict[Tensor, Value] = {}
+        kept: dict[tuple[Tensor, Graph], Value] = {}
         for value in _constants(root):
             assert value.const is not None
-            keeper = kept.setdefault(context.catalogue.first_equal(value.const), value)
+            scope = value.graph if value.graph is root or _decides_a_shape(value) else root
+            keeper = kept.setdefault((context.catalogue.first_equal(value.const), scope), value)
             if keeper is not value and not value.is_output:
                 _make_visible(keeper, value.graph)
                 value.graph.replace(value, keeper)
                 value.graph.drop_initializer(value)
                 pooled += 1
     return pooled
+
+
+def _decides_a_shape(value: Value) -> bool:
+    """ONNX's inference cannot read a constant of an outer graph, so these stay in their own."""
+    assert value.const is not None
+    return value.const.nbytes < LARGE and any(
+        node.op in ("ConstantOfShape", "Range")
+        or (position and (node.op in ("OneHot", "Resize", "Upsample") or has_arguments(node.op)))
+        for node, position in value.uses
+    )
+
+
+def _can_be_tied(value: Value) -> bool:
+    tensor = value.const
+    if tensor is None or not tensor.is_transposable or tensor.nbytes < _LEAST_TIED:
+        return False
+    # Transpose has taken each new dtype only some opsets after it was introduced.
+    plain = tensor.is_numeric or tensor.dtype == TensorProto.BFLOAT16
+    return plain and not any(node.op in traits.QUANTIZATION for node, _ in value.uses)
 
 
 def tie_transposed_weights(model: Model, context: Context) -> int:
@@ -87,7 +108,7 @@ def tie_transposed_weights(model: Model, context: Context) -> int:
         matrices = {
             context.catalogue.first_equal(value.const): value
             for value in _constants(root)
-            if value.const and value.const.is_transposable and value.const.nbytes >= _LEAST_TIED
+            if value.const and _can_be_tied(value)
         }
         for tensor in list(matrices):
             if tensor not in matrices:

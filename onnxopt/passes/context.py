@@ -1,8 +1,9 @@
 """What the passes of one run share."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from onnxopt.ir import Node, Tensor
+from onnxopt.ir import Graph, Node, Tensor, dims
 from onnxopt.passes.catalogue import Catalogue
 from onnxopt.units import KIB
 
@@ -27,10 +28,22 @@ class Budget:
 
 
 @dataclass
+class Tally:
+    changes: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
 class Context:
     budget: Budget
+    exact: bool = False  # results must stay the same bit for bit
+    opset_chosen: bool = False  # the user has asked for this opset, and so for its ops
     catalogue: Catalogue = field(default_factory=Catalogue)
     # Nodes that could not be computed, or that are there to save space.
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.
     transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)
+    # From inference: lower bounds of input dims, and Ifs that can take only one branch.
+    least: dict[object, dims.Bound] = field(default_factory=dict)
+    only_branches: dict[Node, Graph] = field(default_factory=dict)
+    tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))

@@ -46,7 +46,7 @@ class _Numbering:
                     available[key, self._details(first, {})] = first
                 key = (key, self._details(node, {}))
                 first = available.setdefault(key, node)
-                if first is not node:
+                if first is not node and not _would_need_bad_identity(node):
                     self._merge(node, first)
             if first is node:
                 added.append(key)
@@ -112,6 +112,16 @@ class _Numbering:
             for value in node.results():
                 local[value] = len(local)
         return tuple(steps)
+
+
+def _would_need_bad_identity(node: Node) -> bool:
+    """A second name for an output takes an Identity, which need not accept sequences or maps."""
+    outputs = [value for value in node.results() if value.is_output]
+    if not outputs or all(value.dtype for value in outputs):
+        return False
+    schema = traits.schema(node)
+    kinds = {kind for formal in schema.outputs for kind in formal.types} if schema else {""}
+    return not all(kind.startswith("tensor(") for kind in kinds)
 
 
 def _operands(node: Node) -> Hashable:

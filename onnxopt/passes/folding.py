@@ -4,6 +4,7 @@ Nodes are judged in connected groups: a weight that is cut into slices and joine
 nothing as a whole, though each slice alone would be a copy.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import AttributeProto, TensorProto, TypeProto, helper
@@ -22,8 +23,7 @@ from onnxopt.units import MIB
 _MEMORY_PER_NODE = 96 * MIB
 _MEMORY_PER_BATCH = 32 * MIB
 _NODES_PER_BATCH = 500
-_STRING_SIZE = 32  # a guess, until the strings are there to be measured
-_INITIALIZER_HEADER = 12
+_HEADER = 12  # of an initializer, beside its name
 
 _NEVER_FOLDED = traits.QUANTIZATION | {"Constant", "Identity"}
 
@@ -77,7 +77,7 @@ class _Wave:
         ready = all(value.const for value in node.operands())
         quick = quick_fold(node, operands) if ready else None
         if quick is not None:
-            if self._context.budget.spend(self._growth([node], {node.output: quick.nbytes})):
+            if self._afford(node, {node.output: quick.nbytes}):
                 self._commit([node], {node.output: quick})
                 return
             types: Sequence[TypeProto | None] = [_type_of(quick)]
@@ -88,9 +88,16 @@ class _Wave:
         results = {v: kind for v, kind in zip(node.outputs, types, strict=True) if v is not None}
         sizes = {v: size for v, kind in results.items() if (size := _size_of(kind)) is not None}
         memory = sum(sizes.values()) + sum(map(self._size, node.operands()))
+        dtypes = {kind.tensor_type.elem_type for kind in results.values() if kind}
+        if self._context.exact and quick is None and TensorProto.FLOAT16 in dtypes:
+            return  # onnxruntime keeps float32 precision between float16 nodes
         if len(sizes) < len(results):
             # A byte can become an eight-byte index for each axis.
             if ready and node.op in traits.SELECTING and memory <= MIB:
+                self._fold_then_measure(node)
+        elif TensorProto.STRING in dtypes:
+            # These sizes count strings, each of which may be as long as all the operands.
+            if ready and sum(sizes.values()) * memory <= _MEMORY_PER_NODE:
                 self._fold_then_measure(node)
         elif quick is not None or memory <= _MEMORY_PER_NODE:
             self._candidates.append(node)
@@ -103,23 +110,28 @@ class _Wave:
     def _size(self, value: Value) -> int:
         return self._sizes[value] if value.const is None else value.const.nbytes
 
-    def _growth(self, nodes: Sequence[Node], sizes: dict[Value, int]) -> int:
-        """The bytes that the file gains if `nodes` are folded together."""
-        inside, growth = set(nodes), 0
+    def _growths(self, nodes: Sequence[Node], sizes: dict[Value, int]) -> list[int]:
+        """The bytes that the file gains if `nodes` are folded, up to and including each."""
+        growths, growth = [], 0
+        unread: dict[Value, int] = {}
         for node in nodes:
             growth -= node.proto.ByteSize()
-            for value in node.results():
-                if _is_read_outside(value, inside):
-                    growth += sizes[value] + len(value.name) + _INITIALIZER_HEADER
-        for value in {value for node in nodes for value in node.operands()}:
-            if value.const is not None and not _is_read_outside(value, inside):
-                growth -= value.const.nbytes
-        return growth
+            growth += sum(sizes[v] + len(v.name) + _HEADER for v in node.results() if v.uses)
+            for value in node.operands():
+                unread[value] = unread.get(value, len(value.uses)) - 1
+                if not unread[value]:
+                    stored = value.const.stored_size if value.const else sizes[value]
+                    growth -= stored + len(value.name) + _HEADER
+            growths.append(growth)
+        return growths
+
+    def _afford(self, node: Node, sizes: dict[Value, int]) -> bool:
+        return self._context.budget.spend(self._growths([node], sizes)[0])
 
     def _fold_then_measure(self, node: Node) -> None:
         results = self._compute([node])
         sizes = {value: tensor.nbytes for value, tensor in results.items()}
-        if results and self._context.budget.spend(self._growth([node], sizes)):
+        if results and self._afford(node, sizes):
             self._commit([node], results)
         else:
             self._context.unfoldable.add(node)
@@ -128,11 +140,13 @@ class _Wave:
         """Returns whether another wave could find more."""
         budget, chosen = self._context.budget, []
         for group in _connected(self._candidates):
-            if budget.spend(self._growth(group, self._sizes)):
-                chosen.append(group)
-            elif len(group) > 1:
-                ready = (node for node in group if all(v.const for v in node.operands()))
-                chosen += [[n] for n in ready if budget.spend(self._growth([n], self._sizes))]
+            growths = self._growths(group, self._sizes)
+            lengths = range(len(group), 0, -1)
+            if length := next((n for n in lengths if budget.spend(growths[n - 1])), 0):
+                chosen.append(group[:length])
+            else:
+                ready = (node for node in group[1:] if all(v.const for v in node.operands()))
+                chosen += [[node] for node in ready if self._afford(node, self._sizes)]
         results = self._compute([node for group in chosen for node in group])
         for group in chosen:
             # Half a group could be far larger than the whole, so a failure voids all of it.
@@ -177,9 +191,13 @@ class _Wave:
             return False
         wanted = [v for node in batch for v in node.results() if _is_read_outside(v, inside)]
         try:
-            results.update(zip(wanted, evaluate(batch, results, wanted), strict=True))
+            found = dict(zip(wanted, evaluate(batch, results, wanted), strict=True))
         except (RunError, UnicodeError):
             return False
+        # Where onnxruntime and the specification disagree on a shape, neither is written down.
+        if any(v in self._types and _type_of(found[v]) != self._types[v] for v in wanted):
+            return False
+        results.update(found)
         return True
 
     def _commit(self, nodes: Sequence[Node], results: dict[Value, Tensor]) -> None:
@@ -245,13 +263,11 @@ def _type_of(tensor: Tensor) -> TypeProto:
 
 
 def _size_of(kind: TypeProto | None) -> int | None:
-    """In bytes, if it is a tensor of known shape."""
+    """In bytes, or in strings, if it is a tensor of known shape."""
     if kind is None or not kind.tensor_type.HasField("shape") or not kind.tensor_type.elem_type:
         return None
     dims = kind.tensor_type.shape.dim
     if not all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims):
         return None
     shape, dtype = tuple(dim.dim_value for dim in dims), kind.tensor_type.elem_type
-    if dtype == TensorProto.STRING:
-        return byte_size(TensorProto.UINT8, shape) * _STRING_SIZE
-    return byte_size(dtype, shape)
+    return math.prod(shape) if dtype == TensorProto.STRING else byte_size(dtype, shape)

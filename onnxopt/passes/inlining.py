@@ -1,6 +1,6 @@
 """Put the body of a branch or a function in place of the node that runs it."""
 
-from collections.abc import MutableSequence
+from collections.abc import Callable, MutableSequence
 
 from onnx import AttributeProto, FunctionProto, NodeProto
 
@@ -12,14 +12,23 @@ from onnxopt.passes.context import Context
 
 def inline_ifs(model: Model, _context: Context) -> int:
     """An If whose condition is a constant becomes the branch that it takes."""
-    return sum(map(_inline_ifs, model.roots()))
+    return sum(_inline_ifs(root, _branch_taken) for root in model.roots())
 
 
-def _inline_ifs(graph: Graph) -> int:
+def inline_only_branches(model: Model, context: Context) -> int:
+    """An If becomes one branch where the other would make the model fail on every input."""
+    known = context.only_branches
+    return sum(_inline_ifs(root, known.get) for root in model.roots()) if known else 0
+
+
+def _inline_ifs(graph: Graph, choose: Callable[[Node], Graph | None]) -> int:
     inlined = 0
     for node in graph.nodes():
-        branch = _branch_taken(node) if node.op == "If" and not node.frozen else None
-        inlined += sum(map(_inline_ifs, node.subgraphs if branch is None else [branch]))
+        branch = choose(node) if node.op == "If" and not node.frozen else None
+        if branch and (branch.inputs or branch.pinned or len(branch.outputs) != len(node.outputs)):
+            branch = None
+        for subgraph in node.subgraphs if branch is None else [branch]:
+            inlined += _inline_ifs(subgraph, choose)
         if branch is not None:
             graph.splice(branch, node)
             inlined += 1
@@ -30,13 +39,15 @@ def _branch_taken(node: Node) -> Graph | None:
     condition = node.operand(0).const
     if condition is None or condition.size != 1:
         return None
-    branch = node.subgraph("then_branch" if condition.numpy().item() else "else_branch")
-    fits = not branch.inputs and not branch.pinned and len(branch.outputs) == len(node.outputs)
-    return branch if fits else None
+    return node.subgraph("then_branch" if condition.numpy().item() else "else_branch")
 
 
 def inline_functions(model: Model, _context: Context) -> int:
     """Calls of local functions become their bodies (with --inline-functions)."""
+    return inline_calls(model)
+
+
+def inline_calls(model: Model) -> int:
     templates: dict[Graph, FunctionProto | None] = {}
     inlined, pending = 0, model.graph.nodes()[::-1]
     while pending:

@@ -1,13 +1,14 @@
 """The changes to inputs and outputs that the user asks for. No other pass makes any."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from onnx import GraphProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
+from onnx import GraphProto, TensorShapeProto, ValueInfoProto
 
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Tensor, Value
 from onnxopt.ir.importer import annotated_names
 from onnxopt.passes.cleanup import sweep
+from onnxopt.shapes.standard import declared_dims
 
 Shape = Sequence[int | str | None]
 
@@ -83,10 +84,8 @@ def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Val
 
 
 def _declaration(value: Value) -> ValueInfoProto:
-    if value.const is not None:
-        return helper.make_tensor_value_info(value.name, value.const.dtype, value.const.shape)
     info = ValueInfoProto(name=value.name)
-    if value.producer is None and value.info is not None:
+    if value.producer is None and value.const is None and value.info is not None:
         info.type.CopyFrom(value.info.type)
     return info
 
@@ -95,7 +94,12 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
     """Give inputs new shapes, and fix the named dims wherever they occur."""
     graph = model.graph
     infos = {value.name: value.info for value in graph.inputs if value.info is not None}
-    named = {dim.dim_param for info in infos.values() for dim in _dims(info.type) if dim.dim_param}
+    named = {
+        dim.dim_param
+        for info in infos.values()
+        for dim in declared_dims(info.type)
+        if dim.dim_param
+    }
     for name in dims:
         if name not in named:
             known = f"its inputs have {', '.join(sorted(named))}" if named else "use --input-shape"
@@ -105,6 +109,8 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
     for name, shape in shapes.items():
         if name not in infos:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(infos)}")
+        if any(value.name == name and value.stored is not None for value in graph.inputs):
+            raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")
         for old, size in _reshape(infos[name], shape):
             if old.dim_param not in ("", "?"):
                 implied.setdefault(old.dim_param, set()).add(size)
@@ -115,7 +121,7 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
         if any(isinstance(other, int) and other != size for other in implied.get(name, ())):
             raise InputError(f"--dim and --input-shape disagree on the size of {name!r}")
     for info in (*infos.values(), *graph.declared):
-        for dim in _dims(info.type):
+        for dim in declared_dims(info.type):
             if (fixed := {**sizes, **dims}.get(dim.dim_param)) is not None:
                 _set_dim(dim, fixed)
     if overruled:
@@ -156,11 +162,5 @@ def _forget_shapes(root: Graph) -> None:
     for graph in root.scopes():
         inner = [v for v in graph.values() if v.producer or (graph.owner and v in graph.inputs)]
         for info in (*graph.declared, *(value.info for value in inner if value.info)):
-            for dim in _dims(info.type):
+            for dim in declared_dims(info.type):
                 dim.ClearField("value")
-
-
-def _dims(kind: TypeProto) -> Iterator[TensorShapeProto.Dimension]:
-    while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        kind = getattr(kind, str(which)).elem_type
-    yield from kind.tensor_type.shape.dim

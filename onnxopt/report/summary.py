@@ -34,7 +34,7 @@ def inspect(model: Model, origin: Origin) -> Data:
         "ir_version": proto.ir_version,
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
         "opsets": dict(graph.opsets),
-        "metadata": {entry.key: entry.value for entry in proto.metadata_props},
+        "metadata": {str(entry.key): str(entry.value) for entry in proto.metadata_props},
         "inputs": [
             {**_port(value.info), "has_default": value.stored is not None}
             for value in graph.inputs

@@ -11,7 +11,7 @@ from onnxopt.errors import printable
 from onnxopt.units import format_size
 
 if TYPE_CHECKING:
-    from onnxopt.passes.schedule import Description
+    from onnxopt.schedule import Description
 
 _VERDICTS = {
     "agree": ("Checked: original and result agree", "green"),

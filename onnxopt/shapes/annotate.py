@@ -1,15 +1,87 @@
-"""Bring the declared types up to date after the interface has changed."""
+"""Write the inferred facts into the model, as `value_info` and on its outputs."""
 
-from onnx import shape_inference
+from onnx import TypeProto, ValueInfoProto
 
-from onnxopt.ir import Model
-from onnxopt.ir.exporter import export_model
+from onnxopt.ir import Graph, Model, Value, dims
+from onnxopt.ir.dims import Dim
+from onnxopt.shapes.inference import ANONYMOUS
+from onnxopt.shapes.standard import declared_dims, type_of
 
 
-def annotate(model: Model) -> None:
-    inferred = shape_inference.infer_shapes(export_model(model), data_prop=True).graph
-    for declared, found in zip(model.graph.declared, inferred.output, strict=True):
-        for index, dim in enumerate(found.type.tensor_type.shape.dim):
-            if dim.dim_param.startswith("unk__"):
-                found.type.tensor_type.shape.dim[index].Clear()
-        declared.type.CopyFrom(found.type)
+def annotate_values(model: Model) -> None:
+    """The facts must be fresh. Function bodies are left out, since their types vary by call."""
+    names = _Names(model.graph)
+    types: dict[object, TypeProto | None] = {}
+    for graph in model.graph.scopes():
+        for node in graph.nodes():
+            for value in node.outputs:
+                # Where we know no shape, as behind a custom op, what the exporter wrote stays.
+                if value is not None and (value.shape is not None or value.info is None):
+                    key = value.dtype, value.shape
+                    if key not in types:
+                        types[key] = type_of(value, names.of) if value.dtype else None
+                    _set_type(value, types[key])
+
+
+def annotate_outputs(model: Model) -> None:
+    for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
+        if value not in model.graph.inputs or not info.HasField("type"):
+            _sharpen(info, value)
+
+
+def _set_type(value: Value, kind: TypeProto | None) -> None:
+    if kind is not None and value.info is None:
+        value.info = ValueInfoProto(type=kind)
+    elif kind is not None and value.info is not None:
+        value.info.type.CopyFrom(kind)
+
+
+def _sharpen(info: ValueInfoProto, value: Value) -> None:
+    """An output keeps the names of its dims, unless a dim turns out to be fixed."""
+    inferred = type_of(value, _input_name)
+    if inferred is None:
+        return
+    declared = info.type.tensor_type
+    if not info.HasField("type") or (
+        info.type.HasField("tensor_type") and not declared.HasField("shape")
+    ):
+        info.type.MergeFrom(inferred)
+    elif value.shape is not None and len(declared.shape.dim) == len(value.shape):
+        for dim, found in zip(declared.shape.dim, declared_dims(inferred), strict=False):
+            if found.HasField("dim_value"):
+                dim.dim_value = found.dim_value
+            elif found.dim_param and dim.dim_param in ANONYMOUS and dim.dim_value <= 0:
+                dim.dim_param = found.dim_param
+
+
+def _input_name(dim: Dim) -> str | None:
+    atom = dims.atom_of(dim)
+    return (atom and atom.name) or None
+
+
+class _Names:
+    """Equal dims get equal names, and no others do: runtimes share buffers by those names."""
+
+    def __init__(self, root: Graph) -> None:
+        inputs = [value.info for graph in root.scopes() for value in graph.inputs]
+        outputs = [info for graph in root.scopes() for info in graph.declared]
+        kept = [v.info for graph in root.scopes() for v in graph.values() if v.shape is None]
+        infos = (info for info in (*inputs, *outputs, *kept) if info is not None)
+        self._taken = {dim.dim_param for info in infos for dim in declared_dims(info.type)}
+        self._names: dict[Dim, str] = {}
+        self._count = 0
+
+    def of(self, dim: Dim) -> str:
+        if dim not in self._names:
+            self._names[dim] = _input_name(dim) or self._new(dim)
+        return self._names[dim]
+
+    def _new(self, dim: Dim) -> str:
+        assert not isinstance(dim, int)
+        readable = all(atom.name.isidentifier() for atoms in dim.terms for atom in atoms)
+        name = repr(dim) if readable else ""
+        while not name or name in self._taken:
+            self._count += 1
+            name = f"dim_{self._count}"
+        self._taken.add(name)
+        return name

@@ -19,8 +19,8 @@ class InputFile:
     """Opened for each read, since a model may have more data files than a process has handles."""
 
     def __init__(self, path: Path) -> None:
+        status = path.stat()
         self.path = path.resolve()
-        status = self.path.stat()
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def open(self) -> IO[bytes]:

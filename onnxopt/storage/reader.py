@@ -131,7 +131,10 @@ class _Stripper:
         elif payload is None or payload.size < LARGE:
             return None
         clear_data(header)
-        header.raw_data = self.vault.deposit(payload)
+        small = payload.size < LARGE
+        header.raw_data = (
+            bytes(payload.read(0, payload.size)) if small else self.vault.deposit(payload)
+        )
         return [header.SerializeToString()]
 
     def _split(self, start: int, end: int) -> tuple[TensorProto, Payload | None]:

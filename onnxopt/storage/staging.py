@@ -16,15 +16,21 @@ from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
 
-def check_destination(output: Path) -> None:
+def check_destination(name: str | os.PathLike[str]) -> Path:
     """Refuse early what could never be written."""
+    output = Path(name)
     try:
+        if os.fspath(name).endswith(("/", os.sep)):
+            raise InputError(f"{name}: a folder; give the output's file name")
+        if not output.name.isprintable():
+            raise InputError(f"{output}: the file name must be valid, printable text")
         if not output.parent.is_dir():
             raise InputError(f"{output}: the folder {output.parent} does not exist")
         if output.exists() and not output.is_file():
             raise InputError(f"{output}: not a regular file; give the output's file name")
     except OSError as error:
         raise InputError(f"{output}: {error.strerror}") from None
+    return output
 
 
 class Staged:
@@ -91,31 +97,40 @@ class Staged:
 
     def _replaced_data(self) -> list[Path]:
         """The data files that belong to the old output, and to no model that we know of."""
-        output = self._output
-        ours = re.compile(re.escape(output.name) + r"(\.\d+)?\.data")
-        if not output.exists() or not any(map(ours.fullmatch, os.listdir(output.parent))):
+        output, source = self._output, self._origin.path
+        if not any(is_data_of(output, name) for name in os.listdir(output.parent)):
             return []
-        try:
-            old = read_skeleton(output, Vault())[1].data_files
-        except InputError:
-            return []
-        needed = set() if self._replaces_input() else _data_paths(self._origin)
-        return [
-            output.with_name(location)
-            for location, file in old.items()
-            if ours.fullmatch(location) and file.path not in needed
-        ]
+        old = {name: path for name, path in data_files(output).items() if is_data_of(output, name)}
+        # A copy that was made as a backup still reads the original's data file.
+        others = [path for path in output.parent.glob("*.onnx*") if path.suffix != ".data"]
+        others = [path for path in (*others, source) if path and not _is_replaced(path, output)]
+        needed = {file for path in others for file in data_files(path).values()}
+        return [output.with_name(name) for name, path in old.items() if path not in needed]
 
-    def _replaces_input(self) -> bool:
-        source = self._origin.path
-        return source is not None and _entry(self._output) in (_entry(source), source.resolve())
+
+def is_data_of(output: Path, name: str) -> bool:
+    """Whether that is one of the names that we give to the data of `output`."""
+    return re.fullmatch(re.escape(output.name) + r"(\.\d+)?\.data", name) is not None
+
+
+def data_files(model: Path) -> dict[str, Path]:
+    """By location; none if the file is no model that can be read."""
+    try:
+        files = read_skeleton(model, Vault())[1].data_files
+    except InputError:
+        return {}
+    return {location: file.path for location, file in files.items()}
+
+
+def _is_replaced(model: Path, output: Path) -> bool:
+    return _entry(output) in (_entry(model), Path(os.path.realpath(model)))
 
 
 @contextmanager
 def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> Iterator[Staged]:
     """Write the model aside. Unless it is committed inside the block, nothing has changed after."""
     given = {_entry(origin.path.parent / name) for name in origin.data_files if origin.path}
-    if _entry(output) in given | _data_paths(origin):
+    if _entry(output) in given | {file.path for file in origin.data_files.values()}:
         raise InputError(f"{output} holds the input's weights; choose another name for the output")
     try:
         with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=output.parent) as folder:
@@ -129,7 +144,3 @@ def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> It
 def _entry(path: Path) -> Path:
     """The directory entry that a rename onto `path` replaces: a link itself, not its target."""
     return path.parent.resolve() / path.name
-
-
-def _data_paths(origin: Origin) -> set[Path]:
-    return {file.path for file in origin.data_files.values()}

@@ -36,6 +36,7 @@ class Signature:
     cut_inputs: Sequence[ValueInfoProto] = ()  # those that only the original needs
     changed: bool = False
     may_be_random: bool = False
+    tolerance: float = 0.0  # the least, whatever the dtype of an output
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def check(original: Path | ModelProto, result: Path, signature: Signature) -> Ve
         except RunError as error:
             return Verdict("differ", f"the result fails on {_describe(feed)}: {error}")
         for (name, expected), found in zip(trial.expected.items(), actual, strict=True):
-            if how := difference(expected, found):
+            if how := difference(expected, found, signature.tolerance):
                 return Verdict("differ", f"on {_describe(feed)}, output {name!r} {how}")
     detail = f"on {len(trials)} generated input{'s' * (len(trials) > 1)}"
     if random := [n for n in signature.outputs if all(n not in t.expected for t in trials)]:

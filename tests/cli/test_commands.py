@@ -41,7 +41,7 @@ def test_skip_and_only_choose_the_passes(cli):
             cli("optimize", "in.onnx", "o.onnx", "--no-verify", "--json", "-", *flags).stdout
         )
 
-    assert run("--skip", "inline_ifs")["output"]["ops"]["If"] == 1
+    assert run("--skip", "inline_ifs,inline_only_branches")["output"]["ops"]["If"] == 1
     assert [p["name"] for p in run("--only", "inline-ifs")["passes"]] == [
         "lift_constants",
         "inline_ifs",

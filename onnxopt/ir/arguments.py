@@ -1,0 +1,56 @@
+"""Arguments that were attributes in old opsets and are operands in new ones, read one way."""
+
+from typing import Any
+
+from onnxopt.ir.node import Node, Value
+from onnxopt.ir.tensor import LARGE
+from onnxopt.ir.traits import REDUCTIONS
+
+# op: (the first opset with operands, their names from the second operand on)
+_BECAME_OPERANDS: dict[str, tuple[int, tuple[str, ...]]] = {
+    **dict.fromkeys(REDUCTIONS, (18, ("axes",))),
+    "Clip": (11, ("min", "max")),
+    "Expand": (8, ("shape",)),
+    "Pad": (11, ("pads", "value", "axes")),
+    "ReduceSum": (13, ("axes",)),
+    "Reshape": (5, ("shape",)),
+    "Slice": (10, ("starts", "ends", "axes", "steps")),
+    "Split": (13, ("split",)),
+    "Squeeze": (13, ("axes",)),
+    "Tile": (6, ("repeats",)),
+    "TopK": (10, ("k",)),
+    "Unsqueeze": (13, ("axes",)),
+}
+
+
+def has_arguments(op: str) -> bool:
+    return op in _BECAME_OPERANDS
+
+
+def operand_names(op: str, opset: int) -> tuple[str, ...]:
+    """The arguments that this opset takes as operands, from the second on."""
+    since, names = _BECAME_OPERANDS.get(op, (0, ()))
+    return names if opset >= since else ()
+
+
+def operand_for(node: Node, name: str) -> Value | None:
+    names = operand_names(node.op, node.graph.opset)
+    return node.input(names.index(name) + 1) if name in names else None
+
+
+def argument(node: Node, name: str, default: Any = ()) -> Any:
+    """A list or a number; `default` if it is left out; None if it is only known at run time."""
+    value = operand_for(node, name)
+    if value is None:
+        return node.get(name, default)
+    if value.const is None or value.const.nbytes >= 8 * LARGE or not value.const.is_numeric:
+        return None
+    array = value.const.numpy()
+    if name in ("min", "max", "value", "k"):
+        return array.item() if array.size == 1 else None
+    return array.reshape(-1).tolist()
+
+
+def from_front(axis: int, rank: int) -> int:
+    """An axis that may count from the back. Raises IndexError if there is no such axis."""
+    return range(rank)[axis]

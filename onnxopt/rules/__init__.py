@@ -1,0 +1,29 @@
+"""Local rewrites, one file a topic. docs/writing-a-rule.md is the guide."""
+
+from importlib import import_module
+
+from onnxopt.rules.registry import RULES
+
+# Importing a topic registers its rules. For one op, rules are tried in this order.
+for _topic in (
+    "casts",
+    "reshapes",
+    "transposes",
+    "slices",
+    "joins",
+    "broadcasts",
+    "arithmetic",
+    "clips",
+    "reductions",
+    "sequences",
+    "activations",
+    "normalizations",
+    "rotary",
+    "attention",
+    "pads",
+    "weights",
+    "gemms",
+):
+    import_module(f"{__name__}.{_topic}")
+
+__all__ = ["RULES"]

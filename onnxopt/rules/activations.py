@@ -1,0 +1,69 @@
+"""Activations that were written out. Each rule starts at the one nonlinear node in the middle."""
+
+import math
+
+from onnxopt.ir import Node, Value
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.algebra import downstream, equals, is_rounded, multiplied_out, peel, product
+from onnxopt.rules.clips import clip_bounds
+from onnxopt.rules.matching import FLOAT, FLOAT16, other_operand, sole_user
+from onnxopt.rules.registry import rule
+
+# onnxruntime has no double kernels for the ops made here.
+_DTYPES = (FLOAT, FLOAT16)
+_TANH_SCALE = math.sqrt(2 / math.pi)
+
+
+@rule("Erf", "Tanh", exact=False, stage=Stage.RECOMPOSE)
+def recompose_gelu(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """x/2 * (1 + Erf(x/√2)) = Gelu(x), and the approximation with Tanh alike (opset 20)"""
+    dtype = node.output.dtype
+    if graph.opset < 20 or dtype not in _DTYPES:
+        return None
+    inside = multiplied_out(node.operand(0))
+    x = next((values[0] for values in inside if values), None)
+    if x is None:
+        return None
+    if node.op == "Erf":
+        wanted, approximate = {product(x): math.sqrt(0.5)}, None
+    else:
+        wanted, approximate = {(x,): _TANH_SCALE, (x, x, x): 0.044715 * _TANH_SCALE}, "tanh"
+    if equals(inside, wanted, dtype):
+        for result in downstream(node.output):
+            if equals(multiplied_out(result), {(x,): 0.5, product(x, node.output): 0.5}, dtype):
+                return {result: graph.Gelu(x, approximate=approximate)}
+    return None
+
+
+@rule("Clip", exact=False, stage=Stage.RECOMPOSE)
+def recompose_hard_sigmoid(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """Clip(a*x + b, 0, c) / c = HardSigmoid(x), also with a factor x in between"""
+    dtype, clipped = node.output.dtype, node.output
+    low, high = clip_bounds(node) or (1, 0)
+    x, scale, shift = peel(node.operand(0))
+    if dtype not in _DTYPES or low != 0 or not high or not 0 < high < math.inf:
+        return None
+    alpha, beta = scale / high, shift / high
+    # A bare Relu6 is left for runtimes to fuse, and a large shift would cancel differently.
+    if x is node.operand(0) or not 1e-3 < abs(alpha) < 1e3 or abs(beta) > 16:
+        return None
+    for result in downstream(clipped):
+        terms = multiplied_out(result)
+        if equals(terms, {(clipped,): 1 / high}, dtype):
+            return {result: graph.HardSigmoid(x, alpha=alpha, beta=beta)}
+        if equals(terms, {product(x, clipped): 1 / high}, dtype):
+            return {result: graph.Mul(x, graph.HardSigmoid(x, alpha=alpha, beta=beta))}
+    return {clipped: graph.HardSigmoid(x, alpha=alpha, beta=beta)} if high == 1 else None
+
+
+@rule("HardSigmoid", exact=False, stage=Stage.RECOMPOSE)
+def recompose_hard_swish(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """x * HardSigmoid(x, 1/6, 1/2) = HardSwish(x) (opset 14)"""
+    x, times = node.operand(0), sole_user(node.output, "Mul")
+    if graph.opset < 14 or x.dtype not in _DTYPES or times is None:
+        return None
+    standard = is_rounded(node.get("alpha", 0.2), 1 / 6, x.dtype) and node.get("beta", 0.5) == 0.5
+    if not standard or other_operand(times, node.output) is not x:
+        return None
+    return {times.output: graph.HardSwish(x)}

@@ -1,0 +1,301 @@
+"""Softmax(Q Kᵀ * scale + mask) V, with what surrounds it, as one Attention."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxopt.ir import Node, Value
+from onnxopt.ir.dims import Shape
+from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.algebra import peel
+from onnxopt.rules.matching import (
+    FLOAT,
+    FLOAT16,
+    axis_of,
+    either_order,
+    permutation,
+    private_source,
+    rank,
+    scalar,
+    sole_user,
+    source,
+)
+from onnxopt.rules.registry import rule
+from onnxopt.rules.reshapes import reshape_to, reshaped_from
+from onnxopt.rules.transposes import before_transpose, transposed
+
+_SCALING = ("Mul", "Div")
+_HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
+
+
+class _View(NamedTuple):
+    """Transpose(value, perm), not built until it is known to be needed."""
+
+    value: Value
+    perm: list[int]
+
+    @property
+    def shape(self) -> Shape:
+        sizes = self.value.shape or ()
+        return tuple(sizes[axis] for axis in self.perm) if len(sizes) == len(self.perm) else ()
+
+
+@dataclass
+class _Match:
+    result: Value
+    q: _View
+    k: _View
+    v: _View
+    scale: float
+    maskings: list[tuple[Node, Value]]  # each node that masks, with the scores that it reads
+    guarded: bool  # weights that are NaN are replaced by 0
+    cache: list[Node] = field(default_factory=list)  # the Concats of past and new keys and values
+
+
+@rule("Softmax", exact=False, stage=Stage.RECOMPOSE)
+def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """Softmax(Q Kᵀ * scale + mask) V = Attention(Q, K, V, mask) (only with --opset 23 or more)"""
+    if graph.opset < 23 or not graph.context.opset_chosen:
+        return None
+    match = _match(node)
+    if match is None:
+        return None
+    if len(match.q.perm) == 4 and not match.guarded:
+        _strip_repeated_heads(match)
+        _strip_cache(match)
+    assert match.result.producer is not None
+    graph.before = match.result.producer
+    return _build(graph, match)
+
+
+def _match(softmax: Node) -> _Match | None:
+    weights, shape = softmax.output, softmax.output.shape
+    if shape is None or len(shape) not in (3, 4) or weights.dtype not in (FLOAT, FLOAT16):
+        return None
+    guard = _nan_guard(weights)
+    mixing = sole_user(guard or weights, "MatMul")
+    scores, maskings = _unmasked(softmax.operand(0))
+    scores, scale, _ = peel(scores, _SCALING)
+    pairing = private_source(scores, "MatMul")
+    if mixing is None or pairing is None or mixing.inputs[1] is (guard or weights):
+        return None
+    order = [*range(len(shape))]
+    q, q_scale = _scaled_view(pairing.operand(0), order)
+    k, k_scale = _scaled_view(pairing.operand(1), [*order[:-2], order[-1], order[-2]])
+    v = _View(*before_transpose(mixing.operand(1), order))
+    scale *= q_scale * k_scale
+    if axis_of(softmax, weights, -1) != order[-1] or not 1e-12 < scale < 1e12:
+        return None
+    if not (q.shape and k.shape and v.shape) or q.shape[:-1] != shape[:-1]:
+        return None
+    # Keys and values may have one head for all, but nothing else may broadcast.
+    heads = {q.shape[1:-2], (1,) * (len(shape) - 3)}
+    if k.shape[:-1] != v.shape[:-1] or k.shape[0] != q.shape[0] or k.shape[1:-2] not in heads:
+        return None
+    return _Match(mixing.output, q, k, v, scale, maskings, guard is not None)
+
+
+def _nan_guard(weights: Value) -> Value | None:
+    """Where(IsNaN(weights), 0, weights), which exporters add for rows that are wholly masked."""
+    readers = {node.op: node for node in weights.users() if not node.frozen}
+    test, choice = readers.get("IsNaN"), readers.get("Where")
+    if len(weights.uses) != 2 or test is None or choice is None:
+        return None
+    if sole_user(test.output, "Where") is not choice or choice.inputs[2] is not weights:
+        return None
+    return (
+        choice.output
+        if scalar(choice.operand(1)) == 0 and choice.output.shape == weights.shape
+        else None
+    )
+
+
+def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
+    """The scores before any masking, and the steps from there in order."""
+    steps: list[tuple[Node, Value]] = []
+    while len(steps) < 4 and (node := private_source(scores, "Add", "Where")) is not None:
+        if node.op == "Add":
+            sides = [value for value, _ in either_order(node) if _leads_to_product(value)]
+        else:
+            # Adding such a number replaces any score, just as choosing it does.
+            fills = [(scalar(node.inputs[3 - side]), node.operand(side)) for side in (1, 2)]
+            sides = [value for fill, value in fills if fill is not None and fill < -1e30]
+        if not sides or node.inputs.count(sides[0]) > 1:
+            break
+        scores = sides[0]
+        steps.insert(0, (node, scores))
+    return scores, steps
+
+
+def _leads_to_product(value: Value, depth: int = 5) -> bool:
+    node = private_source(value, "MatMul", "Add", "Where", *_SCALING)
+    if node is None or node.op == "MatMul" or not depth:
+        return node is not None and node.op == "MatMul"
+    return any(_leads_to_product(operand, depth - 1) for operand in node.operands())
+
+
+def _scaled_view(value: Value, perm: list[int]) -> tuple[_View, float]:
+    """A scale may be applied on either side of a Transpose."""
+    value, outer, _ = peel(value, _SCALING)
+    value, perm = before_transpose(value, perm)
+    value, inner, _ = peel(value, _SCALING)
+    return _View(*before_transpose(value, perm)), outer * inner
+
+
+def _strip_repeated_heads(match: _Match) -> None:
+    k, v = _before_repeat(match.k), _before_repeat(match.v)
+    if k is not None and v is not None and k.shape[1] == v.shape[1]:
+        match.k, match.v = k, v
+
+
+def _before_repeat(view: _View) -> _View | None:
+    """Each head repeated in place: Reshape(Expand(x as [batch, heads, 1, steps, size]))."""
+    wide = reshaped_from(view.value) if view.perm == _HEADS_FIRST else None
+    expand = None if wide is None else source(wide, "Expand", "Tile")
+    x = None if expand is None else reshaped_from(expand.operand(0))
+    if wide is None or expand is None or x is None or x.shape is None or wide.shape is None:
+        return None
+    if len(x.shape) != 4 or len(wide.shape) != 5:
+        return None
+    batch, heads, steps, size = x.shape
+    times = wide.shape[2]
+    shapes = [expand.operand(0).shape, wide.shape, view.shape]
+    wanted = [(batch, heads, n, steps, size) for n in (1, times)] + [
+        (batch, heads * times, steps, size)
+    ]
+    return _View(*before_transpose(x, _HEADS_FIRST)) if shapes == wanted else None
+
+
+def _strip_cache(match: _Match) -> None:
+    """Attention can return the longer cache, if only the graph's outputs need it otherwise."""
+    joins = []
+    for view in (match.k, match.v):
+        node = source(view.value, "Concat")
+        if node is None or view.perm != _HEADS_FIRST or node.graph is not match.result.graph:
+            return
+        readers = [user for user in view.value.users() if user is not node.graph.sink]
+        if len(node.inputs) != 2 or axis_of(node, view.value) != 2 or len(readers) != 1:
+            return
+        if not view.value.is_output or not _ends_in(readers[0], match.result):
+            return
+        joins.append(node)
+    k, v = (_View(*before_transpose(node.operand(1), _HEADS_FIRST)) for node in joins)
+    if k.shape and v.shape and k.shape[2] == v.shape[2] == match.q.shape[2]:
+        match.k, match.v, match.cache = k, v, joins
+
+
+def _ends_in(node: Node, result: Value) -> bool:
+    """Whether all that `node` computes goes into `result` and nowhere else."""
+    for _ in range(16):
+        if node is result.producer:
+            return True
+        if len(node.outputs) != 1 or len(users := node.output.users()) != 1:
+            return False
+        node = users[0]
+    return False
+
+
+def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
+    views = match.q, match.k, match.v
+    attributes: dict[str, Any] = {"scale": match.scale}
+    flat = len(match.q.perm) == 4 and _can_merge_heads(match)
+    if flat:
+        q, k, v = (_merge_heads(graph, view) for view in views)
+    else:
+        q, k, v = (transposed(graph, *view) for view in views)
+    if rank(q) == 3:
+        counts = [view.shape[1] if flat else 1 for view in views[:2]]
+        attributes.update(q_num_heads=counts[0], kv_num_heads=counts[1])
+    past = [node.operand(0) for node in match.cache]
+    mask = _mask(graph, match, q, k, past) if match.maskings else None
+    if match.maskings and mask is None:
+        return None
+    y, *present = graph.node(
+        "Attention", q, k, v, mask, *past, results=1 + len(past), **attributes
+    ).results()
+    if match.guarded:
+        # Zero weights give 0, or NaN in the columns where a value is not finite.
+        y = graph.Where(graph.IsNaN(y), graph.ReduceSum(graph.Sub(v, v), axes=[-2]), y)
+    if flat:
+        y = graph.Reshape(y, shape=[0, 0, match.q.shape[1], match.v.shape[3]])
+        y = graph.Transpose(y, perm=_HEADS_THIRD)
+    caches = {node.output: value for node, value in zip(match.cache, present, strict=True)}
+    return {match.result: y, **caches}
+
+
+def _unrotated(view: _View) -> tuple[_View, Node | None]:
+    node = private_source(view.value, "RotaryEmbedding") if view.perm == _HEADS_FIRST else None
+    return (
+        (view, None)
+        if node is None
+        else (_View(*before_transpose(node.operand(0), view.perm)), node)
+    )
+
+
+def _can_merge_heads(match: _Match) -> bool:
+    """Whether the op can do the splitting into heads that the nodes around it do now."""
+    after, views = sole_user(match.result, "Transpose"), (match.q, match.k, match.v)
+    if after is None or permutation(after) != _HEADS_THIRD:
+        return False
+    if match.guarded and match.q.shape[1] != match.k.shape[1]:
+        return False
+    fixed = all(isinstance(size, int) and size for view in views for size in view.shape[1::2])
+    return fixed and all(_unrotated(view)[0].perm == _HEADS_THIRD for view in views)
+
+
+def _merge_heads(graph: Builder, view: _View) -> Value:
+    (x, _), rotary = _unrotated(view)
+    heads, size = view.shape[1::2]
+    x = graph.Reshape(x, shape=[0, 0, heads * size])
+    return (
+        x
+        if rotary is None
+        else graph.RotaryEmbedding(x, *rotary.inputs[1:], like=rotary, num_heads=heads)
+    )
+
+
+def _mask(graph: Builder, match: _Match, q: Value, k: Value, past: list[Value]) -> Value | None:
+    """What masking does to scores of 0, in the form that onnxruntime's kernel needs."""
+    dtype, mask = match.result.dtype, None
+    for node, scores in match.maskings:
+        if node.op == "Where":
+            start = mask or graph.constant(0, dtype)
+            mask = graph.Where(*(start if value is scores else value for value in node.inputs))
+        else:
+            added = node.operand(node.inputs[0] is scores)
+            mask = added if mask is None else graph.Add(mask, added)
+    if mask is None or mask.shape is None:
+        return None
+    shape = (1,) * (len(match.q.perm) - len(mask.shape)) + mask.shape
+    shape = shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
+    mask = reshape_to(graph, _above_lowest(graph, mask), shape)
+    keys = match.cache[0].output.shape if match.cache else match.k.shape
+    if mask is None or (keys is not None and shape[2:] == (match.q.shape[-2], keys[-2])):
+        return mask
+    # The kernel broadcasts a mask over batch and heads only.
+    rows, columns, *earlier = (graph.Shape(value, start=-2, end=-1) for value in (q, k, *past[:1]))
+    columns = graph.Add(earlier[0], columns) if earlier else columns
+    return graph.Expand(mask, graph.Concat(rows, columns, axis=0))
+
+
+def _above_lowest(graph: Builder, mask: Value) -> Value:
+    """The kernel gives 0 for a row that is all the lowest float, where Softmax averages it."""
+    dtype = numpy_dtype(mask.dtype)
+    lowest = np.finfo(dtype).min
+    above = np.nextafter(lowest, dtype.type(0))
+
+    def raised(value: Value) -> Value:
+        assert value.const is not None
+        array = value.const.numpy()
+        return graph.constant(np.where(array == lowest, above, array), mask.dtype)
+
+    if mask.const is not None and mask.const.size <= 1024:
+        return raised(mask)
+    choice = source(mask, "Where")
+    if choice is not None and all(scalar(value) is not None for value in choice.inputs[1:]):
+        return graph.Where(choice.operand(0), raised(choice.operand(1)), raised(choice.operand(2)))
+    is_lowest = graph.Equal(mask, graph.constant(lowest, mask.dtype))
+    return graph.Where(is_lowest, graph.constant(above, mask.dtype), mask)

@@ -1,0 +1,56 @@
+"""Ops that enlarge a tensor: where they do not, or where the reader broadcasts anyway."""
+
+from onnxopt.ir import Node, Value, traits
+from onnxopt.passes.builder import Builder
+from onnxopt.rules.matching import broadcast, private_source, same_shape, source, uniform
+from onnxopt.rules.registry import rule
+
+
+@rule("Tile", exact=True)
+def remove_single_tile(node: Node, graph: Builder) -> Value | None:
+    """Tile(x, [1, ..., 1]) = x"""
+    x = node.operand(0)
+    return x if uniform(node.operand(1)) == 1 or same_shape(x, node.output) else None
+
+
+@rule("Expand", exact=True)
+def merge_expands(node: Node, graph: Builder) -> Value | None:
+    """Expand(Expand(x, a), b) = Expand(x, b) where b covers a"""
+    inner = private_source(node.operand(0), "Expand")
+    if inner is None:
+        return None
+    merged = graph.Expand(inner.operand(0), node.operand(1), like=node)
+    return merged if same_shape(merged, node.output) else None
+
+
+# Pow, Min and Max are left out: their kernels treat a scalar operand differently.
+@rule(*sorted(traits.BROADCASTING & traits.CORRECTLY_ROUNDED), "Where", exact=True)
+def broadcast_instead_of_expand(node: Node, graph: Builder) -> Value | None:
+    """Add(Expand(x), y) = Add(x, y) where the result's shape stays; ConstantOfShape alike"""
+    operands = node.operands()
+    for position, value in enumerate(operands):
+        inner = source(value, "Expand", "ConstantOfShape")
+        if inner is None or node.output.shape is None:
+            continue
+        others = [other.shape for other in operands[:position] + operands[position + 1 :]]
+        small = inner.operand(0).shape if inner.op == "Expand" else ()
+        if broadcast(small, *others) != node.output.shape:
+            continue
+        if inner.op == "Expand":
+            operands[position] = inner.operand(0)
+        elif (fill := uniform(value)) is not None:
+            operands[position] = graph.constant(fill, value.dtype)
+        else:
+            continue
+        return graph.node(node.op, *operands, like=node).output
+    return None
+
+
+@rule("Resize", "Upsample", exact=True)
+def remove_same_resize(node: Node, graph: Builder) -> Value | None:
+    """Resize(x, [1, ..., 1]) = x where it picks the nearest element"""
+    scales = node.input(1 if graph.opset < 11 else 2)
+    shifted = node.get("coordinate_transformation_mode", "").startswith("tf_")
+    if scales is None or shifted or node.get("mode", "nearest") != "nearest":
+        return None
+    return node.operand(0) if uniform(scales) == 1 else None

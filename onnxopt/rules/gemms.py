@@ -1,0 +1,81 @@
+"""Gemm in place of the nodes around a product of matrices, and the reverse."""
+
+from onnxopt.ir import Node, Value
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.matching import (
+    DOUBLE,
+    FLOAT,
+    either_order,
+    fits_into,
+    permutation,
+    private_source,
+    rank,
+    source,
+)
+from onnxopt.rules.registry import rule
+from onnxopt.rules.reshapes import reshaped_from
+
+# onnxruntime's CPU provider has no integer Gemm, and a slow one for float16.
+_DTYPES = (FLOAT, DOUBLE)
+
+
+def _is_plain_product(node: Node) -> bool:
+    return node.output.dtype in _DTYPES and rank(node.operand(0)) == rank(node.operand(1)) == 2
+
+
+@rule("Add", exact=False, stage=Stage.FUSE)
+def add_into_gemm(node: Node, graph: Builder) -> Value | None:
+    """MatMul(a, b) + c = Gemm(a, b, c) for matrices, where c does not enlarge the result"""
+    for product, addend in either_order(node):
+        inner = private_source(product, "MatMul", "Gemm")
+        if inner is None or inner.input(2) is not None or not _is_plain_product(inner):
+            continue
+        if addend is not product and addend.shape is not None and _is_within(addend, product):
+            return graph.Gemm(*inner.inputs[:2], addend, like=inner, beta=None)
+    return None
+
+
+def _is_within(addend: Value, product: Value) -> bool:
+    """Unlike Add, Gemm broadcasts one way only."""
+    sizes = zip((addend.shape or ())[::-1], (product.shape or ())[::-1], strict=False)
+    return fits_into(addend, product) and all(size in (1, whole) for size, whole in sizes)
+
+
+@rule("Gemm", "MatMul", exact=False, stage=Stage.FUSE)
+def transpose_into_gemm(node: Node, graph: Builder) -> Value | None:
+    """MatMul(Transpose(a), b) = Gemm(a, b, transA=1) for matrices; b alike"""
+    if not _is_plain_product(node) or (node.op == "MatMul" and graph.opset < 11):
+        return None
+    for position, flag in enumerate(("transA", "transB")):
+        inner = source(node.operand(position), "Transpose")
+        if inner is not None and permutation(inner) == [1, 0]:
+            operands = list(node.inputs)
+            operands[position] = inner.operand(0)
+            return graph.Gemm(*operands, like=node, **{flag: int(not node.get(flag, 0))})
+    return None
+
+
+@rule("Reshape", exact=False, stage=Stage.FUSE)
+def gemm_without_reshapes(node: Node, graph: Builder) -> Value | None:
+    """Reshape(Gemm(Reshape(x), w, b)) = MatMul(x, w) + b where only leading axes are merged"""
+    inner = private_source(node.operand(0), "Gemm", "MatMul")
+    x = None if inner is None else reshaped_from(inner.operand(0))
+    if inner is None or x is None or not x.shape or not inner.output.shape:
+        return None
+    flat, weight, bias = inner.operand(0), inner.operand(1), inner.input(2)
+    plain = [inner.get(name, 1.0) for name in ("alpha", "beta")] == [1, 1]
+    if not plain or inner.get("transA", 0) or rank(flat) != 2 or rank(weight) != 2:
+        return None
+    if flat.shape is None or flat.shape[1] != x.shape[-1] or len(x.shape) < 3:
+        return None
+    if node.output.shape != (*x.shape[:-1], inner.output.shape[1]):
+        return None
+    if bias is not None and rank(bias) not in (0, 1):
+        return None
+    if inner.get("transB", 0):
+        if weight.const is None or len(weight.uses) > 1 or not weight.const.is_transposable:
+            return None
+        weight = graph.store(weight.const.transposed(), weight.name)
+    product = graph.MatMul(x, weight, like=inner, alpha=None, beta=None, transA=None, transB=None)
+    return product if bias is None else graph.Add(product, bias)

@@ -1,0 +1,76 @@
+"""Concat and Split."""
+
+from onnxopt.ir import Node, Value
+from onnxopt.passes.builder import Builder
+from onnxopt.rules.matching import axis_of, private_source, source
+from onnxopt.rules.registry import rule
+
+
+@rule("Concat", "Max", "Mean", "Min", "Sum", exact=True)
+def remove_single_operand(node: Node, graph: Builder) -> Value | None:
+    """Concat(x) = x; Sum, Mean, Min and Max alike"""
+    return node.inputs[0] if len(node.inputs) == 1 else None
+
+
+@rule("Split", exact=True)
+def remove_single_split(node: Node, graph: Builder) -> Value | None:
+    """Split(x) = x where there is one part"""
+    return node.operand(0) if len(node.outputs) == 1 else None
+
+
+@rule("Concat", exact=True)
+def drop_empty_parts(node: Node, graph: Builder) -> Value | None:
+    """Concat(x, empty, y) = Concat(x, y)"""
+    axis, count = axis_of(node, node.output), len(node.output.shape or ())
+    if axis is None or not count:
+        return None
+    kept = [v for v in node.operands() if v.shape is None or v.shape[axis : axis + 1] != (0,)]
+    return graph.Concat(*kept, like=node) if 0 < len(kept) < len(node.inputs) else None
+
+
+@rule("Concat", exact=True)
+def merge_concats(node: Node, graph: Builder) -> Value | None:
+    """Concat(Concat(x, y), z) = Concat(x, y, z) along one axis"""
+
+    def absorbed(outer: Node, value: Value) -> Node | None:
+        inner = private_source(value, "Concat") if len(value.uses) == 1 else None
+        return inner if inner is not None and _same_axis(inner, outer, node.output) else None
+
+    # Only the last of a chain does the work, which keeps a long chain linear.
+    user = next(iter(node.output.uses))[0]
+    if user.op == "Concat" and not user.frozen and absorbed(user, node.output):
+        return None
+    parts, pending = [], node.operands()[::-1]
+    while pending:
+        if (inner := absorbed(node, pending[-1])) is None:
+            parts.append(pending.pop())
+        else:
+            pending[-1:] = inner.operands()[::-1]
+    return graph.Concat(*parts, like=node) if parts != node.inputs else None
+
+
+def _same_axis(a: Node, b: Node, value: Value) -> bool:
+    first = axis_of(a, value)
+    return a.get("axis", 0) == b.get("axis", 0) or (
+        first is not None and first == axis_of(b, value)
+    )
+
+
+@rule("Concat", exact=True)
+def cancel_split_concat(node: Node, graph: Builder) -> Value | None:
+    """Concat(Split(x)) = x where all parts come back in order"""
+    split = source(node.operand(0), "Split")
+    if split is None or split.outputs != node.inputs or not _same_axis(split, node, node.output):
+        return None
+    return split.operand(0)
+
+
+@rule("Split", exact=True)
+def cancel_concat_split(node: Node, graph: Builder) -> list[Value] | None:
+    """Split(Concat(x, y)) = x, y where it cuts at the seams"""
+    concat = source(node.operand(0), "Concat")
+    if concat is None or not _same_axis(concat, node, concat.output):
+        return None
+    shapes = [value.shape for value in concat.operands()]
+    fits = None not in shapes and shapes == [value and value.shape for value in node.outputs]
+    return concat.operands() if fits else None

@@ -1,0 +1,49 @@
+"""Reductions over nothing, and reductions followed by a reshape."""
+
+from onnxopt.ir import Node, Value, traits
+from onnxopt.passes.builder import Builder
+from onnxopt.rules.matching import FLOATS, private_source, same_shape
+from onnxopt.rules.registry import rule
+from onnxopt.shapes.indexing import reduced_axes
+
+# Of a single element, these return the element.
+_PLAIN = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
+
+
+@rule(*_PLAIN, exact=True)
+def remove_single_reduction(node: Node, graph: Builder) -> Value | None:
+    """ReduceSum(x) = x where the reduced axes have size 1; Mean, Prod, Min and Max alike"""
+    x, axes = node.operand(0), reduced_axes(node)
+    if x.shape is None or axes is None or any(x.shape[axis] != 1 for axis in axes):
+        return None
+    if x.dtype not in FLOATS and node.op not in ("ReduceMax", "ReduceMin") and axes:
+        return None  # onnxruntime accumulates integers in a double
+    return x if same_shape(x, node.output) else graph.Squeeze(x, axes=axes)
+
+
+@rule(*sorted(traits.RESHAPING), exact=True)
+def reduce_to_final_shape(node: Node, graph: Builder) -> Value | None:
+    """Unsqueeze(Reduce(x)) = Reduce(x, keepdims=1), and Squeeze(Reduce(x)) the reverse"""
+    inner = private_source(node.operand(0), *traits.REDUCTIONS, "ArgMax", "ArgMin")
+    if inner is None:
+        return None
+    keep = int(not inner.get("keepdims", 1))
+    other = graph.node(inner.op, *inner.inputs, like=inner, keepdims=keep).output
+    return other if same_shape(other, node.output) else None
+
+
+@rule("ReduceMean", "ReduceSum", exact=False)
+def merge_reductions(node: Node, graph: Builder) -> Value | None:
+    """ReduceSum(ReduceSum(x, a), b) = ReduceSum(x, a and b); ReduceMean alike"""
+    inner = private_source(node.operand(0), node.op)
+    if inner is None or node.output.dtype not in FLOATS:
+        return None
+    first, second, shape = reduced_axes(inner), reduced_axes(node), inner.operand(0).shape
+    keep = inner.get("keepdims", 1)
+    if not first or not second or shape is None or keep != node.get("keepdims", 1):
+        return None
+    left = [axis for axis in range(len(shape)) if keep or axis not in first]
+    axes = sorted({*first, *(left[axis] for axis in second)})
+    if axes != [*range(axes[0], axes[-1] + 1)]:  # onnxruntime is fast only on adjoining axes
+        return None
+    return graph.node(node.op, inner.operand(0), axes=axes, keepdims=keep).output

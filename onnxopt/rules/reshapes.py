@@ -1,0 +1,81 @@
+"""Nodes that only give the same elements another shape."""
+
+from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir.dims import Shape
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.shape_folding import constant_target
+from onnxopt.rules.matching import permutation, same_shape, source
+from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import symbolic
+
+_CANDIDATES = (*sorted(traits.RESHAPING), "Expand", "Transpose")
+
+
+def only_reshapes(node: Node) -> bool:
+    """Also true of an Expand that only adds axes, and of a Transpose that only moves axes of 1."""
+    before, after = node.operand(0).shape, node.output.shape
+    if node.op in traits.RESHAPING:
+        return True
+    if before is None or after is None:
+        return False
+    if node.op == "Expand":
+        return (1,) * (len(after) - len(before)) + before == after
+    perm = permutation(node)
+    moved = [axis for axis in perm or () if before[axis] != 1]
+    return perm is not None and moved == sorted(moved)
+
+
+def reshaped_from(value: Value) -> Value | None:
+    node = source(value, *_CANDIDATES)
+    return node.operand(0) if node is not None and only_reshapes(node) else None
+
+
+def reshape_to(graph: Builder, x: Value, shape: Shape) -> Value | None:
+    """`x` under a shape of as many elements, in at most one node with constant arguments."""
+    if x.shape == shape:
+        return x
+    if x.shape is not None:
+        if axes := _extra_ones(shape, x.shape):
+            return graph.Unsqueeze(x, axes=axes)
+        if axes := _extra_ones(x.shape, shape):
+            return graph.Squeeze(x, axes=axes)
+    target = constant_target(x.shape, shape)
+    return None if target is None else graph.Reshape(x, shape=target)
+
+
+def _extra_ones(longer: Shape, shorter: Shape) -> list[int]:
+    """The axes of size 1 without which the two are equal, if there are such."""
+    rest, axes = list(shorter), []
+    for axis, size in enumerate(longer):
+        if rest and rest[0] == size:
+            del rest[0]
+        elif size == 1:
+            axes.append(axis)
+        else:
+            return []
+    return [] if rest else axes
+
+
+@rule(*_CANDIDATES, exact=True)
+def remove_same_reshape(node: Node, graph: Builder) -> Value | None:
+    """Reshape(x) = x where the shape stays; Flatten, Squeeze and Expand alike"""
+    x = node.operand(0)
+    return x if same_shape(x, node.output) and only_reshapes(node) else None
+
+
+@rule(*_CANDIDATES, exact=True)
+def merge_reshapes(node: Node, graph: Builder) -> Value | None:
+    """Reshape(Reshape(x)) = Reshape(x); Flatten, Squeeze and Unsqueeze alike"""
+    x = reshaped_from(node.operand(0))
+    if x is None or not only_reshapes(node):
+        return None
+    if node.output.shape is not None and (merged := reshape_to(graph, x, node.output.shape)):
+        return merged
+    if node.op != "Reshape":
+        return None
+    # The target can be used as it is unless a 0 in it could copy a dim of the inner result.
+    target = symbolic(node, "shape", None)
+    never_zero = target is not None and all(n == -1 or dims.is_positive(n) for n in target)
+    if never_zero or node.get("allowzero", 0):
+        return graph.Reshape(x, node.operand(1), like=node)
+    return None

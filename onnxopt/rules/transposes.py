@@ -1,0 +1,164 @@
+"""Transposes merge, and move through elementwise ops wherever that leaves fewer of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxopt.ir import Node, Value, traits
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.context import SMALL_GROWTH
+from onnxopt.rules.matching import permutation, private_source, rank, same_shape, source
+from onnxopt.rules.registry import rule
+from onnxopt.rules.reshapes import reshaped_from
+from onnxopt.units import MIB
+
+_ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
+# Relu is a maximum of two registers, the same in every loop of its kernel.
+_EXACT = traits.CORRECTLY_ROUNDED | {"Relu"}
+_LARGEST_REGION = 32
+
+
+def transposed(graph: Builder, x: Value, perm: Sequence[int]) -> Value:
+    return x if list(perm) == sorted(perm) else graph.Transpose(x, perm=list(perm))
+
+
+def before_transpose(value: Value, perm: Sequence[int]) -> tuple[Value, list[int]]:
+    """Transpose(value, perm) as one Transpose of what is behind any that made `value`."""
+    inner = source(value, "Transpose")
+    first = None if inner is None else permutation(inner)
+    if inner is None or first is None or len(first) != len(perm):
+        return value, list(perm)
+    return inner.operand(0), [first[axis] for axis in perm]
+
+
+@rule("Transpose", exact=True)
+def merge_transposes(node: Node, graph: Builder) -> Value | None:
+    """Transpose(Transpose(x, p), q) = Transpose(x, p[q]), which is x if the axes end up in order"""
+    perm = permutation(node)
+    if perm is None:
+        return None
+    x, merged = before_transpose(node.operand(0), perm)
+    unchanged = x is node.operand(0) and merged != sorted(merged)
+    return None if unchanged else transposed(graph, x, merged)
+
+
+@rule("Reshape", exact=True)
+def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
+    """Reshape(Transpose(Reshape(x))) = Transpose(x) where it only swaps the last two axes of x"""
+    middle = private_source(node.operand(0), "Transpose")
+    x = None if middle is None else reshaped_from(middle.operand(0))
+    if middle is None or x is None or x.shape is None or len(x.shape) < 2:
+        return None
+    flat = middle.operand(0).shape
+    if flat is None or flat[-2:] != x.shape[-2:] or permutation(middle) != _swap_last(len(flat)):
+        return None
+    if node.output.shape != (*x.shape[:-2], x.shape[-1], x.shape[-2]):
+        return None
+    return graph.Transpose(x, perm=_swap_last(len(x.shape)))
+
+
+def _swap_last(count: int) -> list[int]:
+    return [*range(count - 2), count - 1, count - 2]
+
+
+@rule("Transpose", exact=True)
+def cancel_transposes(node: Node, graph: Builder) -> Value | None:
+    """Transpose(f(Transpose(x))) = f(x) for elementwise arithmetic f"""
+    return _lift_through(node, graph, _EXACT)
+
+
+@rule("Transpose", exact=False)
+def cancel_transposes_around_functions(node: Node, graph: Builder) -> Value | None:
+    """The same for functions such as Exp, whose last bit may depend on an element's position"""
+    return _lift_through(node, graph, _ELEMENTWISE)
+
+
+def _lift_through(node: Node, graph: Builder, ops: frozenset[str]) -> Value | None:
+    """Apply the Transpose to the operands of the elementwise region above it instead."""
+    perm, region = permutation(node), _region(node, ops)
+    if perm is None or not region:
+        return None
+    inside = {node, *region}
+    leaves = [
+        v
+        for v in dict.fromkeys(v for n in region for v in n.operands())
+        if v.producer not in inside
+    ]
+    if sum(_added_transposes(leaf, perm, inside) for leaf in leaves) > 0:
+        return None
+    if not any(source(leaf, "Transpose") and _is_within(leaf, inside) for leaf in leaves):
+        return None
+    moved = {leaf: _transpose_leaf(graph, leaf, perm) for leaf in leaves}
+    for inner in region:
+        operands = [None if value is None else moved[value] for value in inner.inputs]
+        moved[inner.output] = graph.node(inner.op, *operands, like=inner).output
+    return moved[node.operand(0)]
+
+
+def _region(root: Node, ops: frozenset[str]) -> list[Node]:
+    """The elementwise nodes of full size that feed only `root`, in an order that can be run."""
+    found = [root]
+    for node in found:
+        for value in node.operands():
+            inner = value.producer
+            if inner is None or inner.op not in ops or inner.frozen or inner in found:
+                continue
+            near = inner.graph is root.graph and len(found) <= _LARGEST_REGION
+            if near and same_shape(value, root.operand(0)) and _is_within(value, set(found)):
+                found.append(inner)
+    return found[:0:-1]
+
+
+def _is_within(value: Value, nodes: set[Node]) -> bool:
+    return all(user in nodes for user, _ in value.uses)
+
+
+def _is_scalar(value: Value, count: int) -> bool:
+    return value.shape is not None and set(value.shape) <= {1} and len(value.shape) <= count
+
+
+def _is_movable_constant(value: Value, inside: set[Node]) -> bool:
+    tensor = value.const
+    if tensor is None or not tensor.is_numeric:
+        return False
+    return tensor.nbytes <= (8 * MIB if _is_within(value, inside) else SMALL_GROWTH)
+
+
+def _added_transposes(leaf: Value, perm: list[int], inside: set[Node]) -> float:
+    if _is_scalar(leaf, len(perm)) or _is_movable_constant(leaf, inside):
+        return 0
+    if rank(leaf) != len(perm) or leaf.const is not None:
+        return np.inf
+    x, merged = before_transpose(leaf, perm)
+    return (merged != sorted(merged)) - (x is not leaf and _is_within(leaf, inside))
+
+
+def _transpose_leaf(graph: Builder, leaf: Value, perm: list[int]) -> Value:
+    if _is_scalar(leaf, len(perm)):
+        return leaf
+    if leaf.const is None:
+        return transposed(graph, *before_transpose(leaf, perm))
+    array = leaf.const.numpy()
+    full = array.reshape((1,) * (len(perm) - array.ndim) + array.shape)
+    return graph.constant(full.transpose(perm), leaf.dtype, leaf.name)
+
+
+@rule(*sorted(_EXACT & traits.BROADCASTING), "Concat", exact=True)
+def share_transpose(node: Node, graph: Builder) -> Value | None:
+    """Add(Transpose(x, p), Transpose(y, p)) = Transpose(Add(x, y), p); Concat alike"""
+    if source(node.operand(0), "Transpose") is None or len(set(node.inputs)) < 2:
+        return None
+    inners = [inner for v in node.operands() if (inner := private_source(v, "Transpose"))]
+    perm = permutation(inners[0]) if len(inners) == len(node.inputs) else None
+    if perm is None or any(permutation(inner) != perm for inner in inners):
+        return None
+    operands = [inner.operand(0) for inner in inners]
+    if node.op == "Concat":
+        axis = node.get("axis")
+        if not -len(perm) <= axis < len(perm):
+            return None
+        return graph.Transpose(graph.Concat(*operands, like=node, axis=perm[axis]), perm=perm)
+    # A broadcast result could be much larger, and so slower to transpose, than the operands.
+    if not any(same_shape(value, node.output) for value in node.operands()):
+        return None
+    return graph.Transpose(graph.node(node.op, *operands, like=node).output, perm=perm)

@@ -1,0 +1,225 @@
+"""Scales and shifts per channel, moved into the weights of the linear layer next to them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.ir import Array, Node, Value
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.context import SMALL_GROWTH
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.matching import FLOATS, either_order, private_source, rank, source, uniform
+from onnxopt.rules.registry import rule
+from onnxopt.units import MIB
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
+_LARGEST_WEIGHT = 64 * MIB  # it is held in memory while it is scaled
+# A larger shift in front of a layer cancels most digits of its input, and must do so first.
+_LARGEST_SHIFT = 16
+
+
+class _Affine(NamedTuple):
+    """x * scale + shift, with arrays that broadcast against x."""
+
+    x: Value
+    scale: Array
+    shift: Array
+
+
+def _floats(value: Value | None) -> Array | None:
+    if (
+        value is None
+        or value.const is None
+        or value.dtype not in FLOATS
+        or value.const.nbytes > MIB
+    ):
+        return None
+    return value.const.numpy().astype(np.float64)
+
+
+def _read_affine(node: Node) -> _Affine | None:
+    if node.op == "BatchNormalization":
+        return _read_batch_norm(node)
+    for x, other in either_order(node):
+        constant, first = _floats(other), x is node.inputs[0]
+        if constant is not None and x.const is None and (first or node.op != "Div"):
+            one, zero = np.ones(()), np.zeros(())
+            if node.op in ("Mul", "Div"):
+                return _Affine(x, constant if node.op == "Mul" else 1 / constant, zero)
+            if node.op == "Sub":
+                return _Affine(x, one, -constant) if first else _Affine(x, -one, constant)
+            return _Affine(x, one, constant)
+    return None
+
+
+def _read_batch_norm(node: Node) -> _Affine | None:
+    x, arrays = node.operand(0), [a for v in node.inputs[1:] if (a := _floats(v)) is not None]
+    training = len(node.outputs) > 1 or node.get("training_mode", 0) or not node.get("spatial", 1)
+    if training or x.shape is None or len(x.shape) < 2 or len(arrays) != 4:
+        return None
+    if len({array.shape for array in arrays}) != 1:
+        return None
+    gamma, beta, mean, variance = (a.reshape(-1, *[1] * (len(x.shape) - 2)) for a in arrays)
+    scale = gamma / np.sqrt(variance + node.get("epsilon", 1e-5))
+    return _Affine(x, scale, beta - mean * scale)
+
+
+@dataclass
+class _Layer:
+    node: Node
+    weight: Value
+    bias: Array | None  # for a MatMul, that of the Add behind it
+
+    @classmethod
+    def of(cls, node: Node | None, bias: Value | None = None) -> "_Layer | None":
+        if node is None:
+            return None
+        weight, bias = node.operand(1), bias or node.input(2)
+        if weight.const is None or weight.dtype not in FLOATS or not weight.const.size:
+            return None
+        shared = len(weight.uses) > 1  # and so would be copied
+        if weight.const.nbytes > (SMALL_GROWTH if shared else _LARGEST_WEIGHT):
+            return None
+        layer, count = cls(node, weight, _floats(bias)), len(weight.const.shape)
+        if bias is not None and layer.bias is None:
+            return None
+        if layer.is_convolution:
+            groups = node.get("group", 1)
+            return (
+                layer if count > 2 and groups > 0 and weight.const.shape[0] % groups == 0 else None
+            )
+        return layer if count == 2 and (rank(node.output) or 0) >= 2 else None
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.node.op.startswith("Conv")
+
+    def grouped(self, array: Array) -> Array:
+        """A view of the weights as [group, output channel, input channel, position]."""
+        if not self.is_convolution:
+            return (array if self.node.get("transB", 0) else array.T)[None, :, :, None]
+        groups = self.node.get("group", 1)
+        view = array.reshape(groups, array.shape[0] // groups, array.shape[1], -1)
+        return view if self.node.op == "Conv" else view.swapaxes(1, 2)
+
+    def channels(self, axis: int) -> tuple[int, int]:
+        """Groups, and the output (1) or input (2) channels in each."""
+        assert self.weight.const is not None
+        sizes = self.grouped(np.empty(self.weight.const.shape, "V0")).shape
+        return sizes[0], sizes[axis]
+
+    def per_channel(self, affine: _Affine, axis: int) -> tuple[Array, Array] | None:
+        """Scale and shift as [group, channel], if they vary along nothing but the channels."""
+        count, (groups, each) = rank(self.node.output) or 0, self.channels(axis)
+        behind = count - 2 if self.is_convolution else 0
+        if axis == 2 and (rank(affine.x) != count or affine.x.shape[-1 - behind] != groups * each):  # type: ignore[index]
+            return None  # the constant may be what broadcasts x to the layer's size
+        found = []
+        for array in (affine.scale, affine.shift):
+            channelwise = array.shape[-1 - behind :] == (groups * each,) + (1,) * behind
+            if array.ndim > count or array.size not in (1, groups * each * channelwise):
+                return None
+            found.append(np.broadcast_to(array.reshape(-1), groups * each).reshape(groups, each))
+        return (found[0], found[1]) if np.isfinite(found).all() else None
+
+    def effective_bias(self) -> Array:
+        return np.zeros(()) if self.bias is None else self.bias * self.node.get("beta", 1.0)
+
+    def rebuild(self, graph: Builder, x: Value, scale: Array, bias: Array) -> Value | None:
+        """`scale` broadcasts against the grouped view."""
+        assert self.weight.const is not None
+        weight, dtype = self.weight, self.weight.dtype
+        if (scale != 1).any():
+            array = self.weight.const.numpy().copy()
+            view = self.grouped(array)
+            before = np.abs(view).max(axis=(2, 3), keepdims=True) if array.itemsize == 2 else None
+            np.multiply(view, scale, out=view, casting="same_kind")
+            if not np.isfinite(array).all() or (before is not None and _underflows(before, view)):
+                return None
+            weight = graph.constant(array, dtype, self.weight.name)
+        added = None
+        if bias.any() or self.bias is not None:
+            added = graph.constant(bias, dtype, f"{self.weight.name}/bias")
+            if added.const is None or not np.isfinite(added.const.numpy()).all():
+                return None
+        if self.node.op != "MatMul":
+            return graph.node(self.node.op, x, weight, added, like=self.node, beta=None).output
+        result = graph.MatMul(x, weight, like=self.node)
+        return result if added is None else graph.Add(result, added)
+
+
+def _underflows(largest_before: Array, view: Array) -> bool:
+    """Whether a float16 channel has shrunk to where it loses digits."""
+    largest = np.abs(view).max(axis=(2, 3), keepdims=True)
+    return bool(((largest < 1e-3) & (largest < largest_before)).any())
+
+
+def _layer_behind(value: Value) -> _Layer | None:
+    if (add := private_source(value, "Add")) is not None:
+        for inner, bias in either_order(add):
+            if rank(bias) in (0, 1) and (node := private_source(inner, "MatMul")) is not None:
+                return _Layer.of(node, bias) if inner.shape == value.shape else None
+    return _Layer.of(private_source(value, *_LAYERS))
+
+
+@rule("Conv", "ConvTranspose", "Gemm", exact=False)
+def remove_zero_bias(node: Node, graph: Builder) -> Value | None:
+    """Conv(x, w, 0) = Conv(x, w), up to the sign of a zero; ConvTranspose and Gemm alike"""
+    bias = node.input(2)
+    if bias is None or uniform(bias) != 0:
+        return None
+    if node.op == "Gemm" and (graph.opset < 11 or not np.isfinite(node.get("beta", 1.0))):
+        return None
+    return graph.node(node.op, *node.inputs[:2], like=node).output
+
+
+@rule(*_AFFINE, exact=False, stage=Stage.FUSE)
+@np.errstate(all="ignore")
+def fold_into_previous_layer(node: Node, graph: Builder) -> Value | None:
+    """Conv(x, w, b) * s + t = Conv(x, w*s, b*s + t); BatchNormalization, Gemm and MatMul alike"""
+    layer = next(filter(None, map(_layer_behind, node.operands()[:2])), None)
+    affine = None if layer is None else _read_affine(node)
+    found = None if layer is None or affine is None else layer.per_channel(affine, 1)
+    if layer is None or found is None:
+        return None
+    scale, shift = found
+    bare = layer.node.op == "MatMul" and layer.bias is None
+    if bare and shift.any() and (node.op != "BatchNormalization" or rank(node.output) != 2):
+        return None  # the Add would only come back
+    bias = layer.effective_bias() * scale.reshape(-1) + shift.reshape(-1)
+    return layer.rebuild(graph, layer.node.operand(0), scale[:, :, None, None], bias)
+
+
+@rule(*_LAYERS, exact=False, stage=Stage.FUSE)
+@np.errstate(all="ignore")
+def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
+    """Conv(x * s + t, w, b) = Conv(x, w*s, b + Σ w*t), with a shift only where nothing is padded"""
+    inner = private_source(node.operand(0), *_AFFINE)
+    if inner is None or node.get("transA", 0) or _ends_a_runtime_pattern(inner):
+        return None
+    layer, affine = _Layer.of(node), _read_affine(inner)
+    found = None if layer is None or affine is None else layer.per_channel(affine, 2)
+    if layer is None or affine is None or found is None:
+        return None
+    scale, shift = found
+    bias = layer.effective_bias()
+    if shift.any():
+        padded = any(node.get("pads", ())) or node.get("auto_pad", "").startswith("SAME")
+        if padded or node.op in ("ConvTranspose", "MatMul") or np.abs(shift).max() > _LARGEST_SHIFT:
+            return None
+        assert layer.weight.const is not None
+        sums = np.einsum("goik,gi->go", layer.grouped(layer.weight.const.numpy()), shift)
+        bias = bias + sums.reshape(-1) * node.get("alpha", 1.0)
+    return layer.rebuild(graph, affine.x, scale[:, None, :, None], bias)
+
+
+def _ends_a_runtime_pattern(node: Node, depth: int = 3) -> bool:
+    """A written-out Gelu or normalization is fused by runtimes only while it is whole."""
+    if node.op in ("Erf", "Tanh", "Sqrt"):
+        return depth < 2
+    inners = (
+        source(value, "Add", "Div", "Mul", "Erf", "Sqrt", "Tanh") for value in node.operands()
+    )
+    return depth > 0 and any(_ends_a_runtime_pattern(n, depth - 1) for n in inners if n is not None)

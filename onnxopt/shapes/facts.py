@@ -1,0 +1,129 @@
+"""What is known about a value, and the registry of the rules that find it out."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
+
+import numpy as np
+from onnx import TensorProto, TypeProto
+
+from onnxopt.ir import Array, Node, Value, dims
+from onnxopt.ir.arguments import argument, operand_for
+from onnxopt.ir.dims import Dim, Shape
+
+# Integer and boolean tensors up to this size carry a symbolic value for each element.
+MOST_ITEMS = 64
+ITEM_DTYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
+
+
+class Fact(NamedTuple):
+    dtype: int = 0  # 0 if unknown, or not a tensor
+    shape: Sequence[Dim | None] | None = None  # each None gets a symbol of its own
+    items: Array | None = None  # of Dim objects, in the tensor's shape
+    container: TypeProto | None = None  # the type of a sequence, map or optional
+
+
+class CannotRunError(Exception):
+    """The node fails on every input."""
+
+
+class Deduction(Protocol):
+    def require(self, dim: Dim, least: int) -> None:
+        """Note that the node being inferred fails unless dim >= least."""
+
+
+# A rule returns a fact for each result that it knows, or None to leave the node to ONNX's own
+# inference. It may raise IndexError or ValueError on a node that makes no sense.
+Rule = Callable[[Node, Deduction], Fact | list[Fact] | None]
+RULES: dict[str, Rule] = {}
+
+
+def infers(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def fact_of(value: Value) -> Fact:
+    return Fact(value.dtype, value.shape, known_items(value), value.container)
+
+
+def record(value: Value, fact: Fact) -> None:
+    value.dtype, shape, value.items, value.container = fact
+    if shape is not None and None in shape:
+        shape = [dims.symbol() if dim is None else dim for dim in shape]
+    value.shape = None if shape is None else tuple(shape)  # type: ignore[arg-type]
+
+
+def record_constant(value: Value) -> None:
+    assert value.const is not None
+    value.dtype, value.shape = value.const.dtype, value.const.shape
+    value.items = value.container = None
+
+
+def is_static(shape: Iterable[Dim | None] | None) -> TypeGuard[Sequence[int]]:
+    return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def can_have_items(dtype: int, shape: Sequence[Dim | None] | None) -> bool:
+    return dtype in ITEM_DTYPES and is_static(shape) and math.prod(shape) <= MOST_ITEMS
+
+
+def known_items(value: Value) -> Array | None:
+    if value.items is None and value.const and can_have_items(value.dtype, value.shape):
+        value.items = value.const.numpy().astype(np.int64).astype(object)
+    return value.items
+
+
+def items_of(value: Value) -> Array | None:
+    """As `known_items`, but an unknown small tensor gets a symbol for each element."""
+    if known_items(value) is None and can_have_items(value.dtype, value.shape):
+        assert is_static(value.shape)
+        count = math.prod(value.shape)
+        value.items = as_items([unknown_item(value.dtype) for _ in range(count)], value.shape)
+    return value.items
+
+
+def unknown_item(dtype: int) -> Dim:
+    low, high = (0, 1) if dtype == TensorProto.BOOL else (-math.inf, math.inf)
+    return dims.symbol(low=low, high=high)
+
+
+def as_items(elements: Any, shape: Any = None) -> Array:
+    array = np.array(elements, object)
+    return array if shape is None else array.reshape(shape)
+
+
+def symbolic(node: Node, name: str, default: Any = ()) -> Any:
+    """As `argument`, but a list that is computed at run time is given as dims where it can be."""
+    value = operand_for(node, name)
+    if value is None or value.const is not None:
+        return argument(node, name, default)
+    items = items_of(value)
+    return None if items is None else items.reshape(-1).tolist()
+
+
+def static(node: Node, name: str, default: Any = ()) -> Any:
+    """As `symbolic`, for a list that is of use only if it is all integers."""
+    found = symbolic(node, name, default)
+    return found if found is None or found is default or is_static(found) else None
+
+
+def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
+    result: Shape = ()
+    for shape in shapes:
+        if shape is None:
+            return None
+        if shape != result:
+            lead = len(shape) - len(result)
+            pairs = zip((1,) * lead + result, (1,) * -lead + shape, strict=True)
+            result = tuple([_broadcast(a, b) for a, b in pairs])
+    return result
+
+
+def _broadcast(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b):
+        raise CannotRunError
+    return dims.broadcast(a, b)

@@ -1,0 +1,299 @@
+"""One walk over a model that gives every value its dtype, its shape and, if small, its items.
+
+Only the dims of the main graph's inputs are trusted. All else is derived, since exporters leave
+stale `value_info` behind. A fact holds for every input on which the model runs at all.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from onnx import AttributeProto
+
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims, traits
+from onnxopt.ir.dims import Dim
+from onnxopt.ir.importer import functions_callees_first
+from onnxopt.shapes import elementwise, indexing, layers, layout  # noqa: F401 (they register)
+from onnxopt.shapes.facts import (
+    RULES,
+    CannotRunError,
+    Fact,
+    fact_of,
+    known_items,
+    record,
+    record_constant,
+)
+from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, without_dims
+
+# Exporters give these names to unrelated dims.
+ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
+
+_MOST_RESTARTS = 4
+_LOOKAHEAD = 100  # nodes
+_MOST_REVISITS = 500_000  # of nodes in loop bodies and called functions; after that, less is known
+
+
+class _LearnedError(Exception):
+    """An input dim has a higher lower bound now, which may simplify what came before."""
+
+
+def infer_model(model: Model, least: dict[object, dims.Bound] | None = None) -> dict[Node, Graph]:
+    """Returns the If nodes that can only ever take one branch, with that branch.
+
+    `least` keeps the lower bounds of input dims from one walk to the next, since a rewrite may
+    remove the node that showed them.
+    """
+    inference = Inference({} if least is None else least)
+    inference.main_graph(model.graph)
+    # Calls leave their own facts in a body, so those that hold for every call are put there last.
+    for function in reversed(functions_callees_first(model)):
+        inference.body(function, [])
+    return inference.taken
+
+
+class Inference:
+    def __init__(self, least: dict[object, dims.Bound]) -> None:
+        self.taken: dict[Node, Graph] = {}
+        self._certain = False  # whether the current node runs whenever the model does
+        self._supposing = False
+        self._inputs: dict[dims.Atom, object] = {}  # the symbols of input dims, and their keys
+        self._least = least
+        self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
+
+    def main_graph(self, graph: Graph) -> None:
+        while True:
+            self._inputs, self._certain = {}, True
+            symbols: dict[object, Dim] = {}
+            facts = [self._input_fact(value, symbols) for value in graph.inputs]
+            try:
+                self._graph(graph, facts)
+            except _LearnedError:
+                continue
+            self._certain = False
+            return
+
+    def _input_fact(self, value: Value, symbols: dict[object, Dim]) -> Fact:
+        def dim_named(name: str) -> Dim:
+            key = len(symbols) if name in ANONYMOUS else name
+            if key not in symbols:
+                symbol = dims.symbol("" if name in ANONYMOUS else name, self._least.get(key, 0))
+                symbols[key] = symbol
+                self._inputs[next(iter(symbol.terms))[0]] = key
+            return symbols[key]
+
+        return Fact() if value.info is None else fact_from_type(value.info.type, dim_named)
+
+    def require(self, dim: Dim, least: int) -> None:
+        if not self._certain or isinstance(dim, int) or dims.bounds(dim)[0] >= least:
+            return
+        offset = dim.terms.get((), 0)
+        terms = [term for term in dim.terms.items() if term[0]]
+        (atoms, factor), least = terms[0], least - offset
+        if len(terms) > 1 or factor < 0:
+            return
+        least = -(-least // factor)
+        if len(atoms) > 1:  # of a product, only that no factor is 0
+            if least < 1 or any(atom.low < 0 for atom in atoms):
+                return
+            least = 1
+        raised = [atom for atom in atoms if atom.low < least]
+        for atom in raised:
+            atom.low = least
+            if atom in self._inputs:
+                self._least[self._inputs[atom]] = least
+            elif atom.kind == "floordiv" and isinstance(atom.arguments[1], int):
+                self.require(atom.arguments[0], least * atom.arguments[1])
+            elif atom.kind == "min":
+                for argument in atom.arguments:
+                    self.require(argument, least)
+        if self._restarts and any(atom in self._inputs for atom in raised):
+            self._restarts -= 1
+            raise _LearnedError
+
+    def body(self, graph: Graph, inputs: Sequence[Fact]) -> bool:
+        """Infer a graph that may or may not run. Returns whether it can."""
+        certain, self._certain = self._certain, False
+        runs = self._graph(graph, inputs)
+        self._certain = certain
+        return runs
+
+    def _graph(self, graph: Graph, inputs: Sequence[Fact]) -> bool:
+        for value in graph.initializers:
+            if value.const is not None:
+                record_constant(value)
+            else:
+                stored = value.stored  # a sparse one is left unknown
+                record(
+                    value,
+                    Fact(stored.dtype, stored.shape) if isinstance(stored, Tensor) else Fact(),
+                )
+        for position, value in enumerate(graph.inputs):
+            record(value, inputs[position] if position < len(inputs) else _declared(value))
+        return all([self.node(node) for node in graph.nodes()])  # noqa: C419 (visit them all)
+
+    def node(self, node: Node) -> bool:
+        """Record facts for the node's results. Returns False if it fails on every input."""
+        runs = True
+        try:
+            found = self._facts(node)
+        except CannotRunError:
+            found, runs = [], False
+        except (IndexError, ValueError, TypeError, OverflowError):  # onnxruntime's to report
+            found = []
+        facts = [found] if isinstance(found, Fact) else found
+        for position, value in enumerate(node.outputs):
+            if value is not None:
+                fact = facts[position] if position < len(facts) else Fact()
+                if fact.shape and any(isinstance(dim, int) and dim < 0 for dim in fact.shape):
+                    fact = Fact(fact.dtype)
+                if not fact.dtype and fact.container is None and fact.shape is None:
+                    fact = _declared(value)
+                record(value, fact)
+        return runs
+
+    def _facts(self, node: Node) -> Fact | list[Fact]:
+        if node.frozen and not _is_understood(node):
+            for subgraph in node.subgraphs:
+                self.body(subgraph, [])
+            return []
+        if rule := RULES.get(node.op):
+            found = rule(node, self)
+            return facts_from_onnx(node) if found is None else found
+        if node.op == "If" and len(node.subgraphs) == 2:
+            return self._if(node)
+        if node.op == "Loop" and node.subgraphs and len(node.inputs) >= 2:
+            return self._loop(node)
+        if node.op == "Scan" and node.subgraphs and node.graph.opset >= 9:
+            return self._scan(node)
+        for subgraph in node.subgraphs:
+            self.body(subgraph, [])
+        if (function := node.graph.model.callee(node)) is not None:
+            return self._call(node, function)
+        return [] if node.subgraphs else facts_from_onnx(node)
+
+    def _if(self, node: Node) -> list[Fact]:
+        branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
+        possible = [branch for branch in branches if self.body(branch, [])]
+        condition = known_items(node.operand(0))
+        if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
+            possible = [branch for branch in possible if branch is branches[condition.item()]]
+        self.taken.pop(node, None)
+        if not possible:
+            raise CannotRunError
+        if len(possible) == 2 and not self._supposing and _ranks_differ(*possible):
+            # TorchScript writes squeeze(x, axis) so. What follows often accepts only one rank.
+            possible = [
+                branch for branch in possible if self._could_follow(node, branch)
+            ] or possible
+        if len(possible) == 1:
+            self.taken[node] = possible[0]
+        outputs = zip(*(branch.outputs for branch in possible), strict=True)
+        return [_common(map(fact_of, values)) for values in outputs]
+
+    def _could_follow(self, node: Node, branch: Graph) -> bool:
+        """Whether the next nodes can run on this branch's results; they are inferred again."""
+        for value, result in zip(node.outputs, branch.outputs, strict=True):
+            if value is not None:
+                record(value, fact_of(result))
+        certain, self._certain, self._supposing = self._certain, False, True
+        runs, left = True, _LOOKAHEAD
+        try:
+            while runs and left and (node := node.next) is not node.graph.sink:
+                runs, left = self.node(node), left - 1
+        finally:
+            self._certain, self._supposing = certain, False
+        return runs
+
+    def _loop(self, node: Node) -> list[Fact]:
+        body, count = node.subgraphs[0], len(node.inputs) - 2
+        carried = [_stateless(fact_of(node.operand(2 + index))) for index in range(count)]
+        # Weaken what is supposed of the carried values until a trip through the body keeps it true.
+        while True:
+            if not self._may_revisit(body):
+                carried = [fact._replace(shape=None) for fact in carried]
+            self.body(body, [*(_declared(value) for value in body.inputs[:2]), *carried])
+            after = [_stateless(fact_of(value)) for value in body.outputs[1 : 1 + count]]
+            weakened = [_common(pair) for pair in zip(carried, after, strict=True)]
+            if [fact.shape for fact in weakened] == [fact.shape for fact in carried]:
+                break
+            carried = weakened
+        # With no trip at all, the shape of a stacked result is up to the runtime.
+        return [*carried, *(Fact(value.dtype) for value in body.outputs[1 + count :])]
+
+    def _scan(self, node: Node) -> list[Fact]:
+        body, operands = node.subgraphs[0], node.operands()
+        count = len(operands) - node.get("num_scan_inputs")
+        states = [_stateless(fact_of(value)) for value in operands[:count]]
+        axes = node.get("scan_input_axes") or [0] * (len(operands) - count)
+        slices = []
+        for value, axis in zip(operands[count:], axes, strict=True):
+            shape = None if value.shape is None else list(value.shape)
+            if shape is not None:
+                del shape[axis]
+            slices.append(Fact(value.dtype, shape))
+        self.body(body, states + slices)
+        return [*states, *(Fact(value.dtype) for value in body.outputs[count:])]
+
+    def _call(self, node: Node, function: Graph) -> list[Fact]:
+        if not self._may_revisit(function):
+            return []
+        defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
+        given = {**{a.name: a for a in defaults}, **node.attributes}
+        referring = [n for graph in function.scopes() for n in graph.nodes() if n.frozen]
+        for inner in referring:
+            inner.bind_attributes(given)
+        self.body(function, [Fact() if value is None else fact_of(value) for value in node.inputs])
+        for inner in referring:
+            inner.bind_attributes(None)
+        return [fact_of(value) for value in function.outputs]
+
+    def _may_revisit(self, graph: Graph) -> bool:
+        self._revisits -= len(graph.nodes()) + 1 if self._revisits > 0 else 0
+        return self._revisits > 0
+
+
+def _is_understood(node: Node) -> bool:
+    """Of a frozen node: whether it is only pinned, or its attributes are bound for one call."""
+    if node.graph.opset > traits.NEWEST_OPSET or not node.outputs:
+        return False
+    return not any(attribute.ref_attr_name for attribute in node.attributes.values())
+
+
+def _declared(value: Value) -> Fact:
+    """The declared dtype: unlike a declared shape, it does not go stale."""
+    if value.info is None or value.graph.lineage()[-1] is not value.graph.model.graph:
+        return Fact()
+    return _stateless(fact_from_type(value.info.type, lambda _: None))._replace(shape=None)
+
+
+def _stateless(fact: Fact) -> Fact:
+    """What can be said of a value that changes from trip to trip."""
+    container = fact.container and without_dims(fact.container)
+    return Fact(fact.dtype, fact.shape, None, container)
+
+
+def _ranks_differ(first: Graph, second: Graph) -> bool:
+    return any(
+        a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape)
+        for a, b in zip(first.outputs, second.outputs, strict=True)
+    )
+
+
+def _common(alternatives: Iterable[Fact]) -> Fact:
+    """What holds whichever of one or two facts does."""
+    first, *others = alternatives
+    if not others:
+        return first
+    (second,) = others
+    shape = items = container = None
+    if first.shape is not None and second.shape is not None:
+        if len(first.shape) == len(second.shape):
+            shape = tuple(
+                a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)
+            )
+        if first.items is not None and second.items is not None and first.shape == second.shape:
+            items = first.items if first.items.tolist() == second.items.tolist() else None
+    if first.container is not None and second.container is not None:
+        a, b = without_dims(first.container), without_dims(second.container)
+        container = a if a == b else None
+    # An optional in one branch may be a plain tensor in the other.
+    dtype = 0 if first.container or second.container else first.dtype or second.dtype
+    return Fact(dtype, shape, items, container)

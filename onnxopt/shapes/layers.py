@@ -1,0 +1,172 @@
+"""Products, convolutions, pools and the other layers whose sizes follow a formula."""
+
+from onnx import TensorProto
+
+from onnxopt.ir import Node, dims
+from onnxopt.ir.dims import Dim, Shape
+from onnxopt.shapes.facts import (
+    CannotRunError,
+    Deduction,
+    Fact,
+    broadcast_shapes,
+    infers,
+    items_of,
+)
+
+
+@infers("MatMul", "MatMulInteger")
+def matmul(node: Node, _: Deduction) -> Fact:
+    a, b = node.operand(0), node.operand(1)
+    dtype = TensorProto.INT32 if node.op == "MatMulInteger" else a.dtype or b.dtype
+    if not a.shape or not b.shape:
+        return Fact(dtype)
+    inner = a.shape[-1], b.shape[-2:][0]
+    if inner[0] != inner[1] and all(isinstance(size, int) for size in inner):
+        raise CannotRunError
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) or ()
+    return Fact(dtype, batch + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ()))
+
+
+@infers("Gemm")
+def gemm(node: Node, _: Deduction) -> Fact:
+    a, b = node.operand(0), node.operand(1)
+    rows = a.shape[bool(node.get("transA", 0))] if a.shape and len(a.shape) == 2 else None
+    columns = b.shape[not node.get("transB", 0)] if b.shape and len(b.shape) == 2 else None
+    return Fact(a.dtype or b.dtype, [rows, columns])
+
+
+def _geometry(node: Node, kernel: Shape) -> list[tuple[Dim, int, int]]:
+    """For each spatial axis: the dilated kernel's extent, the stride, and the total padding."""
+    count = len(kernel)
+    strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
+    explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
+    pads = (node.get("pads") if explicit else None) or [0] * 2 * count
+    if min(strides, default=1) < 1:
+        raise ValueError("a stride must be positive")
+    return [
+        ((kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i] + pads[count + i])
+        for i in range(count)
+    ]
+
+
+def _is_same_padded(node: Node) -> bool:
+    return bool(node.get("auto_pad", "").startswith("SAME"))
+
+
+@infers("Conv", "ConvInteger")
+def conv(node: Node, deduction: Deduction) -> Fact:
+    x, weight = node.operand(0), node.operand(1)
+    dtype = TensorProto.INT32 if node.op == "ConvInteger" else x.dtype or weight.dtype
+    if weight.shape is None:
+        return Fact(dtype)
+    if x.shape is None:
+        return Fact(dtype, [None, weight.shape[0], *[None] * (len(weight.shape) - 2)])
+    if len(x.shape) != len(weight.shape):
+        raise CannotRunError
+    sizes = []
+    for size, (extent, stride, pad) in zip(
+        x.shape[2:], _geometry(node, weight.shape[2:]), strict=True
+    ):
+        span = size - 1 if _is_same_padded(node) else size + pad - extent
+        sizes.append(dims.floordiv(span, stride) + 1)
+        deduction.require(sizes[-1], 0)
+    return Fact(dtype, [x.shape[0], weight.shape[0], *sizes])
+
+
+@infers("ConvTranspose")
+def conv_transpose(node: Node, _: Deduction) -> Fact | None:
+    x, weight = node.operand(0), node.operand(1)
+    if x.shape is None or weight.shape is None or node.get("output_shape"):
+        return None
+    geometry = _geometry(node, weight.shape[2:])
+    extras = node.get("output_padding") or [0] * len(geometry)
+    sizes = [
+        None if _is_same_padded(node) else stride * (size - 1) + extra + extent - pad
+        for size, (extent, stride, pad), extra in zip(x.shape[2:], geometry, extras, strict=True)
+    ]
+    return Fact(x.dtype, [x.shape[0], weight.shape[1] * node.get("group", 1), *sizes])
+
+
+@infers("AveragePool", "LpPool", "MaxPool")
+def pool(node: Node, _: Deduction) -> list[Fact]:
+    x, kernel = node.operand(0), tuple(node.get("kernel_shape", ()))
+    shape: list[Dim | None] = [None] * (2 + len(kernel))
+    if x.shape is not None:
+        geometry = zip(x.shape[2:], _geometry(node, kernel), strict=True)
+        shape = [*x.shape[:2], *(_pooled(node, size, *axis) for size, axis in geometry)]
+    return [Fact(x.dtype, shape), Fact(TensorProto.INT64, shape)]
+
+
+def _pooled(node: Node, size: Dim, extent: Dim, stride: int, pad: int) -> Dim | None:
+    """None in the corners where runtimes and versions of the specification disagree."""
+    if _is_same_padded(node):
+        plain = not node.get("ceil_mode", 0) and set(node.get("dilations", [1])) == {1}
+        return dims.ceildiv(size, stride) if plain and dims.is_positive(size) else None
+    span = size + pad - extent
+    if node.get("ceil_mode", 0) and stride > 1:
+        # Whether a last window that starts in the padding counts is what they disagree on.
+        if pad or not dims.at_most(stride, extent) or not dims.is_nonnegative(span):
+            return None
+        return dims.ceildiv(span, stride) + 1
+    # For an input smaller than the window, onnxruntime rounds the quotient toward zero.
+    return dims.if_negative(span, -dims.floordiv(-span, stride), dims.floordiv(span, stride)) + 1
+
+
+@infers("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+def global_pool(node: Node, _: Deduction) -> Fact:
+    x = node.operand(0)
+    return Fact(x.dtype, x.shape and x.shape[:2] + (1,) * (len(x.shape) - 2))
+
+
+@infers("Resize", "Upsample")
+def resize(node: Node, _: Deduction) -> Fact | None:
+    x, old = node.operand(0), node.op == "Upsample" or node.graph.opset < 11
+    if x.shape is None:
+        return Fact(x.dtype)
+    scales, sizes = node.input(1 if old else 2), node.input(3)
+    axes = node.get("axes") or range(len(x.shape))
+    targets: list[Dim | None] = [None] * len(axes)
+    if sizes is not None and sizes.shape != (0,):
+        items = items_of(sizes)
+        if items is not None and node.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+            targets = items.tolist()
+    elif node.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        factors = scales.const.numpy().tolist() if scales and scales.const else node.get("scales")
+        if factors is not None:
+            targets = [_scaled(x.shape[axis], f) for axis, f in zip(axes, factors, strict=True)]
+    shape: list[Dim | None] = list(x.shape)
+    for axis, target in zip(axes, targets, strict=True):
+        shape[axis] = target
+    return Fact(x.dtype, shape)
+
+
+def _scaled(size: Dim, factor: float) -> Dim | None:
+    """Runtimes multiply in float32 or in float64, so only a product that is exact is certain."""
+    numerator, denominator = factor.as_integer_ratio()
+    return dims.floordiv(size * numerator, denominator) if numerator < 256 else None
+
+
+@infers("GRU", "LSTM", "RNN")
+def recurrent(node: Node, _: Deduction) -> None:
+    shape = node.operand(0).shape
+    if shape is not None and len(shape) != 3:
+        raise CannotRunError
+
+
+@infers("Attention")
+def attention(node: Node, _: Deduction) -> list[Fact] | None:
+    q, k, v = (node.operand(position) for position in range(3))
+    if q.shape is None or k.shape is None or v.shape is None:
+        return None
+    keys, values = k.shape, v.shape
+    shape = (*q.shape[:3], values[-1])
+    if len(q.shape) == 3:
+        heads = node.get("kv_num_heads", 0)
+        if heads < 1:
+            return None
+        keys, values = ((s[0], heads, s[1], dims.floordiv(s[2], heads)) for s in (keys, values))
+        shape = (*q.shape[:2], values[3] * node.get("q_num_heads", 0))
+    past = node.input(4)
+    total = keys[2] if past is None else None if past.shape is None else past.shape[2] + keys[2]
+    caches = [Fact(x.dtype, [*s[:2], total, s[3]]) for x, s in ((k, keys), (v, values))]
+    return [Fact(q.dtype, shape), *caches, Fact(q.dtype)]
