@@ -49,7 +49,7 @@ def _fix_target(node: Node, context: Context) -> bool:
     items = known_items(computed)
     if after is None:
         return False
-    given = [] if items is None else items.reshape(-1).tolist()
+    given = [] if items is None or node.get("allowzero", 0) else items.reshape(-1).tolist()
     if node.op == "Reshape":
         target = constant_target(x.shape, after, given.index(-1) if -1 in given else -1)
     else:  # a 1 keeps whatever size there is

@@ -6,19 +6,24 @@ from onnxopt.rules.matching import FLOATS, private_source, same_shape
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.indexing import reduced_axes
 
-# Of a single element, these return the element.
-_PLAIN = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 
-
-@rule(*_PLAIN, exact=True)
-def remove_single_reduction(node: Node, graph: Builder) -> Value | None:
-    """ReduceSum(x) = x where the reduced axes have size 1; Mean, Prod, Min and Max alike"""
+def _unreduced(node: Node, graph: Builder) -> Value | None:
     x, axes = node.operand(0), reduced_axes(node)
     if x.shape is None or axes is None or any(x.shape[axis] != 1 for axis in axes):
         return None
-    if x.dtype not in FLOATS and node.op not in ("ReduceMax", "ReduceMin") and axes:
-        return None  # onnxruntime accumulates integers in a double
     return x if same_shape(x, node.output) else graph.Squeeze(x, axes=axes)
+
+
+@rule("ReduceMax", "ReduceMin", exact=True)
+def remove_single_extreme(node: Node, graph: Builder) -> Value | None:
+    """ReduceMax(x) = x where the reduced axes have size 1; ReduceMin alike"""
+    return _unreduced(node, graph)
+
+
+@rule("ReduceMean", "ReduceProd", "ReduceSum", exact=False)
+def remove_single_sum(node: Node, graph: Builder) -> Value | None:
+    """The same for ReduceSum, Mean and Prod, whose kernels round large integers and lose -0.0"""
+    return _unreduced(node, graph)
 
 
 @rule(*sorted(traits.RESHAPING), exact=True)

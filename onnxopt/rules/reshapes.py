@@ -75,7 +75,9 @@ def merge_reshapes(node: Node, graph: Builder) -> Value | None:
         return None
     # The target can be used as it is unless a 0 in it could copy a dim of the inner result.
     target = symbolic(node, "shape", None)
-    never_zero = target is not None and all(n == -1 or dims.is_positive(n) for n in target)
-    if never_zero or node.get("allowzero", 0):
+    if target is None:
+        return None
+    literal = node.get("allowzero", 0) and all(map(dims.is_nonnegative, target))
+    if literal or all(size == -1 or dims.is_positive(size) for size in target):
         return graph.Reshape(x, node.operand(1), like=node)
     return None

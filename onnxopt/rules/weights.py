@@ -119,7 +119,7 @@ class _Layer:
         found = []
         for array in (affine.scale, affine.shift):
             channelwise = array.shape[-1 - behind :] == (groups * each,) + (1,) * behind
-            if array.ndim > count or array.size not in (1, groups * each * channelwise):
+            if array.ndim > count or array.size != (groups * each if channelwise else 1):
                 return None
             found.append(np.broadcast_to(array.reshape(-1), groups * each).reshape(groups, each))
         return (found[0], found[1]) if np.isfinite(found).all() else None

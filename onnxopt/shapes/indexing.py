@@ -10,6 +10,7 @@ from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.shapes.elementwise import map_items
 from onnxopt.shapes.facts import (
+    CannotRunError,
     Deduction,
     Fact,
     as_items,
@@ -84,8 +85,10 @@ def concat(node: Node, _: Deduction) -> Fact:
     operands = node.operands()
     dtype = next((value.dtype for value in operands if value.dtype), 0)
     shapes = [value.shape for value in operands if value.shape is not None]
-    if len({len(shape) for shape in shapes}) != 1:
+    if not shapes:
         return Fact(dtype)
+    if any(len(shape) != len(shapes[0]) for shape in shapes):
+        raise CannotRunError
     axis = from_front(node.get("axis", 1), len(shapes[0]))
     shape: list[Dim | None] = []
     for index, sizes in enumerate(zip(*shapes, strict=True)):

@@ -58,12 +58,13 @@ def reshape(node: Node, deduction: Deduction) -> Fact:
     if -1 in target:
         axis = target.index(-1)
         others = [size for size in shape[:axis] + shape[axis + 1 :] if size is not None]
-        for size in others:  # -1 has no meaning beside a 0
-            deduction.require(size, 1)
-        if 0 in others:
-            return Fact(x.dtype, [None] * len(shape))
+        if copies:  # -1 has no meaning beside a 0
+            if 0 in others:
+                raise CannotRunError
+            for size in others:
+                deduction.require(size, 1)
         if x.shape is not None and len(others) == len(shape) - 1:
-            shape[axis] = _left_over(x.shape, others)
+            shape[axis] = _left_over(x.shape, others, copies)
     if is_static(x.shape) and is_static(shape) and math.prod(x.shape) != math.prod(shape):
         raise CannotRunError
     return _reshaped(x, shape)
@@ -80,13 +81,20 @@ def _entry(size: Dim, axis: int, before: Shape | None, copies: bool) -> Dim | No
     return dims.nonzero_or(size, before[axis]) if axis < len(before) else size
 
 
-def _left_over(before: Shape, others: list[Dim]) -> Dim:
+def _left_over(before: Shape, others: list[Dim], never_zero: bool) -> Dim | None:
+    """What -1 stands for.
+
+    The specification forbids a 0 beside it under `allowzero` too, but onnxruntime then leaves the
+    zeros out on both sides. That gives the same wherever a dim that may be 0 cancels.
+    """
     factors, divisors = list(before), []
-    for size in others:  # equal dims cancel before sums are multiplied out
+    for size in others:
         if size in factors:
             factors.remove(size)
         else:
             divisors.append(size)
+    if not never_zero and not all(map(dims.is_positive, divisors)):
+        return None
     return dims.floordiv(dims.product(factors), dims.product(divisors))
 
 
