@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test models bench
+.PHONY: demo test docs models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -12,6 +12,9 @@ test: $(VENV)/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+docs: $(VENV)/.with-dev
+	$(BIN)/python -m onnxopt.report.manual > docs/rules.md
 
 models: $(VENV)/.with-models
 	$(BIN)/python -m models

@@ -17,7 +17,7 @@ from onnxopt import options, schedule
 from onnxopt.errors import VerificationError
 from onnxopt.ir import Model, Value, traits
 from onnxopt.ir.exporter import export_model
-from onnxopt.passes import interface, opsets
+from onnxopt.passes import interface
 from onnxopt.passes.context import Budget, Context
 from onnxopt.report.notes import advice
 from onnxopt.report.summary import count_ops
@@ -85,10 +85,7 @@ def optimize(
         before = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
         cut_inputs = interface.change(ir, shapes, dims, cut, freeze_inputs)
         changed = bool(shapes or dims or cut)
-        if opset is not None:
-            tell("raising the opset")
-            opsets.raise_opset(ir, opset)
-        context = Context(Budget(growth, origin.size), exact, opset_chosen=opset is not None)
+        context = Context(Budget(growth, origin.size), exact, opset)
         tallies = schedule.run_passes(ir, context, chosen, changed, tell)
         serialized = Serialized(export_model(ir), ir.vault)
 

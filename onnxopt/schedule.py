@@ -9,6 +9,7 @@ from onnxopt.ir import Model
 from onnxopt.passes import cleanup, constants, cse, folding, inlining, shape_folding
 from onnxopt.passes.context import Context, Tally
 from onnxopt.passes.driver import Driver, Stage
+from onnxopt.passes.opsets import raise_opset
 from onnxopt.rules import RULES
 from onnxopt.shapes.annotate import annotate_outputs, annotate_values
 from onnxopt.shapes.inference import infer_model
@@ -82,6 +83,10 @@ def run_passes(
 ) -> dict[str, Tally]:
     run = _Run(model, context, chosen, progress)
     run.passes(_FIRST)
+    if context.opset is not None:  # only now, because converting a node needs shapes
+        progress("raising the opset")
+        run.changes += raise_opset(model, context.opset)
+        run.passes(_FIRST)
     # Later stages match only the forms that the first leaves, so they wait until it is done.
     while True:
         before = run.changes

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.shapes.oracle")
+pytest.register_assert_rewrite("tests.support", "tests.shapes.oracle", "tests.rules.harness")
 
 
 def pytest_addoption(parser):

@@ -15,19 +15,32 @@ from tests.support import I64_MAX, I64_MIN, f32, i64, session
 REFERENCE = {"a": 2, "b": 6, "c": 6}
 SIZES = [
     REFERENCE,
-    *({"a": a, "b": b, "c": b} for a, b in ((1, 1), (3, 4), (0, 6), (2, 0), (0, 0), (1, 9), (4, 2))),
+    *(
+        {"a": a, "b": b, "c": b}
+        for a, b in ((1, 1), (3, 4), (0, 6), (2, 0), (0, 0), (1, 9), (4, 2))
+    ),
     *({"a": 2, "b": b, "c": c} for b, c in ((1, 5), (5, 1), (0, 1))),
 ]
 INPUTS = {"x": ["a", 4, "b"], "z": ["a", "c"], "image": ["a", 2, "b", 4], "fixed": [2, 3]}
 SPECIALS = f32([0.0, -0.0, np.nan, np.inf, -np.inf])
 # The first opset at which these take their arguments as operands.
-OPERANDS_FROM = {"Slice": 10, "Pad": 11, "Clip": 11, "Squeeze": 13, "Unsqueeze": 13, "Split": 13, "ReduceSum": 13}
+OPERANDS_FROM = {
+    "Slice": 10,
+    "Pad": 11,
+    "Clip": 11,
+    "Squeeze": 13,
+    "Unsqueeze": 13,
+    "Split": 13,
+    "ReduceSum": 13,
+}
 
 
 def feed(sizes, specials=False):
     generator, arrays = np.random.default_rng(list(sizes.values())), {}
     for name, shape in INPUTS.items():
-        array = arrays[name] = f32(generator.standard_normal([sizes.get(dim, dim) for dim in shape]))
+        array = arrays[name] = f32(
+            generator.standard_normal([sizes.get(dim, dim) for dim in shape])
+        )
         if specials:
             chosen = generator.random(array.shape) < 0.3
             array[chosen] = generator.choice(SPECIALS, chosen.sum())
@@ -73,7 +86,9 @@ class _Growth:
         inputs = [info(*item) for item in INPUTS.items()]
         outputs = [info(n, None if rank is None else [None] * rank) for n, rank in ranks.items()]
         graph = helper.make_graph(self.nodes, "random", inputs, outputs, self.weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10
+        )
 
     def name(self):
         self.count += 1
@@ -92,7 +107,9 @@ class _Growth:
                 value = attributes.pop(key)
                 inputs += (f32(value) if isinstance(value, float) else i64(value),)
         names = [self.name() for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op, list(map(self.operand, inputs)), names, **attributes))
+        self.nodes.append(
+            helper.make_node(op, list(map(self.operand, inputs)), names, **attributes)
+        )
         return names[0] if outputs == 1 else names
 
     def pick(self, *options):
@@ -125,12 +142,18 @@ class _Growth:
         return size
 
     def move_unary(self, x, shape):
-        return self.node(self.pick("Relu", "Neg", "Abs", "Tanh", "Identity", "Dropout", "Sigmoid"), x)
+        return self.node(
+            self.pick("Relu", "Neg", "Abs", "Tanh", "Identity", "Dropout", "Sigmoid"), x
+        )
 
     def move_constant_operand(self, x, shape):
         form = [self.pick(1, size) for size in shape[self.random.randint(0, len(shape)) :]]
-        constant = self.pick(self.normal(*form), np.full(form, self.pick(0.0, -0.0, 1.0), np.float32))
-        return self.node(self.pick("Add", "Sub", "Mul", "Div"), *self.pick((x, constant), (constant, x)))
+        constant = self.pick(
+            self.normal(*form), np.full(form, self.pick(0.0, -0.0, 1.0), np.float32)
+        )
+        return self.node(
+            self.pick("Add", "Sub", "Mul", "Div"), *self.pick((x, constant), (constant, x))
+        )
 
     def move_binary(self, x, shape):
         return self.node(self.pick("Add", "Sub", "Mul", "Max"), x, self.random.choice(self.floats))
@@ -145,7 +168,9 @@ class _Growth:
         return self.node("Where", condition, x, self.pick(x, f32(3), self.floats[-2]))
 
     def move_casts(self, x, shape):
-        x = self.node("Cast", x, to=self.pick(TensorProto.DOUBLE, TensorProto.BOOL, TensorProto.FLOAT))
+        x = self.node(
+            "Cast", x, to=self.pick(TensorProto.DOUBLE, TensorProto.BOOL, TensorProto.FLOAT)
+        )
         return self.node("Cast", x, to=TensorProto.FLOAT)
 
     def move_transpose(self, x, shape):
@@ -161,7 +186,9 @@ class _Growth:
         return self.node("Flatten", x, axis=self.axis(shape))
 
     def move_reshape(self, x, shape):
-        return self.node("Reshape", x, i64(self.pick([-1], [0, -1], [-1, 2], [0, -1, 2], [0, 0, -1], [1, -1])))
+        return self.node(
+            "Reshape", x, i64(self.pick([-1], [0, -1], [-1, 2], [0, -1, 2], [0, 0, -1], [1, -1]))
+        )
 
     def move_computed_reshape(self, x, shape):
         parts = [self.pick(self.size(x, i), self.size(x, i), i64([n])) for i, n in enumerate(shape)]
@@ -176,7 +203,10 @@ class _Growth:
         return self.node("Reshape", flat, self.node("Concat", *parts, axis=0), **zeros)
 
     def move_slice(self, x, shape):
-        starts, ends = [self.pick(0, 0, 1, 2, -1, -3, I64_MAX)], [self.pick(I64_MAX, I64_MAX, 2, 4, -1, I64_MIN, 0)]
+        starts, ends = (
+            [self.pick(0, 0, 1, 2, -1, -3, I64_MAX)],
+            [self.pick(I64_MAX, I64_MAX, 2, 4, -1, I64_MIN, 0)],
+        )
         steps = {"steps": [self.pick(1, 1, 1, 2, -1, -2)]} if self.opset >= 10 else {}
         if steps.get("steps", [1]) < [0] and ends == [I64_MAX]:
             ends = [I64_MIN]  # onnxruntime reads it so, but ONNX's inference does not
@@ -194,16 +224,23 @@ class _Growth:
         if self.random.random() < 0.5:
             parts = self.node("Split", x, outputs=2, axis=axis, split=[cut, shape[axis] - cut])
         else:
-            parts = [self.node("Slice", x, starts=[s], ends=[e], axes=[axis]) for s, e in ((0, cut), (cut, I64_MAX))]
+            parts = [
+                self.node("Slice", x, starts=[s], ends=[e], axes=[axis])
+                for s, e in ((0, cut), (cut, I64_MAX))
+            ]
         return self.node("Concat", *self.pick(parts, parts[::-1], parts[:1]), axis=axis)
 
     def move_concat(self, x, shape):
         axis = self.axis(shape)
-        other = self.pick(x, self.node("Neg", x), self.node("Slice", x, starts=[1], ends=[3], axes=[axis]))
+        other = self.pick(
+            x, self.node("Neg", x), self.node("Slice", x, starts=[1], ends=[3], axes=[axis])
+        )
         return self.node("Concat", x, other, axis=axis)
 
     def move_gather(self, x, shape):
-        return self.node("Gather", x, i64(self.pick(0, -1, [0], [0, 1], [1, 0])), axis=self.axis(shape))
+        return self.node(
+            "Gather", x, i64(self.pick(0, -1, [0], [0, 1], [1, 0])), axis=self.axis(shape)
+        )
 
     def move_pad(self, x, shape):
         pads = [self.pick(0, 0, 1, 2, -1) * (i % len(shape) > 1) for i in range(2 * len(shape))]
@@ -211,8 +248,13 @@ class _Growth:
 
     def move_expand(self, x, shape):
         like = self.node("Shape", self.random.choice(self.floats))
-        sizes = [self.pick(self.any_size(), i64([1])) if n == 1 else self.size(x, i) for i, n in enumerate(shape)]
-        return self.node("Expand", x, self.pick(like, self.node("Concat", i64([1]), *sizes, axis=0)))
+        sizes = [
+            self.pick(self.any_size(), i64([1])) if n == 1 else self.size(x, i)
+            for i, n in enumerate(shape)
+        ]
+        return self.node(
+            "Expand", x, self.pick(like, self.node("Concat", i64([1]), *sizes, axis=0))
+        )
 
     def move_tile(self, x, shape):
         return self.node("Tile", x, i64([self.pick(1, 1, 2) for _ in shape]))
@@ -236,10 +278,15 @@ class _Growth:
     def move_conv(self, x, shape):
         spatial, group = len(shape) - 2, self.pick(1, 2)
         kernel = [self.pick(1, 2, 3) for _ in range(spatial)]
-        window = {"strides": [self.pick(1, 1, 2)] * spatial, "pads": [self.pick(0, 0, 1)] * 2 * spatial}
+        window = {
+            "strides": [self.pick(1, 1, 2)] * spatial,
+            "pads": [self.pick(0, 0, 1)] * 2 * spatial,
+        }
         op = self.pick("Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool")
         if "Pool" in op:
-            return self.node(op, x, kernel_shape=kernel, **window, **self.pick({}, {"ceil_mode": 1}))
+            return self.node(
+                op, x, kernel_shape=kernel, **window, **self.pick({}, {"ceil_mode": 1})
+            )
         channels = (4, shape[1] // group) if op == "Conv" else (shape[1], 4 // group)
         bias = self.pick([], [self.normal(4)])
         return self.node(op, x, self.normal(*channels, *kernel), *bias, group=group, **window)
@@ -250,11 +297,15 @@ class _Growth:
 
     def move_if(self, x, shape):
         assert self.opset >= 11  # before it, both branches had to give the same shape
-        condition = self.node(self.pick("Equal", "Less"), self.any_size(), i64([self.pick(0, 1, 4, 6)]))
+        condition = self.node(
+            self.pick("Equal", "Less"), self.any_size(), i64([self.pick(0, 1, 4, 6)])
+        )
         branches = {}
         for key in ("then_branch", "else_branch"):
             mark = len(self.nodes)
-            result = self.pick(self.move_unary, self.move_slice, self.move_concat, self.move_computed_reshape)(x, shape)
+            result = self.pick(
+                self.move_unary, self.move_slice, self.move_concat, self.move_computed_reshape
+            )(x, shape)
             output = onnx.ValueInfoProto(name=result)
             branches[key] = helper.make_graph(self.nodes[mark:], key, [], [output])
             del self.nodes[mark:]

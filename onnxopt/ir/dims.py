@@ -52,7 +52,7 @@ class Polynomial:
             "*".join([str(factor)] * (factor != 1 or not atoms) + list(map(repr, atoms)))
             for atoms, factor in sorted(self.terms.items(), key=lambda term: not term[0])
         )
-        return " + ".join(products).replace("+ -", "- ")
+        return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ")
 
     def __add__(self, other: "Dim") -> "Dim":
         if other == 0:
@@ -234,7 +234,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def if_negative(test: Dim, then: Dim, otherwise: Dim) -> Dim:
     low, high = bounds(test)
-    if high < 0:
+    if high < 0 or then == otherwise:
         return then
     return otherwise if low >= 0 else _choice("if_negative", (test, then, otherwise))
 

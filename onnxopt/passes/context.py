@@ -37,7 +37,7 @@ class Tally:
 class Context:
     budget: Budget
     exact: bool = False  # results must stay the same bit for bit
-    opset_chosen: bool = False  # the user has asked for this opset, and so for its ops
+    opset: int | None = None  # if the user has asked for one, and so for its ops
     catalogue: Catalogue = field(default_factory=Catalogue)
     # Nodes that could not be computed, or that are there to save space.
     unfoldable: set[Node] = field(default_factory=set)

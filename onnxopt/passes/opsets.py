@@ -29,8 +29,11 @@ from onnxopt.shapes.inference import infer_model
 from onnxopt.shapes.standard import type_of
 
 
-def raise_opset(model: Model, target: int) -> None:
-    """Raises InputError if a node cannot be converted, or onnxruntime could no longer run it."""
+def raise_opset(model: Model, target: int) -> int:
+    """Returns how many nodes it had to look at.
+
+    Raises InputError if one cannot be converted, or onnxruntime could no longer run it.
+    """
     current = model.graph.opset
     if not isinstance(target, int) or not max(current, 1) <= target <= traits.NEWEST_OPSET:
         raise InputError(
@@ -57,6 +60,7 @@ def raise_opset(model: Model, target: int) -> None:
     for node, signature in nodes.items():
         if (body := bodies[signature]) is not None:
             _replace(node, body)
+    return len(nodes)
 
 
 def _changed_nodes(model: Model, target: int) -> list[Node]:
@@ -172,7 +176,8 @@ def _resize_at_11(node: Node) -> ModelProto:
         # It rounds up along axes that shrink, and down along those that grow.
         text = f"""one = Constant<value = float {{1}}>()
             down = Min(i1, one)  up = Max(i1, one)
-            small = {call.format("ceil", "i0", "down")}  o0 = {call.format("floor", "small", "up")}"""
+            small = {call.format("ceil", "i0", "down")}
+            o0 = {call.format("floor", "small", "up")}"""
     _rewritten(model, 11, f"roi = Constant<value = float[0] {{}}>()  {text}")
     for constant in constants:
         model.graph.node.insert(0, constant)

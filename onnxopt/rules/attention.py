@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxopt.ir import Node, Value
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.passes.builder import Builder
@@ -31,6 +31,11 @@ _SCALING = ("Mul", "Div")
 _HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
 
 
+def _sizes(value: Value) -> Shape:
+    """Its shape, given that no size is 0: the kernel refuses those. Empty if it is unknown."""
+    return tuple((*dims.arguments_of(size, "nonzero_or"), size)[0] for size in value.shape or ())
+
+
 class _View(NamedTuple):
     """Transpose(value, perm), not built until it is known to be needed."""
 
@@ -39,7 +44,7 @@ class _View(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        sizes = self.value.shape or ()
+        sizes = _sizes(self.value)
         return tuple(sizes[axis] for axis in self.perm) if len(sizes) == len(self.perm) else ()
 
 
@@ -58,12 +63,12 @@ class _Match:
 @rule("Softmax", exact=False, stage=Stage.RECOMPOSE)
 def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Softmax(Q Kᵀ * scale + mask) V = Attention(Q, K, V, mask) (only with --opset 23 or more)"""
-    if graph.opset < 23 or not graph.context.opset_chosen:
+    if graph.opset < 23 or graph.context.opset is None:
         return None
     match = _match(node)
     if match is None:
         return None
-    if len(match.q.perm) == 4 and not match.guarded:
+    if len(match.q.perm) == 4:
         _strip_repeated_heads(match)
         _strip_cache(match)
     assert match.result.producer is not None
@@ -72,8 +77,8 @@ def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None
 
 
 def _match(softmax: Node) -> _Match | None:
-    weights, shape = softmax.output, softmax.output.shape
-    if shape is None or len(shape) not in (3, 4) or weights.dtype not in (FLOAT, FLOAT16):
+    weights, shape = softmax.output, _sizes(softmax.output)
+    if len(shape) not in (3, 4) or weights.dtype not in (FLOAT, FLOAT16):
         return None
     guard = _nan_guard(weights)
     mixing = sole_user(guard or weights, "MatMul")
@@ -81,6 +86,9 @@ def _match(softmax: Node) -> _Match | None:
     scores, scale, _ = peel(scores, _SCALING)
     pairing = private_source(scores, "MatMul")
     if mixing is None or pairing is None or mixing.inputs[1] is (guard or weights):
+        return None
+    # A float16 mask is small enough for the scores to show through it, but not in the kernel.
+    if maskings and weights.dtype == FLOAT16:
         return None
     order = [*range(len(shape))]
     q, q_scale = _scaled_view(pairing.operand(0), order)
@@ -158,11 +166,11 @@ def _before_repeat(view: _View) -> _View | None:
     x = None if expand is None else reshaped_from(expand.operand(0))
     if wide is None or expand is None or x is None or x.shape is None or wide.shape is None:
         return None
-    if len(x.shape) != 4 or len(wide.shape) != 5:
+    if len(x.shape) != 4 or len(wide.shape) != 5 or not isinstance(view.shape[1], int):
         return None
-    batch, heads, steps, size = x.shape
+    batch, heads, steps, size = _sizes(x)
     times = wide.shape[2]
-    shapes = [expand.operand(0).shape, wide.shape, view.shape]
+    shapes = [_sizes(expand.operand(0)), _sizes(wide), view.shape]
     wanted = [(batch, heads, n, steps, size) for n in (1, times)] + [
         (batch, heads * times, steps, size)
     ]
@@ -176,26 +184,30 @@ def _strip_cache(match: _Match) -> None:
         node = source(view.value, "Concat")
         if node is None or view.perm != _HEADS_FIRST or node.graph is not match.result.graph:
             return
-        readers = [user for user in view.value.users() if user is not node.graph.sink]
-        if len(node.inputs) != 2 or axis_of(node, view.value) != 2 or len(readers) != 1:
-            return
-        if not view.value.is_output or not _ends_in(readers[0], match.result):
+        if len(node.inputs) != 2 or axis_of(node, view.value) != 2 or not view.value.is_output:
             return
         joins.append(node)
+    between = _between(joins, match.result)
+    needed = [match.q.value, *joins[0].operands(), *joins[1].operands()]
+    needed += [v for node, scores in match.maskings for v in node.operands() if v is not scores]
+    if between is None or joins[0] is joins[1] or any(v.producer in between for v in needed):
+        return
     k, v = (_View(*before_transpose(node.operand(1), _HEADS_FIRST)) for node in joins)
     if k.shape and v.shape and k.shape[2] == v.shape[2] == match.q.shape[2]:
         match.k, match.v, match.cache = k, v, joins
 
 
-def _ends_in(node: Node, result: Value) -> bool:
-    """Whether all that `node` computes goes into `result` and nowhere else."""
-    for _ in range(16):
-        if node is result.producer:
-            return True
-        if len(node.outputs) != 1 or len(users := node.output.users()) != 1:
-            return False
-        node = users[0]
-    return False
+def _between(joins: list[Node], result: Value) -> list[Node] | None:
+    """The nodes from the joins on, if all that they compute goes into `result` and no further."""
+    found = list(joins)
+    for node in found:
+        for reader in (reader for value in node.results() for reader in value.users()):
+            if reader is result.producer or reader in found or (not reader.op and node in joins):
+                continue
+            if reader.frozen or reader.graph is not result.graph or len(found) > 64:
+                return None
+            found.append(reader)
+    return found
 
 
 def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
@@ -217,13 +229,25 @@ def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
         "Attention", q, k, v, mask, *past, results=1 + len(past), **attributes
     ).results()
     if match.guarded:
-        # Zero weights give 0, or NaN in the columns where a value is not finite.
-        y = graph.Where(graph.IsNaN(y), graph.ReduceSum(graph.Sub(v, v), axes=[-2]), y)
+        y = graph.Where(graph.IsNaN(y), _with_zero_weights(graph, match, [v, *present][-1], y), y)
     if flat:
         y = graph.Reshape(y, shape=[0, 0, match.q.shape[1], match.v.shape[3]])
         y = graph.Transpose(y, perm=_HEADS_THIRD)
     caches = {node.output: value for node, value in zip(match.cache, present, strict=True)}
     return {match.result: y, **caches}
+
+
+def _with_zero_weights(graph: Builder, match: _Match, values: Value, y: Value) -> Value:
+    """A row of `y` if all its weights are 0: that is 0, or NaN where a value is not finite."""
+    row = graph.ReduceSum(graph.Sub(values, values), axes=[-2])
+    if len(match.q.perm) == 3:
+        return row
+    heads, shared, size = match.q.shape[1], match.v.shape[1], match.v.shape[3]
+    if heads != shared and isinstance(heads, int) and isinstance(shared, int):
+        if rank(row) == 3:
+            row = graph.Reshape(row, shape=[0, shared, 1, size])
+        row = graph.Gather(row, graph.integers(np.arange(heads) * shared // heads), axis=1)
+    return row if rank(row) == rank(y) else graph.Reshape(row, shape=[0, 1, heads * size])
 
 
 def _unrotated(view: _View) -> tuple[_View, Node | None]:
@@ -239,8 +263,6 @@ def _can_merge_heads(match: _Match) -> bool:
     """Whether the op can do the splitting into heads that the nodes around it do now."""
     after, views = sole_user(match.result, "Transpose"), (match.q, match.k, match.v)
     if after is None or permutation(after) != _HEADS_THIRD:
-        return False
-    if match.guarded and match.q.shape[1] != match.k.shape[1]:
         return False
     fixed = all(isinstance(size, int) and size for view in views for size in view.shape[1::2])
     return fixed and all(_unrotated(view)[0].perm == _HEADS_THIRD for view in views)
@@ -271,7 +293,9 @@ def _mask(graph: Builder, match: _Match, q: Value, k: Value, past: list[Value]) 
         return None
     shape = (1,) * (len(match.q.perm) - len(mask.shape)) + mask.shape
     shape = shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
-    mask = reshape_to(graph, _above_lowest(graph, mask), shape)
+    narrow = reshaped_from(mask)
+    raised = None if narrow is None else reshape_to(graph, _above_lowest(graph, narrow), shape)
+    mask = raised or reshape_to(graph, _above_lowest(graph, mask), shape)
     keys = match.cache[0].output.shape if match.cache else match.k.shape
     if mask is None or (keys is not None and shape[2:] == (match.q.shape[-2], keys[-2])):
         return mask

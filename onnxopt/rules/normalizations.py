@@ -1,5 +1,6 @@
 """Layer and RMS normalization that were written out, and the scale and bias that follow them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from onnxopt.ir import Node, Value, dims
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import is_rounded, multiplied_out, number
+from onnxopt.rules.algebra import is_rounded, multiplied_out, number, peel
 from onnxopt.rules.arithmetic import inverted
 from onnxopt.rules.matching import (
     FLOAT,
@@ -22,6 +23,7 @@ from onnxopt.rules.matching import (
     uniform,
 )
 from onnxopt.rules.registry import rule
+from onnxopt.rules.reshapes import reshaped_from
 from onnxopt.shapes.facts import is_static
 from onnxopt.shapes.indexing import reduced_axes
 
@@ -138,6 +140,32 @@ def _distributed(
     if sole_user(offset.output, "Add") is not total:
         return None
     return total.output, scale, offset.operand(0)
+
+
+@rule("BatchNormalization", exact=False, stage=Stage.RECOMPOSE)
+def batch_to_layer_normalization(node: Node, graph: Builder) -> Value | None:
+    """BatchNormalization of one sample by its own statistics = LayerNormalization (opset 17)"""
+    x, scale, bias, mean, variance = node.operands()  # Keras writes its layer so
+    if graph.opset < 17 or len(node.outputs) > 1 or node.get("training_mode", 0):
+        return None
+    if x.dtype != FLOAT or not x.shape or x.shape[0] != 1 or not is_static(inner := x.shape[2:]):
+        return None
+    count, axes = math.prod(inner), [0, *range(2, len(x.shape))]
+    total, share, shift = peel(variance)
+    squares, kept = source(total, "ReduceSumSquare"), reshaped_from(mean)
+    average = None if kept is None else source(kept, "ReduceMean")
+    deviation = None if squares is None else source(squares.operand(0), "Sub")
+    if squares is None or average is None or deviation is None or deviation.inputs != [x, kept]:
+        return None
+    if not inner or not 0 < count <= _MOST_NORMALIZED or (uniform(scale), uniform(bias)) != (1, 0):
+        return None
+    own = average.inputs[0] is x and average.get("keepdims", 1) and not shift
+    if not own or reduced_axes(average) != axes or reduced_axes(squares) != axes:
+        return None
+    if not is_rounded(share, 1 / count, FLOAT):
+        return None
+    ones = graph.constant(np.ones(inner), FLOAT)
+    return graph.LayerNormalization(x, ones, axis=2, epsilon=node.get("epsilon", 1e-5))
 
 
 @rule("Add", "Mul", exact=False, stage=Stage.RECOMPOSE)

@@ -4,7 +4,7 @@ from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.ir.dims import Shape
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.shape_folding import constant_target
-from onnxopt.rules.matching import permutation, same_shape, source
+from onnxopt.rules.matching import axis_of, permutation, private_source, same_shape, source
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.facts import symbolic
 
@@ -71,13 +71,43 @@ def merge_reshapes(node: Node, graph: Builder) -> Value | None:
         return None
     if node.output.shape is not None and (merged := reshape_to(graph, x, node.output.shape)):
         return merged
-    if node.op != "Reshape":
+    if node.op == "Reshape" and has_literal_target(node):
+        return graph.Reshape(x, node.operand(1), like=node)
+    inner, after = private_source(node.operand(0), "Reshape"), node.output.shape
+    if inner is None or after is None or inner.output.shape is None:
         return None
-    # The target can be used as it is unless a 0 in it could copy a dim of the inner result.
+    # Axes of size 1 at the end can be left out of a target without moving any 0 in it.
+    if inner.output.shape != after + (1,) * (len(inner.output.shape) - len(after)) or not after:
+        return None
+    if (symbolic(inner, "shape", None) or [])[len(after) :] != [*inner.output.shape[len(after) :]]:
+        return None
+    shorter = graph.Gather(inner.operand(1), graph.integers(range(len(after))))
+    return graph.Reshape(x, shorter, like=inner)
+
+
+def has_literal_target(node: Node) -> bool:
+    """Whether a Reshape's target means the same whatever shape the operand has."""
     target = symbolic(node, "shape", None)
     if target is None:
+        return False
+    if node.get("allowzero", 0) and all(map(dims.is_nonnegative, target)):
+        return True
+    return all(size == -1 or dims.is_positive(size) for size in target)
+
+
+@rule(*sorted(traits.RESHAPING), exact=False)
+def remove_reshapes_around(node: Node, graph: Builder) -> Value | None:
+    """Reshape(f(Reshape(x))) = f(x) for an elementwise f, or a Softmax over an axis that stays"""
+    inner = private_source(node.operand(0), *traits.UNARY, "Hardmax", "LogSoftmax", "Softmax")
+    x = None if inner is None else reshaped_from(inner.operand(0))
+    if inner is None or x is None or not x.shape or not same_shape(x, node.output):
         return None
-    literal = node.get("allowzero", 0) and all(map(dims.is_nonnegative, target))
-    if literal or all(size == -1 or dims.is_positive(size) for size in target):
-        return graph.Reshape(x, node.operand(1), like=node)
-    return None
+    if inner.op in traits.UNARY:
+        return graph.node(inner.op, x, like=inner).output
+    shape = inner.output.shape
+    if not shape or axis_of(inner, inner.output, -1 if graph.opset >= 13 else 1) != len(shape) - 1:
+        return None
+    last = len(x.shape) - 1
+    return (
+        graph.node(inner.op, x, like=inner, axis=last).output if shape[-1] == x.shape[-1] else None
+    )

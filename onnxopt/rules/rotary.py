@@ -18,7 +18,7 @@ from onnxopt.rules.matching import (
 from onnxopt.rules.registry import rule
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.slices import sliced
-from onnxopt.shapes.facts import static
+from onnxopt.shapes.facts import is_static, static
 from onnxopt.units import MIB
 
 
@@ -50,6 +50,29 @@ def recompose_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value]
         rotated = graph.RotaryEmbedding(flat, *tables, num_heads=count)
         return {result: graph.Reshape(rotated, shape=[0, 0, count, size])}
     return None
+
+
+@rule("RotaryEmbedding", exact=False, stage=Stage.RECOMPOSE)
+def widen_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """Concat(RotaryEmbedding(x₁), x₂) = RotaryEmbedding(x, rotary_embedding_dim)"""
+    part = node.operand(0)
+    split, join = private_source(part, "Split"), sole_user(node.output, "Concat")
+    if split is None or join is None or node.get("rotary_embedding_dim", 0):
+        return None
+    if split.outputs[0] is not part or join.inputs != [node.output, *split.outputs[1:]]:
+        return None
+    if part.shape is None or len(part.shape) != 4 or not isinstance(width := part.shape[3], int):
+        return None
+    whole = split.operand(0)
+    if (
+        not width
+        or axis_of(split, part) != 3
+        or axis_of(join, part) != 3
+        or not is_static((whole.shape or ())[3:])
+    ):
+        return None
+    wide = graph.RotaryEmbedding(whole, *node.inputs[1:], like=node, rotary_embedding_dim=width)
+    return {join.output: wide}
 
 
 def _halves_of(first: Value, second: Value) -> Value | None:

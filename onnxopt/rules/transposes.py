@@ -9,7 +9,7 @@ from onnxopt.passes.builder import Builder
 from onnxopt.passes.context import SMALL_GROWTH
 from onnxopt.rules.matching import permutation, private_source, rank, same_shape, source
 from onnxopt.rules.registry import rule
-from onnxopt.rules.reshapes import reshaped_from
+from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
 from onnxopt.units import MIB
 
 _ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
@@ -44,17 +44,19 @@ def merge_transposes(node: Node, graph: Builder) -> Value | None:
 
 @rule("Reshape", exact=True)
 def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
-    """Reshape(Transpose(Reshape(x))) = Transpose(x) where it only swaps the last two axes of x"""
-    middle = private_source(node.operand(0), "Transpose")
+    """Reshape(Transpose(Reshape(x))) = Transpose(Reshape(x)) where it swaps the last two axes"""
+    middle, after = private_source(node.operand(0), "Transpose"), node.output.shape
     x = None if middle is None else reshaped_from(middle.operand(0))
-    if middle is None or x is None or x.shape is None or len(x.shape) < 2:
+    if middle is None or x is None or after is None or len(after) < 2:
         return None
-    flat = middle.operand(0).shape
-    if flat is None or flat[-2:] != x.shape[-2:] or permutation(middle) != _swap_last(len(flat)):
+    flat = middle.output.shape
+    if flat is None or flat[-2:] != after[-2:] or permutation(middle) != _swap_last(len(flat)):
         return None
-    if node.output.shape != (*x.shape[:-2], x.shape[-1], x.shape[-2]):
-        return None
-    return graph.Transpose(x, perm=_swap_last(len(x.shape)))
+    perm = _swap_last(len(after))
+    shaped = reshape_to(graph, x, tuple(after[axis] for axis in perm))
+    if shaped is None and has_literal_target(node):
+        shaped = graph.Reshape(x, graph.Gather(node.operand(1), graph.integers(perm)), like=node)
+    return None if shaped is None else graph.Transpose(shaped, perm=perm)
 
 
 def _swap_last(count: int) -> list[int]:

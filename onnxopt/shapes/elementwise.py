@@ -59,7 +59,7 @@ def _modulo(a: Dim, b: Dim) -> Dim | None:
 
 
 def _choose(condition: Dim, a: Dim, b: Dim) -> Dim:
-    return a if a == b else dims.if_negative(-condition, a, b)
+    return dims.if_negative(-condition, a, b)
 
 
 _ON_ITEMS: dict[str, Callable[..., Dim | None]] = {

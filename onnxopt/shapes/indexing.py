@@ -35,6 +35,8 @@ def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] 
         return first, dims.maximum(dims.ceildiv(stop - first, step), 0)
     if end in OPEN_ENDS:  # going backward, onnxruntime and the specification part ways here
         return None
+    if start in (-1, *OPEN_ENDS[1:]) and isinstance(end, int) and end <= -dims.MOST:
+        return size - 1, dims.ceildiv(size, -step)  # the whole axis, reversed
     first, stop = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
     return first, dims.maximum(dims.ceildiv(first - stop, -step), 0)
 

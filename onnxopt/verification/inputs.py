@@ -13,7 +13,8 @@ Feed = dict[str, Any]
 
 # A plan gives the first dynamic dim of an input (as a rule the batch) its first size, and the
 # other dims the other sizes in turn. Later plans suit strides, audio windows and tied dims.
-PLANS = ((2, 5, 7, 3), (1, 9, 4, 6), (1, 64, 96), (2, 32), (1, 256), (2, 512), (3, 3), (1, 1))
+_NO_CACHE = (2, 6)  # a mask covers the cache and the new tokens, which is so if the cache is empty
+PLANS = ((2, 5, 7, 3), (1, 9, 4, 6), _NO_CACHE, (1, 64, 96), (2, 32), (1, 256), (2, 512), (1, 1))
 # From the most telling to the most likely to be accepted. Zeros often switch a noise term off.
 STYLES = ("varied", "binary", "plain")
 
@@ -27,6 +28,10 @@ class NoInputError(OnnxoptError):
 def make_feed(inputs: Sequence[ValueInfoProto], plan: Sequence[int], style: str) -> Feed:
     maker = _Maker(plan, style)
     return {info.name: maker.value(info.name, info.type) for info in inputs}
+
+
+def _is_cache_length(name: str) -> bool:
+    return "past" in name.lower() and "+" not in name
 
 
 class _Maker:
@@ -59,6 +64,8 @@ class _Maker:
                 shape.append(dim.dim_value)
                 continue
             size = self._plan[1 + (dynamic - 1) % (len(self._plan) - 1) if dynamic else 0]
+            if self._plan is _NO_CACHE and dynamic and _is_cache_length(dim.dim_param):
+                size = 0
             named = dim.dim_param not in ("", "?")
             shape.append(self._sizes.setdefault(dim.dim_param, size) if named else size)
             dynamic += 1
