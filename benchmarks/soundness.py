@@ -13,15 +13,20 @@ from models.catalogue import Entry
 _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 5e-2
 
 
-def session(path: Path) -> Any:
+def session(path: Path, literal: bool = False) -> Any:
+    """`literal` turns onnxruntime's own optimizations and its prepacking off."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = 1
+    if literal:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def outputs(entry: Entry, path: Path) -> list[Any]:
+def outputs(entry: Entry, path: Path, literal: bool = False) -> list[Any]:
     """At both input sizes."""
-    loaded = session(path)
+    loaded = session(path, literal)
     return [array for size in (0, 1) for array in loaded.run(None, entry.feed(size))]
 
 
@@ -39,3 +44,8 @@ def fault(entry: Entry, result: Path, expected: list[Any]) -> str | None:
         if not error_size <= tolerance:
             return f"relative error {error_size:.2g}"
     return None
+
+
+def is_bit_equal(entry: Entry, result: Path) -> bool:
+    before, after = (outputs(entry, path, literal=True) for path in (entry.path(), result))
+    return [array.tobytes() for array in before] == [array.tobytes() for array in after]

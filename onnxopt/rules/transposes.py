@@ -59,6 +59,22 @@ def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
     return None if shaped is None else graph.Transpose(shaped, perm=perm)
 
 
+@rule("Reshape", "Squeeze", exact=True)
+def transpose_without_ones(node: Node, graph: Builder) -> Value | None:
+    """Squeeze(Transpose(Unsqueeze(x))) = Transpose(x)"""
+    middle, after = private_source(node.operand(0), "Transpose"), node.output.shape
+    x = None if middle is None else reshaped_from(middle.operand(0))
+    if middle is None or x is None or x.shape is None or after is None or 1 in after:
+        return None
+    wide, perm = middle.operand(0).shape, permutation(middle)
+    if wide is None or perm is None or tuple(size for size in wide if size != 1) != x.shape:
+        return None
+    kept = [axis for axis in perm if wide[axis] != 1]
+    if tuple(wide[axis] for axis in kept) != after:
+        return None
+    return transposed(graph, x, [sorted(kept).index(axis) for axis in kept])
+
+
 def _swap_last(count: int) -> list[int]:
     return [*range(count - 2), count - 1, count - 2]
 

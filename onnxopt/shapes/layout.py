@@ -54,6 +54,10 @@ def reshape(node: Node, deduction: Deduction) -> Fact:
     if target is None:
         return Fact(x.dtype)
     copies = not node.get("allowzero", 0)
+    if copies and x.shape is not None:
+        for size in target[len(x.shape) :]:  # a 0 there has no dim to copy
+            if dims.is_nonnegative(size):
+                deduction.require(size, 1)
     shape = [_entry(size, axis, x.shape, copies) for axis, size in enumerate(target)]
     if -1 in target:
         axis = target.index(-1)

@@ -48,6 +48,15 @@ CASES = [
         "t = Transpose<perm=[0,2,1]>(x)  a = Add(t, [1.0,2.0,3.0])  r = Relu(a)  m = Mul(r, t)  y = Transpose<perm=[0,2,1]>(m)",
         "a = Add(x, W)  r = Relu(a)  y = Mul(r, x)",
     ),
+    Case("transpose_without_ones", X, "u = Unsqueeze(x, [0])  t = Transpose<perm=[3,1,0,2]>(u)  y = Squeeze(t, [2])", "y = Transpose<perm=[2,0,1]>(x)"),
+    Case("transpose_without_ones", X, "u = Unsqueeze(x, [0])  t = Transpose<perm=[1,3,0,2]>(u)  y = Reshape(t, [0,3,4])"),
+    Case(
+        "transpose_without_reshapes",
+        "float[N,2,M,4] x",
+        """n = Shape<end=1>(x)  m = Shape<start=2, end=3>(x)  flat = Concat<axis=0>([-1], m, [4])  back = Concat<axis=0>(n, [2,4], m)
+        r = Reshape(x, flat)  t = Transpose<perm=[0,2,1]>(r)  y = Reshape(t, back)""",
+        "y = Transpose<perm=[0,1,3,2]>(x)",
+    ),
     Case("cancel_transposes", X, "t = Transpose(x)  y2 = Relu(t)  y = Transpose(y2)"),
     Case("cancel_transposes", "float[N,3] x, float[N] z", "t = Transpose(x)  a = Add(t, z)  y = Transpose(a)"),
     Case("cancel_transposes_around_functions", X, "t = Transpose(x)  s = Sigmoid(t)  c = Clip(s, 0.3, 0.6)  y = Transpose(c)", "s = Sigmoid(x)  y = Clip(s, 0.3, 0.6)"),
