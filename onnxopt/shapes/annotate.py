@@ -2,8 +2,9 @@
 
 from onnx import TypeProto, ValueInfoProto
 
-from onnxopt.ir import Graph, Model, Value, dims
+from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.dims import Dim
+from onnxopt.shapes.facts import is_static
 from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.standard import declared_dims, type_of
 
@@ -12,15 +13,36 @@ def annotate_values(model: Model) -> None:
     """The facts must be fresh. Function bodies are left out, since their types vary by call."""
     names = _Names(model.graph)
     types: dict[object, TypeProto | None] = {}
-    for graph in model.graph.scopes():
-        for node in graph.nodes():
-            for value in node.outputs:
-                # Where we know no shape, as behind a custom op, what the exporter wrote stays.
-                if value is not None and (value.shape is not None or value.info is None):
-                    key = value.dtype, value.shape
-                    if key not in types:
-                        types[key] = type_of(value, names.of) if value.dtype else None
-                    _set_type(value, types[key])
+    nodes = [node for graph in model.graph.scopes() for node in graph.nodes()]
+    branches = [branch for node in nodes if node.op == "Add" and (branch := _new_residual(node))]
+    for value in (value for node in nodes for value in node.outputs):
+        # Where we know no shape, as behind a custom op, what the exporter wrote stays.
+        if value is not None and (value.shape is not None or value.info is None):
+            key = value.dtype, value.shape
+            if key not in types:
+                types[key] = type_of(value, names.of) if value.dtype else None
+            _set_type(value, types[key])
+    for value in branches:
+        assert value.info is not None
+        dim = next(dim for dim in declared_dims(value.info.type) if dim.dim_param)
+        dim.dim_param = f"1*({dim.dim_param})"
+
+
+def _new_residual(add: Node) -> Value | None:
+    """One operand of an Add in front of a layer normalization, unless both were declared alike.
+
+    Once it sees that the two have the same shape, onnxruntime fuses them into a
+    SkipLayerNormalization, whose CPU kernel is about four times slower than the nodes that it
+    replaces. So one dim of this operand is spelled differently.
+    """
+    a, b = add.operands()
+    if a.shape is None or a.shape != b.shape or len(a.shape) != 3 or is_static(a.shape):
+        return None
+    if not any(user.op in ("LayerNormalization", "ReduceMean") for user, _ in add.output.uses):
+        return None
+    if a.info is not None and b.info is not None and a.info.type == b.info.type:
+        return None
+    return next((v for v in (a, b) if v.producer and v.dtype and len(v.uses) == 1), None)
 
 
 def annotate_outputs(model: Model) -> None:

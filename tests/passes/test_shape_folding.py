@@ -1,4 +1,6 @@
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from tests.rules.harness import Case, each, parse, typed, valid_feeds
@@ -75,3 +77,14 @@ def test_a_branch_goes_only_if_nothing_could_follow_it(rest, ifs):
     constants = {"one": np.array([1]), "last": np.array([-1]), "flat": np.array([1, 1, 1, -1])}
     original = model(SQUEEZE_IF_ONE.format(rest), w=np.ones((1, 2, 2), np.float32), **constants)
     assert ops(assert_holds(original, xs((3, 2, 1), *[(3, 2, 5)] * ifs)))["If"] == ifs
+
+
+def test_the_shapes_do_not_lead_onnxruntime_into_its_slow_skip_layer_norm(tmp_path):
+    body = """s = Shape(x)  f = Flatten<axis=2>(x)  g = Softmax<axis=0>(f)  r = Reshape<allowzero=1>(g, s)
+        a = Add(r, x)  y = LayerNormalization(a, W4, W4a)"""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
+    result = assert_holds(typed(parse(X, body))).SerializeToString()
+    onnxruntime.InferenceSession(result, options, providers=["CPUExecutionProvider"])
+    assert "SkipLayerNormalization" not in ops(onnx.load(options.optimized_model_filepath))
