@@ -40,7 +40,8 @@ def _new_residual(add: Node) -> Value | None:
         return None
     if not any(user.op in ("LayerNormalization", "ReduceMean") for user, _ in add.output.uses):
         return None
-    if a.info is not None and b.info is not None and a.info.type == b.info.type:
+    first, second = ([*declared_dims(v.info.type)] if v.info else [] for v in (a, b))
+    if first and first == second and all(dim.dim_param or dim.dim_value for dim in first):
         return None
     return next((v for v in (a, b) if v.producer and v.dtype and len(v.uses) == 1), None)
 

@@ -79,12 +79,16 @@ def test_a_branch_goes_only_if_nothing_could_follow_it(rest, ifs):
     assert ops(assert_holds(original, xs((3, 2, 1), *[(3, 2, 5)] * ifs)))["If"] == ifs
 
 
-def test_the_shapes_do_not_lead_onnxruntime_into_its_slow_skip_layer_norm(tmp_path):
+@pytest.mark.parametrize("declared", ["", "ra"])
+def test_the_shapes_do_not_lead_onnxruntime_into_its_slow_skip_layer_norm(tmp_path, declared):
     body = """s = Shape(x)  f = Flatten<axis=2>(x)  g = Softmax<axis=0>(f)  r = Reshape<allowzero=1>(g, s)
-        a = Add(r, x)  y = LayerNormalization(a, W4, W4a)"""
+        a = Neg(x)  t = Add(r, a)  y = LayerNormalization(t, W4, W4a)"""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
-    result = assert_holds(typed(parse(X, body))).SerializeToString()
+    original = typed(parse(X, body))
+    for name in declared:  # with a dtype only, as quantizers leave them
+        original.graph.value_info.append(onnx.helper.make_tensor_value_info(name, 1, None))
+    result = assert_holds(original).SerializeToString()
     onnxruntime.InferenceSession(result, options, providers=["CPUExecutionProvider"])
     assert "SkipLayerNormalization" not in ops(onnx.load(options.optimized_model_filepath))
