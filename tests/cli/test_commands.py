@@ -78,6 +78,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, content, message):
         (".", "out.onnx"),
         ("in.onnx", "."),
         ("in.onnx", "no/out.onnx"),
+        ("in.onnx", "new/"),
         ("in.onnx", "o", "--json", "in.onnx"),
     ],
 )
@@ -118,3 +119,10 @@ def test_help_does_not_wait_for_the_heavy_imports():
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+def test_the_json_report_never_lands_on_weights(cli, tmp_path):
+    onnx.save(build(), tmp_path / "x.onnx", save_as_external_data=True, location="weights.bin")
+    assert cli("inspect", "x.onnx", "--json", "weights.bin").returncode == 2
+    assert cli("optimize", "x.onnx", "y.onnx", "--json", "y.onnx.data").returncode == 2
+    assert cli("optimize", "x.onnx", "y.onnx").returncode == 0

@@ -172,3 +172,34 @@ def test_data_that_does_not_fit_its_shape_is_refused(data):
     weight = TensorProto(data_type=TensorProto.FLOAT, dims=[2], **data)
     with pytest.raises(onnxopt.InputError, match=r"'w' does not fit its type, float\[2\]"):
         optimized(model("(float[2] x) => (float[2] y) { y = Add(x, w) }", w=weight))
+
+
+def test_a_constant_that_a_branch_returns_without_a_type_gets_one():
+    original = model(
+        """(bool c, float[2] x) => (float[2] y) { y = If(c) <then_branch = a () => (p) { p = Neg(x) },
+        else_branch = b () => (q) { q = Constant<value = float[2] {1, 2}>() }> }"""
+    )
+    assert_holds(original, both_ways(x=rand(2)))
+
+
+def test_a_constant_that_becomes_an_ir_3_input_has_a_shape():
+    text = "(float[2] x) => (float[2] y) { k = Constant<value = float[2] {1, 2}>()  y = Add(x, k) }"
+    original = model(text, opset=8, ir=3)
+    original.graph.value_info.append(helper.make_tensor_value_info("k", TensorProto.FLOAT, None))
+    assert_holds(original)
+
+
+def test_a_model_that_folds_away_still_imports_an_opset():
+    original = model(
+        "() => (float[2] y) { y = ai.onnx.ml.Binarizer(w) }",
+        domains={"ai.onnx.ml": 1},
+        w=f32([-1, 1]),
+    )
+    del original.opset_import[0]
+    assert weights(assert_holds(original))["y"].tolist() == [0, 1]
+
+
+def test_a_name_that_is_not_text_is_refused():
+    data = model("(float x) => (float y) { QQ = Neg(x)  y = Abs(QQ) }").SerializeToString()
+    with pytest.raises(onnxopt.InputError, match="UTF-8"):
+        optimized(onnx.ModelProto.FromString(data.replace(b"QQ", b"\xff\xfe")))

@@ -121,3 +121,19 @@ def test_equal_bytes_decide_when_every_hash_collides(monkeypatch):
     tensors = [Tensor.from_array(rand(999, seed=seed), Vault()) for seed in (0, 1, 2, 1, 0)]
     known = catalogue.Catalogue()
     assert [tensors.index(known.first_equal(tensor)) for tensor in tensors] == [0, 1, 2, 1, 0]
+
+
+def test_constants_that_decide_a_shape_stay_where_onnx_can_read_them():
+    resize = 'e{0} = Constant<value = float[0] {{}}>()  s{0} = Constant<value_ints = [1, 1, 4, 4]>()  {0} = Resize<mode = "{1}">(x, , e{0}, s{0})'
+    original = model(
+        f"""(bool c, float[1,1,2,2] x) => (float[1,1,4,4] y) {{ {resize.format("z", "nearest")}
+        y = If(c) <then_branch = a () => (float[1,1,4,4] p) {{ {resize.format("p", "linear")} }},
+                   else_branch = b () => (float[1,1,4,4] q) {{ q = Neg(z) }}> }}"""
+    )
+    assert len(weights(only(original, "pool_constants", feeds=both_ways(x=rand(1, 1, 2, 2))))) == 4
+
+
+def test_quantized_weights_are_not_tied():
+    table = (rand(128, 96) * 9).astype(np.int8)
+    text = "(float s) => (float[128,96] a, float[96,128] b) { a = DequantizeLinear(w, s)  b = DequantizeLinear(v, s) }"
+    assert len(weights(only(model(text, w=table, v=table.T), "tie_transposed_weights"))) == 2

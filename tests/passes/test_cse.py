@@ -82,3 +82,8 @@ def test_twin_chains_merge_link_by_link():
     )
     original = model(f"(float[2] x) => (float[2] y) {{ {links}  y = Mul(a50, b50) }}")
     assert ops(only(original, CSE)) == {"Sin": 50, "Mul": 1}
+
+
+def test_outputs_that_identity_cannot_name_stay_apart():
+    text = "(float[2] x) => (seq(float[2]) a, seq(float[2]) b) { a = SequenceConstruct(x, x)  b = SequenceConstruct(x, x) }"
+    assert ops(only(model(text, opset=13), CSE)) == {"SequenceConstruct": 2}

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from onnxopt.passes import folding
 from tests.support import (
@@ -170,3 +171,34 @@ def test_quantization_of_weights_stays_even_with_a_budget():
         s=f32(0.1),
     )
     assert len(only(original, FOLD, max_growth="1GB").graph.node) == 3
+
+
+def test_a_chain_in_front_of_a_generator_folds_in_one_session(monkeypatch):
+    sessions, evaluate = [], folding.evaluate
+    monkeypatch.setattr(folding, "evaluate", lambda *args: sessions.append(1) or evaluate(*args))
+    chain = " ".join(f"w{i + 1} = Cos(w{i})" for i in range(50))
+    original = model(
+        f"() => (float[9000] y) {{ {chain}  y = Expand(w50, size) }}", w0=f32([1]), size=i64([9000])
+    )
+    assert ops(optimized(original, only=FOLD)) == {"Expand": 1}
+    assert len(sessions) == 1
+
+
+def test_growth_is_measured_as_the_file_stores_it():
+    table = helper.make_tensor("", TensorProto.INT64, [9000], np.arange(9000) % 100)
+    original = model(
+        "() => (int64[1,9000] y, string[100] s) { y = Unsqueeze(t, zero)  s = Expand(text, many) }",
+        t=table,
+        zero=i64([0]),
+        text=np.array(["x" * 500], object),
+        many=i64([100]),
+    )
+    assert ops(optimized(original, only=FOLD)) == {"Unsqueeze": 1, "Expand": 1}
+
+
+def test_a_result_whose_shape_onnx_disputes_is_not_written(monkeypatch):
+    evaluate = folding.evaluate
+    monkeypatch.setattr(
+        folding, "evaluate", lambda *args: [t.reshaped((1, 2)) for t in evaluate(*args)]
+    )
+    assert ops(optimized(model("() => (float[2] y) { y = Exp(w) }", w=rand(2)))) == {"Exp": 1}

@@ -72,6 +72,8 @@ def test_overridable_initializers_fold_only_when_frozen():
     )
     (note,) = onnxopt.optimize(original).report["notes"]
     assert "--freeze-inputs" in note
+    with pytest.raises(onnxopt.InputError, match="has an initializer"):
+        onnxopt.optimize(original, input_shape="w:5")
     frozen = checked(original, freeze_inputs=True)
     assert ([i.name for i in frozen.graph.input], list(weights(frozen))) == (["x"], ["n"])
     assert session(frozen).run(None, {"x": f32([1, 2])})[0].tolist() == [2, 3]

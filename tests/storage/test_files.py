@@ -207,3 +207,42 @@ def test_small_integers_stay_in_their_compact_field():
     table = onnx.helper.make_tensor("", onnx.TensorProto.INT64, [9000], np.arange(9000) % 100)
     original = model("(int64[1] x) => (int64[1] y) { y = Gather(t, x) }", t=table)
     assert onnxopt.optimize(original).model.ByteSize() <= original.ByteSize()
+
+
+def test_in_place_spares_the_data_of_a_backup_beside_it(tmp_path):
+    path = save_external(tmp_path / "m.onnx", location="m.onnx.data")
+    shutil.copy(path, tmp_path / "m.onnx.bak")
+    data = (tmp_path / "m.onnx.data").read_bytes()
+    onnxopt.optimize(path, path)
+    assert (tmp_path / "m.onnx.data").read_bytes() == data
+    assert_is_layers(path)
+
+
+def test_a_result_does_not_turn_into_a_later_output(tmp_path):
+    first = onnxopt.optimize(layers(), tmp_path / "out.onnx", verify=False)
+    onnxopt.optimize(model("(float x) => (float y) { y = Neg(x) }"), tmp_path / "out.onnx")
+    with pytest.raises(onnxopt.InputError, match="has changed"):
+        _ = first.model
+
+
+def test_small_external_attributes_fold_on_the_first_run(tmp_path):
+    original = model("() => (float[2] y) { y = ConstantOfShape(size) }", size=np.array([2]))
+    fill = onnx.numpy_helper.from_array(np.float32([3]), "fill")
+    original.graph.node[0].attribute.append(onnx.helper.make_attribute("value", fill))
+    onnx.save(
+        original,
+        tmp_path / "m.onnx",
+        save_as_external_data=True,
+        size_threshold=0,
+        convert_attribute=True,
+    )
+    assert weights(onnxopt.optimize(tmp_path / "m.onnx", verify=False).model)["y"].tolist() == [
+        3,
+        3,
+    ]
+
+
+def test_a_link_to_itself_is_bad_input(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(onnxopt.InputError, match="loop"):
+        onnxopt.optimize(tmp_path / "loop")

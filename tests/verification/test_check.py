@@ -101,3 +101,19 @@ def test_inputs_and_outputs_of_other_types_are_checked(kind):
 )
 def test_what_counts_as_the_same_result(expected, actual, same):
     assert (difference(expected, actual) is None) == same
+
+
+def test_a_model_that_computes_in_float16_gets_that_tolerance():
+    original = model(
+        "(float[4] x) => (float[4] y) { s = Sqrt(h)  half = Cast<to = 10>(x)  d = Div(half, s)  y = Cast<to = 1>(d) }",
+        h=np.float16([48]),
+    )
+    assert verdict(original)["verdict"] == "agree"
+
+
+def test_a_mask_over_cache_and_new_tokens_is_fitted():
+    original = model(
+        """(float[B,past] old, float[B,new] x, float[B,total] mask) => (float[B,total] y) {
+        all = Concat<axis = 1>(old, x)  y = Mul(all, mask) }"""
+    )
+    assert verdict(original)["verdict"] == "agree"
