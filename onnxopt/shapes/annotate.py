@@ -1,6 +1,8 @@
 """Write the inferred facts into the model, as `value_info` and on its outputs."""
 
-from onnx import TypeProto, ValueInfoProto
+import copy
+
+from onnx import ValueInfoProto
 
 from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.dims import Dim
@@ -12,17 +14,20 @@ from onnxopt.shapes.standard import declared_dims, type_of
 def annotate_values(model: Model) -> None:
     """The facts must be fresh. Function bodies are left out, since their types vary by call."""
     names = _Names(model.graph)
-    types: dict[object, TypeProto | None] = {}
+    # Values of one type share a proto, which the exporter names as it writes each.
+    shared: dict[object, ValueInfoProto] = {}
     nodes = [node for graph in model.graph.scopes() for node in graph.nodes()]
     branches = [branch for node in nodes if node.op == "Add" and (branch := _new_residual(node))]
-    for value in (value for node in nodes for value in node.outputs):
-        # Where we know no shape, as behind a custom op, what the exporter wrote stays.
-        if value is not None and (value.shape is not None or value.info is None):
-            key = value.dtype, value.shape
-            if key not in types:
-                types[key] = type_of(value, names.of) if value.dtype else None
-            _set_type(value, types[key])
+    for value in (value for node in nodes for value in node.outputs if value and value.dtype):
+        key = value.dtype, value.shape
+        if key not in shared:
+            shared[key] = ValueInfoProto(type=type_of(value, names.of))
+        if value.info is None:
+            value.info = shared[key]
+        elif value.shape is not None:  # else, as behind a custom op, the exporter may know more
+            value.info.type.CopyFrom(shared[key].type)
     for value in branches:
+        value.info = copy.deepcopy(value.info)
         assert value.info is not None
         dim = next(dim for dim in declared_dims(value.info.type) if dim.dim_param)
         dim.dim_param = f"1*({dim.dim_param})"
@@ -50,13 +55,6 @@ def annotate_outputs(model: Model) -> None:
     for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
         if value not in model.graph.inputs or not info.HasField("type"):
             _sharpen(info, value)
-
-
-def _set_type(value: Value, kind: TypeProto | None) -> None:
-    if kind is not None and value.info is None:
-        value.info = ValueInfoProto(type=kind)
-    elif kind is not None and value.info is not None:
-        value.info.type.CopyFrom(kind)
 
 
 def _sharpen(info: ValueInfoProto, value: Value) -> None:

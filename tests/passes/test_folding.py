@@ -187,10 +187,10 @@ def test_a_chain_in_front_of_a_generator_folds_in_one_session(monkeypatch):
 def test_growth_is_measured_as_the_file_stores_it():
     table = helper.make_tensor("", TensorProto.INT64, [9000], np.arange(9000) % 100)
     original = model(
-        "() => (int64[1,9000] y, string[100] s) { y = Unsqueeze(t, zero)  s = Expand(text, many) }",
+        "() => (int64[1,9000] y, string[100] s) { y = Unsqueeze(t, zero)  s = Expand(long, many) }",
         t=table,
         zero=i64([0]),
-        text=np.array(["x" * 500], object),
+        long=np.array(["x" * 500], object),
         many=i64([100]),
     )
     assert ops(optimized(original, only=FOLD)) == {"Unsqueeze": 1, "Expand": 1}
