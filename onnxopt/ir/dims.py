@@ -134,6 +134,17 @@ def arguments_of(dim: Dim, kind: str) -> tuple[Dim, ...]:
     return atom.arguments if atom is not None and atom.kind == kind else ()
 
 
+def symbols_in(dim: Dim) -> list[Atom]:
+    found: dict[Atom, None] = {}
+    pending = [dim]
+    while pending:
+        for atom in itertools.chain.from_iterable(_terms(pending.pop())):
+            if atom not in found:
+                found[atom] = None
+                pending += atom.arguments
+    return [atom for atom in found if atom.kind == "symbol"]
+
+
 def bounds(dim: Dim) -> tuple[Bound, Bound]:
     if isinstance(dim, int):
         return dim, dim

@@ -152,7 +152,7 @@ def remove_dropout(node: Node, graph: Builder) -> Value | None:
     return None if masked or traits.is_training_dropout(node) else node.operand(0)
 
 
-def _keeps_zero_sign(node: Node) -> bool:
+def keeps_zero_sign(node: Node) -> bool:
     """onnxruntime's Where turns -0.0 into 0.0 in its first alternative only."""
     if node.output.dtype and node.output.dtype not in (*FLOATS, TensorProto.BFLOAT16):
         return True
@@ -179,10 +179,10 @@ def _unnegated(node: Node, graph: Builder) -> Value | None:
 @rule("Where", exact=True)
 def simplify_where(node: Node, graph: Builder) -> Value | None:
     """Where(true, x, y) = Where(c, x, x) = x, and Where(Not(c), x, y) = Where(c, y, x)"""
-    return _decided(node) or _unnegated(node, graph) if _keeps_zero_sign(node) else None
+    return _decided(node) or _unnegated(node, graph) if keeps_zero_sign(node) else None
 
 
 @rule("Where", exact=False)
 def simplify_float_where(node: Node, graph: Builder) -> Value | None:
     """The same for floats, where onnxruntime's own kernel may lose the sign of a zero"""
-    return None if _keeps_zero_sign(node) else _decided(node) or _unnegated(node, graph)
+    return None if keeps_zero_sign(node) else _decided(node) or _unnegated(node, graph)

@@ -2,6 +2,7 @@
 
 from onnxopt.ir import Node, Value, traits
 from onnxopt.passes.builder import Builder
+from onnxopt.rules.arithmetic import keeps_zero_sign
 from onnxopt.rules.matching import broadcast, private_source, same_shape, source, uniform
 from onnxopt.rules.registry import rule
 
@@ -28,6 +29,8 @@ def merge_expands(node: Node, graph: Builder) -> Value | None:
 def broadcast_instead_of_expand(node: Node, graph: Builder) -> Value | None:
     """Add(Expand(x), y) = Add(x, y) where the result's shape stays; ConstantOfShape alike"""
     operands = node.operands()
+    if node.op == "Where" and not keeps_zero_sign(node):
+        return None
     for position, value in enumerate(operands):
         inner = source(value, "Expand", "ConstantOfShape")
         if inner is None or node.output.shape is None:

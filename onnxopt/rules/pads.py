@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from onnxopt.ir import Node, Value
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.driver import Stage
@@ -82,6 +82,10 @@ def fold_pad(node: Node, graph: Builder) -> Value | None:
             pad < size for pad, size in zip(pads, node.get("kernel_shape") * 2, strict=False)
         )
         if not fits or node.get("ceil_mode", 0) or set(node.get("dilations", [1])) != {1}:
+            return None
+        # It also refuses an empty axis, which the Pad would have filled.
+        sizes = padding.x.shape
+        if sizes is None or not all(map(dims.is_positive, sizes[2:])):
             return None
     if node.op == "AveragePool":
         if any(own) and not node.get("count_include_pad", 0):

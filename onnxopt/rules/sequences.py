@@ -6,8 +6,10 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, scalar, source
+from onnxopt.rules.matching import axis_of, scalar, sole_user, source
 from onnxopt.rules.registry import rule
+
+_EDITS = ("SequenceErase", "SequenceInsert")
 
 
 def _elements(sequence: Value) -> list[Value] | None:
@@ -36,23 +38,29 @@ def count_sequence(node: Node, graph: Builder) -> Value | None:
     return None if elements is None else graph.constant(len(elements), TensorProto.INT64)
 
 
-@rule("SequenceErase", "SequenceInsert", exact=True)
-def edit_sequence(node: Node, graph: Builder) -> Value | None:
+@rule(*_EDITS, exact=True)
+def edit_sequence(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """SequenceInsert(SequenceConstruct(x), y) = SequenceConstruct(x, y); SequenceErase alike"""
-    elements = _elements(node.operand(0))
-    if elements is None:
+    # A chain of edits is done in one go from its start, which keeps a long one linear.
+    elements, last = _elements(node.operand(0)), None
+    edit: Node | None = node
+    while elements is not None and edit is not None and _apply_edit(edit, elements):
+        last, edit = edit, sole_user(edit.output, *_EDITS)
+    if last is None or not elements:
         return None
+    graph.before = last
+    return {last.output: graph.SequenceConstruct(*elements)}
+
+
+def _apply_edit(node: Node, elements: list[Value]) -> bool:
     count, inserting = len(elements), node.op == "SequenceInsert"
-    position = _position(
-        node, 1 + inserting, count - 1 + inserting, range(-count, count + inserting)
-    )
-    if position is None:
-        return None
-    if inserting:
+    valid = range(-count, count + inserting)
+    position = _position(node, 1 + inserting, count - 1 + inserting, valid)
+    if position is not None and inserting:
         elements.insert(position, node.operand(1))
-    else:
+    elif position is not None:
         del elements[position]
-    return graph.SequenceConstruct(*elements) if elements else None
+    return position is not None
 
 
 @rule("ConcatFromSequence", exact=True)

@@ -9,6 +9,8 @@ from onnxopt.shapes.indexing import OPEN_ENDS, slice_arguments, slice_bounds
 
 Cuts = dict[int, tuple[int, int, int]]  # axis: (start, end, step)
 
+_MOST_READERS = 128
+
 
 def constant_cuts(node: Node) -> Cuts | None:
     """What a Slice does, without the axes that it takes whole. Axes count from the front."""
@@ -67,6 +69,8 @@ def slices_to_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Slices that cut one axis into adjoining parts = Split"""
     x, span = node.operand(0), _span(node)
     if span is None or span[1] != 0 or x.shape is None or x.const is not None:
+        return None
+    if len(x.uses) > _MOST_READERS:  # each slice that starts at 0 looks at all the others
         return None
     siblings = [n for n in x.users() if n.op == "Slice" and n.graph is node.graph and not n.frozen]
     spans = {n: found for n in siblings if n.inputs[0] is x and (found := _span(n))}

@@ -161,7 +161,8 @@ def cast(node: Node, _: Deduction) -> Fact | None:
 
 
 def _is_size(item: Dim) -> bool:
-    return isinstance(item, int) or all(a.low > -dims.MOST for m in item.terms for a in m)
+    """Whether it is computed from sizes alone. The symbols for data have no lower bound."""
+    return all(symbol.low >= 0 for symbol in dims.symbols_in(item))
 
 
 @infers("Clip", "CumSum", "Hardmax", "InstanceNormalization", "LogSoftmax", "LpNormalization")

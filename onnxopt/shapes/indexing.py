@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from onnxopt.ir import Node, dims, traits
 from onnxopt.ir.arguments import from_front
@@ -128,6 +128,16 @@ def split(node: Node, _: Deduction) -> list[Fact]:
         Fact(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :]), part)
         for size, part in zip(sizes, parts, strict=True)
     ]
+
+
+@infers("SplitToSequence")
+def split_to_sequence(node: Node, _: Deduction) -> Fact | None:
+    x = node.operand(0)
+    if node.input(1) is None or node.get("keepdims", 1) or not x.dtype:
+        return None
+    # onnxruntime drops the axis here, and the specification keeps it.
+    element = helper.make_tensor_type_proto(x.dtype, None)
+    return Fact(container=helper.make_sequence_type_proto(element))
 
 
 @infers("Gather")

@@ -27,6 +27,27 @@ def matmul(node: Node, _: Deduction) -> Fact:
     return Fact(dtype, batch + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ()))
 
 
+@infers("Einsum")
+def einsum(node: Node, _: Deduction) -> Fact:
+    """ONNX's own inference takes each size from its first operand, though any may be 1."""
+    dtype, operands = node.operand(0).dtype, node.operands()
+    left, arrow, right = node.get("equation").replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, Shape | None] = {}
+    for term, operand in zip(left.split(","), operands, strict=True):
+        if operand.shape is None:
+            return Fact(dtype)
+        rest = operand.shape
+        for label in term:
+            width = len(operand.shape) - len(term) + 1 if label == "." else 1
+            sizes[label] = broadcast_shapes(sizes.get(label, ()), rest[:width])
+            rest = rest[width:]
+    if not arrow:  # the ellipsis, then the labels that occur once; runtimes differ on their case
+        if left != left.lower():
+            return Fact(dtype)
+        right = "".join(sorted(key for key in sizes if key == "." or left.count(key) == 1))
+    return Fact(dtype, [size for label in right for size in sizes.get(label) or ()])
+
+
 @infers("Gemm")
 def gemm(node: Node, _: Deduction) -> Fact:
     a, b = node.operand(0), node.operand(1)

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 import onnxopt
 from tests.support import (
     assert_holds,
+    both_ways,
     f32,
     model,
     ops,

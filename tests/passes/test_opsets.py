@@ -4,7 +4,7 @@ import pytest
 import onnxopt
 from onnxopt.passes import opsets
 from tests.rules.harness import parse, typed
-from tests.support import assert_holds, both_ways, f32, model, ops, optimized, rand
+from tests.support import assert_holds, both_ways, f32, model, ops, optimized, rand, xs
 
 IMAGE = "float[N,4,5,6] x"
 
@@ -24,6 +24,7 @@ IMAGE = "float[N,4,5,6] x"
         (7, "y = Slice<starts=[1], ends=[3], axes=[2]>(x)"),
         (7, "y, y2 = Split<axis=1>(x)"),
         (11, "u = Unsqueeze<axes=[0,2]>(x)  y = ReduceMax<axes=[1], keepdims=0>(u)"),
+        (9, "y = MeanVarianceNormalization(x)"),
         (7, "y, y2 = TopK<k=2>(x)"),
         (7, "y = BatchNormalization<spatial=1>(x, W4, W4a, W4b, P4)"),
         (16, 'g = Slice(x, [0], [2], [3])  y = GridSample<mode="bicubic">(x, g)'),
@@ -90,3 +91,46 @@ def test_an_opset_without_a_kernel_is_refused_with_the_highest_that_works(monkey
 def test_an_opset_out_of_reach_is_refused(opset):
     with pytest.raises(onnxopt.InputError, match="can only raise"):
         optimized(model("(float x) => (float y) { y = Neg(x) }"), opset=opset)
+
+
+def test_a_softmax_over_several_axes_still_takes_empty_inputs():
+    original = typed(parse("float[N,M,K,4] x", "y = Softmax<axis=1>(x)", 11))
+    assert_holds(original, xs((2, 3, 5, 4), (2, 3, 0, 4)), options={"opset": 17})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "call"),
+    [
+        ("double", "Pad<pads=[0,1,0,1], value=2.0>"),
+        ("float16", "Pad<pads=[0,1,0,1]>"),
+        ("float16", "Clip<min=0.0, max=0.5>"),
+    ],
+)
+def test_attributes_that_become_operands_take_the_dtype_of_the_data(dtype, call):
+    assert_holds(typed(parse(f"{dtype}[2,3] x", f"y = {call}(x)", 10)), options={"opset": 13})
+
+
+def test_in_a_function_they_follow_the_dtype_of_each_call():
+    original = model(
+        """(double[2] x) => (double[4] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["": 10]> F (a) => (b) { b = Pad<pads = [1, 1], value = 2.0>(a) }""",
+        opset=10,
+        domains={"local": 1},
+    )
+    assert_holds(original, options={"opset": 15})
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "message"),
+    [
+        (9, "a, m = Dropout(x)  y = Mul(a, m)", "its mask would change; .* works is 9"),
+        (
+            11,
+            'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, [0.0], [1.0,1.0,2.0,2.0])',
+            "^Resize node 'y' cannot be converted: [^/]*; .* works is 12",
+        ),
+    ],
+)
+def test_a_node_without_an_equal_is_refused(opset, body, message):
+    with pytest.raises(onnxopt.InputError, match=message):
+        optimized(parse(IMAGE, body, opset), opset=19)

@@ -87,3 +87,14 @@ def test_rules_apply_inside_loops_but_move_no_work_into_them():
             co = Identity(ci)  c = Cast<to=1>(s)  t = Add(m, c) }> }"""
     )
     assert ops(assert_holds(original)) == {"MatMul": 1, "Loop": 1, "Identity": 1, "Add": 1}
+
+
+def test_a_chain_of_sequence_edits_is_one_rewrite():
+    chain = " ".join(f"s{i + 1} = SequenceInsert(s{i}, x)" for i in range(300))
+    original = typed(
+        parse("float[N] x", f"s0 = SequenceEmpty()  {chain}  y = ConcatFromSequence<axis=0>(s300)")
+    )
+    changes = {
+        entry["name"]: entry["changes"] for entry in onnxopt.optimize(original).report["passes"]
+    }
+    assert (changes["edit_sequence"], changes["concat_sequence"]) == (1, 1)

@@ -96,6 +96,8 @@ CASES = [
     Case("broadcast_instead_of_expand", "float[N,3] x, float[3] z", "s = Shape(x)  e = Expand(z, s)  y = Div(e, x)", "y = Div(z, x)"),
     Case("broadcast_instead_of_expand", X, "s = Shape(x)  k = ConstantOfShape<value=float[1]{2}>(s)  y = Sub(k, x)", "y = Sub(2.0, x)"),
     Case("broadcast_instead_of_expand", "float[N,3] x, float[3] z", "s = Shape(x)  e = Expand(z, s)  y = Add(e, z)"),
+    Case("broadcast_instead_of_expand", "float[N,3] x, bool[1] c, float[1] z", "s = Shape(x)  e = Expand(c, s)  y = Where(e, x, z)"),
+    Case("fold_pad", "float[N,2,L] x", "p = Pad(x, [0,0,1,0,0,1])  y = AveragePool<kernel_shape=[2]>(p)"),
     Case("remove_same_resize", IMAGE, "y = Resize(x, , [1.0,1.0,1.0,1.0])", SAME),
     Case("remove_same_resize", IMAGE, "y = Resize(x, , [1.0,1.0,1.1,1.1])"),
     Case("remove_zero_pad", X, 'y = Pad<mode="edge">(x, [0,0,0,0,0,0])', SAME),

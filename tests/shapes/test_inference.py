@@ -49,6 +49,10 @@ def text(shape):
         ),
         (X, "t = Transpose<perm=[0,2,1]>(x)  y = MatMul(x, t)", "N, M, M"),
         (X, "y = MatMul(x, W4)", "N, M"),
+        ("float[N,3] x, float[M,3] z", 'y = Einsum<equation="...j,...j->...">(x, z)', "broadcast(N, M)"),
+        ("float[1,3] x, float[M,3] z", 'y = Einsum<equation="ij, ij -> ji">(x, z)', "3, M"),
+        (X, 'y = Einsum<equation="...kj,ja">(x, W4x5)', "N, 5, M"),
+        ("float[4,3] x, int64 n", "p = SplitToSequence<keepdims=0>(x, 1)  y = SequenceAt(p, n)", None),
         (X, "y = NonZero(x)", "3, ?"),
         (X, "y, i = TopK(x, [2])", "N, M, 2"),
         (X, "y = ArgMax<axis=-1, keepdims=0>(x)", "N, M"),
@@ -68,6 +72,14 @@ def test_shapes(inputs, body, expected):
     values, runs = check_facts(original, feeds_for(original, (*SIZES, (3, 8, 7, 2))))
     assert runs >= 2
     assert text(values["y"].shape if "y" in values else None) == expected
+
+
+def test_data_that_is_cast_to_int32_may_wrap():
+    original = parse(
+        "int64[1] x", "s = Shape(x)  a = Add(x, s)  m = Max(a, [0])  y = Cast<to=6>(m)"
+    )
+    values, _ = check_facts(original, [{"x": i64([2**32 + 1])}])
+    assert values["y"].items.tolist() != values["m"].items.tolist()
 
 
 def test_declared_shapes_inside_the_graph_are_not_trusted():
