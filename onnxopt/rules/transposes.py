@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.context import SMALL_GROWTH
 from onnxopt.rules.matching import permutation, private_source, rank, same_shape, source
 from onnxopt.rules.registry import rule
 from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
+from onnxopt.shapes.facts import symbolic
 from onnxopt.units import MIB
 
 _ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
@@ -50,13 +51,31 @@ def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
     if middle is None or x is None or after is None or len(after) < 2:
         return None
     flat = middle.output.shape
-    if flat is None or flat[-2:] != after[-2:] or permutation(middle) != _swap_last(len(flat)):
+    if flat is None or permutation(middle) != _swap_last(len(flat)):
         return None
     perm = _swap_last(len(after))
+    if _only_merges_heads(x, middle.operand(0), node):
+        return graph.Transpose(x, perm=perm)
+    if flat[-2:] != after[-2:]:
+        return None
     shaped = reshape_to(graph, x, tuple(after[axis] for axis in perm))
     if shaped is None and has_literal_target(node):
         shaped = graph.Reshape(x, graph.Gather(node.operand(1), graph.integers(perm)), like=node)
     return None if shaped is None else graph.Transpose(shaped, perm=perm)
+
+
+def _only_merges_heads(x: Value, merged: Value, last: Node) -> bool:
+    """[B, H, T, D] to [-1, T, D], and from [-1, D, T] to [B, H, D, T], for a T such as past + new.
+
+    The shapes don't show this, since a T of 0 would copy a dim. But then `last` would fail.
+    """
+    first = source(merged, "Reshape")
+    if first is None or last.get("allowzero", 0) or x.shape is None or len(x.shape) != 4:
+        return False
+    batch, heads, steps, size = x.shape
+    targets = [symbolic(node, "shape", None) for node in (first, last)]
+    solid = dims.is_positive(heads) and dims.is_positive(size) and dims.is_nonnegative(steps)
+    return solid and targets == [[-1, steps, size], [batch, heads, size, steps]]
 
 
 @rule("Reshape", "Squeeze", exact=True)

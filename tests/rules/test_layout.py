@@ -57,6 +57,14 @@ CASES = [
         r = Reshape(x, flat)  t = Transpose<perm=[0,2,1]>(r)  y = Reshape(t, back)""",
         "y = Transpose<perm=[0,1,3,2]>(x)",
     ),
+    Case(
+        "transpose_without_reshapes",
+        "float[N,2,M,4] old, float[N,2,K,4] new",
+        """x = Concat<axis=2>(old, new)  n = Shape<end=1>(x)  m = Shape<start=2, end=3>(x)
+        flat = Concat<axis=0>([-1], m, [4])  back = Concat<axis=0>(n, [2,4], m)
+        r = Reshape(x, flat)  t = Transpose<perm=[0,2,1]>(r)  y = Reshape(t, back)""",
+        "x = Concat<axis=2>(old, new)  y = Transpose<perm=[0,1,3,2]>(x)",
+    ),
     Case("cancel_transposes", X, "t = Transpose(x)  y2 = Relu(t)  y = Transpose(y2)"),
     Case("cancel_transposes", "float[N,3] x, float[N] z", "t = Transpose(x)  a = Add(t, z)  y = Transpose(a)"),
     Case("cancel_transposes_around_functions", X, "t = Transpose(x)  s = Sigmoid(t)  c = Clip(s, 0.3, 0.6)  y = Transpose(c)", "s = Sigmoid(x)  y = Clip(s, 0.3, 0.6)"),
