@@ -115,7 +115,7 @@ class _Run:
         self._driver = Driver(model, context, rules)
         self._needs_facts = bool(rules) or any(step.__name__ in chosen for step in _WITH_SHAPES)
         self._facts_at = -1
-        self._ran_at: dict[Pass, tuple[int, int]] = {}
+        self._ran_at: dict[Pass | Stage, tuple[int, int]] = {}
 
     def passes(self, steps: Sequence[Pass]) -> None:
         for step in steps:
@@ -130,8 +130,11 @@ class _Run:
                 self._ran_at[step] = self.changes, facts
 
     def rules(self, stage: Stage) -> None:
-        self._progress(f"rules: {stage.name.lower()}")
-        self.changes += self._driver.run(stage)
+        state = self.changes, self._facts_at
+        if self._ran_at.get(stage) != state:  # else it found nothing in this very graph
+            self._progress(f"rules: {stage.name.lower()}")
+            self.changes += self._driver.run(stage)
+            self._ran_at[stage] = state
 
     def refresh_facts(self) -> None:
         """Facts stay true through every change, but a change may let more be known."""

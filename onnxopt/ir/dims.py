@@ -287,8 +287,6 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         # Where n is 0, whatever stood in for it gives way to that 0.
         if arguments_of(other, "nonzero_or")[:1] == (this,):
             return this
-    if isinstance(b, int):
-        return b
     for this in (a, b):
         if bounds(this)[0] > 1:
             return this

@@ -80,9 +80,7 @@ def _info(value: Value) -> ValueInfoProto:
     if value.info is None:
         value.info = ValueInfoProto()
     if value.const is not None:
-        value.info.type.CopyFrom(
-            helper.make_tensor_type_proto(value.const.dtype, value.const.shape)
-        )
+        value.info.type.CopyFrom(value.const.type_proto())
     value.info.name = value.name
     return value.info
 

@@ -9,7 +9,6 @@ from onnx import (
     ModelProto,
     NodeProto,
     ValueInfoProto,
-    helper,
 )
 
 from onnxopt.ir.node import Node, Value
@@ -199,12 +198,8 @@ class Graph:
         self._store(value, tensor)
 
     def _store(self, value: Value, tensor: Tensor) -> Value:
-        value.const, value.dtype, value.shape, value.items = (
-            tensor,
-            tensor.dtype,
-            tensor.shape,
-            None,
-        )
+        value.const = tensor
+        value.dtype, value.shape, value.items = tensor.dtype, tensor.shape, None
         self.initializers[value] = None
         if self.owner is not None and self.model.proto.ir_version < 4:
             # An initializer must be an input there, and a subgraph's inputs are positional.
@@ -274,7 +269,5 @@ class Graph:
             info.name = value.name
             if value.const is not None and not info.type.tensor_type.elem_type:
                 # ONNX's inference types an output from its node, and there is none any more.
-                info.type.CopyFrom(
-                    helper.make_tensor_type_proto(value.const.dtype, value.const.shape)
-                )
+                info.type.CopyFrom(value.const.type_proto())
         return added

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from onnxopt.errors import InputError
 from onnxopt.ir.payload import Memory, Payload, Transposed, Vault
@@ -130,6 +130,9 @@ class Tensor:
         """The transpose of a matrix that `is_transposable`; nothing is read."""
         rows, columns = self.shape
         return Tensor(self.dtype, (columns, rows), Transposed(self.payload, rows, columns))
+
+    def type_proto(self) -> TypeProto:
+        return helper.make_tensor_type_proto(self.dtype, self.shape)
 
     def to_proto(self, name: str, vault: Vault | None = None) -> TensorProto:
         """With a vault, a large payload is left there and the proto holds its ticket."""

@@ -7,7 +7,7 @@ nothing as a whole, though each slice alone would be a copy.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, TensorProto, TypeProto, helper
+from onnx import AttributeProto, TensorProto, TypeProto
 
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.payload import Vault
@@ -80,7 +80,7 @@ class _Wave:
             if self._afford(node, {node.output: quick.nbytes}):
                 self._commit([node], {node.output: quick})
                 return
-            types: Sequence[TypeProto | None] = [_type_of(quick)]
+            types: Sequence[TypeProto | None] = [quick.type_proto()]
         elif _may_trap(node, self._types):
             return
         else:
@@ -105,7 +105,7 @@ class _Wave:
             self._types.update((value, kind) for value, kind in results.items() if kind)
 
     def _type(self, value: Value) -> TypeProto:
-        return self._types[value] if value.const is None else _type_of(value.const)
+        return self._types[value] if value.const is None else value.const.type_proto()
 
     def _size(self, value: Value) -> int:
         return self._sizes[value] if value.const is None else value.const.nbytes
@@ -195,7 +195,7 @@ class _Wave:
         except (RunError, UnicodeError):
             return False
         # Where onnxruntime and the specification disagree on a shape, neither is written down.
-        if any(v in self._types and _type_of(found[v]) != self._types[v] for v in wanted):
+        if any(v in self._types and found[v].type_proto() != self._types[v] for v in wanted):
             return False
         results.update(found)
         return True
@@ -256,10 +256,6 @@ def _may_trap(node: Node, types: dict[Value, TypeProto]) -> bool:
 
 def _holds_ticket(attribute: AttributeProto) -> bool:
     return attribute.type == AttributeProto.TENSOR and attribute.t.raw_data.startswith(Vault.MARK)
-
-
-def _type_of(tensor: Tensor) -> TypeProto:
-    return helper.make_tensor_type_proto(tensor.dtype, tensor.shape)
 
 
 def _size_of(kind: TypeProto | None) -> int | None:

@@ -16,6 +16,7 @@ from onnxopt.rules.matching import (
     FLOAT16,
     axis_of,
     either_order,
+    other_operand,
     permutation,
     private_source,
     rank,
@@ -287,7 +288,7 @@ def _mask(graph: Builder, match: _Match, q: Value, k: Value, past: list[Value]) 
             start = mask or graph.constant(0, dtype)
             mask = graph.Where(*(start if value is scores else value for value in node.inputs))
         else:
-            added = node.operand(node.inputs[0] is scores)
+            added = other_operand(node, scores)
             mask = added if mask is None else graph.Add(mask, added)
     if mask is None or mask.shape is None:
         return None

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,8 @@ _ON_ITEMS: dict[str, Callable[..., Dim | None]] = {
     "GreaterOrEqual": lambda a, b: _less(b, a + 1),
     "Less": _less,
     "LessOrEqual": lambda a, b: _less(a, b + 1),
-    "Max": lambda first, *rest: _fold(dims.maximum, first, rest),
-    "Min": lambda first, *rest: _fold(dims.minimum, first, rest),
+    "Max": lambda *items: reduce(dims.maximum, items),
+    "Min": lambda *items: reduce(dims.minimum, items),
     "Mod": _modulo,
     "Mul": operator.mul,
     "Neg": operator.neg,
@@ -83,12 +84,6 @@ _ON_ITEMS: dict[str, Callable[..., Dim | None]] = {
     "Sub": operator.sub,
     "Where": _choose,
 }
-
-
-def _fold(combine: Callable[[Dim, Dim], Dim], first: Dim, rest: tuple[Dim, ...]) -> Dim:
-    for item in rest:
-        first = combine(first, item)
-    return first
 
 
 def map_items(function: Callable[..., Dim | None], dtype: int, *operands: Array) -> Array:
