@@ -8,6 +8,7 @@ from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Tensor, Value
 from onnxopt.ir.importer import annotated_names
 from onnxopt.passes.cleanup import sweep
+from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.standard import declared_dims
 
 Shape = Sequence[int | str | None]
@@ -112,7 +113,7 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
         if any(value.name == name and value.stored is not None for value in graph.inputs):
             raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")
         for old, size in _reshape(infos[name], shape):
-            if old.dim_param not in ("", "?"):
+            if old.dim_param not in ANONYMOUS:
                 implied.setdefault(old.dim_param, set()).add(size)
             overruled |= old.dim_value > 0 and old.dim_value != size
     # Equal names promise equal sizes, unless the user has just said otherwise.

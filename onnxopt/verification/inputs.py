@@ -8,6 +8,7 @@ from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from onnxopt.errors import OnnxoptError
 from onnxopt.ir.tensor import Array, bits, dtype_name, numpy_dtype
+from onnxopt.shapes.inference import ANONYMOUS
 
 Feed = dict[str, Any]
 
@@ -66,7 +67,7 @@ class _Maker:
             size = self._plan[1 + (dynamic - 1) % (len(self._plan) - 1) if dynamic else 0]
             if self._plan is _NO_CACHE and dynamic and _is_cache_length(dim.dim_param):
                 size = 0
-            named = dim.dim_param not in ("", "?")
+            named = dim.dim_param not in ANONYMOUS
             shape.append(self._sizes.setdefault(dim.dim_param, size) if named else size)
             dynamic += 1
         return shape

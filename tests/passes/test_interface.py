@@ -98,3 +98,9 @@ def test_overridable_initializers_fold_only_when_frozen():
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises(onnxopt.InputError, match=message):
         onnxopt.optimize(two_inputs(), **options)
+
+
+def test_dims_that_are_all_called_none_are_not_fixed_together():
+    text = "(float[None] x, float[None] z) => (float[None] y) { y = Concat<axis = 0>(x, z) }"
+    graph = checked(model(text), input_shape="x:4").graph
+    assert shapes([*graph.input, *graph.output]) == {"x": [4], "z": ["None"], "y": ["None"]}
