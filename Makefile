@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test docs models bench
+.PHONY: demo test test-torch test-native test-install gpu-check docs models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -13,19 +13,53 @@ test: $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -q
 
+# The jagged ops against FBGEMM and TorchRec.
+test-torch: $(VENV)/.with-dev $(VENV)/.fbgemm
+	$(BIN)/pytest -q -m 'torch and not gpu'
+
+# The ABI against onnxruntime's header, the kernels under sanitizers, and nvcc on the GPU check.
+test-native:
+	$(MAKE) -C customops test
+
+# An install with no compiler in reach.
+test-install: $(VENV)/.with-dev
+	$(BIN)/pytest -q -m install
+
+# The first stage needs only nvcc and a GPU. The second needs onnxruntime's CUDA provider.
+gpu-check:
+	$(MAKE) -C customops gpu-check
+ifeq ($(wildcard $(VENV)/.with-dev),)
+	@echo "The second stage was not run: it needs the venv that 'make test' sets up."
+else
+	$(MAKE) $(VENV)/.with-dev
+	$(BIN)/pytest -q -rs -m 'gpu and not torch'
+endif
+
 docs: $(VENV)/.with-dev
 	$(BIN)/python -m onnxopt.report.manual > docs/rules.md
 
 models: $(VENV)/.with-models
 	$(BIN)/python -m models
 
-# ONLY takes `models`, `scale` or model names; PEERS takes a list such as onnxslim,onnxsim.
-bench: models $(VENV)/.with-peers
+# ONLY takes `models`, `scale`, `jagged` or model names; PEERS a list such as onnxslim,onnxsim.
+ONLY ?= models scale jagged
+bench: $(VENV)/.with-dev $(if $(filter jagged,$(ONLY)),$(VENV)/.fbgemm) \
+		$(if $(filter-out jagged,$(ONLY)),models $(VENV)/.with-peers)
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) --json build/bench.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.built: pyproject.toml customops/CMakeLists.txt $(wildcard customops/src/*) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# The project is installed by now, so pip adds only the extra and compiles nothing.
+$(VENV)/.with-%: $(VENV)/.built
+	$(BIN)/python -m pip install --quiet 'onnxopt[$*]'
+	touch $@
+
+# Their own requirements would bring the CUDA builds.
+$(VENV)/.fbgemm: $(VENV)/.with-torchrec
+	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

@@ -1,0 +1,49 @@
+# The checks of the op library. None needs Python; the library itself is built by CMakeLists.txt.
+NVCC ?= nvcc
+# Without a GPU to ask, the oldest that we support.
+ARCH ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo sm_75)
+OUT := ../build/customops
+# The folder that holds onnxruntime_c_api.h. By default it is fetched from conda-forge.
+ORT_INCLUDE ?= $(OUT)/onnxruntime/include/onnxruntime/core/session
+
+HEADERS := $(wildcard src/*.h src/*.cuh check/*.h check/*.cuh emulation/*.h) Makefile
+CORE := src/cpu.cc src/faults.cc src/cuda.cu
+EMULATE := $(CXX) -std=c++20 -pthread -Wall -Wextra -Werror -Wno-unknown-pragmas \
+	-fno-strict-aliasing -Isrc -Iemulation -x c++ emulation/cuda_runtime.cc $(CORE)
+SANITIZE_asan := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZE_tsan := -fsanitize=thread
+
+.PHONY: test abi asan tsan emulated gpu-check
+
+test: abi asan tsan $(OUT)/gpu_check
+
+abi: $(ORT_INCLUDE)
+	$(CXX) -std=c++17 -fsyntax-only -Wno-ignored-attributes -Isrc -isystem $< check/abi.cc
+
+asan: $(OUT)/gpu_check_asan
+	$< 150
+
+# Older runtimes of this sanitizer cannot start under wide address randomization.
+tsan: $(OUT)/gpu_check_tsan
+	$(shell setarch -R true 2>/dev/null && echo setarch -R) $< 30 --no-timing
+
+emulated: $(OUT)/libonnxopt_emulated.so
+
+gpu-check: $(OUT)/gpu_check
+	$<
+
+$(OUT)/gpu_check: check/gpu_check.cu $(CORE) $(HEADERS) | $(OUT)
+	$(NVCC) -std=c++17 -O3 -lineinfo -Werror all-warnings -arch=$(ARCH) -Isrc $< $(CORE) -o $@
+
+$(OUT)/gpu_check_%: check/gpu_check.cu emulation/cuda_runtime.cc $(CORE) $(HEADERS) | $(OUT)
+	$(EMULATE) -O1 -g $(SANITIZE_$*) $< -o $@
+
+$(OUT)/libonnxopt_emulated.so: $(wildcard src/*.cc src/*.cu emulation/*.cc) $(HEADERS) | $(OUT)
+	$(EMULATE) -O2 -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete -DONNXOPT_EMULATED= \
+		-DONNXOPT_CUDA_TARGETS='"emulated"' src/library.cc src/ort_kernel.cc -o $@
+
+$(OUT)/onnxruntime/include/onnxruntime/core/session:
+	micromamba create --quiet --yes --no-deps -p $(abspath $(OUT))/onnxruntime -c conda-forge onnxruntime-cpp
+
+$(OUT):
+	mkdir -p $@

@@ -1,0 +1,65 @@
+// Two simpler ways to share out the copy. They use our prefix sums, and move a word at a time.
+#pragma once
+
+#include "cuda_device.cuh"
+
+namespace onnxopt::check {
+
+constexpr int kThreadsPerSegment = 64;
+
+template <class Word, class Segments>
+__global__ void fixed_threads_per_segment(const Copy<Segments> copy) {
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                j = thread / kThreadsPerSegment;
+  if (j >= copy.segments.count) return;
+  const char* input = static_cast<const char*>(copy.input.data);
+  const int64_t end = copy.begin(j + 1), shift = copy.shift(j);
+  int64_t at = copy.begin(j) + thread % kThreadsPerSegment * sizeof(Word);
+  for (; at < end; at += kThreadsPerSegment * sizeof(Word)) {
+    *reinterpret_cast<Word*>(copy.output + at) =
+        *reinterpret_cast<const Word*>(input + (at + shift));
+  }
+}
+
+template <class Word, class Segments>
+__global__ void search_per_element(const Copy<Segments> copy) {
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * sizeof(Word);
+  if (at >= copy.bytes) return;
+  int64_t j = 0;
+  for (int64_t high = copy.segments.count - 1; j < high;) {
+    const int64_t middle = (j + high) / 2;
+    copy.begin(middle + 1) > at ? high = middle : j = middle + 1;
+  }
+  const char* input = static_cast<const char*>(copy.input.data);
+  *reinterpret_cast<Word*>(copy.output + at) =
+      *reinterpret_cast<const Word*>(input + (at + copy.shift(j)));
+}
+
+// For sound data whose rows have 4 or 8 bytes.
+template <bool kPerElement>
+class Baseline : public Cuda {
+ public:
+  static void run(const Request& request, Caller& caller) {
+    Baseline device(caller);
+    run_steps(device, request, caller);
+  }
+
+  template <class Segments>
+  void copy(const Copy<Segments>& copy, const Conditions&) {
+    copy.input.width == 8 ? copy_words<uint64_t>(copy) : copy_words<uint32_t>(copy);
+  }
+
+ private:
+  using Cuda::Cuda;
+
+  template <class Word, class Segments>
+  void copy_words(const Copy<Segments>& copy) {
+    const int64_t threads =
+        kPerElement ? copy.bytes / sizeof(Word) : copy.segments.count * kThreadsPerSegment;
+    const auto kernel = kPerElement ? search_per_element<Word, Segments>
+                                    : fixed_threads_per_segment<Word, Segments>;
+    launch(kernel, divide_up(threads, kThreads), stream(), copy);
+  }
+};
+
+}  // namespace onnxopt::check

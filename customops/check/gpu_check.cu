@@ -1,0 +1,174 @@
+// Checks the CUDA kernels against the CPU's, then times them: gpu_check [CASES] [--no-timing]
+//
+// It needs no onnxruntime and no Python. Built over the emulation, it is what the sanitizers run.
+#include <cstdio>
+#include <functional>
+
+#include "baselines.cuh"
+#include "callers.cuh"
+
+namespace onnxopt::check {
+namespace {
+
+#ifdef ONNXOPT_EMULATED
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
+#endif
+
+cudaStream_t stream;
+
+void require(bool holds, const std::string& what) {
+  if (!holds) throw std::runtime_error(what);
+}
+
+Outcome on_cpu(const Case& given) { return Bench(given, nullptr).outcome(run_on_cpu); }
+Outcome on_gpu(const Case& given) { return Bench(given, stream).outcome(run_on_cuda); }
+
+Case with_totals(Case given, const Outcome& outcome) {
+  given.total = outcome.rows;
+  if (given.form == Form::kVariableBatch) given.total_samples = outcome.samples;
+  return given;
+}
+
+void check_no_waiting([[maybe_unused]] const Case& given) {
+#ifdef ONNXOPT_EMULATED
+  Bench bench(given, stream);
+  const int64_t before = emulation::synchronizations();
+  bench.run(run_on_cuda);
+  require(emulation::synchronizations() == before, "the host waited, though it had the totals");
+#endif
+}
+
+void check_fault(Case given) {
+  require(!on_cpu(given).error.empty(), "the CPU accepts bad data");
+  const Outcome contained = on_gpu(given);
+  require(contained.error.empty(), "with totals, bad data is not contained");
+  for (const Bytes* bytes : {&contained.lengths, &contained.values, &contained.weights}) {
+    require(*bytes == Bytes(bytes->size()), "with totals, bad data does not give zeros");
+  }
+  given.total.reset();
+  require(on_gpu(given) == on_cpu(given), "without a total, bad data is reported differently");
+}
+
+void check_case(int seed) {
+  Generator generator(seed);
+  const Case given = generator.any();
+  const Outcome expected = on_cpu(given);
+  require(expected.error.empty(), expected.error);
+  require(on_gpu(given) == expected, "the results differ");
+  Case sized = with_totals(given, expected);
+  require(on_gpu(sized) == expected, "with totals, the results differ");
+  if (seed % 8 == 0) check_no_waiting(sized);
+  generator.spoil(sized);
+  check_fault(sized);
+}
+
+// Positions in the input, in the output and inside one segment all pass 2^31.
+void check_past_int32() {
+  Case given;
+  given.keys = 3;
+  given.batch = 1;
+  given.length_width = 8;
+  given.value_width = 1;
+  given.lengths = {5, (int64_t{1} << 31) + 77, 1000003};
+  given.rows = sum(given.lengths);
+  given.indices = {2, 1, 0, 2};
+  require(on_gpu(given) == on_cpu(given), "past 2^31, the results differ");
+}
+
+// Of the whole op, with its launches queued back to back: the best of several batches.
+double seconds(const std::function<void()>& work) {
+  constexpr int kBatches = kEmulated ? 1 : 7, kRuns = kEmulated ? 1 : 20;
+  cudaEvent_t start, end;
+  ONNXOPT_CUDA(cudaEventCreate(&start));
+  ONNXOPT_CUDA(cudaEventCreate(&end));
+  float best = 1e30f, milliseconds = 0;
+  for (int batch = 0; batch < kBatches; ++batch) {
+    ONNXOPT_CUDA(cudaEventRecord(start, stream));
+    for (int run = 0; run < kRuns; ++run) work();
+    ONNXOPT_CUDA(cudaEventRecord(end, stream));
+    ONNXOPT_CUDA(cudaStreamSynchronize(stream));
+    ONNXOPT_CUDA(cudaEventElapsedTime(&milliseconds, start, end));
+    best = std::min(best, milliseconds);
+  }
+  ONNXOPT_CUDA(cudaEventDestroy(start));
+  ONNXOPT_CUDA(cudaEventDestroy(end));
+  return best / 1e3 / kRuns;
+}
+
+void time_workload(const char* name, const Case& given) {
+  const Outcome expected = on_cpu(given);
+  const size_t bytes = expected.lengths.size() + expected.values.size();
+  Bench spare(Case{}, stream);
+  void *from = spare.scratch(bytes), *to = spare.scratch(bytes);
+  const double copy = seconds(
+      [&] { ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)); });
+  std::vector<double> times;
+  for (const auto op : {run_on_cuda, Baseline<false>::run, Baseline<true>::run}) {
+    Bench bench(with_totals(given, expected), stream);
+    require(bench.outcome(op) == expected, std::string(name) + ": the results differ");
+    times.push_back(seconds([&] { bench.run(op); }));
+  }
+  const double gigabytes = bytes / 1e9;
+  std::printf("%-28s %7.1f %8.0f %8.0f %7.0f%% %12.0f %12.0f%s\n", name, bytes / 1e6,
+              gigabytes / copy, gigabytes / times[0], 100 * copy / times[0], gigabytes / times[1],
+              gigabytes / times[2],
+              copy / times[0] < 0.8 && !kEmulated ? "  below the aim of 80%" : "");
+}
+
+void time_workloads() {
+  constexpr int64_t kScale = kEmulated ? 1 : 4096;
+  Generator make(0);
+  std::printf("\nGB/s of output\n%-28s %7s %8s %8s %8s %12s %12s\n", "workload", "MB", "copy",
+              "onnxopt", "of copy", "64/segment", "search/item");
+  time_workload("26 keys, lists of 20", make.workload(Form::kPermute, 26, kScale, {20}));
+  time_workload("the same, 16 times the batch",
+                make.workload(Form::kPermute, 26, 16 * kScale, {20}));
+  time_workload("8 skewed keys",
+                make.workload(Form::kPermute, 8, kScale, {3000, 600, 200, 70, 20, 10, 4, 1}));
+  time_workload("variable batch, long lists",
+                make.workload(Form::kVariableBatch, 8, 4 * kScale, {1000, 200}));
+  time_workload("short segments", make.workload(Form::kPermute, 256 * kScale, 1, {4}));
+  time_workload("index select", make.workload(Form::kSelect, 26, 4 * kScale, {50}));
+}
+
+void run(int cases, bool timing) {
+  int device = 0;
+  cudaDeviceProp properties{};
+  ONNXOPT_CUDA(cudaGetDevice(&device));
+  ONNXOPT_CUDA(cudaGetDeviceProperties(&properties, device));
+  ONNXOPT_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  for (int seed = 0; seed < cases; ++seed) {
+    try {
+      check_case(seed);
+    } catch (const std::runtime_error& error) {
+      require(false, "case " + std::to_string(seed) + ": " + error.what());
+    }
+  }
+  if (!kEmulated) check_past_int32();
+  std::printf("%d cases agree with the CPU on %s\n", cases, properties.name);
+  if (timing) time_workloads();
+}
+
+}  // namespace
+}  // namespace onnxopt::check
+
+int main(int count, char** arguments) {
+  int cases = 1000;
+  bool timing = true;
+  for (int i = 1; i < count; ++i) {
+    if (arguments[i] == std::string("--no-timing")) {
+      timing = false;
+    } else if (std::sscanf(arguments[i], "%d", &cases) != 1) {
+      std::fputs("usage: gpu_check [CASES] [--no-timing]\n", stderr);
+      return 2;
+    }
+  }
+  try {
+    onnxopt::check::run(cases, timing);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "FAILED: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,79 @@
+// A stand-in for the CUDA runtime, under which our .cu files compile as C++ and run on the host.
+//
+// Each thread of a block is a host thread and __syncthreads is a barrier, so ThreadSanitizer sees
+// a missing one. Blocks run one at a time, in turn forwards and backwards. Under AddressSanitizer,
+// memory from cudaMalloc is unreadable outside launches and transfers. A race between two blocks
+// goes unseen.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define ONNXOPT_EMULATED
+#define __global__
+#define __device__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x;
+  constexpr dim3(unsigned size = 1) : x(size) {}
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+extern thread_local constinit dim3 threadIdx, blockIdx, gridDim;
+int __syncthreads_count(int predicate);
+inline void __syncthreads() { __syncthreads_count(0); }
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidValue,
+  cudaErrorInvalidResourceHandle
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+constexpr unsigned cudaStreamNonBlocking = 1;
+using cudaStream_t = struct EmulatedStream*;
+using cudaEvent_t = double*;
+
+struct cudaDeviceProp {
+  const char* name;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaMalloc(void** address, size_t bytes);
+cudaError_t cudaFree(void* address);
+// Once there is a stream, work on any other is an error.
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+// What is bound for the host arrives only when the stream is synchronized.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaEventCreate(cudaEvent_t* event);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end);
+
+namespace emulation {
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+// How often this thread has waited for a stream.
+int64_t synchronizations();
+}  // namespace emulation
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  return emulation::run_grid(*config, [&] { kernel(arguments...); });
+}

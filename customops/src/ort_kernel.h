@@ -1,0 +1,23 @@
+// One call of a jagged op from onnxruntime.
+#pragma once
+
+#include "ort_api.h"
+
+namespace onnxopt {
+
+// The positions of an op's inputs after `weights`; -1 for one that it lacks.
+struct Signature {
+  const char* name;
+  bool within_keys;
+  int input_count, batch_sizes, total, total_samples;
+};
+enum Input { kIndices, kLengths, kValues, kWeights };
+constexpr int kOutputCount = 3;  // one for each input from kLengths to kWeights
+
+// Throws a std::runtime_error with the message of a status that is not null.
+void check(const ort::Api& api, ort::Status status);
+
+// Throws BadData, or any other exception if onnxruntime or CUDA fails.
+void compute(const ort::Api& api, const Signature& op, bool on_cuda, OrtKernelContext* context);
+
+}  // namespace onnxopt
