@@ -1,4 +1,4 @@
-"""python -m benchmarks [models | scale | MODEL]... [--peers a,b] [--json FILE]"""
+"""python -m benchmarks [models | scale | jagged | MODEL]... [--peers a,b] [--json FILE]"""
 
 import argparse
 import compileall
@@ -8,18 +8,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import real_models, scale
+from benchmarks import jagged, real_models, scale
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
+SECTIONS = ("models", "scale", "jagged")
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("only", nargs="*", default=["models", "scale"])
+parser.add_argument("only", nargs="*", default=SECTIONS)
 parser.add_argument("--peers", default=",".join(PEERS))
 parser.add_argument("--json", type=Path)
 arguments = parser.parse_args()
 peers = [peer for peer in arguments.peers.split(",") if peer]
-if unknown := (set(arguments.only) - {"models", "scale", *MODELS}) | (set(peers) - set(PEERS)):
+if unknown := (set(arguments.only) - {*SECTIONS, *MODELS}) | (set(peers) - set(PEERS)):
     parser.error(f"unknown: {', '.join(sorted(unknown))}")
 
 compileall.compile_dir(Path(onnxopt.__file__).parent, quiet=1)  # as pip has done for the peers
@@ -28,6 +30,8 @@ if names := [name for name in MODELS if name in arguments.only or "models" in ar
     real_models.bench(board, names, peers)
 if "scale" in arguments.only:
     scale.bench(board, peers)
+if "jagged" in arguments.only:
+    jagged.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from onnxopt.units import MIB
 @dataclass
 class Scoreboard:
     runs: list[dict[str, Any]] = field(default_factory=list)
+    figures: list[dict[str, Any]] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
 
     def record(self, model: str, tool: str, run: Run, remark: str = "") -> Run:
@@ -22,6 +23,12 @@ class Scoreboard:
         cost = f"{run.seconds:9.2f}{run.peak / MIB:10.0f}"
         print(f"{model:18}{tool:20}{made}{cost}  {remark}".rstrip(), flush=True)
         return run
+
+    def note(self, workload: str, unit: str, figures: dict[str, float]) -> None:
+        """Figures that are not those of a tool's run."""
+        self.figures.append({"workload": workload, "unit": unit, **figures})
+        listed = ", ".join(f"{name} {figure:.4g}" for name, figure in figures.items())
+        print(f"{workload} ({unit}): {listed}", flush=True)
 
     def at_most(self, what: str, figure: float, limit: float) -> None:
         self.targets.append(

@@ -1,20 +1,40 @@
 """A fast, lean ONNX optimizer that checks its own work."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import InputError, OnnxoptError, OutputError, VerificationError
 
 if TYPE_CHECKING:
+    from onnxopt import jagged
     from onnxopt.pipeline import Result, optimize
+    from onnxopt.runtime.library import library_path, session
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "OnnxoptError", "OutputError", "Result", "VerificationError", "optimize"]
+__all__ = [
+    "InputError",
+    "OnnxoptError",
+    "OutputError",
+    "Result",
+    "VerificationError",
+    "jagged",
+    "library_path",
+    "optimize",
+    "session",
+]
+
+# Importing onnx takes longer than all of `onnxopt --help`, so these wait until they are needed.
+_HOMES = {
+    "Result": "pipeline",
+    "optimize": "pipeline",
+    "library_path": "runtime.library",
+    "session": "runtime.library",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Importing onnx takes longer than all of `onnxopt --help`, so it waits until it is needed.
-    if name in ("Result", "optimize"):
-        from onnxopt import pipeline
-
-        return getattr(pipeline, name)
+    if name == "jagged":
+        return import_module("onnxopt.jagged")
+    if name in _HOMES:
+        return getattr(import_module(f"onnxopt.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'onnxopt' has no attribute {name!r}")

@@ -17,6 +17,7 @@ from onnxopt import options, schedule
 from onnxopt.errors import VerificationError
 from onnxopt.ir import Model, Value, traits
 from onnxopt.ir.exporter import export_model
+from onnxopt.jagged import linking
 from onnxopt.passes import interface
 from onnxopt.passes.context import Budget, Context
 from onnxopt.report.notes import advice
@@ -29,6 +30,7 @@ from onnxopt.storage.writer import Serialized
 from onnxopt.units import parse_size
 from onnxopt.verification.check import Signature, Verdict, check
 from onnxopt.verification.compare import coarsest_rounding
+from onnxopt.verification.jagged_inputs import JaggedInput, find_jagged_inputs
 
 
 class Result:
@@ -83,13 +85,17 @@ def optimize(
         tell("reading")
         ir, origin = read_model(model, target and target.parent)
         before = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
+        portable = linking.take_bodies(ir)
         cut_inputs = interface.change(ir, shapes, dims, cut, freeze_inputs)
         changed = bool(shapes or dims or cut)
+        jagged = find_jagged_inputs(ir)
         context = Context(Budget(growth, origin.size), exact, opset)
         tallies = schedule.run_passes(ir, context, chosen, changed, tell)
-        serialized = Serialized(export_model(ir), ir.vault)
+        skeleton = export_model(ir)
+        linking.write_bodies(ir, skeleton)
+        serialized = Serialized(skeleton, ir.vault)
 
-    signature = _signature(ir, cut_inputs, changed) if verify else None
+    signature = _signature(ir, cut_inputs, changed, jagged, portable) if verify else None
     external = bool(origin.data_files) if external_data is None else external_data
     files, verdict = _deliver(serialized, target, model, origin, external, signature, tell)
     report = {
@@ -104,7 +110,9 @@ def optimize(
     return Result(report, serialized if target is None else InputFile(target))
 
 
-def _signature(ir: Model, cut_inputs: list[Value], changed: bool) -> Signature:
+def _signature(
+    ir: Model, cut_inputs: list[Value], changed: bool, jagged: list[JaggedInput], portable: bool
+) -> Signature:
     graph = ir.graph
     needed, cut = (
         [value.info for value in values if value.stored is None and value.info is not None]
@@ -112,7 +120,9 @@ def _signature(ir: Model, cut_inputs: list[Value], changed: bool) -> Signature:
     )
     pure = all(map(traits.Effects().is_pure, graph.nodes()))
     outputs = [info.name for info in graph.declared]
-    return Signature(needed, outputs, cut, changed, not pure, coarsest_rounding(ir))
+    return Signature(
+        needed, outputs, cut, changed, not pure, coarsest_rounding(ir), jagged, portable
+    )
 
 
 def _deliver(

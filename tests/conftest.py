@@ -1,6 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.shapes.oracle", "tests.rules.harness")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.shapes.oracle", "tests.rules.harness", "tests.jagged.cases"
+)
 
 
 def pytest_addoption(parser):

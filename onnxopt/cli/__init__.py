@@ -6,6 +6,7 @@ import sys
 import click
 
 from onnxopt import __version__
+from onnxopt.cli.doctor import doctor
 from onnxopt.cli.inspect import inspect
 from onnxopt.cli.optimize import optimize
 from onnxopt.cli.rules import rules
@@ -13,7 +14,8 @@ from onnxopt.errors import InputError, OnnxoptError, printable
 
 
 @click.group(
-    commands=[optimize, inspect, rules], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[optimize, inspect, rules, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="onnxopt %(version)s")
 def commands() -> None:

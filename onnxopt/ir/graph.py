@@ -152,8 +152,11 @@ class Graph:
         before: Node,
         attributes: Iterable[AttributeProto] = (),
     ) -> Node:
-        """Add a standard op, with results named after `names`."""
-        node = Node(op, NodeProto(op_type=op, attribute=attributes), self)
+        """Add an op, standard or of an imported domain, with results named after `names`."""
+        domain, _, op_type = op.rpartition("::")
+        node = Node(
+            op, NodeProto(op_type=op_type, domain=domain or None, attribute=attributes), self
+        )
         node.outputs = [Value(self.model.fresh_name(name), self, node) for name in names]
         self.set_inputs(node, inputs)
         self.link(node, before)

@@ -30,6 +30,8 @@ QUANTIZATION = frozenset({"DequantizeLinear", "DequantizePacked", "QuantizeLinea
 RESHAPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 # The size of the result depends on the data, but is bounded by the size of the operands.
 SELECTING = frozenset({"Compress", "NonZero", "Unique"})
+# Our own, which `onnxopt.jagged` defines.
+JAGGED = ("ai.onnxopt::JaggedPermute", "ai.onnxopt::KeyedJaggedIndexSelect")
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -78,6 +80,11 @@ def schema(node: Node) -> defs.OpSchema | None:
     return find_schema(node.op, node.graph.opsets.get(domain_of(node), 0))
 
 
+def is_jagged(node: Node) -> bool:
+    """Another version of our domain may mean something else by these names."""
+    return node.op in JAGGED and node.graph.opsets.get(domain_of(node)) == 1
+
+
 def commutes(node: Node) -> bool:
     # Before opset 7 only the second operand could be broadcast.
     return node.op in COMMUTATIVE and len(node.inputs) == 2 and node.graph.opset >= 7
@@ -103,7 +110,7 @@ class Effects:
         if node.op in RANDOM or (node.op == "Dropout" and is_training_dropout(node)):
             return False
         known = schema(node) is not None and domain_of(node) in _PURE_DOMAINS
-        if known and not node.subgraphs:
+        if (known and not node.subgraphs) or is_jagged(node):
             return True
         bodies = _bodies(node, known)
         if bodies is None:
@@ -116,7 +123,7 @@ class Effects:
     def is_removable(self, node: Node) -> bool:
         """Whether it may go when nothing reads it. A custom op may be there to log or assert."""
         known = domain_of(node) in _EFFECT_FREE_DOMAINS and node.graph.model.callee(node) is None
-        bodies = _bodies(node, known)
+        bodies = _bodies(node, known or is_jagged(node))
         if bodies is None:
             return False
         for body in bodies:

@@ -147,4 +147,5 @@ def prune(values: list[Value]) -> list[Value]:
 
 
 def is_prunable(node: Node) -> bool:
-    return not node.is_removed and not node.subgraphs and traits.schema(node) is not None
+    known = traits.schema(node) is not None or traits.is_jagged(node)
+    return known and not node.is_removed and not node.subgraphs

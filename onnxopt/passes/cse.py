@@ -117,7 +117,7 @@ class _Numbering:
 def _would_need_bad_identity(node: Node) -> bool:
     """A second name for an output takes an Identity, which need not accept sequences or maps."""
     outputs = [value for value in node.results() if value.is_output]
-    if not outputs or all(value.dtype for value in outputs):
+    if not outputs or all(value.dtype for value in outputs) or traits.is_jagged(node):
         return False
     schema = traits.schema(node)
     kinds = {kind for formal in schema.outputs for kind in formal.types} if schema else {""}

@@ -7,6 +7,8 @@ from onnx import TypeProto, ValueInfoProto
 
 from onnxopt.ir import Model, Tensor, Value
 from onnxopt.ir.tensor import dtype_name
+from onnxopt.jagged.linking import take_bodies
+from onnxopt.jagged.schemas import is_ours
 from onnxopt.passes import constants
 from onnxopt.passes.context import Budget, Context
 from onnxopt.storage.reader import Origin
@@ -17,9 +19,11 @@ _LARGEST = 5
 
 
 def count_ops(model: Model) -> Data:
-    """Nodes at every depth; a function's body counts once, however often it is called."""
-    ops = Counter(node.op for graph in model.scopes() for node in graph.nodes())
-    for function in model.functions.values():  # its constants are written as nodes
+    """Nodes at every depth. A function's body counts once, and that of our own ops not at all."""
+    functions = [body for key, body in model.functions.items() if not is_ours(*key[:2])]
+    scopes = (graph for root in (model.graph, *functions) for graph in root.scopes())
+    ops = Counter(node.op for graph in scopes for node in graph.nodes())
+    for function in functions:  # its constants are written as nodes
         ops.update("Constant" for _ in function.initializers)
     return {"nodes": ops.total(), "ops": dict(sorted(ops.items()))}
 
@@ -44,6 +48,7 @@ def inspect(model: Model, origin: Origin) -> Data:
         "functions": len(model.functions),
         **count_ops(model),
     }
+    take_bodies(model)  # their constants are no weights
     context = Context(Budget(0, 0))
     constants.lift_constants(model, context)
     weights = _weights(model)

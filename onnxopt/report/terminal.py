@@ -47,6 +47,22 @@ def show_optimization(report: dict[str, Any]) -> None:
     console.print(Text(f"Wrote {printable(files)} in {report['seconds']:.2f} s"), soft_wrap=True)
 
 
+def show_install(data: dict[str, Any]) -> None:
+    console, states = _console(), data["jagged_ops"]
+    facts = [
+        *data["versions"].items(),
+        ("Providers", ", ".join(data["providers"])),
+        ("Op library", data["library"] or "not built"),
+        ("CUDA targets", " ".join(data["cuda_targets"]) or "none"),
+        ("Jagged ops as functions", states["bodies"]),
+        ("CPU kernels", states["cpu"]),
+        ("CUDA kernels", states["cuda"]),
+        *(("Note", note) for note in data["notes"]),
+    ]
+    for name, fact in facts:
+        console.print(Text(f"{name:25}{printable(fact)}"), soft_wrap=True)
+
+
 def show_model(data: dict[str, Any]) -> None:
     console = _console()
 

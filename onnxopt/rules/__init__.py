@@ -16,6 +16,7 @@ for _topic in (
     "clips",
     "reductions",
     "sequences",
+    "jagged",
     "activations",
     "normalizations",
     "rotary",

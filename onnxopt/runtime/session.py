@@ -1,8 +1,9 @@
 """onnxruntime's CPU provider, quiet, and with one kind of error."""
 
 import ctypes
+import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from onnxopt.errors import OnnxoptError, one_line
 from onnxopt.ir.tensor import Array, bits, byte_size, numpy_dtype, onnx_dtype
+from onnxopt.runtime.library import register_library
 
 
 class RunError(OnnxoptError):
@@ -19,11 +21,17 @@ class RunError(OnnxoptError):
 
 class Session:
     def __init__(
-        self, model: Path | bytes, *, literal: bool = False, data_folder: Path | None = None
+        self,
+        model: Path | bytes,
+        *,
+        literal: bool = False,
+        data_folder: Path | None = None,
+        our_ops: bool = False,
     ) -> None:
         """`literal` runs each node as written, without onnxruntime's own rewrites and prepacking.
 
-        `data_folder` holds the external data of a model that is given as bytes.
+        `data_folder` holds the external data of a model that is given as bytes. `our_ops` registers
+        the op library, if there is one.
         """
         import onnxruntime
 
@@ -42,6 +50,8 @@ class Session:
         self._quiet = onnxruntime.RunOptions()
         self._quiet.log_severity_level = 4
         with _run_errors():
+            if our_ops:
+                register_library(options)
             self._session = onnxruntime.InferenceSession(
                 model if isinstance(model, bytes) else str(model),
                 options,
@@ -77,6 +87,29 @@ class Session:
             raise RunError(f"onnxruntime cannot be fed {value.dtype} from Python")
         plain = value.view(f"u{value.itemsize}")
         return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(plain, dtype)
+
+
+def available_providers() -> list[str]:
+    import onnxruntime
+
+    return list(onnxruntime.get_available_providers())
+
+
+def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
+    """An InferenceSession on `provider`, or None if that cannot start.
+
+    This silences onnxruntime for the whole process, so it is for the command line alone.
+    """
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)
+    options = onnxruntime.SessionOptions()
+    if our_ops:
+        register_library(options)
+    with redirect_stdout(io.StringIO()):  # where it announces a fallback
+        session = onnxruntime.InferenceSession(model, options, providers=[provider])
+    session.disable_fallback()
+    return session if provider in session.get_providers() else None
 
 
 @contextmanager

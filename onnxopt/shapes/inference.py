@@ -11,7 +11,7 @@ from onnx import AttributeProto
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims, traits
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
-from onnxopt.shapes import elementwise, indexing, layers, layout  # noqa: F401 (they register)
+from onnxopt.shapes import elementwise, indexing, jagged, layers, layout  # noqa: F401 (they register)
 from onnxopt.shapes.facts import (
     RULES,
     CannotRunError,

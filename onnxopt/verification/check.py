@@ -15,6 +15,7 @@ from onnxopt.ir.importer import graph_protos
 from onnxopt.runtime.session import RunError, Session
 from onnxopt.verification.compare import difference
 from onnxopt.verification.inputs import PLANS, STYLES, Feed, NoInputError, make_feed
+from onnxopt.verification.jagged_inputs import JaggedInput
 
 _TRIALS = 2
 # A coin toss can come out the same a few times, so a cheap model is asked many times.
@@ -37,6 +38,8 @@ class Signature:
     changed: bool = False
     may_be_random: bool = False
     tolerance: float = 0.0  # the least, whatever the dtype of an output
+    jagged: Sequence[JaggedInput] = ()
+    portable: bool = True  # whether the original runs without our op library
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def check(original: Path | ModelProto, result: Path, signature: Signature) -> Ve
     trials = list(_trials(reference, signature, obstacles))
     del reference  # only one of the two is in memory at a time
     try:
-        session = Session(result)
+        session = Session(result, our_ops=not signature.portable)
     except RunError as error:
         return Verdict("differ", f"onnxruntime loads the original but not the result: {error}")
     if not trials:
@@ -76,7 +79,8 @@ def check(original: Path | ModelProto, result: Path, signature: Signature) -> Ve
 
 def _open_original(original: Path | ModelProto, signature: Signature) -> Session:
     if not signature.changed:
-        return Session(original if isinstance(original, Path) else original.SerializeToString())
+        source = original if isinstance(original, Path) else original.SerializeToString()
+        return Session(source, our_ops=not signature.portable)
     # Edited with protobuf alone, so that a fault in our IR cannot be on both sides.
     model, folder = ModelProto(), None
     if isinstance(original, Path):
@@ -86,7 +90,7 @@ def _open_original(original: Path | ModelProto, signature: Signature) -> Session
     _forget_shapes(model.graph)
     present = {info.name for info in model.graph.output}
     model.graph.output.extend(ValueInfoProto(name=n) for n in signature.outputs if n not in present)
-    return Session(model.SerializeToString(), data_folder=folder)
+    return Session(model.SerializeToString(), data_folder=folder, our_ops=not signature.portable)
 
 
 def _forget_shapes(graph: GraphProto) -> None:
@@ -106,7 +110,8 @@ def _trials(reference: Session, signature: Signature, obstacles: list[str]) -> I
     for style in STYLES:
         for plan in PLANS:
             try:
-                feed = make_feed([*signature.inputs, *signature.cut_inputs], plan, style)
+                inputs = [*signature.inputs, *signature.cut_inputs]
+                feed = make_feed(inputs, plan, style, signature.jagged)
                 expected = dict(zip(names, reference.run(names, feed), strict=True))
                 if signature.may_be_random:
                     _drop_random(reference, feed, expected)

@@ -1,6 +1,7 @@
 """Inputs for a model that we know only by its signature."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import TensorProto, TypeProto, ValueInfoProto
 from onnxopt.errors import OnnxoptError
 from onnxopt.ir.tensor import Array, bits, dtype_name, numpy_dtype
 from onnxopt.shapes.inference import ANONYMOUS
+from onnxopt.verification.jagged_inputs import JaggedInput, with_fitting_dims
 
 Feed = dict[str, Any]
 
@@ -26,9 +28,19 @@ class NoInputError(OnnxoptError):
     """No value can be made for an input."""
 
 
-def make_feed(inputs: Sequence[ValueInfoProto], plan: Sequence[int], style: str) -> Feed:
-    maker = _Maker(plan, style)
-    return {info.name: maker.value(info.name, info.type) for info in inputs}
+def make_feed(
+    inputs: Sequence[ValueInfoProto],
+    plan: Sequence[int],
+    style: str,
+    jagged: Sequence[JaggedInput] = (),
+) -> Feed:
+    maker, filled = _Maker(plan, style), set[str]()
+    feed = {i.name: maker.value(i.name, i.type) for i in with_fitting_dims(inputs, jagged)}
+    for entry in jagged:
+        # Where the sizes cannot be made to fit, the original says why.
+        with suppress(IndexError, KeyError, TypeError, ValueError):
+            entry.fill(feed, filled, np.random.default_rng(plan))
+    return feed
 
 
 def _is_cache_length(name: str) -> bool:

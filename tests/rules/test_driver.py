@@ -18,7 +18,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 def test_every_rule_has_a_case_and_a_near_miss():
     modules = (test_arithmetic, test_layout, test_recomposition, test_weights)
     covered = {(case.rule, case.after is None) for module in modules for case in module.CASES}
-    names = {rule.name for rule in RULES} - {"recompose_attention"}  # which has a file of its own
+    # These topics have test files of their own.
+    names = {rule.name for rule in RULES if rule.topic not in ("attention", "jagged")}
     assert covered == {(name, miss) for name in names for miss in (False, True)}
 
 

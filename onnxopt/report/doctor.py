@@ -1,0 +1,75 @@
+"""What this install has, found out by trying it. The keys are those of `--json`, and permanent."""
+
+import ctypes
+import platform
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxopt import __version__
+from onnxopt.errors import one_line
+from onnxopt.jagged import add_bodies, permute_node
+from onnxopt.runtime import library
+from onnxopt.runtime.session import available_providers, quiet_session
+
+_WHEELS = ("onnxruntime", "onnxruntime-gpu")
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def examine() -> dict[str, Any]:
+    versions = {"onnxopt": __version__, "python": platform.python_version()}
+    for name in ("onnx", *_WHEELS):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    providers, path, notes = available_providers(), library.find_library(), []
+    if all(name in versions for name in _WHEELS):
+        notes.append(f"{' and '.join(_WHEELS)} overwrite each other; remove both and install one")
+    targets, cpu, cuda = "", "not built", "not built"
+    if path is None:
+        notes.append(
+            "there is no op library, so the jagged ops run as the slower functions that a model "
+            f"carries; {library.HOW_TO_BUILD}"
+        )
+    else:
+        cpu = _try_permute(_CPU, kernel=True)
+        with suppress(OSError):  # which `cpu` reports
+            function = ctypes.CDLL(str(path)).OnnxoptCudaTargets
+            function.restype = ctypes.c_char_p
+            targets = function().decode()
+    if targets:
+        absent = "built, but this onnxruntime has no CUDA provider"
+        cuda = _try_permute(_CUDA, kernel=True) if _CUDA in providers else absent
+    return {
+        "versions": versions,
+        "providers": providers,
+        "library": path and str(path),
+        "cuda_targets": targets.split(),
+        "jagged_ops": {"bodies": _try_permute(_CPU, kernel=False), "cpu": cpu, "cuda": cuda},
+        "notes": notes,
+    }
+
+
+def _try_permute(provider: str, kernel: bool) -> str:
+    feed = {"permute": [1, 0], "lengths": [1, 2], "values": [7, 8, 9]}
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, TensorProto.INT64, [None]) for name in names]
+        for names in (feed, ("new_lengths", "new_values"))
+    )
+    node = permute_node("permute", "lengths", "values", [info.name for info in outputs])
+    graph = helper.make_graph([node], "doctor", inputs, outputs)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    add_bodies(model)
+    if kernel:  # then nothing else can answer
+        del model.functions[:]
+    try:
+        session = quiet_session(model.SerializeToString(), provider, kernel)
+        if session is None:
+            return f"built, but onnxruntime cannot start its {provider} here"
+        results = session.run(None, {name: np.array(data, np.int64) for name, data in feed.items()})
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        return f"failed: {one_line(error)}"
+    right = [result.tolist() for result in results] == [[2, 1], [8, 9, 7]]
+    return "ok" if right else "failed: wrong results"

@@ -1,0 +1,130 @@
+"""Inputs that a jagged op accepts. Random lengths would never sum to the number of values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from onnxopt.ir import Array, Model, Node, Tensor, Value
+from onnxopt.jagged.linking import our_nodes
+from onnxopt.jagged.schemas import OPS
+from onnxopt.shapes.inference import ANONYMOUS
+
+_ROWS, _BATCH = 97, 3
+
+
+@dataclass(frozen=True)
+class JaggedInput:
+    """The operands of a node that reads its lengths and values from the model's inputs."""
+
+    axis: int
+    fed: Mapping[str, str]  # the model's input for each role that has one
+    constants: Mapping[str, Array]
+    layout: Sequence[int] | None  # what a Reshape makes of the lengths on their way
+
+    def leading_sizes(self, lengths_rank: int) -> dict[tuple[str, int], int]:
+        """Sizes that suit the node, by input and axis, for those of its dims that are dynamic."""
+        order, batch_sizes = self.constants.get("indices"), self.constants.get("batch_sizes")
+        choices = _BATCH + 1 if order is None else int(order.max(initial=0)) + 1
+        sizes = {("values", 0): _ROWS, ("weights", 0): _ROWS, ("batch_sizes", 0): choices}
+        if batch_sizes is not None:
+            sizes["lengths", 0] = int(batch_sizes.sum())
+        elif "batch_sizes" in self.fed:
+            sizes["lengths", 0] = choices * _BATCH
+        elif self.layout is None:
+            sizes["lengths", self.axis] = choices
+        elif lengths_rank == 1:
+            free = (choices if axis == self.axis else _BATCH for axis in range(len(self.layout)))
+            sizes["lengths", 0] = math.prod(
+                size if size > 0 else other for size, other in zip(self.layout, free, strict=True)
+            )
+        return {(self.fed[r], axis): size for (r, axis), size in sizes.items() if r in self.fed}
+
+    def fill(self, feed: dict[str, Any], filled: set[str], random: np.random.Generator) -> None:
+        """Rewrite the contents, but for the inputs that another node has `filled` already."""
+
+        def put(role: str, content: Any) -> None:
+            if (name := self.fed.get(role)) is not None and name not in filled:
+                filled.add(name)
+                feed[name] = np.asarray(content, feed[name].dtype).reshape(feed[name].shape)
+
+        def get(role: str) -> Any:
+            return feed[self.fed[role]] if role in self.fed else self.constants.get(role)
+
+        def shares(total: int, role: str) -> Array:
+            return random.multinomial(total, random.dirichlet(np.ones(get(role).size)))
+
+        put("lengths", shares(len(get("values")), "lengths"))
+        lengths = get("lengths").reshape(self.layout or get("lengths").shape)
+        if "batch_sizes" in self.fed:
+            put("batch_sizes", shares(lengths.size, "batch_sizes"))
+        if (batch_sizes := get("batch_sizes")) is None:
+            groups = list(np.moveaxis(lengths, self.axis, 0))
+        else:
+            groups = np.split(lengths, np.cumsum(batch_sizes)[:-1])
+        if "indices" in self.fed:
+            put("indices", random.integers(0, len(groups), get("indices").size))
+        if (order := get("indices")) is not None:
+            put("total", sum(groups[index].sum() for index in order))
+            put("total_samples", sum(groups[index].size for index in order))
+
+
+def find_jagged_inputs(model: Model) -> list[JaggedInput]:
+    found = (_describe(node, model) for node in our_nodes(model))
+    return [entry for entry in found if {"lengths", "values"} <= set(entry.fed)]
+
+
+def _describe(node: Node, model: Model) -> JaggedInput:
+    op = OPS[node.proto.op_type]
+    fed, constants, layout = {}, {}, None
+    for role, value in zip(("indices", *op.inputs[1:]), node.inputs, strict=False):
+        while value and value.producer and value.producer.op in ("Cast", "Identity", "Reshape"):
+            if role == "lengths" and value.producer.op == "Reshape" and layout is None:
+                target = _constant(value.producer.input(1))
+                layout = None if target is None else target.tolist()
+            value = value.producer.operand(0)
+        if value in model.graph.inputs and value is not None and value.stored is None:
+            fed[role] = value.name
+        elif role in ("indices", "batch_sizes") and (array := _constant(value)) is not None:
+            constants[role] = array
+    return JaggedInput(op.axis, fed, constants, layout)
+
+
+def _constant(value: Value | None) -> Array | None:
+    """Of a graph whose Constant nodes are still there."""
+    if value is None or value.producer is None:
+        return value.const.numpy() if value and value.const else None
+    node = value.producer
+    if node.op != "Constant":
+        return None
+    if (proto := node.get("value")) is not None:
+        return Tensor.from_proto(proto, node.graph.model.vault).numpy()
+    return None if (integers := node.get("value_ints")) is None else np.array(integers)
+
+
+def with_fitting_dims(
+    inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput]
+) -> list[ValueInfoProto]:
+    """A copy of the inputs, with the dims that the nodes care about made static."""
+    copies = {info.name: ValueInfoProto(name=info.name, type=info.type) for info in inputs}
+    shapes = {
+        name: info.type.tensor_type.shape.dim
+        for name, info in copies.items()
+        if info.type.tensor_type.HasField("shape")
+    }
+    for entry in jagged:
+        rank = len(shapes.get(entry.fed["lengths"], ()))
+        for (name, axis), size in entry.leading_sizes(rank).items():
+            if axis >= len(shapes.get(name, ())):
+                continue
+            dim = shapes[name][axis]
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                label = None if dim.dim_param in ANONYMOUS else dim.dim_param
+                dim.dim_value = size
+                for other in (d for shape in shapes.values() for d in shape):
+                    if other.dim_param == label:
+                        other.dim_value = size
+    return list(copies.values())

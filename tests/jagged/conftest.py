@@ -1,0 +1,87 @@
+"""The four things that can run a jagged op."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from onnxopt.runtime.library import find_library
+from tests.jagged.cases import build
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Engine:
+    name: str
+    library: Path | None = None
+    provider: str = "CPUExecutionProvider"
+
+    def session(self, model):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = 3
+        if self.library:
+            options.register_custom_ops_library(str(self.library))
+        loaded = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, [self.provider], enable_fallback=False
+        )
+        assert self.provider in loaded.get_providers()
+        return loaded
+
+    def run(self, case, **options):
+        """A kernel gets a model without bodies, so that nothing else can answer."""
+        return self.session(build(case, bodies=not self.library, **options)).run(None, case)
+
+    def contains_faults(self, case):
+        """Whether bad data gives zeros here, since an error would take a wait for the GPU."""
+        sized = "total" in case and ("batch_sizes" not in case or "total_samples" in case)
+        return sized and self.name in ("emulated", "cuda")
+
+
+@cache
+def _engine(name):
+    if name == "body":
+        return Engine(name)
+    if name == "emulated":
+        if sys.platform != "linux" or not (shutil.which("make") and shutil.which("g++")):
+            pytest.skip("the emulated build needs Linux, make and g++")
+        subprocess.run(["make", "--silent", "-C", ROOT / "customops", "emulated"], check=True)
+        return Engine(name, ROOT / "build/customops/libonnxopt_emulated.so")
+    if find_library() is None:
+        pytest.skip("the op library was not built")
+    if name == "kernel":
+        return Engine(name, find_library())
+    if _cuda_state().startswith(("built, but", "not built")):
+        pytest.skip(f"CUDA kernels: {_cuda_state()}")
+    return Engine(name, find_library(), "CUDAExecutionProvider")
+
+
+@cache
+def _cuda_state():
+    from onnxopt.report.doctor import examine
+
+    return examine()["jagged_ops"]["cuda"]
+
+
+_KERNELS = ["kernel", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=[*_KERNELS, "body"])
+def engine(request):
+    return _engine(request.param)
+
+
+@pytest.fixture(params=_KERNELS)
+def kernel(request):
+    return _engine(request.param)
+
+
+@pytest.fixture
+def cpu_kernel():
+    return _engine("kernel")

@@ -1,0 +1,123 @@
+"""The helpers, `session`, `library_path` and `doctor`."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxopt
+from onnxopt import jagged
+from onnxopt.report import doctor
+from onnxopt.runtime import library
+from tests.jagged.cases import assert_same_bits, build, reference, small_case
+from tests.support import model, session
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/jagged.md").read_text(), re.S
+    ):
+        exec(code, names)
+    assert names["values"].tolist() == [6, 7, 8, 9, 0, 1, 2, 3, 4, 5]
+
+
+def test_bodies_reach_subgraphs_and_functions(engine):
+    subject = model(
+        """g (bool c, int64[P] p, int64[K] l, float[N] v) => (int64[P] a, float[M] b) {
+            a, b = If(c) <then_branch = t () => (int64[P] a1, float[M] b1) { a1, b1, w = ai.onnxopt.JaggedPermute(p, l, v, v) },
+                          else_branch = e () => (int64[P] a2, float[M] b2) { a2, b2 = local.F(p, l, v) }> }
+        <domain: "local", opset_import: ["": 18]> F (p, l, v) => (a, b) { a, b = ai.onnxopt.JaggedPermute(p, l, v) }""",
+        ir=8, domains={"local": 1},
+    )  # fmt: skip
+    jagged.add_bodies(subject)
+    once = subject.SerializeToString()
+    jagged.add_bodies(subject)
+    assert subject.SerializeToString() == once
+    assert [(f.name, f.overload) for f in subject.functions] == [
+        ("JaggedPermute", ""),
+        ("JaggedPermute", "weights"),
+        ("F", ""),
+    ]
+    onnx.checker.check_model(subject, full_check=True)
+    for loaded in map(engine.session, (subject, onnxopt.optimize(subject).model)):
+        for c in (True, False):
+            feed = {
+                "c": np.array(c),
+                "p": np.int64([1, 0]),
+                "l": np.int64([1, 2]),
+                "v": np.float32([7, 8, 9]),
+            }
+            assert [r.tolist() for r in loaded.run(None, feed)] == [[2, 1], [8, 9, 7]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"outputs": ["a"]}, "one output each for lengths, values"),
+        ({"outputs": "ab"}, "one output each"),
+        ({"outputs": ["a", "b", "c"]}, "one output each"),
+        ({"outputs": ["a", "b"], "weights": "w"}, "for lengths, values, weights"),
+        ({"outputs": ["a", "b"], "total_samples": "s"}, "needs batch_sizes"),
+        ({"outputs": ["a", "b"], "lengths": ""}, "must have the inputs"),
+    ],
+)
+def test_a_malformed_node_is_refused(arguments, message):
+    with pytest.raises(onnxopt.InputError, match=message):
+        jagged.permute_node(**{"permute": "p", "lengths": "l", "values": "v"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("position", "version", "message"), [(0, 10, "opset 11 or newer"), (1, 2, "version 1, not 2")]
+)
+def test_a_model_that_cannot_have_bodies_is_left_as_it_was(position, version, message):
+    subject = build(small_case("2d"))
+    subject.opset_import[position].version = version
+    before = subject.SerializeToString()
+    with pytest.raises(onnxopt.InputError, match=message):
+        jagged.add_bodies(subject)
+    assert subject.SerializeToString() == before
+
+
+def test_session_takes_any_source_and_options_twice(cpu_kernel, tmp_path):
+    case, options = small_case("2d"), onnxruntime.SessionOptions()
+    subject, path = build(case, bodies=False), tmp_path / "model.onnx"
+    onnx.save(subject, path)
+    for source in (subject, subject.SerializeToString(), path, str(path)):
+        loaded = onnxopt.session(source, options, providers=["CPUExecutionProvider"])
+        assert_same_bits(loaded.run(None, case), reference(case))
+    with pytest.raises(Exception, match="JaggedPermute"):
+        session(subject)
+
+
+def test_session_takes_options_in_which_the_user_has_registered_the_library(cpu_kernel):
+    case, options = small_case("2d"), onnxruntime.SessionOptions()
+    options.register_custom_ops_library(onnxopt.library_path())
+    assert_same_bits(
+        onnxopt.session(build(case, bodies=False), options).run(None, case), reference(case)
+    )
+
+
+def test_doctor_tries_the_kernels(cpu_kernel):
+    done = subprocess.run(
+        [sys.executable, "-m", "onnxopt", "doctor", "--json", "-"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    data = json.loads(done.stdout)
+    assert data["library"] == onnxopt.library_path()
+    assert (data["jagged_ops"]["bodies"], data["jagged_ops"]["cpu"]) == ("ok", "ok")
+
+
+def test_doctor_reports_a_library_that_does_not_load(monkeypatch, tmp_path):
+    (tmp_path / "broken.so").write_text("not a library")
+    monkeypatch.setattr(library, "find_library", lambda: tmp_path / "broken.so")
+    states = doctor.examine()["jagged_ops"]
+    assert states["bodies"] == "ok"
+    assert states["cpu"].startswith("failed") and "broken.so" in states["cpu"]
