@@ -41,10 +41,10 @@ docs: $(VENV)/.with-dev
 models: $(VENV)/.with-models
 	$(BIN)/python -m models
 
-# ONLY takes `models`, `scale`, `jagged` or model names; PEERS a list such as onnxslim,onnxsim.
-ONLY ?= models scale jagged
+# ONLY takes some of these, or model names; PEERS takes a list such as onnxslim,onnxsim.
+ONLY ?= models scale jagged runner
 bench: $(VENV)/.with-dev $(if $(filter jagged,$(ONLY)),$(VENV)/.fbgemm) \
-		$(if $(filter-out jagged,$(ONLY)),models $(VENV)/.with-peers)
+		$(if $(filter-out jagged,$(ONLY)),models) $(if $(filter-out jagged runner,$(ONLY)),$(VENV)/.with-peers)
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) --json build/bench.json
 
 $(BIN)/python:

@@ -36,6 +36,10 @@ def fault(entry: Entry, result: Path, expected: list[Any]) -> str | None:
         found = outputs(entry, result)
     except Exception as error:  # onnxruntime's errors share no narrower base
         return " ".join(str(error).split())[:200]
+    return disagreement(entry, expected, found)
+
+
+def disagreement(entry: Entry, expected: list[Any], found: list[Any]) -> str | None:
     tolerance = _QUANTIZED_TOLERANCE if entry.name.endswith("int8") else _TOLERANCE
     for want, got in zip(expected, found, strict=True):
         if want.shape != got.shape:

@@ -9,16 +9,23 @@ Feed = dict[str, NDArray[Any]]
 
 
 def tokens(size: int) -> Feed:
-    """Token ids that every vocabulary has; rows after the first are padded on the right."""
     batch, length = ((1, 12), (3, 40))[size]
-    ids = np.random.default_rng(size).integers(1000, 20000, (batch, length))
+    return tokens_of(batch, length, size)
+
+
+def tokens_of(batch: int, length: int, seed: int = 0) -> Feed:
+    """Token ids that every vocabulary has; rows after the first are padded on the right."""
+    ids = np.random.default_rng(seed).integers(1000, 20000, (batch, length))
     lengths = length - 7 * np.arange(batch)
     mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
 def typed_tokens(size: int) -> Feed:
-    feed = tokens(size)
+    return with_types(tokens(size))
+
+
+def with_types(feed: Feed) -> Feed:
     return {**feed, "token_type_ids": np.zeros_like(feed["input_ids"])}
 
 
@@ -34,9 +41,13 @@ def phonemes(size: int) -> Feed:
 
 
 def page(size: int) -> Feed:
-    """Lines of dark glyph-like marks on white: a text detector is silent on plain noise."""
     batch, height, width = ((1, 96, 160), (2, 256, 320))[size]
-    marks = np.random.default_rng(size).random((batch, 1, height // 2, width // 2)) < 0.45
+    return page_of(batch, height, width, size)
+
+
+def page_of(batch: int, height: int, width: int, seed: int = 0) -> Feed:
+    """Lines of dark glyph-like marks on white: a text detector is silent on plain noise."""
+    marks = np.random.default_rng(seed).random((batch, 1, height // 2, width // 2)) < 0.45
     ink = marks.repeat(2, axis=2).repeat(2, axis=3)
     rows, columns = np.ogrid[:height, :width]
     ink &= (rows % 32 >= 10) & (rows % 32 < 24) & (columns % 12 < 9) & (columns % 96 > 11)

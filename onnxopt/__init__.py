@@ -3,19 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onnxopt.errors import InputError, OnnxoptError, OutputError, VerificationError
+from onnxopt.errors import (
+    BudgetError,
+    InputError,
+    OnnxoptError,
+    OutputError,
+    RunError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from onnxopt import jagged
     from onnxopt.pipeline import Result, optimize
+    from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
 
 __version__ = "0.1.0"
 __all__ = [
+    "BudgetError",
     "InputError",
     "OnnxoptError",
     "OutputError",
     "Result",
+    "RunError",
+    "Runner",
     "VerificationError",
     "jagged",
     "library_path",
@@ -27,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Result": "pipeline",
     "optimize": "pipeline",
+    "Runner": "runner.runner",
     "library_path": "runtime.library",
     "session": "runtime.library",
 }

@@ -16,6 +16,18 @@ class OutputError(OnnxoptError):
     """The result could not be stored. Any earlier output is still whole."""
 
 
+class RunError(OnnxoptError):
+    """onnxruntime refused to load or to run a model."""
+
+
+class BudgetError(InputError):
+    """A run does not fit its memory budget. `least` is what it is known to need, in bytes."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 class VerificationError(OnnxoptError):
     """The result does not compute what the original does. Nothing was written."""
 

@@ -1,11 +1,10 @@
 """optimize(): read, transform, write, verify, report."""
 
-import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from onnx import ModelProto
 from onnxopt import options, schedule
 from onnxopt.errors import VerificationError
 from onnxopt.ir import Model, Value, traits
+from onnxopt.ir.collector import collector_paused
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
 from onnxopt.passes import interface
@@ -81,7 +81,7 @@ def optimize(
     cut = None if outputs is None else options.as_list(outputs)
     target = None if output is None else check_destination(output)
 
-    with _collector_paused():
+    with collector_paused():
         tell("reading")
         ir, origin = read_model(model, target and target.parent)
         before = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
@@ -153,15 +153,3 @@ def _deliver(
         staged.commit()
     data = staged.data and str(staged.data)
     return {"path": str(target), "data_path": data, "bytes": staged.size}, verdict
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is all live objects, and collections over it take longer than the passes do."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

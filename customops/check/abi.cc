@@ -37,6 +37,11 @@ static_assert(kAnyDtype == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 SAME_MEMBER(ApiBase, OrtApiBase, GetApi)
 SAME_MEMBER(ApiBase, OrtApiBase, GetVersionString)
 SAME_MEMBER(CustomOp, OrtCustomOp, version)
+SAME_MEMBER(Allocator, OrtAllocator, version)
+SAME_MEMBER(Allocator, OrtAllocator, Alloc)
+SAME_MEMBER(Allocator, OrtAllocator, Free)
+SAME_MEMBER(Allocator, OrtAllocator, Info)
+SAME_MEMBER(Allocator, OrtAllocator, Reserve)
 
 #define X(position, name, ...) \
   SAME_TYPE(Api, OrtApi, name) \

@@ -1,15 +1,12 @@
 // The entry points, and the kernels that they register for domain ai.onnxopt, version 1.
+#include "library.h"
+
+#include <atomic>
 #include <deque>
 #include <string>
 
 #include "jagged.h"
 #include "ort_kernel.h"
-
-#ifdef _WIN32
-#define ONNXOPT_EXPORT extern "C" __declspec(dllexport)
-#else
-#define ONNXOPT_EXPORT extern "C" __attribute__((visibility("default")))
-#endif
 
 namespace onnxopt {
 namespace {
@@ -129,7 +126,12 @@ struct Domain {
   std::deque<Kernel> kernels;
 };
 
+std::atomic<const ort::Api*> the_api = nullptr;
+
 }  // namespace
+
+const ort::Api* registered_api() { return the_api; }
+
 }  // namespace onnxopt
 
 // What `register_custom_ops_library` calls.
@@ -145,6 +147,7 @@ ONNXOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
   return guarded(api, "onnxopt", [&] {
     // Never freed: it must outlive every session, and onnxruntime may be gone by our own exit.
     static const Domain* domain = new Domain(api);
+    the_api = &domain->api;
     // onnxruntime refuses options that have a domain twice.
     constexpr const char* kMark = "onnxopt.library_registered";
     int registered = 0;

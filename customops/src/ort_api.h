@@ -10,6 +10,7 @@ struct OrtAllocator;
 struct OrtApi;
 struct OrtCustomOp;
 struct OrtCustomOpDomain;
+struct OrtEnv;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMemoryInfo;
@@ -32,6 +33,7 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
 #define ONNXOPT_ORT_SLOTS(X) \
   X(0, CreateStatus, Status, (int, const char*)) \
   X(2, GetErrorMessage, const char*, (const OrtStatus*)) \
+  X(3, CreateEnv, Status, (int, const char*, OrtEnv**)) \
   X(26, CreateCustomOpDomain, Status, (const char*, OrtCustomOpDomain**)) \
   X(27, CustomOpDomain_Add, Status, (OrtCustomOpDomain*, const OrtCustomOp*)) \
   X(28, AddCustomOpDomain, Status, (OrtSessionOptions*, OrtCustomOpDomain*)) \
@@ -40,16 +42,19 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(61, GetDimensionsCount, Status, (TypeAndShape, size_t*)) \
   X(62, GetDimensions, Status, (TypeAndShape, int64_t*, size_t)) \
   X(65, GetTensorTypeAndShape, Status, (const OrtValue*, OrtTensorTypeAndShapeInfo**)) \
+  X(69, CreateCpuMemoryInfo, Status, (int, int, OrtMemoryInfo**)) \
   X(75, AllocatorAlloc, Status, (OrtAllocator*, size_t, void**)) \
   X(76, AllocatorFree, Status, (OrtAllocator*, void*)) \
   X(88, KernelContext_GetInputCount, Status, (Context, size_t*)) \
   X(89, KernelContext_GetOutputCount, Status, (Context, size_t*)) \
   X(90, KernelContext_GetInput, Status, (Context, size_t, const OrtValue**)) \
   X(91, KernelContext_GetOutput, Status, (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)) \
+  X(92, ReleaseEnv, void, (OrtEnv*)) \
   X(93, ReleaseStatus, void, (OrtStatus*)) \
   X(99, ReleaseTensorTypeAndShapeInfo, void, (OrtTensorTypeAndShapeInfo*)) \
   X(130, AddSessionConfigEntry, Status, (OrtSessionOptions*, const char*, const char*)) \
   X(132, ReleaseAllocator, void, (OrtAllocator*)) \
+  X(176, RegisterAllocator, Status, (OrtEnv*, OrtAllocator*)) \
   X(193, KernelContext_GetGPUComputeStream, Status, (Context, void**)) \
   X(194, GetTensorMemoryInfo, Status, (const OrtValue*, const OrtMemoryInfo**)) \
   X(237, HasSessionConfigEntry, Status, (const OrtSessionOptions*, const char*, int*)) \
@@ -89,6 +94,8 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
 #define ONNXOPT_ORT_CONSTANTS(X) \
   X(kFail, 1, ORT_FAIL) \
   X(kInvalidArgument, 2, ORT_INVALID_ARGUMENT) \
+  X(kLogWarnings, 2, ORT_LOGGING_LEVEL_WARNING) \
+  X(kDeviceAllocator, 0, OrtDeviceAllocator) \
   X(kRequired, 0, INPUT_OUTPUT_REQUIRED) \
   X(kOptional, 1, INPUT_OUTPUT_OPTIONAL) \
   X(kOnDevice, 0, OrtMemTypeDefault) \
@@ -113,6 +120,14 @@ ONNXOPT_ORT_DTYPES(X)
 struct ApiBase {
   const OrtApi* (*GetApi)(uint32_t version);
   const char* (*GetVersionString)();
+};
+
+struct Allocator {
+  uint32_t version;
+  void* (*Alloc)(OrtAllocator*, size_t);
+  void (*Free)(OrtAllocator*, void*);
+  const OrtMemoryInfo* (*Info)(const OrtAllocator*);
+  void* (*Reserve)(OrtAllocator*, size_t);
 };
 
 struct Api {

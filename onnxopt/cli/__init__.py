@@ -9,12 +9,14 @@ from onnxopt import __version__
 from onnxopt.cli.doctor import doctor
 from onnxopt.cli.inspect import inspect
 from onnxopt.cli.optimize import optimize
+from onnxopt.cli.plan import plan
 from onnxopt.cli.rules import rules
+from onnxopt.cli.run import run
 from onnxopt.errors import InputError, OnnxoptError, printable
 
 
 @click.group(
-    commands=[optimize, inspect, rules, doctor],
+    commands=[optimize, inspect, rules, plan, run, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="onnxopt %(version)s")

@@ -21,16 +21,21 @@ json_option = click.option(
 
 
 def check_json_path(path: Path | None, *models: Path) -> None:
+    if str(path) != "-":
+        check_side_file(path, "the JSON report", *models)
+
+
+def check_side_file(path: Path | None, what: str, *models: Path) -> None:
     """Before any work is done."""
     from onnxopt.storage.staging import check_destination, data_files, is_data_of
 
-    if path is None or str(path) == "-":
+    if path is None:
         return
     target = os.path.realpath(check_destination(path))
     for model in models:
         files = [model, *(data_files(model).values() if path.exists() else ())]
         if target in map(os.path.realpath, files) or is_data_of(model, path.name):
-            raise InputError(f"{path}: the JSON report would overwrite {model} or its weights")
+            raise InputError(f"{path}: {what} would overwrite {model} or its weights")
 
 
 def deliver(

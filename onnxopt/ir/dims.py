@@ -5,7 +5,7 @@ Equal expressions have equal values. Unequal ones may have too: `==` means "prov
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakValueDictionary
 
 MOST = 2**62  # no tensor has a longer axis
@@ -160,6 +160,50 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
             ends.append(factor * math.prod(atom.high for atom in atoms))
         low, high = low + min(ends), high + max(ends)
     return (-math.inf if low < -(MOST**2) else low), (math.inf if high > MOST**2 else high)
+
+
+def evaluate(
+    dim: Dim, symbol_size: Callable[[Atom], int | None], memo: dict[Atom, int | None]
+) -> int | None:
+    """None if it needs a symbol whose size is not known. `memo` takes the sizes of functions."""
+    if isinstance(dim, int):
+        return dim
+    pending = [atom for atoms in dim.terms for atom in atoms]
+    while pending:  # functions nest as deeply as the graph is long
+        atom = pending[-1]
+        inner = (a for d in atom.arguments for atoms in _terms(d) for a in atoms)
+        if atom in memo:
+            pending.pop()
+        elif missing := [a for a in inner if a not in memo]:
+            pending += missing
+        elif atom.kind == "symbol":
+            memo[atom] = symbol_size(atom)
+        else:
+            sizes = [_sum(argument, memo) for argument in atom.arguments]
+            memo[atom] = None if None in sizes else _FUNCTIONS[atom.kind](*sizes)
+    return _sum(dim, memo)
+
+
+def _sum(dim: Dim, sizes: dict[Atom, int | None]) -> int | None:
+    total = 0
+    for atoms, term in _terms(dim).items():
+        for atom in atoms:
+            if (size := sizes[atom]) is None:
+                return None
+            term *= size
+        total += term
+    return total
+
+
+_FUNCTIONS: dict[str, Callable[..., int | None]] = {
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+    "floordiv": lambda a, b: a // b if b else None,
+    "group": lambda size: size,
+    "if_negative": lambda test, then, otherwise: then if test < 0 else otherwise,
+    "max": max,
+    "min": min,
+    "nonzero_or": lambda size, fallback: size or fallback,
+}
 
 
 def is_positive(dim: Dim) -> bool:

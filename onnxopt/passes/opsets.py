@@ -16,13 +16,13 @@ from onnx import (
     helper,
 )
 
-from onnxopt.errors import InputError
+from onnxopt.errors import InputError, RunError
 from onnxopt.ir import Model, Node, traits
 from onnxopt.ir.importer import import_body
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.conversion import ConversionError, alone, converted, input_type, ir_version_for
 from onnxopt.passes.inlining import inline_calls
-from onnxopt.runtime.session import RunError, Session
+from onnxopt.runtime.session import Session
 from onnxopt.shapes.inference import infer_model
 
 

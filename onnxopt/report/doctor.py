@@ -36,7 +36,7 @@ def examine() -> dict[str, Any]:
     else:
         cpu = _try_permute(_CPU, kernel=True)
         with suppress(OSError):  # which `cpu` reports
-            function = ctypes.CDLL(str(path)).OnnxoptCudaTargets
+            function = library.entry_points().OnnxoptCudaTargets
             function.restype = ctypes.c_char_p
             targets = function().decode()
     if targets:

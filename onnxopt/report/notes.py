@@ -7,11 +7,11 @@ from onnxopt.passes.interface import overridable_inputs
 def advice(model: Model, cut_inputs: list[str]) -> list[str]:
     notes = []
     if cut_inputs:
-        notes.append(f"inputs that these outputs don't need were removed: {_some(cut_inputs)}")
+        notes.append(f"inputs that these outputs don't need were removed: {some(cut_inputs)}")
     if overridable := [value.name for value in overridable_inputs(model)]:
         notes.append(
             f"initializers that are also inputs can be overridden, and were left alone "
-            f"({_some(overridable)}); --freeze-inputs makes them constants"
+            f"({some(overridable)}); --freeze-inputs makes them constants"
         )
     if model.graph.opset > traits.NEWEST_OPSET:
         notes.append(
@@ -21,5 +21,5 @@ def advice(model: Model, cut_inputs: list[str]) -> list[str]:
     return notes
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

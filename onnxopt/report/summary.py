@@ -68,6 +68,12 @@ def inspect(model: Model, origin: Origin) -> Data:
     return data
 
 
+def describe_result(result: Any) -> str:
+    if isinstance(result, list | dict):
+        return f"{'sequence' if isinstance(result, list) else 'map'} of {len(result)}"
+    return "none" if result is None else f"{result.dtype}{list(result.shape)}"
+
+
 def _weights(model: Model) -> dict[Value, Tensor]:
     stored = ((v, v.const or v.stored) for graph in model.scopes() for v in graph.initializers)
     return {value: tensor for value, tensor in stored if isinstance(tensor, Tensor)}

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxopt.errors import printable
-from onnxopt.units import format_size
+from onnxopt.units import MIB, format_size
 
 if TYPE_CHECKING:
     from onnxopt.schedule import Description
@@ -45,6 +45,47 @@ def show_optimization(report: dict[str, Any]) -> None:
     console.print(Text(f"{lead} {detail}", colour), soft_wrap=True)
     files = " and ".join(filter(None, (after["path"], after["data_path"])))
     console.print(Text(f"Wrote {printable(files)} in {report['seconds']:.2f} s"), soft_wrap=True)
+
+
+def show_plan(data: dict[str, Any]) -> None:
+    console, peak = _console(), data["peak"]
+    rows = [
+        (
+            index,
+            step["segment"],
+            step["op"],
+            step["node"],
+            format_size(step["bytes"]),
+            ", ".join(step["releases"]),
+        )
+        for index, step in enumerate(data["steps"])
+    ]
+    _table(console, (">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
+    alive = [(t["name"], t["kind"], t["type"], format_size(t["bytes"])) for t in peak["tensors"]]
+    _table(console, ("Alive at the peak", "Kind", "Type", ">Size"), alive)
+    where = "" if peak["step"] is None else f" at step {peak['step']}, {rows[peak['step']][3]}"
+    lines = [
+        *(f"Note: {note}" for note in data["notes"]),
+        f"Peak: {format_size(peak['bytes'])} of tensors{where}",
+        f"Least --memory-budget: {data['least_budget'] // MIB}MiB",
+    ]
+    for line in lines:
+        console.print(Text(printable(line)), soft_wrap=True)
+
+
+def show_run(data: dict[str, Any]) -> None:
+    console = _console()
+    _table(console, ("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
+    lines = [
+        f"Loaded in {data['load_seconds']:.2f} s, compiled and ran in {data['run_seconds']:.2f} s"
+    ]
+    if data["peak_bytes"] is not None:
+        above, imports = format_size(data["peak_bytes"]), format_size(data["import_bytes"])
+        lines.append(f"Peak memory: {above}, above {imports} for Python and its imports")
+    if data["out"]:
+        lines.append(f"Wrote {data['out']}")
+    for line in lines:
+        console.print(Text(printable(line)), soft_wrap=True)
 
 
 def show_install(data: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Our op library, where the install could compile it."""
 
+import ctypes
 import os
 import sys
 from functools import cache
@@ -21,6 +22,12 @@ def find_library() -> Path | None:
     # An editable install has two folders for this package: the source, and what was built.
     paths = (Path(folder, _FILE) for folder in sys.modules[str(__package__)].__path__)
     return next((path for path in paths if path.is_file()), None)
+
+
+@cache
+def entry_points() -> ctypes.CDLL:
+    """For the functions that it exports beside the one that onnxruntime calls."""
+    return ctypes.CDLL(library_path())
 
 
 def library_path() -> str:

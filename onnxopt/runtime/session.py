@@ -1,25 +1,69 @@
-"""onnxruntime's CPU provider, quiet, and with one kind of error."""
+"""onnxruntime's sessions, quiet, and with one kind of error."""
 
-import ctypes
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from onnx import TensorProto, numpy_helper
-
-from onnxopt.errors import OnnxoptError, one_line
-from onnxopt.ir.tensor import Array, bits, byte_size, numpy_dtype, onnx_dtype
+from onnxopt.errors import RunError, one_line
 from onnxopt.runtime.library import register_library
+from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
+
+CPU = "CPUExecutionProvider"
 
 
-class RunError(OnnxoptError):
-    """onnxruntime refused to load or to run a model."""
+def quiet_options(our_ops: bool = False) -> Any:
+    """`our_ops` registers the op library, if there is one."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    if our_ops:
+        with run_errors():
+            register_library(options)
+    return options
 
 
-class Session:
+class Loaded:
+    """An InferenceSession that also takes and gives the dtypes that numpy lacks."""
+
+    def __init__(
+        self, model: Path | bytes, options: Any, providers: Sequence[Any] = (CPU,)
+    ) -> None:
+        import onnxruntime
+
+        self._quiet = onnxruntime.RunOptions()
+        self._quiet.log_severity_level = 4
+        with run_errors():
+            source = model if isinstance(model, bytes) else str(model)
+            self._session = onnxruntime.InferenceSession(
+                source, options, providers=providers, enable_fallback=False
+            )
+        # Such as `seq(tensor(float))`.
+        self.types: dict[str, str] = {o.name: o.type for o in self._session.get_outputs()}
+        self._foreign = {name for name, kind in self.types.items() if is_foreign(kind)}
+
+    def run(self, names: list[str], feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+        options = run_options or self._quiet
+        with run_errors():
+            wrapped = {name: wrap_foreign(value) for name, value in feed.items()}
+            if self._foreign.isdisjoint(names):
+                return list(self._session.run(names, wrapped, options))
+            # Only tensors can be read from an OrtValue, so anything else takes a run of its own.
+            tensors = [name for name in names if is_plain(self.types[name])]
+            others = [name for name in names if name not in tensors]
+            values = {name: as_ort_value(value) for name, value in wrapped.items()}
+            found = list(map(unwrap, self._session.run_with_ort_values(tensors, values, options)))
+            found += self._session.run(others, wrapped, options) if others else []
+        results = dict(zip(tensors + others, found, strict=True))
+        return [results[name] for name in names]
+
+
+class Session(Loaded):
+    """On the CPU, for a few runs."""
+
     def __init__(
         self,
         model: Path | bytes,
@@ -30,14 +74,11 @@ class Session:
     ) -> None:
         """`literal` runs each node as written, without onnxruntime's own rewrites and prepacking.
 
-        `data_folder` holds the external data of a model that is given as bytes. `our_ops` registers
-        the op library, if there is one.
+        `data_folder` holds the external data of a model that is given as bytes.
         """
         import onnxruntime
 
-        self._ort = onnxruntime
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
+        options = quiet_options(our_ops)
         options.enable_cpu_mem_arena = False
         if literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -46,47 +87,7 @@ class Session:
         if data_folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(data_folder))
-        options.add_session_config_entry("session.load_model_format", "ONNX")
-        self._quiet = onnxruntime.RunOptions()
-        self._quiet.log_severity_level = 4
-        with _run_errors():
-            if our_ops:
-                register_library(options)
-            self._session = onnxruntime.InferenceSession(
-                model if isinstance(model, bytes) else str(model),
-                options,
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-            )
-
-    def run(self, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
-        """As `InferenceSession.run`, but also for the dtypes that numpy lacks, such as bfloat16."""
-        types = {output.name: output.type for output in self._session.get_outputs()}
-        with _run_errors():
-            wrapped = {name: self._wrap(value) for name, value in feed.items()}
-            foreign = [name for name in names if _is_foreign(types.get(name, ""))]
-            usual = [name for name in names if name not in foreign]
-            results: dict[str, Any] = {}
-            if usual:
-                found = self._session.run(usual, wrapped, self._quiet)
-                results.update(zip(usual, found, strict=True))
-            if foreign:
-                wrap = self._ort.OrtValue.ortvalue_from_numpy
-                values = {
-                    k: wrap(v) if isinstance(v, np.ndarray) else v for k, v in wrapped.items()
-                }
-                found = self._session.run_with_ort_values(foreign, values, self._quiet)
-                results.update(zip(foreign, map(_unwrap, found), strict=True))
-        return [results[name] for name in names]
-
-    def _wrap(self, value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2:
-            return value
-        dtype = onnx_dtype(value.dtype)
-        if bits(dtype) < 8:
-            raise RunError(f"onnxruntime cannot be fed {value.dtype} from Python")
-        plain = value.view(f"u{value.itemsize}")
-        return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(plain, dtype)
+        super().__init__(model, options)
 
 
 def available_providers() -> list[str]:
@@ -103,9 +104,7 @@ def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)
-    options = onnxruntime.SessionOptions()
-    if our_ops:
-        register_library(options)
+    options = quiet_options(our_ops)
     with redirect_stdout(io.StringIO()):  # where it announces a fallback
         session = onnxruntime.InferenceSession(model, options, providers=[provider])
     session.disable_fallback()
@@ -113,22 +112,8 @@ def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
 
 
 @contextmanager
-def _run_errors() -> Iterator[None]:
+def run_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise RunError(one_line(error)) from error
-
-
-def _is_foreign(type_name: str) -> bool:
-    """Whether a type such as `tensor(bfloat16)` is one that numpy lacks."""
-    element = type_name.removeprefix("tensor(").removesuffix(")").upper()
-    known = element in TensorProto.DataType.keys()  # noqa: SIM118 (not a dict)
-    return known and numpy_dtype(TensorProto.DataType.Value(element)).isbuiltin == 2
-
-
-def _unwrap(value: Any) -> Array:
-    dtype, shape = value.element_type(), tuple(value.shape())
-    size = byte_size(dtype, shape)
-    data = ctypes.string_at(value.data_ptr(), size) if size else b""
-    return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))

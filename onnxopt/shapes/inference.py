@@ -49,6 +49,11 @@ def infer_model(model: Model, least: dict[object, dims.Bound] | None = None) -> 
     return inference.taken
 
 
+def infer_each_part(model: Model) -> None:
+    """Facts that also hold where only a part of the main graph runs: none rests on a later node."""
+    Inference({}).parts_of(model.graph)
+
+
 class Inference:
     def __init__(self, least: dict[object, dims.Bound]) -> None:
         self.taken: dict[Node, Graph] = {}
@@ -69,6 +74,11 @@ class Inference:
                 continue
             self._certain = False
             return
+
+    def parts_of(self, graph: Graph) -> None:
+        symbols: dict[object, Dim] = {}
+        self._supposing = True
+        self._graph(graph, [self._input_fact(value, symbols) for value in graph.inputs])
 
     def _input_fact(self, value: Value, symbols: dict[object, Dim]) -> Fact:
         def dim_named(name: str) -> Dim:

@@ -22,23 +22,39 @@ class InputFile:
         status = path.stat()
         self.path = path.resolve()
         self.size, self._stamp = status.st_size, _stamp(status)
+        self._held: IO[bytes] | None = None
+
+    def hold(self) -> None:
+        """Keep it open, so that its content outlasts its name."""
+        self._held = self.open()
+        weakref.finalize(self, self._held.close)
 
     def open(self) -> IO[bytes]:
         try:
             file = self.path.open("rb")
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
-        if _stamp(os.fstat(file.fileno())) != self._stamp:
+        try:
+            return self._unchanged(file)
+        except InputError:
             file.close()
+            raise
+
+    def _unchanged(self, file: IO[bytes]) -> IO[bytes]:
+        if _stamp(os.fstat(file.fileno())) != self._stamp:
             raise InputError(f"{self.path} has changed since it was opened; run again")
         return file
 
     def read(self, offset: int, length: int) -> Bytes:
+        if self._held is not None:  # its position would be shared between threads
+            return bytes(self.map(offset, length)) if length else b""
         with self.open() as file:
             file.seek(offset)
             return file.read(length)
 
     def map(self, offset: int, length: int) -> Bytes:
+        if self._held is not None:
+            return _map(self._unchanged(self._held), offset, length)
         with self.open() as file:
             return _map(file, offset, length)
 

@@ -38,6 +38,7 @@ class Origin:
     path: Path | None = None
     size: int = 0  # of the model and its external data
     data_files: dict[str, InputFile] = field(default_factory=dict)  # by location
+    file: InputFile | None = None
 
 
 def read_model(source: ModelSource, scratch: Path | None = None) -> tuple[Model, Origin]:
@@ -81,7 +82,7 @@ def _blaming(path: Path | None) -> Iterator[None]:
 
 
 def _strip_file(path: Path, vault: Vault, origin: Origin) -> ModelProto:
-    file = InputFile(path)
+    file = origin.file = InputFile(path)
     if not path.is_file():
         raise InputError("a folder, not a model file" if path.is_dir() else "not a regular file")
     if file.size == 0:

@@ -35,12 +35,15 @@ class Serialized:
                 return model, data
         raise OutputError("the model is over protobuf's 2 GB limit even without its weights")
 
+    def to_bytes(self) -> bytes:
+        return _join(self.embedded())
+
     def to_proto(self) -> ModelProto:
         """The model in memory, weights and all; also past 2 GB, where parsing it would fail."""
         model = ModelProto.FromString(self._buffer)
         initializers = list(model.graph.initializer)
         model.graph.ClearField("initializer")
-        model = ModelProto.FromString(_join(Serialized(model, self._vault).embedded()))
+        model = ModelProto.FromString(Serialized(model, self._vault).to_bytes())
         graph: GraphProto = model.graph
         for initializer in initializers:
             graph.initializer.append(initializer)

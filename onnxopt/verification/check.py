@@ -11,8 +11,9 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
+from onnxopt.errors import RunError
 from onnxopt.ir.importer import graph_protos
-from onnxopt.runtime.session import RunError, Session
+from onnxopt.runtime.session import Session
 from onnxopt.verification.compare import difference
 from onnxopt.verification.inputs import PLANS, STYLES, Feed, NoInputError, make_feed
 from onnxopt.verification.jagged_inputs import JaggedInput

@@ -1,0 +1,53 @@
+"""The runner and two InferenceSessions. As a program, prints the peak memory of one of them:
+
+python -m benchmarks.contestants WHO MODEL FEED.npz THREADS
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from onnxopt.runner.runner import Runner
+from onnxopt.runtime.memory import resident_bytes
+
+
+def load(who: str, model: Path | bytes, threads: int) -> Any:
+    """`A` has onnxruntime's defaults. `B` is tuned for memory, and takes what `prepare_b` saved."""
+    if who == "Runner":
+        return Runner(model, threads=threads)
+    options = _options(threads)
+    if who == "B":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def prepare_b(model: Path, target: Path) -> None:
+    """Optimized beforehand and with external data. What this step takes is not counted."""
+    options = _options(1)
+    options.optimized_model_filepath = str(target)
+    key = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(key, f"{target.name}.data")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return options
+
+
+if __name__ == "__main__":
+    before = resident_bytes()
+    feed = dict(np.load(sys.argv[3]))
+    loaded = load(sys.argv[1], Path(sys.argv[2]), int(sys.argv[4]))
+    for _ in range(2):  # onnxruntime lays out its memory pattern in the second run
+        loaded.run(None, feed)
+    after = resident_bytes()
+    assert before and after, "peak memory is read from /proc"
+    print(after[1] - before[0])

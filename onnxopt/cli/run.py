@@ -1,0 +1,62 @@
+import gc
+import time
+from pathlib import Path
+
+from click import IntRange, argument, command, option
+
+from onnxopt.cli.output import FILE, check_json_path, check_side_file, deliver, json_option
+
+
+@command()
+@argument("model", type=FILE)
+@option("--feed", multiple=True, metavar="FILE", help="Inputs: in.npz, or NAME=file.npy.")
+@option("--fetch", multiple=True, metavar="NAME", help="Any tensor; by default the outputs.")
+@option("--out", type=FILE, metavar="FILE", help="Write the results as .npz.")
+@option("--memory-budget", metavar="SIZE", help="Stay within it, above the imports: 200MiB.")
+@option("--provider", multiple=True, metavar="NAME", help="An onnxruntime provider; default CPU.")
+@option("--threads", type=IntRange(1), metavar="N", help="By default, one for each core.")
+@json_option
+def run(
+    model: Path,
+    feed: tuple[str, ...],
+    fetch: tuple[str, ...],
+    out: Path | None,
+    memory_budget: str | None,
+    provider: tuple[str, ...],
+    threads: int | None,
+    json_path: Path | None,
+) -> None:
+    """Run a model in little memory, and report the time and the peak.
+
+    Example: onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB
+    """
+    from onnxopt.report.summary import describe_result
+    from onnxopt.report.terminal import show_run
+    from onnxopt.runner.runner import Runner
+    from onnxopt.runtime.memory import resident_bytes
+    from onnxopt.runtime.session import available_providers
+    from onnxopt.storage import arrays
+
+    kept = [model, *(arrays.split_source(source)[1] for source in feed)]
+    check_side_file(out, "the results", *kept)
+    check_json_path(json_path, *kept, *filter(None, [out]))
+    available_providers()  # imports onnxruntime, which is not the run's memory
+    gc.enable()  # a run makes garbage
+    before, start = resident_bytes(), time.perf_counter()
+    feeds = arrays.read_arrays(feed)
+    runner = Runner(model, provider, memory_budget, threads=threads)
+    names = list(dict.fromkeys(fetch or (port.name for port in runner.get_outputs())))
+    loaded = time.perf_counter()
+    results = dict(zip(names, runner.run(names, feeds), strict=True))
+    done, after = time.perf_counter(), resident_bytes()
+    if out is not None:
+        arrays.write_arrays(out, results)
+    data = {
+        "results": [{"name": name, "type": describe_result(r)} for name, r in results.items()],
+        "load_seconds": loaded - start,
+        "run_seconds": done - loaded,
+        "peak_bytes": after[1] - before[0] if before and after else None,
+        "import_bytes": before and before[0],
+        "out": out and str(out),
+    }
+    deliver(data, json_path, show_run)

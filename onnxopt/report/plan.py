@@ -1,0 +1,131 @@
+"""A plan as plain data, for given sizes of the inputs. The keys are those of `--json`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxopt.errors import InputError
+from onnxopt.ir import Value, dims
+from onnxopt.ir.tensor import dtype_name
+from onnxopt.passes import interface
+from onnxopt.report.notes import some
+from onnxopt.runner import budget
+from onnxopt.runner.plan import Plan, Step, make_plan
+from onnxopt.runner.program import Program
+from onnxopt.runner.sizes import Sizes
+from onnxopt.runner.tasks import weight_of
+from onnxopt.shapes.standard import declared_dims
+from onnxopt.storage.reader import ModelSource
+
+Data = dict[str, Any]
+
+
+def describe_plan(
+    model: ModelSource,
+    fetch: Sequence[str],
+    shapes: Mapping[str, interface.Shape],
+    named: Mapping[str, int],
+) -> Data:
+    program = Program(model, stop_at_data=True)
+    sizes, assumed = _input_sizes(program, shapes, named)
+    fetched = frozenset(program.value(name, "fetch") for name in fetch or program.output_names)
+    fed = make_plan(program, fetched, frozenset()).missing
+    plan = make_plan(program, fetched, frozenset(fed))
+    steps, peak = _Timeline(program, plan, sizes).walk(fed)
+
+    notes = []
+    if assumed:
+        notes.append(f"1 was taken for {some(assumed)}; --dim and --input-shape set sizes")
+    results = (value for step in plan.steps() for value in step.task.writes)
+    if unknown := [program.name(value) for value in results if sizes.known(value) is None]:
+        notes.append(f"sizes that only a run can tell count as 0: {some(unknown)}")
+    need = budget.most_needed(plan, sizes, sum(map(sizes, fed)))
+    return {
+        "steps": steps,
+        "peak": peak,
+        "least_budget": budget.least_budget(need, budget.overhead(program)),
+        "unknown_sizes": unknown,
+        "notes": notes,
+    }
+
+
+def _input_sizes(
+    program: Program, shapes: Mapping[str, interface.Shape], named: Mapping[str, int]
+) -> tuple[Sizes, list[str]]:
+    """Also returns the dims that were given no size."""
+    interface.change(program.model, shapes, named, None, False)
+    sizes, inputs = Sizes(), [v for v in program.inputs if v.info and v.shape is not None]
+    for value in inputs:
+        assert value.info is not None and value.shape is not None
+        for dim, declared in zip(value.shape, declared_dims(value.info.type), strict=True):
+            if declared.HasField("dim_value") and declared.dim_value >= 0:
+                if isinstance(dim, int) and dim != declared.dim_value:
+                    raise InputError(
+                        f"input {value.name!r} has the fixed size {dim}, not {declared.dim_value}"
+                    )
+                sizes.bind([dim], [declared.dim_value])
+    assumed = []
+    for value in inputs:
+        for axis, dim in enumerate(value.shape or ()):
+            if (atom := dims.atom_of(dim)) is not None and atom not in sizes.symbols:
+                assumed.append(atom.name or f"axis {axis} of {value.name}")
+                sizes.bind([dim], [1])
+    return sizes, assumed
+
+
+class _Timeline:
+    def __init__(self, program: Program, plan: Plan, sizes: Sizes) -> None:
+        self._program, self._plan, self._sizes = program, plan, sizes
+        lookups = (segment.interface for segment in plan.segments if segment.interface.is_lookup)
+        self._windows = {found.tasks[0]: budget.mapped_bytes(found) for found in lookups}
+
+    def walk(self, fed: Sequence[Value]) -> tuple[list[Data], Data]:
+        name, steps = self._program.name, list[Data]()
+        alive = {value: self._sizes(value) for value in fed}
+        total = sum(alive.values())
+        for number, segment in enumerate(self._plan.segments):
+            for step in segment.steps:
+                total += self._add(step, alive)
+                node = step.task.node
+                steps.append(
+                    {
+                        "node": node.proto.name or name(step.task.writes[0]),
+                        "op": node.op,
+                        "segment": number,
+                        "inputs": [*map(name, step.task.reads)],
+                        "outputs": [*map(name, step.task.writes)],
+                        "loads": [*map(name, step.loads)],
+                        "releases": [*map(name, step.releases)],
+                        "bytes": total + self._sizes.inside(step.task),
+                    }
+                )
+                total -= sum(alive.pop(value) for value in step.releases)
+        at = max(range(len(steps)), key=lambda index: steps[index]["bytes"], default=None)
+        size = total if at is None else steps[at]["bytes"]
+        return steps, {"bytes": size, "step": at, "tensors": self._alive_at(at, fed)}
+
+    def _add(self, step: Step, alive: dict[Value, int]) -> int:
+        new = {value: self._windows.get(step.task) or self._sizes(value) for value in step.loads}
+        new.update((v, self._sizes(v)) for v in step.task.writes)
+        alive.update(new)
+        return sum(new.values())
+
+    def _alive_at(self, at: int | None, fed: Sequence[Value]) -> list[Data]:
+        alive = {value: self._sizes(value) for value in fed}
+        for index, step in enumerate(self._plan.steps()):
+            self._add(step, alive)
+            if index == at:
+                break
+            for value in step.releases:
+                del alive[value]
+        return [self._tensor(*entry) for entry in sorted(alive.items(), key=lambda e: -e[1])]
+
+    def _tensor(self, value: Value, size: int) -> Data:
+        shape = self._sizes.shape(value)
+        kind = "feed" if value in self._plan.fed else "weight" if weight_of(value) else "result"
+        described = f"{dtype_name(value.dtype)}{'[?]' if shape is None else list(shape)}"
+        return {
+            "name": self._program.name(value),
+            "kind": kind,
+            "type": described if value.dtype else "?",
+            "bytes": size,
+        }

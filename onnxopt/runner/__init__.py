@@ -1,0 +1,1 @@
+"""Run a model a segment at a time, holding each tensor no longer than it is needed."""

@@ -1,0 +1,206 @@
+"""Turn a segment into something that runs, and share that between all who need the same."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from onnx import ModelProto, TypeProto
+
+from onnxopt.errors import OutputError, RunError
+from onnxopt.ir import Tensor, Value
+from onnxopt.ir.payload import Vault
+from onnxopt.runner.plan import Interface
+from onnxopt.runner.program import Program
+from onnxopt.runner.tasks import weight_of
+from onnxopt.runner.weights import mapped, take_rows
+from onnxopt.runner.writing import Legend, Written
+from onnxopt.runtime.memory import trim_heap, trim_pool
+from onnxopt.runtime.segments import Engine, SegmentSession
+from onnxopt.runtime.values import is_ort_value, parse_type, unwrap
+from onnxopt.storage.reader import read_skeleton
+from onnxopt.storage.writer import Serialized, write_pieces
+
+# If their weights are constant, onnxruntime folds their neighbours in and picks a faster layout.
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+# It leaves the weights of these as they are.
+_AS_STORED = ("Gather", "Gemm", "MatMul", "MatMulInteger")
+
+
+class Compiled(Protocol):
+    def run(self, inputs: list[Any], run_options: Any) -> list[Any]: ...
+
+    def output_type(self, position: int) -> TypeProto: ...
+
+
+@dataclass
+class _Lookup:
+    table: Tensor
+    node: str
+
+    def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
+        indices = unwrap(inputs[0]) if is_ort_value(inputs[0]) else inputs[0]
+        try:
+            if indices.dtype not in (np.int32, np.int64):
+                raise RunError(f"its indices are {indices.dtype}")
+            return [take_rows(self.table, indices)]
+        except RunError as error:
+            raise RunError(f"{self.node} failed: {error}") from None
+
+    def output_type(self, position: int) -> TypeProto:
+        kind = TypeProto()
+        kind.tensor_type.elem_type = self.table.dtype
+        return kind
+
+
+@dataclass
+class _Session:
+    session: SegmentSession
+    inputs: list[str]
+    outputs: list[str]
+    legend: Legend
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
+        feed = dict(zip(self.inputs, inputs, strict=True))
+        feed.update((name, mapped(tensor)) for name, tensor in self.weights.items())
+        try:
+            return self.session.run(self.outputs, feed, run_options)
+        except RunError as error:
+            message = self.legend.explain(str(error))
+        # Raised out here, and without the feed, so that the error keeps no tensors alive.
+        del feed, inputs
+        raise RunError(message)
+
+    def output_type(self, position: int) -> TypeProto:
+        return parse_type(self.session.types[self.outputs[position]])
+
+
+def rewritten_weights(interface: Interface, engine_on_cpu: bool = True) -> set[Value]:
+    """Those that onnxruntime is given as constants once, to save them in its own layout."""
+    if not engine_on_cpu or not any(task.node.op in _CONVOLUTIONS for task in interface.tasks):
+        return set()
+    tasks = (t for t in interface.tasks if t.node.op not in _AS_STORED and not t.node.subgraphs)
+    return {value for task in tasks for value in task.reads}.intersection(interface.weights)
+
+
+class Compiler:
+    """What it makes lives as long as an executor, or the budget, holds it."""
+
+    def __init__(self, program: Program, engine: Engine) -> None:
+        self.builds = 0  # of sessions
+        self._program, self._engine = program, engine
+        self._lock = threading.Lock()
+        self._compiled = weakref.WeakValueDictionary[tuple[Interface, bool], Compiled]()
+        self._sessions = weakref.WeakValueDictionary[tuple[bytes, object], SegmentSession]()
+        self._folder: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def get(
+        self, interface: Interface, type_of: Callable[[Value], TypeProto], resident: bool = False
+    ) -> Compiled:
+        """A `resident` segment owns its weights, packed for speed, as any other session does."""
+        with self._lock:
+            if (compiled := self._compiled.get((interface, resident))) is None:
+                types = {value: type_of(value) for value in interface.inputs}
+                compiled = self._compile(interface, types, resident)
+                self._compiled[interface, resident] = compiled
+            return compiled
+
+    def _compile(
+        self, interface: Interface, types: Mapping[Value, TypeProto], resident: bool
+    ) -> Compiled:
+        weights = {value: tensor for value in interface.weights if (tensor := weight_of(value))}
+        if interface.is_lookup and not resident:
+            return _Lookup(weights[interface.weights[0]], repr(interface.tasks[0].node))
+        rewritten = rewritten_weights(interface, self._engine.on_cpu)
+        constant: Collection[Value] = weights if resident else rewritten
+        convolves = any(task.node.op in _CONVOLUTIONS for task in interface.tasks)
+        written = Written(self._program, interface, types, constant, convolves)
+        fed = {
+            written.name(value): tensor
+            for value, tensor in weights.items()
+            if value not in constant
+        }
+        inputs, outputs = (
+            [*map(written.name, values)] for values in (interface.inputs, interface.outputs)
+        )
+        try:
+            if not constant:
+                return _Session(
+                    self._shared(written, interface), inputs, outputs, written.legend, fed
+                )
+            with self._scratch() as folder:
+                session, saved = self._with_constants(written, folder, resident)
+                compiled = _Session(session, inputs, outputs, written.legend, fed | saved)
+                weakref.finalize(compiled, shutil.rmtree, folder, ignore_errors=True)
+        except RunError as error:
+            raise RunError(written.legend.explain(str(error))) from None
+        trim_pool()
+        trim_heap()
+        return compiled
+
+    def _shared(self, written: Written, interface: Interface) -> SegmentSession:
+        model = Serialized(written.skeleton, self._program.model.vault).to_bytes()
+        # A random op keeps its generator in its session, so that belongs to this node alone.
+        impure = tuple(task.node for task in interface.tasks if task.node in self._program.impure)
+        if (session := self._sessions.get((model, impure))) is None:
+            session = self._sessions[model, impure] = self._engine.load(model, written.has_our_ops)
+            self.builds += 1
+        return session
+
+    def _with_constants(
+        self, written: Written, folder: Path, resident: bool
+    ) -> tuple[SegmentSession, dict[str, Tensor]]:
+        """Also returns the weights that onnxruntime has rewritten, which it must now be fed."""
+        path, data, saved = (folder / name for name in ("segment", "weights", "optimized"))
+        pieces = Serialized(written.skeleton, self._program.model.vault).external(data.name)
+        write_pieces(path, pieces[0])
+        write_pieces(data, pieces[1])
+        self.builds += 1
+        if resident:
+            return self._engine.load(path, written.has_our_ops), {}
+        self._engine.save_optimized(path, saved, written.has_our_ops)
+        data.unlink()
+        vault = Vault()
+        skeleton = read_skeleton(saved, vault)[0]
+        weights = _initializers_to_inputs(skeleton, vault)
+        model = Serialized(skeleton, vault).to_bytes()
+        return self._engine.load(model, written.has_our_ops, optimized=True), weights
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A folder that goes only if the block fails."""
+        folder = None
+        try:
+            if self._folder is None or not self._folder.is_dir():
+                self._folder = Path(tempfile.mkdtemp(prefix="onnxopt-"))
+                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            yield (folder := Path(tempfile.mkdtemp(dir=self._folder)))
+            folder = None
+        except OSError as error:
+            raise OutputError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
+            ) from None
+        finally:
+            if folder is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _initializers_to_inputs(model: ModelProto, vault: Vault) -> dict[str, Tensor]:
+    graph, weights = model.graph, {}
+    for position, proto in reversed(list(enumerate(graph.initializer))):
+        if proto.raw_data.startswith(Vault.MARK):
+            tensor = Tensor(proto.data_type, tuple(proto.dims), vault.redeem(proto.raw_data))
+            weights[proto.name] = tensor
+            graph.input.add(name=proto.name, type=tensor.type_proto())
+            del graph.initializer[position]
+    return weights

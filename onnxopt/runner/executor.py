@@ -1,0 +1,100 @@
+"""Runs one plan. All that changes during a run is local to it, so threads may share an executor."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import TypeProto, helper
+
+from onnxopt.errors import InputError
+from onnxopt.ir import Value
+from onnxopt.ir.tensor import onnx_dtype
+from onnxopt.runner import budget
+from onnxopt.runner.budget import Ledger, Need
+from onnxopt.runner.compiling import Compiled, Compiler
+from onnxopt.runner.plan import Plan, Segment
+from onnxopt.runner.program import known_type
+from onnxopt.runner.sizes import Sizes, bytes_of
+from onnxopt.runtime.memory import trim_pool
+from onnxopt.runtime.values import is_ort_value, unwrap
+
+Held = dict[Value, Any]
+
+
+class Executor:
+    def __init__(self, plan: Plan, compiler: Compiler) -> None:
+        self.plan, self._compiler = plan, compiler
+        # Segments are compiled when first reached: only the one before knows some of their types.
+        self._compiled: list[Compiled | None] = [None] * len(plan.segments)
+        self._types: dict[Value, TypeProto] = {}
+        self._forecast: tuple[object, Need, bool] | None = None  # for the last sizes of the feeds
+
+    def run(self, held: Held, run_options: Any) -> None:
+        """`held` has the feeds, and gains what is fetched."""
+        for index, segment in enumerate(self.plan.segments):
+            self._run_segment(segment, self._streaming(index, held), held, run_options)
+
+    def run_within(self, ledger: Ledger, held: Held, run_options: Any) -> None:
+        sizes = Sizes()
+        for value, content in held.items():
+            sizes.learn(value, content)
+        need, certain = self._foresee(sizes, sum(map(bytes_of, held.values())))
+        ledger.check(need, certain)
+        with ledger.reservation(need.size, alone=not certain) as ticket:
+
+            def claim(need: Need) -> None:
+                ledger.check(need, final=False)
+                ledger.resize(ticket, need.size)
+
+            for index, segment in enumerate(self.plan.segments):
+                interface = segment.interface
+                if not certain:
+                    size, node = budget.segment_need(interface, sizes)
+                    claim(Need(sum(map(bytes_of, held.values())) + size, node))
+                trim_pool(ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface))
+                build = partial(self._compiler.get, interface, partial(self._type, held), True)
+                compiled = ledger.resident(interface, build) or self._streaming(index, held)
+                self._run_segment(segment, compiled, held, run_options)
+                del compiled  # which the next claim may evict
+                if not certain:
+                    for value in interface.outputs:
+                        sizes.learn(value, held[value])
+                    claim(Need(sum(map(bytes_of, held.values())), interface.tasks[-1].node))
+
+    def _foresee(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
+        """The most that the run is known to need, and whether all its sizes are known."""
+        key, forecast = (dict(sizes.symbols), fed_bytes), self._forecast
+        if forecast is None or forecast[0] != key:
+            most = budget.most_needed(self.plan, sizes, fed_bytes)
+            results = (value for step in self.plan.steps() for value in step.task.writes)
+            certain = all(sizes.known(value) is not None for value in results)
+            certain &= all(segment.interface.shapes_hold for segment in self.plan.segments)
+            forecast = self._forecast = key, most, certain
+        return forecast[1:]
+
+    def _run_segment(
+        self, segment: Segment, compiled: Compiled, held: Held, run_options: Any
+    ) -> None:
+        interface = segment.interface
+        results = compiled.run([held[value] for value in interface.inputs], run_options)
+        held.update(zip(interface.outputs, results, strict=True))
+        for position, value in enumerate(interface.outputs):
+            if not value.dtype and value not in self._types:
+                self._types[value] = compiled.output_type(position)
+        for value in segment.releases:
+            del held[value]
+
+    def _streaming(self, index: int, held: Held) -> Compiled:
+        if (compiled := self._compiled[index]) is None:
+            interface = self.plan.segments[index].interface
+            compiled = self._compiler.get(interface, partial(self._type, held))
+            self._compiled[index] = compiled
+        return compiled
+
+    def _type(self, held: Held, value: Value) -> TypeProto:
+        if (kind := self._types.get(value) or known_type(value)) is not None:
+            return kind
+        content = unwrap(held[value]) if is_ort_value(held[value]) else held[value]
+        if not isinstance(content, np.ndarray):
+            raise InputError(f"the type of {value.name!r} is not known, so it must be fed an array")
+        return helper.make_tensor_type_proto(onnx_dtype(content.dtype), None)

@@ -1,0 +1,84 @@
+"""Cut the order into segments, each of which becomes one onnxruntime session.
+
+A session for each node would lose onnxruntime's fusions, and one for all would hold every weight.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from onnxopt.ir import Value
+from onnxopt.ir.tensor import bits
+from onnxopt.runner.sizes import Sizes, own_symbols
+from onnxopt.runner.tasks import Task, last_uses, weight_of
+from onnxopt.units import MIB
+
+SEGMENT_WEIGHTS = 8 * MIB
+_COMPANIONS = MIB // 2  # a larger weight has a segment to itself, but for its bias and the like
+_SEGMENT_NODES = 400
+_BLOCKED = 1 << 200  # the cost of a cut through a value that cannot pass between sessions
+
+
+def is_lookup(task: Task) -> bool:
+    """Whether it takes rows from a large table, which are then read without the rest."""
+    node = task.node
+    if node.op != "Gather" or (table := weight_of(node.operand(0))) is None:
+        return False
+    whole_rows = bool(table.shape) and node.get("axis", 0) in (0, -len(table.shape))
+    return whole_rows and table.nbytes >= SEGMENT_WEIGHTS and bits(table.dtype) >= 8
+
+
+def partition(
+    tasks: Sequence[Task],
+    inputs: Sequence[Value],
+    sizes: Sizes,
+    can_pass: Callable[[Value], bool],
+    stop_at_data: bool,
+) -> list[range]:
+    """With `stop_at_data`, a segment also ends at each node whose result decides later sizes."""
+    crossing = _crossing(tasks, lambda value: sizes(value) if can_pass(value) else _BLOCKED)
+    stops = {i + side for i, task in enumerate(tasks) if is_lookup(task) for side in (0, 1)}
+    if stop_at_data:
+        seen = {atom for value in inputs for atom in own_symbols(value)}
+        for position, task in enumerate(tasks):
+            if new := {atom for value in task.writes for atom in own_symbols(value)} - seen:
+                seen |= new
+                stops.add(position + 1)
+    segments, start = [], 0
+    while start < len(tasks):
+        candidates = _candidates(tasks, start, stops)
+        stop = min(reversed(candidates), key=crossing.__getitem__)
+        while crossing[stop] >= _BLOCKED:
+            stop += 1
+        segments.append(range(start, stop))
+        start = stop
+    return segments
+
+
+def _crossing(tasks: Sequence[Task], cost: Callable[[Value], int]) -> list[int]:
+    """For each cut, from before the first task to after the last, the cost of what crosses it."""
+    costs = {value: cost(value) for task in tasks for value in task.writes}
+    changes = (
+        sum(costs[value] for value in task.writes) - sum(costs.get(value, 0) for value in last)
+        for task, last in zip(tasks, reversed(list(last_uses(tasks, ()))), strict=True)
+    )
+    return list(accumulate(changes, initial=0))
+
+
+def _candidates(tasks: Sequence[Task], start: int, stops: set[int]) -> range:
+    """The cuts that leave a segment from `start` between half full and full."""
+    weights: set[Value] = set()
+    totals, largest = [0], 0
+    for stop in range(start, len(tasks)):
+        if stop > start and stop in stops:
+            return range(stop, stop + 1)
+        if stop - start == _SEGMENT_NODES:
+            return range(start + _SEGMENT_NODES // 2, stop + 1)
+        new = {v: t.nbytes for v in tasks[stop].reads if v not in weights and (t := weight_of(v))}
+        total = totals[-1] + sum(new.values())
+        if new and weights and total > max(SEGMENT_WEIGHTS, largest + _COMPANIONS):
+            half = next(i for i, size in enumerate(totals) if 2 * size >= totals[-1])
+            return range(start + half, stop + 1)
+        weights.update(new)
+        totals.append(total)
+        largest = max(largest, *new.values(), 0)
+    return range(len(tasks), len(tasks) + 1)

@@ -1,0 +1,106 @@
+"""A model made ready for planning. It never changes afterwards, so threads share it freely."""
+
+from collections.abc import Callable
+
+from onnx import TensorProto, TypeProto, helper
+
+from onnxopt.errors import InputError, suggestion
+from onnxopt.ir import Model, Value, traits
+from onnxopt.ir.collector import collector_paused
+from onnxopt.ir.exporter import export_function
+from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.jagged import linking
+from onnxopt.passes.constants import lift_constants
+from onnxopt.passes.context import Budget, Context
+from onnxopt.passes.inlining import inline_calls
+from onnxopt.runner.order import choose_order
+from onnxopt.runner.partition import partition
+from onnxopt.runner.sizes import Sizes
+from onnxopt.runner.tasks import tasks_of, weight_of
+from onnxopt.shapes.inference import infer_each_part
+from onnxopt.storage.reader import ModelSource, read_model
+
+_MOST_OPEN_FILES = 32
+
+
+class Program:
+    def __init__(self, source: ModelSource, *, stop_at_data: bool, on_cpu: bool = True) -> None:
+        with collector_paused():
+            self.model, origin = read_model(source)
+            files = [file for file in (origin.file, *origin.data_files.values()) if file]
+            for file in files[:_MOST_OPEN_FILES]:
+                file.hold()
+            graph = self.model.graph
+            self.inputs = list(graph.inputs)
+            self.outputs = [(info.name, info.type) for info in graph.declared]
+            self.output_names = [info.name for info in graph.declared]
+            self.values = _flatten(self.model)  # by their names in the file
+            self.names = {value: name for name, value in reversed(self.values.items())}
+            self.functions = {body: export_function(body) for body in self.model.functions.values()}
+            infer_each_part(self.model)
+
+            sizes, (tasks, derived) = Sizes.nominal(graph.inputs), tasks_of(graph)
+            self.tasks = tuple(choose_order(tasks, derived, graph.outputs, sizes))
+            can_pass = _passing(self.model, on_cpu)
+            self.segments = tuple(partition(self.tasks, self.inputs, sizes, can_pass, stop_at_data))
+            effects = traits.Effects()
+            self.impure = frozenset(task.node for task in tasks if not effects.is_pure(task.node))
+
+    def value(self, name: str, role: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            hint = suggestion(str(name), self.values)
+            raise InputError(f"cannot {role} {name!r}: the main graph has no such tensor{hint}")
+        return value
+
+    def name(self, value: Value) -> str:
+        return self.names.get(value, value.name)
+
+
+def _flatten(model: Model) -> dict[str, Value]:
+    """Bring all weights, and the nodes of functions, into the main graph. Returns the old names."""
+    graph = model.graph
+    linking.take_bodies(model)
+    values = {value.name: value for value in graph.values()}
+    # As uses by the sink, the results of calls follow what inlining puts in their place.
+    results = [v for node in graph.nodes() if model.callee(node) for v in node.results()]
+    own = graph.sink.operands()
+    graph.set_inputs(graph.sink, own + results)
+    inline_calls(model)
+    replaced = graph.sink.operands()
+    values.update(zip([value.name for value in results], replaced[len(own) :], strict=True))
+    graph.set_inputs(graph.sink, replaced[: len(own)])
+    lift_constants(model, Context(Budget(0, 0)))
+    for inner in list(graph.scopes())[1:]:
+        for value in [v for v in inner.initializers if v.const and weight_of(v)]:
+            graph.adopt(value)
+        inner.bind_outputs()
+    return values
+
+
+def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
+    """Which values can go from one session to the next.
+
+    Sequences and strings pass as Python objects. A session that is given those cannot also return
+    a dtype that numpy lacks, nor leave its results on a device.
+    """
+    dtypes = {value.dtype for node in model.graph.nodes() for value in node.results()}
+    as_objects = on_cpu and not any(map(_is_foreign, dtypes))
+
+    def can_pass(value: Value) -> bool:
+        if value.container is None:
+            return as_objects or value.dtype != TensorProto.STRING
+        dtype = value.container.sequence_type.elem_type.tensor_type.elem_type
+        return as_objects and bool(bits(dtype)) and not _is_foreign(dtype)
+
+    return can_pass
+
+
+def _is_foreign(dtype: int) -> bool:
+    return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2
+
+
+def known_type(value: Value) -> TypeProto | None:
+    """Without a shape."""
+    if value.dtype:
+        return helper.make_tensor_type_proto(value.dtype, None)
+    return value.container

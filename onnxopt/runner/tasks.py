@@ -1,0 +1,91 @@
+"""Nodes as the planner sees them: what each reads, its subgraphs included, and what it writes."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from onnxopt.ir import Graph, Node, Tensor, Value
+from onnxopt.ir.tensor import LARGE
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Task:
+    node: Node
+    reads: tuple[Value, ...]  # each once
+    writes: tuple[Value, ...]
+    # The operands of a product that are transposed weights, and are read from before the Transpose.
+    transposed: tuple[int, ...] = ()
+
+    def operands(self) -> list[Value | None]:
+        return _operands(self.node, self.transposed)
+
+
+def task_of(node: Node, transposed: tuple[int, ...] = ()) -> Task:
+    reads = dict.fromkeys(value for value in _operands(node, transposed) if value is not None)
+    if node.subgraphs:
+        inside = list(node.nested())
+        used = (v for graph in inside for n in (*graph.nodes(), graph.sink) for v in n.operands())
+        reads.update(dict.fromkeys(value for value in used if value.graph not in inside))
+    return Task(node, tuple(reads), tuple(node.results()), transposed)
+
+
+def _operands(node: Node, transposed: tuple[int, ...]) -> list[Value | None]:
+    if not transposed:
+        return node.inputs
+    return [
+        value.producer.operand(0) if value and value.producer and position in transposed else value
+        for position, value in enumerate(node.inputs)
+    ]
+
+
+def tasks_of(graph: Graph) -> tuple[list[Task], set[Task]]:
+    """All of them, and those that depend on nothing but what the model stores."""
+    stored = set(graph.initializers)
+    tasks, derived = [], set()
+    for node in graph.nodes():
+        task = task_of(node, _transposed_weights(node, stored))
+        tasks.append(task)
+        if not node.subgraphs and stored.issuperset(task.reads):
+            derived.add(task)
+            stored.update(task.writes)
+    return tasks, derived
+
+
+def _transposed_weights(node: Node, stored: Collection[Value]) -> tuple[int, ...]:
+    if node.op not in ("MatMul", "Gemm"):
+        return ()
+    return tuple(i for i, v in enumerate(node.operands()[:2]) if v in stored and _swaps_matrix(v))
+
+
+def _swaps_matrix(value: Value) -> bool:
+    """Whether a Transpose of the last two axes makes it."""
+    node = value.producer
+    if node is None or node.op != "Transpose" or value.dtype not in _FLOATS:
+        return False
+    axes = list(range(len(value.shape or ())))
+    return len(axes) >= 2 and node.get("perm", axes[::-1]) == [*axes[:-2], axes[-1], axes[-2]]
+
+
+def stored_tensor(value: Value) -> Tensor | None:
+    tensor = value.const or value.stored
+    return tensor if isinstance(tensor, Tensor) else None
+
+
+def weight_of(value: Value) -> Tensor | None:
+    """A stored tensor that is mapped when needed. Smaller ones are part of a compiled segment."""
+    tensor = stored_tensor(value)
+    if tensor is None or tensor.nbytes < LARGE or tensor.dtype == TensorProto.STRING:
+        return None
+    return tensor
+
+
+def last_uses(tasks: Sequence[Task], kept: Collection[Value]) -> Iterator[tuple[Value, ...]]:
+    """For each task from the last to the first, the values that no later one reads."""
+    seen = set(kept)
+    for task in reversed(tasks):
+        last = tuple([value for value in (*task.reads, *task.writes) if value not in seen])
+        seen.update(last)
+        yield last

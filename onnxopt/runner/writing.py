@@ -1,0 +1,185 @@
+"""A segment as a model of its own.
+
+Values and nodes are numbered instead of named, so the layers of a network come out byte for byte
+equal and share one session.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
+
+from onnxopt.ir import Graph, Node, Value, traits
+from onnxopt.ir.dims import Dim
+from onnxopt.ir.importer import callees, graph_protos
+from onnxopt.jagged import linking
+from onnxopt.runner.plan import Interface
+from onnxopt.runner.program import Program, known_type
+from onnxopt.runner.tasks import Task
+
+_NUMBERED = re.compile(r"@([nv])(\d+)@")
+_MICROSOFT = "com.microsoft"
+
+
+class Written:
+    """`types` has one for each input. Weights become inputs too, unless they are `constant`.
+
+    With `with_dims`, inputs declare their dims and not only their rank.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        interface: Interface,
+        types: Mapping[Value, TypeProto],
+        constant: Collection[Value],
+        with_dims: bool,
+    ) -> None:
+        self._program = program
+        self._numbers: dict[Value, int] = {}
+        self._nodes: list[Node] = []
+        self._dims: dict[Dim, str] = {}
+        source = program.model
+        self.skeleton = ModelProto(ir_version=max(source.proto.ir_version, 4))
+        graph = self.skeleton.graph
+        graph.name = "segment"
+        for value in interface.inputs:
+            kind = self._shaped(value, with_dims) if interface.shapes_hold else None
+            graph.input.add(name=self.name(value), type=kind or types[value])
+        for value in interface.weights:
+            if value not in constant:
+                graph.input.add(
+                    name=self.name(value), type=self._shaped(value, True) or known_type(value)
+                )
+        given = set(self._numbers)
+        for task in interface.tasks:
+            for value in task.reads:
+                if value not in self._numbers:
+                    self._store(value, graph)
+            self._task(task, graph.node.add(), given)
+        for value in interface.outputs:
+            graph.output.add(name=self.name(value))
+
+        opsets = dict(source.graph.opsets)
+        if any(node.domain == _MICROSOFT for node in graph.node):
+            opsets.setdefault(_MICROSOFT, 1)
+        self.skeleton.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
+        called = self._called()
+        self.skeleton.functions.extend(program.functions[function] for function in called)
+        inside = (
+            node for function in called for scope in function.scopes() for node in scope.nodes()
+        )
+        self.has_our_ops = any(map(traits.is_jagged, (*self._nodes, *inside)))
+        if self.has_our_ops:
+            linking.write_bodies(source, self.skeleton)
+        self.legend = Legend(program, list(self._numbers), self._nodes)
+
+    def name(self, value: Value) -> str:
+        return f"@v{self._numbers.setdefault(value, len(self._numbers))}@"
+
+    def _shaped(self, value: Value, with_dims: bool) -> TypeProto | None:
+        if not value.dtype or value.shape is None:
+            return None
+        shape = [
+            None
+            if not with_dims
+            else dim
+            if isinstance(dim, int)
+            else self._dims.setdefault(dim, f"d{len(self._dims)}")
+            for dim in value.shape
+        ]
+        return helper.make_tensor_type_proto(value.dtype, shape)
+
+    def _store(self, value: Value, graph: GraphProto) -> None:
+        data = value.const or value.stored
+        if isinstance(data, SparseTensorProto):
+            graph.sparse_initializer.append(data)
+            graph.sparse_initializer[-1].values.name = self.name(value)
+        elif data is not None:
+            graph.initializer.append(data.to_proto(self.name(value), self._program.model.vault))
+
+    def _task(self, task: Task, proto: NodeProto, given: Collection[Value]) -> None:
+        self._node(task.node, proto, task.operands())
+        for position, value in enumerate(task.node.outputs):
+            if value in given:  # the node runs for another result, and the feed stands for this one
+                proto.output[position] += "unused"
+        if task.transposed and task.node.op == "MatMul":
+            proto.domain, proto.op_type = _MICROSOFT, "FusedMatMul"
+        for flag in (("transA", "transB")[position] for position in task.transposed):
+            others = [attribute for attribute in proto.attribute if attribute.name != flag]
+            del proto.attribute[:]
+            proto.attribute.extend(
+                [*others, helper.make_attribute(flag, int(not task.node.get(flag)))]
+            )
+
+    def _node(self, node: Node, proto: NodeProto, operands: list[Value | None]) -> None:
+        proto.name, proto.op_type, proto.domain = (
+            f"@n{len(self._nodes)}@",
+            node.proto.op_type,
+            node.proto.domain,
+        )
+        self._nodes.append(node)
+        if node.proto.overload:
+            proto.overload = node.proto.overload
+        proto.attribute.extend(node.proto.attribute)
+        proto.input.extend(self.name(value) if value else "" for value in operands)
+        if node.subgraphs:
+            shells = [shell for attribute in proto.attribute for shell in graph_protos(attribute)]
+            for subgraph, shell in zip(node.subgraphs, shells, strict=True):
+                self._subgraph(subgraph, shell)
+        proto.output.extend(self.name(value) if value else "" for value in node.outputs)
+
+    def _subgraph(self, graph: Graph, proto: GraphProto) -> None:
+        proto.Clear()
+        proto.name = "body"
+        for value in graph.inputs:
+            typed = value.info is not None and value.info.HasField("type")
+            proto.input.add(
+                name=self.name(value), type=value.info.type if value.info and typed else None
+            )
+        for value in graph.initializers:
+            self._store(value, proto)
+        for node in graph.nodes():
+            self._node(node, proto.node.add(), node.inputs)
+        for value, info in zip(graph.outputs, graph.declared, strict=True):
+            proto.output.add(
+                name=self.name(value), type=info.type if info.HasField("type") else None
+            )
+
+    def _called(self) -> list[Graph]:
+        """The functions that could not be inlined, and those that they call."""
+        found = (self._program.model.callee(node) for node in self._nodes)
+        called = [function for function in dict.fromkeys(found) if function is not None]
+        for function in called:
+            called += [inner for inner in dict.fromkeys(callees(function)) if inner not in called]
+        return called
+
+
+class Legend:
+    """Puts the model's own names back into onnxruntime's messages."""
+
+    def __init__(self, program: Program, values: list[Value], nodes: list[Node]) -> None:
+        self._program, self._values, self._nodes = program, values, nodes
+
+    def explain(self, message: str) -> str:
+        first = _NUMBERED.search(message)
+        node = None if first is None else self._node(first)
+        if node is None and len(self._nodes) > 1:
+            place = f"one of the nodes from {self._nodes[0]} to {self._nodes[-1]}"
+        else:
+            place = repr(node or self._nodes[0])
+        return f"{place} failed: {_NUMBERED.sub(self._original, message)}"
+
+    def _node(self, match: re.Match[str]) -> Node | None:
+        """A fused node is named after a node or a value that it has replaced."""
+        number = int(match[2])
+        if match[1] == "n":
+            return self._nodes[number] if number < len(self._nodes) else None
+        producer = self._values[number].producer if number < len(self._values) else None
+        return producer if producer in self._nodes else None
+
+    def _original(self, match: re.Match[str]) -> str:
+        if match[1] == "v" and int(match[2]) < len(self._values):
+            return self._program.name(self._values[int(match[2])])
+        node = self._node(match)
+        return match[0] if node is None else node.proto.name

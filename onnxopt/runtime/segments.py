@@ -1,0 +1,94 @@
+"""Sessions for the segments of a run: many of them, which take turns and share their memory."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxopt.errors import InputError, suggestion
+from onnxopt.runtime.memory import share_allocator
+from onnxopt.runtime.session import CPU, Loaded, available_providers, quiet_options, run_errors
+from onnxopt.runtime.values import as_ort_value, is_foreign, is_ort_value, is_plain, wrap_foreign
+
+Provider = str | tuple[str, dict[str, Any]]
+
+# The providers between whose segments tensors stay on the device.
+DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+
+
+class Engine:
+    def __init__(self, providers: Sequence[Provider] | None, threads: int | None) -> None:
+        self._providers = [providers] if isinstance(providers, str) else list(providers or [CPU])
+        self.names = [entry if isinstance(entry, str) else entry[0] for entry in self._providers]
+        known = available_providers()
+        for name in self.names:
+            if name not in known:
+                hint = suggestion(str(name), known) or f"; it has {', '.join(known)}"
+                raise InputError(f"this onnxruntime has no provider {name!r}{hint}")
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise InputError(f"threads must be a whole number from 1 on, not {threads!r}")
+        self._threads = threads or 0
+        self.on_cpu = set(self.names) == {CPU}
+
+    def load(self, model: Path | bytes, our_ops: bool, optimized: bool = False) -> "SegmentSession":
+        import onnxruntime
+
+        options = self._options(our_ops)
+        if optimized:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return SegmentSession(model, options, self._providers)
+
+    def save_optimized(self, model: Path, target: Path, our_ops: bool) -> None:
+        """As onnxruntime would run it on this processor, with the weights in a file beside it."""
+        options = self._options(our_ops)
+        options.intra_op_num_threads = 1
+        options.optimized_model_filepath = str(target)
+        key = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(key, f"{target.name}.data")
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        Loaded(model, options)
+
+    def _options(self, our_ops: bool) -> Any:
+        import onnxruntime
+
+        options = quiet_options(our_ops)
+        options.intra_op_num_threads = self._threads
+        # Our order, and each tensor freed after its last use instead of being kept for a later one.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = options.enable_mem_reuse = False
+        # Each session has threads of its own, which must not spin while the next one runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with run_errors():
+            share_allocator(options)
+        return options
+
+
+class SegmentSession(Loaded):
+    def __init__(self, model: Path | bytes, options: Any, providers: Sequence[Provider]) -> None:
+        super().__init__(model, options, providers)
+        first = self._session.get_providers()[0]  # one that could not start is not listed
+        native = all(is_plain(kind) and not is_foreign(kind) for kind in self.types.values())
+        self._device = DEVICES.get(first) if native else None
+        settings = self._session.get_provider_options().get(first, {})
+        self._device_id = int(settings.get("device_id", 0))
+
+    def run(self, names: list[str], feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+        """On a device, the results are OrtValues that are still there."""
+        if self._device is None or not all(map(_can_be_bound, feed.values())):
+            return super().run(names, feed, run_options)
+        with run_errors():
+            binding = self._session.io_binding()
+            inputs = {name: as_ort_value(wrap_foreign(value)) for name, value in feed.items()}
+            for name, value in inputs.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in names:
+                binding.bind_output(name, self._device, self._device_id)
+            self._session.run_with_iobinding(binding, run_options or self._quiet)
+            results = list(binding.get_outputs())
+            # Each result keeps the binding alive, and through it would keep all the others.
+            binding.clear_binding_inputs()
+            binding.clear_binding_outputs()
+        return results
+
+
+def _can_be_bound(value: Any) -> bool:
+    return is_ort_value(value) or (hasattr(value, "dtype") and value.dtype.kind not in "OSU")

@@ -1,0 +1,97 @@
+"""Between numpy and onnxruntime's values, and between ONNX's types and its names for them."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, TypeProto, helper, numpy_helper
+
+from onnxopt.ir.payload import Bytes
+from onnxopt.ir.tensor import Array, bits, byte_size, dtype_name, numpy_dtype, onnx_dtype
+
+
+def type_name(kind: TypeProto) -> str:
+    """Such as `seq(map(int64,tensor(float)))`."""
+    which = kind.WhichOneof("value")
+    if which in ("tensor_type", "sparse_tensor_type"):
+        return f"{which.removesuffix('_type')}({dtype_name(getattr(kind, which).elem_type)})"
+    if which == "map_type":
+        return f"map({dtype_name(kind.map_type.key_type)},{type_name(kind.map_type.value_type)})"
+    if which in ("sequence_type", "optional_type"):
+        head = "seq" if which == "sequence_type" else "optional"
+        return f"{head}({type_name(getattr(kind, which).elem_type)})"
+    return ""
+
+
+def parse_type(name: str) -> TypeProto:
+    head, _, inner = name.removesuffix(")").partition("(")
+    if head == "seq":
+        return helper.make_sequence_type_proto(parse_type(inner))
+    if head == "optional":
+        return helper.make_optional_type_proto(parse_type(inner))
+    if head == "map":
+        key, _, value = inner.partition(",")
+        return helper.make_map_type_proto(_dtype(key), parse_type(value))
+    if head == "sparse_tensor":
+        return helper.make_sparse_tensor_type_proto(_dtype(inner), None)
+    return helper.make_tensor_type_proto(_dtype(inner or head), None)
+
+
+def _dtype(name: str) -> int:
+    known = name.upper() in TensorProto.DataType.keys()  # noqa: SIM118 (not a dict)
+    return TensorProto.DataType.Value(name.upper()) if known else 0
+
+
+def is_plain(name: str) -> bool:
+    """Whether a type is a tensor of numbers."""
+    return bool(bits(parse_type(name).tensor_type.elem_type))
+
+
+def is_foreign(name: str) -> bool:
+    """Whether a type is a tensor of a dtype that numpy lacks, such as bfloat16."""
+    return is_plain(name) and numpy_dtype(parse_type(name).tensor_type.elem_type).isbuiltin == 2
+
+
+def wrap_foreign(value: Any) -> Any:
+    """An OrtValue for an array of a dtype that numpy lacks; anything else as it is."""
+    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2:
+        return value
+    dtype = onnx_dtype(value.dtype)
+    if bits(dtype) < 8:
+        return wrap_packed(numpy_helper.from_array(value).raw_data, dtype, value.shape)
+    return _retyped(np.asarray(value, order="C").view(f"u{value.itemsize}"), dtype)
+
+
+def wrap_packed(data: Bytes, dtype: int, shape: tuple[int, ...]) -> Any:
+    """For a dtype of less than a byte. onnxruntime takes the shape from an array of bytes."""
+    holder = np.empty(shape, np.uint8)
+    holder.reshape(-1)[: len(data)] = np.frombuffer(data, np.uint8)
+    return _retyped(holder, dtype)
+
+
+def _retyped(array: Array, dtype: int) -> Any:
+    import onnxruntime
+
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, dtype)
+
+
+def as_ort_value(value: Any) -> Any:
+    import onnxruntime
+
+    if not isinstance(value, np.ndarray):
+        return value
+    return onnxruntime.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+
+
+def is_ort_value(value: Any) -> bool:
+    return hasattr(value, "_get_c_value")
+
+
+def unwrap(value: Any) -> Array:
+    """A copy of an OrtValue's tensor. From a device, only numpy's own dtypes can be brought."""
+    dtype, shape = value.element_type(), tuple(value.shape())
+    if numpy_dtype(dtype).isbuiltin != 2 or value.device_name() != "cpu":
+        return np.array(value.numpy())
+    size = byte_size(dtype, shape)
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))
