@@ -64,7 +64,7 @@ def workload(board: Scoreboard, name: str) -> None:
         board.at_most(f"{name}: runner's peak over B's", peaks["Runner"] / peaks["B"], of_b)
         for threads in (1, 2):
             ours, theirs, ratio = _latency(
-                *(load(who, model, threads) for who in ("Runner", "A")), feed
+                load("Runner", model, threads), load("A", model, threads), feed
             )
             label = f"{name}, {threads} thread{'s' * (threads > 1)}"
             board.note(label, "ms", {"Runner": 1000 * ours, "A": 1000 * theirs})

@@ -11,6 +11,8 @@ namespace onnxopt {
 namespace {
 
 constexpr size_t kLeastPooled = 64 << 10;
+// Up to this much, fragmentation is cheaper than the page faults that would undo it.
+constexpr size_t kAlwaysHeld = 12 << 20;
 constexpr size_t kAlignment = 64;
 constexpr size_t kOverrun = 64;  // some of onnxruntime's kernels read a little past the end
 
@@ -31,7 +33,7 @@ void* PagePool::allocate(size_t bytes) {
   }
   Span span{round_up(bytes + kOverrun, page_size()), 0};
   const std::lock_guard<std::mutex> lock(mutex_);
-  const size_t held = used_bytes_ + free_bytes_;
+  const size_t held = std::max(used_bytes_ + free_bytes_, kAlwaysHeld);
   char* address = take(span.bytes, span.mapping);
   used_[address] = span;
   used_bytes_ += span.bytes;
@@ -54,12 +56,14 @@ char* PagePool::take(size_t bytes, uint64_t& mapping) {
     return address;
   }
   void* address = MAP_FAILED;
-  if (best != free_.end()) address = mremap(best->first, best->second.bytes, bytes, MREMAP_MAYMOVE);
+  const bool small = used_bytes_ + free_bytes_ + bytes <= kAlwaysHeld;
+  if (best != free_.end() && !small)
+    address = mremap(best->first, best->second.bytes, bytes, MREMAP_MAYMOVE);
   if (address != MAP_FAILED) {
     free_bytes_ -= best->second.bytes;
     free_.erase(best);
   } else {
-    release_beyond(0);
+    if (!small) release_beyond(0);
     address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (address == MAP_FAILED) throw std::bad_alloc();
     madvise(address, bytes, MADV_HUGEPAGE);  // only a hint, which makes fresh pages far cheaper

@@ -9,6 +9,7 @@ from onnxopt.ir.tensor import dtype_name
 from onnxopt.passes import interface
 from onnxopt.report.notes import some
 from onnxopt.runner import budget
+from onnxopt.runner.piecewise import footprint, large_weight
 from onnxopt.runner.plan import Plan, Step, make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
@@ -75,8 +76,7 @@ def _input_sizes(
 class _Timeline:
     def __init__(self, program: Program, plan: Plan, sizes: Sizes) -> None:
         self._program, self._plan, self._sizes = program, plan, sizes
-        lookups = (segment.interface for segment in plan.segments if segment.interface.is_lookup)
-        self._windows = {found.tasks[0]: budget.mapped_bytes(found) for found in lookups}
+        self._piecewise = {segment.interface.piecewise for segment in plan.segments}
 
     def walk(self, fed: Sequence[Value]) -> tuple[list[Data], Data]:
         name, steps = self._program.name, list[Data]()
@@ -104,10 +104,15 @@ class _Timeline:
         return steps, {"bytes": size, "step": at, "tensors": self._alive_at(at, fed)}
 
     def _add(self, step: Step, alive: dict[Value, int]) -> int:
-        new = {value: self._windows.get(step.task) or self._sizes(value) for value in step.loads}
+        new = {value: self._loaded(step, value) for value in step.loads}
         new.update((v, self._sizes(v)) for v in step.task.writes)
         alive.update(new)
         return sum(new.values())
+
+    def _loaded(self, step: Step, weight: Value) -> int:
+        if step.task in self._piecewise and weight is large_weight(step.task):
+            return footprint(step.task, self._sizes(step.task.writes[0]))
+        return self._sizes(weight)
 
     def _alive_at(self, at: int | None, fed: Sequence[Value]) -> list[Data]:
         alive = {value: self._sizes(value) for value in fed}

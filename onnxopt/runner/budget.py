@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from onnxopt.errors import BudgetError
 from onnxopt.ir import Node
+from onnxopt.runner import piecewise
 from onnxopt.runner.compiling import Compiled, rewritten_weights
 from onnxopt.runner.plan import Interface, Plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import weight_of
-from onnxopt.runner.weights import LOOKUP_WINDOW
 from onnxopt.runtime.memory import trim_heap
 from onnxopt.units import KIB, MIB, format_size
 
@@ -45,14 +45,17 @@ def weight_bytes(interface: Interface) -> int:
     return sum(tensor.nbytes for value in interface.weights if (tensor := weight_of(value)))
 
 
-def mapped_bytes(interface: Interface) -> int:
-    return 2 * LOOKUP_WINDOW if interface.is_lookup else weight_bytes(interface)
+def mapped_bytes(interface: Interface, sizes: Sizes) -> int:
+    """Of weights, at any one time."""
+    if (task := interface.piecewise) is None:
+        return weight_bytes(interface)
+    return piecewise.footprint(task, sizes(task.writes[0]))
 
 
 def segment_need(interface: Interface, sizes: Sizes) -> Need:
     """Beyond the tensors that are held when it starts."""
     results, task = sizes.rise(interface.tasks, interface.outputs)
-    running = mapped_bytes(interface) + int(results * (1 + _SCRATCH))
+    running = mapped_bytes(interface, sizes) + int(results * (1 + _SCRATCH))
     compiling = _REWRITING * sum(map(sizes, rewritten_weights(interface)))
     if interface.weights and results < weight_bytes(interface):
         heaviest = max(interface.weights, key=sizes)
@@ -128,7 +131,8 @@ class Ledger:
             if (entry := self._resident.pop(interface, None)) is None:
                 size = weight_bytes(interface)
                 # While it is packed, the weight itself takes the room that the run has for it.
-                if not size or size * _PACKED > self._free():
+                unplanned = size if interface.piecewise else 0
+                if not size or size * _PACKED + unplanned > self._free():
                     return None
                 entry = build(), int(size * _PACKED)
                 self.resident_bytes += entry[1]

@@ -7,23 +7,23 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-from onnx import ModelProto, TypeProto
+from onnx import ModelProto, TypeProto, helper
 
 from onnxopt.errors import OutputError, RunError
-from onnxopt.ir import Tensor, Value
+from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.payload import Vault
+from onnxopt.runner import piecewise
 from onnxopt.runner.plan import Interface
 from onnxopt.runner.program import Program
-from onnxopt.runner.tasks import weight_of
-from onnxopt.runner.weights import mapped, take_rows
+from onnxopt.runner.tasks import Task, mapped, weight_of
 from onnxopt.runner.writing import Legend, Written
 from onnxopt.runtime.memory import trim_heap, trim_pool
 from onnxopt.runtime.segments import Engine, SegmentSession
-from onnxopt.runtime.values import is_ort_value, parse_type, unwrap
+from onnxopt.runtime.values import on_host, parse_type
 from onnxopt.storage.reader import read_skeleton
 from onnxopt.storage.writer import Serialized, write_pieces
 
@@ -40,23 +40,25 @@ class Compiled(Protocol):
 
 
 @dataclass
-class _Lookup:
-    table: Tensor
-    node: str
+class _Piecewise:
+    task: Task
+    inputs: tuple[Value, ...]
+    multiplier: SegmentSession | None  # None for a lookup
 
     def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
-        indices = unwrap(inputs[0]) if is_ort_value(inputs[0]) else inputs[0]
+        given = dict(zip(self.inputs, map(on_host, inputs), strict=True))
         try:
-            if indices.dtype not in (np.int32, np.int64):
-                raise RunError(f"its indices are {indices.dtype}")
-            return [take_rows(self.table, indices)]
-        except RunError as error:
-            raise RunError(f"{self.node} failed: {error}") from None
+            if self.multiplier is None:
+                return [piecewise.look_up(self.task, given)]
+            gemm = partial(self.multiplier.run_into, run_options=run_options)
+            return [piecewise.multiply(self.task, given, gemm)]
+        except (RunError, ValueError) as error:
+            raise RunError(f"{self.task.node} failed: {error}") from None
 
     def output_type(self, position: int) -> TypeProto:
-        kind = TypeProto()
-        kind.tensor_type.elem_type = self.table.dtype
-        return kind
+        weight = piecewise.large_weight(self.task)
+        assert weight is not None
+        return helper.make_tensor_type_proto(weight.dtype, None)
 
 
 @dataclass
@@ -119,8 +121,9 @@ class Compiler:
         self, interface: Interface, types: Mapping[Value, TypeProto], resident: bool
     ) -> Compiled:
         weights = {value: tensor for value in interface.weights if (tensor := weight_of(value))}
-        if interface.is_lookup and not resident:
-            return _Lookup(weights[interface.weights[0]], repr(interface.tasks[0].node))
+        if (task := interface.piecewise) is not None and not resident:
+            model = piecewise.multiplier(task)
+            return _Piecewise(task, interface.inputs, self._shared(model) if model else None)
         rewritten = rewritten_weights(interface, self._engine.on_cpu)
         constant: Collection[Value] = weights if resident else rewritten
         convolves = any(task.node.op in _CONVOLUTIONS for task in interface.tasks)
@@ -135,9 +138,10 @@ class Compiler:
         )
         try:
             if not constant:
-                return _Session(
-                    self._shared(written, interface), inputs, outputs, written.legend, fed
-                )
+                model = Serialized(written.skeleton, self._program.model.vault).to_bytes()
+                impure = tuple(t.node for t in interface.tasks if t.node in self._program.impure)
+                session = self._shared(model, written.has_our_ops, impure)
+                return _Session(session, inputs, outputs, written.legend, fed)
             with self._scratch() as folder:
                 session, saved = self._with_constants(written, folder, resident)
                 compiled = _Session(session, inputs, outputs, written.legend, fed | saved)
@@ -148,12 +152,12 @@ class Compiler:
         trim_heap()
         return compiled
 
-    def _shared(self, written: Written, interface: Interface) -> SegmentSession:
-        model = Serialized(written.skeleton, self._program.model.vault).to_bytes()
-        # A random op keeps its generator in its session, so that belongs to this node alone.
-        impure = tuple(task.node for task in interface.tasks if task.node in self._program.impure)
+    def _shared(
+        self, model: bytes, our_ops: bool = False, impure: tuple[Node, ...] = ()
+    ) -> SegmentSession:
+        """A random op keeps its generator in its session, so that belongs to its node alone."""
         if (session := self._sessions.get((model, impure))) is None:
-            session = self._sessions[model, impure] = self._engine.load(model, written.has_our_ops)
+            session = self._sessions[model, impure] = self._engine.load(model, our_ops)
             self.builds += 1
         return session
 

@@ -15,8 +15,8 @@ from onnxopt.runner.compiling import Compiled, Compiler
 from onnxopt.runner.plan import Plan, Segment
 from onnxopt.runner.program import known_type
 from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runtime.memory import trim_pool
-from onnxopt.runtime.values import is_ort_value, unwrap
+from onnxopt.runtime.memory import trim_heap, trim_pool
+from onnxopt.runtime.values import on_host
 
 Held = dict[Value, Any]
 
@@ -51,10 +51,14 @@ class Executor:
                 if not certain:
                     size, node = budget.segment_need(interface, sizes)
                     claim(Need(sum(map(bytes_of, held.values())) + size, node))
-                trim_pool(ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface))
+                trim_pool(
+                    ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface, sizes)
+                )
                 build = partial(self._compiler.get, interface, partial(self._type, held), True)
                 compiled = ledger.resident(interface, build) or self._streaming(index, held)
                 self._run_segment(segment, compiled, held, run_options)
+                if index and self.plan.segments[index - 1].interface.piecewise:
+                    trim_heap()  # from which its result came
                 del compiled  # which the next claim may evict
                 if not certain:
                     for value in interface.outputs:
@@ -94,7 +98,7 @@ class Executor:
     def _type(self, held: Held, value: Value) -> TypeProto:
         if (kind := self._types.get(value) or known_type(value)) is not None:
             return kind
-        content = unwrap(held[value]) if is_ort_value(held[value]) else held[value]
+        content = on_host(held[value])
         if not isinstance(content, np.ndarray):
             raise InputError(f"the type of {value.name!r} is not known, so it must be fed an array")
         return helper.make_tensor_type_proto(onnx_dtype(content.dtype), None)

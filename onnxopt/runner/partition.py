@@ -3,40 +3,34 @@
 A session for each node would lose onnxruntime's fusions, and one for all would hold every weight.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
 from onnxopt.ir import Value
-from onnxopt.ir.tensor import bits
 from onnxopt.runner.sizes import Sizes, own_symbols
 from onnxopt.runner.tasks import Task, last_uses, weight_of
 from onnxopt.units import MIB
 
-SEGMENT_WEIGHTS = 8 * MIB
+_SEGMENT_WEIGHTS = 8 * MIB
 _COMPANIONS = MIB // 2  # a larger weight has a segment to itself, but for its bias and the like
 _SEGMENT_NODES = 400
 _BLOCKED = 1 << 200  # the cost of a cut through a value that cannot pass between sessions
 
 
-def is_lookup(task: Task) -> bool:
-    """Whether it takes rows from a large table, which are then read without the rest."""
-    node = task.node
-    if node.op != "Gather" or (table := weight_of(node.operand(0))) is None:
-        return False
-    whole_rows = bool(table.shape) and node.get("axis", 0) in (0, -len(table.shape))
-    return whole_rows and table.nbytes >= SEGMENT_WEIGHTS and bits(table.dtype) >= 8
-
-
 def partition(
     tasks: Sequence[Task],
+    alone: Collection[Task],
     inputs: Sequence[Value],
     sizes: Sizes,
     can_pass: Callable[[Value], bool],
     stop_at_data: bool,
 ) -> list[range]:
-    """With `stop_at_data`, a segment also ends at each node whose result decides later sizes."""
+    """The tasks in `alone` get a segment each.
+
+    With `stop_at_data`, a segment also ends at each node whose result decides later sizes.
+    """
     crossing = _crossing(tasks, lambda value: sizes(value) if can_pass(value) else _BLOCKED)
-    stops = {i + side for i, task in enumerate(tasks) if is_lookup(task) for side in (0, 1)}
+    stops = {i + side for i, task in enumerate(tasks) if task in alone for side in (0, 1)}
     if stop_at_data:
         seen = {atom for value in inputs for atom in own_symbols(value)}
         for position, task in enumerate(tasks):
@@ -75,7 +69,7 @@ def _candidates(tasks: Sequence[Task], start: int, stops: set[int]) -> range:
             return range(start + _SEGMENT_NODES // 2, stop + 1)
         new = {v: t.nbytes for v in tasks[stop].reads if v not in weights and (t := weight_of(v))}
         total = totals[-1] + sum(new.values())
-        if new and weights and total > max(SEGMENT_WEIGHTS, largest + _COMPANIONS):
+        if new and weights and total > max(_SEGMENT_WEIGHTS, largest + _COMPANIONS):
             half = next(i for i, size in enumerate(totals) if 2 * size >= totals[-1])
             return range(start + half, stop + 1)
         weights.update(new)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnxopt.ir import Value
 from onnxopt.ir.collector import collector_paused
-from onnxopt.runner.partition import is_lookup
+from onnxopt.runner.piecewise import large_weight
 from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import Task, last_uses, task_of, weight_of
 
@@ -25,13 +25,7 @@ class Interface(NamedTuple):
     weights: tuple[Value, ...]
     outputs: tuple[Value, ...]
     shapes_hold: bool  # inferred shapes may not, once a tensor from inside the model is fed
-
-    @property
-    def is_lookup(self) -> bool:
-        (task, *others) = self.tasks
-        return (
-            not others and is_lookup(task) and self.weights == task.reads[:1] and bool(self.inputs)
-        )
+    piecewise: Task | None  # its one task, if that reads a large weight in pieces
 
 
 class Segment(NamedTuple):
@@ -73,7 +67,9 @@ def make_plan(program: Program, fetched: frozenset[Value], fed: frozenset[Value]
                     first_read.update(value for value in task.reads if value not in needed)
                     needed.update(task.reads)
             if tasks:
-                segments.append(_segment(tasks[::-1], later - fed, first_read, fed, shapes_hold))
+                segments.append(
+                    _segment(program, tasks[::-1], later - fed, first_read, fed, shapes_hold)
+                )
     missing = (v for v in program.inputs if v in needed and v not in fed and v.stored is None)
     return Plan(fetched, fed, tuple(reversed(segments)), tuple(missing))
 
@@ -87,6 +83,7 @@ def _with_feeds(task: Task, fed: Collection[Value]) -> Task:
 
 
 def _segment(
+    program: Program,
     tasks: Sequence[Task],
     outputs: Collection[Value],
     ending: Collection[Value],
@@ -113,5 +110,13 @@ def _segment(
     own = {*written, *weights, *releases}
     last = [tuple([v for v in values if v in own]) for values in last_uses(tasks, outputs)]
     returned = tuple(value for value in written if value in outputs)
-    interface = Interface(tuple(tasks), tuple(inputs), tuple(weights), returned, shapes_hold)
+    alone = len(tasks) == 1 and tasks[0] in program.piecewise and large_weight(tasks[0]) in weights
+    interface = Interface(
+        tuple(tasks),
+        tuple(inputs),
+        tuple(weights),
+        returned,
+        shapes_hold,
+        tasks[0] if alone else None,
+    )
     return Segment(tuple(map(Step, tasks, loads, reversed(last))), interface, releases)

@@ -15,6 +15,7 @@ from onnxopt.passes.context import Budget, Context
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runner.order import choose_order
 from onnxopt.runner.partition import partition
+from onnxopt.runner.piecewise import large_weight
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import tasks_of, weight_of
 from onnxopt.shapes.inference import infer_each_part
@@ -41,8 +42,16 @@ class Program:
 
             sizes, (tasks, derived) = Sizes.nominal(graph.inputs), tasks_of(graph)
             self.tasks = tuple(choose_order(tasks, derived, graph.outputs, sizes))
+            # On a device, a product is better done there than in pieces from the host.
+            self.piecewise = frozenset(
+                task
+                for task in tasks
+                if large_weight(task) and (on_cpu or task.node.op == "Gather")
+            )
             can_pass = _passing(self.model, on_cpu)
-            self.segments = tuple(partition(self.tasks, self.inputs, sizes, can_pass, stop_at_data))
+            self.segments = tuple(
+                partition(self.tasks, self.piecewise, self.inputs, sizes, can_pass, stop_at_data)
+            )
             effects = traits.Effects()
             self.impure = frozenset(task.node for task in tasks if not effects.is_pure(task.node))
 

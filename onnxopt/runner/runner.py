@@ -18,12 +18,15 @@ from onnxopt.runner.feeds import accept
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import stored_tensor
-from onnxopt.runtime.memory import trim_pool
+from onnxopt.runtime.memory import trim_heap, trim_pool
 from onnxopt.runtime.segments import Engine, Provider
-from onnxopt.runtime.values import is_ort_value, type_name, unwrap
+from onnxopt.runtime.values import on_host, type_name
 from onnxopt.shapes.standard import type_of
 from onnxopt.storage.reader import ModelSource
-from onnxopt.units import parse_size
+from onnxopt.units import MIB, parse_size
+
+# Free pages that outlast a run. A short run would spend a twentieth of its time faulting them in.
+_KEPT_FREE = 12 * MIB
 
 
 class Port(NamedTuple):
@@ -68,6 +71,7 @@ class Runner:
         engine = Engine(providers, threads)
         source = _parsed(model) if isinstance(model, bytes) else model
         self._program = Program(source, stop_at_data=budget is not None, on_cpu=engine.on_cpu)
+        trim_heap()
         self._compiler = Compiler(self._program, engine)
         self._ledger = None if budget is None else Ledger(budget, self._program)
         self._providers = engine.names
@@ -104,7 +108,7 @@ class Runner:
         finally:
             held.clear()
             if self._ledger is None:
-                trim_pool()
+                trim_pool(_KEPT_FREE)
 
     def get_inputs(self) -> list[Port]:
         return [self._input(value) for value in self._program.inputs if value.stored is None]
@@ -163,9 +167,7 @@ class Runner:
                     f"cannot fetch {self._program.name(value)!r}, a sparse initializer"
                 )
             return np.array(tensor.numpy())
-        content = held[value]
-        if is_ort_value(content) and content.is_tensor():
-            return unwrap(content)
+        content = on_host(held[value])
         return (
             content.copy()
             if value in executor.plan.fed and isinstance(content, np.ndarray)

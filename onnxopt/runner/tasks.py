@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Graph, Node, Tensor, Value
-from onnxopt.ir.tensor import LARGE
+from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
+from onnxopt.runtime.values import wrap_packed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
@@ -80,6 +83,16 @@ def weight_of(value: Value) -> Tensor | None:
     if tensor is None or tensor.nbytes < LARGE or tensor.dtype == TensorProto.STRING:
         return None
     return tensor
+
+
+def mapped(tensor: Tensor, rows: range | None = None) -> Any:
+    """As an input for onnxruntime. Its pages count as resident only while the result is held."""
+    if bits(tensor.dtype) < 8:
+        return wrap_packed(tensor.payload.window(0, tensor.nbytes), tensor.dtype, tensor.shape)
+    rows = range(tensor.shape[0]) if rows is None else rows
+    width = tensor.nbytes // tensor.shape[0]
+    data = tensor.payload.window(rows.start * width, len(rows) * width)
+    return np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(len(rows), *tensor.shape[1:])
 
 
 def last_uses(tasks: Sequence[Task], kept: Collection[Value]) -> Iterator[tuple[Value, ...]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.errors import InputError, suggestion
+from onnxopt.ir import Array
 from onnxopt.runtime.memory import share_allocator
 from onnxopt.runtime.session import CPU, Loaded, available_providers, quiet_options, run_errors
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_ort_value, is_plain, wrap_foreign
@@ -88,6 +89,16 @@ class SegmentSession(Loaded):
             binding.clear_binding_inputs()
             binding.clear_binding_outputs()
         return results
+
+    def run_into(self, feed: Mapping[str, Array], result: Array, run_options: Any = None) -> None:
+        """Of a model with one output, which is written to a contiguous array."""
+        with run_errors():
+            binding = self._session.io_binding()
+            values = [as_ort_value(array) for array in (*feed.values(), result)]
+            for name, value in zip(feed, values, strict=False):
+                binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(next(iter(self.types)), values[-1])
+            self._session.run_with_iobinding(binding, run_options or self._quiet)
 
 
 def _can_be_bound(value: Any) -> bool:

@@ -87,6 +87,11 @@ def is_ort_value(value: Any) -> bool:
     return hasattr(value, "_get_c_value")
 
 
+def on_host(value: Any) -> Any:
+    """An OrtValue's tensor as an array; anything else as it is."""
+    return unwrap(value) if is_ort_value(value) and value.is_tensor() else value
+
+
 def unwrap(value: Any) -> Array:
     """A copy of an OrtValue's tensor. From a device, only numpy's own dtypes can be brought."""
     dtype, shape = value.element_type(), tuple(value.shape())

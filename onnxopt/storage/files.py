@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import IO
@@ -67,6 +68,7 @@ class SpillingVault(Vault):
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._held = 0
+        self._position = threading.Lock()  # a runner reads from several threads
 
     def keep(self, data: Bytes) -> Payload:
         if len(data) < _SPILL_FROM or self._held + len(data) <= _HELD_IN_MEMORY:
@@ -86,8 +88,9 @@ class SpillingVault(Vault):
 
     def read(self, offset: int, length: int) -> Bytes:
         assert self._file is not None
-        self._file.seek(offset)
-        return self._file.read(length)
+        with self._position:
+            self._file.seek(offset)
+            return self._file.read(length)
 
     def map(self, offset: int, length: int) -> Bytes:
         assert self._file is not None
