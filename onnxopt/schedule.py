@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Model
+from onnxopt.jagged.linking import functions_to_inline
 from onnxopt.passes import cleanup, constants, cse, folding, inlining, shape_folding
 from onnxopt.passes.context import Context, Tally
 from onnxopt.passes.driver import Driver, Stage
@@ -82,6 +83,9 @@ def run_passes(
     progress: Callable[[str], None],
 ) -> dict[str, Tally]:
     run = _Run(model, context, chosen, progress)
+    if holders := functions_to_inline(model):
+        inlining.inline_calls(model, holders)
+        cleanup.drop_uncalled_functions(model)
     run.passes(_FIRST)
     if context.opset is not None:  # only now, because converting a node needs shapes
         progress("raising the opset")

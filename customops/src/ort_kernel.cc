@@ -116,6 +116,10 @@ class Call final : public Caller {
       expect(request.weights.count == request.values.count, "weights", *weights_,
              "as long as values");
     }
+    size_t outputs = 0;
+    check(api_, api_.KernelContext_GetOutputCount(context_, &outputs));
+    if (!weights_ && outputs == kOutputCount)
+      throw BadData("there is a weights output, but no such input");
     request.total = as_total("total", input(op_.total));
     request.total_samples = as_total("total_samples", input(op_.total_samples));
     if (request.total_samples && !batch_sizes_) throw BadData("total_samples needs batch_sizes");

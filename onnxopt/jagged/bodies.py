@@ -30,7 +30,8 @@ def function(op: Op, options: Sequence[str], opset: int) -> FunctionProto:
         domain=DOMAIN,
         name=op.name,
         overload=overload(options) or None,
-        input=op.inputs,
+        # No more than it reads, so that it cannot take a call that was meant for another overload.
+        input=op.inputs[: op.inputs.index(options[-1] if options else "values") + 1],
         output=outputs,
         node=body.nodes,
         opset_import=[helper.make_opsetid("", opset)],

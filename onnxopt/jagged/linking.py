@@ -2,7 +2,8 @@
 
 from onnx import ModelProto
 
-from onnxopt.ir import Model, Node
+from onnxopt.ir import Graph, Model, Node
+from onnxopt.ir.importer import callees, functions_callees_first
 from onnxopt.jagged import bodies, nodes
 from onnxopt.jagged.schemas import DOMAIN, OPS, VERSION, is_ours, op_of
 
@@ -21,12 +22,22 @@ def take_bodies(model: Model) -> bool:
     found = our_nodes(model)
     for node in found:
         OPS[node.proto.op_type].options(node.inputs, node.outputs, repr(node))
-    portable = all(model.callee(node) for node in found)
+    portable = all(map(model.callee, found)) and not functions_to_inline(model)
     if _can_write_bodies(model):
         model.functions = {
             key: body for key, body in model.functions.items() if not is_ours(*key[:2])
         }
     return portable
+
+
+def functions_to_inline(model: Model) -> set[Graph]:
+    """Those that run one of our nodes with an optional input: onnxruntime loses its overload."""
+    holders = {node.graph.lineage()[-1] for node in our_nodes(model) if any(node.inputs[3:])}
+    holders.discard(model.graph)
+    for function in functions_callees_first(model) if holders else ():
+        if not holders.isdisjoint(callees(function)):
+            holders.add(function)
+    return holders
 
 
 def write_bodies(model: Model, exported: ModelProto) -> None:

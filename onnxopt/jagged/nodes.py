@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import FunctionProto, ModelProto, NodeProto, helper
+from google.protobuf.message import EncodeError
+from onnx import FunctionProto, ModelProto, NodeProto, helper, inliner
 
-from onnxopt.errors import InputError
+from onnxopt.errors import InputError, one_line
 from onnxopt.ir.importer import graph_protos, read_opsets
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import DOMAIN, INDEX_SELECT, OPS, PERMUTE, VERSION, Op, is_ours
@@ -43,8 +44,6 @@ def index_select_node(
 
 def _node(op: Op, inputs: list[str | None], outputs: Sequence[str], name: str | None) -> NodeProto:
     names = [given or "" for given in inputs]
-    while names and not names[-1]:
-        names.pop()
     results = [outputs] if isinstance(outputs, str) else outputs
     node = helper.make_node(op.name, names, results, name, domain=DOMAIN)
     _link(node)
@@ -56,6 +55,9 @@ def add_bodies(model: ModelProto) -> None:
 
     It gains a local function for each kind of node, the import of our domain and, if its own is
     lower, IR version 10. Call it again after changing the nodes or the opset.
+
+    onnxruntime loses the overload of a node in a local function, so functions that hold one of our
+    nodes with an optional input are inlined.
     """
     others = [
         function for function in model.functions if not is_ours(function.domain, function.name)
@@ -75,6 +77,10 @@ def add_bodies(model: ModelProto) -> None:
             raise InputError(f"this onnxopt knows {DOMAIN} version {VERSION}, not {version}")
     for node in nodes:
         _options(node)  # nothing is changed until all are found sound
+    if holders := _holders(others):
+        _inline(model, holders)
+        add_bodies(model)
+        return
 
     kinds = sorted({(node.op_type, _link(node)) for node in nodes})
     for position, function in reversed(list(enumerate(model.functions))):
@@ -89,13 +95,45 @@ def add_bodies(model: ModelProto) -> None:
         model.ir_version = max(model.ir_version, bodies.IR_VERSION)
 
 
+def _holders(functions: list[FunctionProto]) -> list[tuple[str, str]]:
+    """The functions in which a node with an optional input runs, also by way of others."""
+    found = [f for f in functions if any(map(_options, _our_nodes(f.node)))]
+    for inner in found:
+        key = inner.domain, inner.name
+        callers = (
+            f for f in functions if any((n.domain, n.op_type) == key for n in _nodes(f.node))
+        )
+        found += [caller for caller in callers if caller not in found]
+    return [(function.domain, function.name) for function in found]
+
+
+def _inline(model: ModelProto, functions: list[tuple[str, str]]) -> None:
+    try:
+        inlined = inliner.inline_selected_functions(model, functions)
+    except (RuntimeError, ValueError, EncodeError) as error:
+        raise InputError(f"cannot inline {functions[0][1]}: {one_line(error)}") from None
+    called = {(node.domain, node.op_type) for node in _nodes(inlined.graph.node)}
+    if stuck := called.intersection(functions):
+        raise InputError(
+            f"function {min(stuck)[1]} holds a jagged op with optional inputs and must be inlined; "
+            "give it the model's opset imports"
+        )
+    kept = [f for f in inlined.functions if (f.domain, f.name) not in functions]
+    del inlined.functions[:]
+    inlined.functions.extend(kept)
+    model.CopyFrom(inlined)
+
+
 def _our_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    return (node for node in _nodes(nodes) if is_ours(node.domain, node.op_type))
+
+
+def _nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
-        if is_ours(node.domain, node.op_type):
-            yield node
+        yield node
         for attribute in node.attribute:
             for graph in graph_protos(attribute):
-                yield from _our_nodes(graph.node)
+                yield from _nodes(graph.node)
 
 
 def _options(node: NodeProto) -> list[str]:
@@ -109,6 +147,7 @@ def _link(node: NodeProto) -> tuple[str, ...]:
     node.ClearField("overload")
     if options:
         node.overload = bodies.overload(options)
-    while not node.output[-1]:
-        node.output.pop()
+    for names in (node.input, node.output):
+        while not names[-1]:
+            names.pop()
     return tuple(options)

@@ -1,6 +1,6 @@
 """Put the body of a branch or a function in place of the node that runs it."""
 
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, Collection, MutableSequence
 
 from onnx import AttributeProto, FunctionProto, NodeProto
 
@@ -47,7 +47,7 @@ def inline_functions(model: Model, _context: Context) -> int:
     return inline_calls(model)
 
 
-def inline_calls(model: Model) -> int:
+def inline_calls(model: Model, only: Collection[Graph] | None = None) -> int:
     templates: dict[Graph, FunctionProto | None] = {}
     inlined, pending = 0, model.graph.nodes()[::-1]
     while pending:
@@ -55,7 +55,8 @@ def inline_calls(model: Model) -> int:
         # A graph that is passed as an attribute may read the caller's values by name.
         function = None if node.frozen or node.subgraphs else model.callee(node)
         if function is not None and function not in templates:
-            templates[function] = export_function(function) if _fits(function) else None
+            wanted = (only is None or function in only) and _fits(function)
+            templates[function] = export_function(function) if wanted else None
         if function is None or (template := templates[function]) is None:
             pending += [inner for graph in node.subgraphs for inner in graph.nodes()][::-1]
             continue

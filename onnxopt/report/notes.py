@@ -1,6 +1,9 @@
 """What the user may want to know or do about the result."""
 
+from onnx import TensorProto
+
 from onnxopt.ir import Model, traits
+from onnxopt.jagged.linking import our_nodes
 from onnxopt.passes.interface import overridable_inputs
 
 
@@ -13,6 +16,9 @@ def advice(model: Model, cut_inputs: list[str]) -> list[str]:
             f"initializers that are also inputs can be overridden, and were left alone "
             f"({some(overridable)}); --freeze-inputs makes them constants"
         )
+    for node in our_nodes(model):
+        if any(value.dtype == TensorProto.STRING for value in node.operands()):
+            notes.append(f"{node} moves strings, which the op library's kernels refuse")
     if model.graph.opset > traits.NEWEST_OPSET:
         notes.append(
             f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "

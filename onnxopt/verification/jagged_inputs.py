@@ -13,7 +13,7 @@ from onnxopt.jagged.linking import our_nodes
 from onnxopt.jagged.schemas import OPS
 from onnxopt.shapes.inference import ANONYMOUS
 
-_ROWS, _BATCH = 97, 3
+_ROWS, _KEYS, _BATCH = 97, 4, 3
 
 
 @dataclass(frozen=True)
@@ -24,22 +24,24 @@ class JaggedInput:
     fed: Mapping[str, str]  # the model's input for each role that has one
     constants: Mapping[str, Array]
     layout: Sequence[int] | None  # what a Reshape makes of the lengths on their way
+    least: tuple[int, int]  # keys and samples, to cover the constant indices of all nodes
 
     def leading_sizes(self, lengths_rank: int) -> dict[tuple[str, int], int]:
         """Sizes that suit the node, by input and axis, for those of its dims that are dynamic."""
-        order, batch_sizes = self.constants.get("indices"), self.constants.get("batch_sizes")
-        choices = _BATCH + 1 if order is None else int(order.max(initial=0)) + 1
-        sizes = {("values", 0): _ROWS, ("weights", 0): _ROWS, ("batch_sizes", 0): choices}
+        batch_sizes, (keys, batch) = self.constants.get("batch_sizes"), self.least
+        # A constant total is right at least where every key is taken once.
+        rows = int(self.constants["total"].sum()) if "total" in self.constants else _ROWS
+        sizes = {("values", 0): rows, ("weights", 0): rows, ("batch_sizes", 0): keys}
         if batch_sizes is not None:
             sizes["lengths", 0] = int(batch_sizes.sum())
         elif "batch_sizes" in self.fed:
-            sizes["lengths", 0] = choices * _BATCH
+            sizes["lengths", 0] = keys * batch
         elif self.layout is None:
-            sizes["lengths", self.axis] = choices
+            sizes |= {("lengths", 0): keys, ("lengths", 1): batch}
         elif lengths_rank == 1:
-            free = (choices if axis == self.axis else _BATCH for axis in range(len(self.layout)))
             sizes["lengths", 0] = math.prod(
-                size if size > 0 else other for size, other in zip(self.layout, free, strict=True)
+                size if size > 0 else other
+                for size, other in zip(self.layout, self.least, strict=False)
             )
         return {(self.fed[r], axis): size for (r, axis), size in sizes.items() if r in self.fed}
 
@@ -73,11 +75,17 @@ class JaggedInput:
 
 
 def find_jagged_inputs(model: Model) -> list[JaggedInput]:
-    found = (_describe(node, model) for node in our_nodes(model))
+    nodes, highest = our_nodes(model), [-1, -1]
+    for node in nodes:
+        if (order := _constant(node.operand(0))) is not None and order.dtype.kind == "i":
+            axis = OPS[node.proto.op_type].axis
+            highest[axis] = max(highest[axis], int(order.max(initial=-1)))
+    least = highest[0] + 1 or _KEYS, max(highest[1] + 1, _BATCH)
+    found = (_describe(node, model, least) for node in nodes)
     return [entry for entry in found if {"lengths", "values"} <= set(entry.fed)]
 
 
-def _describe(node: Node, model: Model) -> JaggedInput:
+def _describe(node: Node, model: Model, least: tuple[int, int]) -> JaggedInput:
     op = OPS[node.proto.op_type]
     fed, constants, layout = {}, {}, None
     for role, value in zip(("indices", *op.inputs[1:]), node.inputs, strict=False):
@@ -88,9 +96,11 @@ def _describe(node: Node, model: Model) -> JaggedInput:
             value = value.producer.operand(0)
         if value in model.graph.inputs and value is not None and value.stored is None:
             fed[role] = value.name
-        elif role in ("indices", "batch_sizes") and (array := _constant(value)) is not None:
+        elif (
+            role in ("indices", "batch_sizes", "total") and (array := _constant(value)) is not None
+        ):
             constants[role] = array
-    return JaggedInput(op.axis, fed, constants, layout)
+    return JaggedInput(op.axis, fed, constants, layout, least)
 
 
 def _constant(value: Value | None) -> Array | None:

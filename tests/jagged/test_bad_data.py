@@ -81,6 +81,14 @@ def test_strings_are_refused(cpu_kernel):
         cpu_kernel.run(small_case("1d", values=np.array(list("abcdefghij"), object)))
 
 
+def test_a_weights_output_needs_its_input(kernel):
+    case = small_case("2d")
+    model = build(case, bodies=False)
+    del model.graph.node[0].input[3]
+    with pytest.raises(Exception, match="weights output, but no such input"):
+        kernel.session(model).run(None, case)
+
+
 def test_a_session_goes_on_after_an_error(engine):
     case = small_case("variable")
     loaded = engine.session(build(case))

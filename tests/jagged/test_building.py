@@ -29,6 +29,37 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     assert names["values"].tolist() == [6, 7, 8, 9, 0, 1, 2, 3, 4, 5]
 
 
+def nested_variable_batch():
+    """Beside a plain node, whose body must not take the other's call."""
+    return model(
+        """g (int64[P] permute, int64[L] lengths, int64[N] values, int64[K] batch_sizes) => (int64[A] a, int64[B] b, int64[C] c, int64[D] d) {
+            a, b = local.Outer(permute, lengths, values, batch_sizes)  c, d = ai.onnxopt.JaggedPermute(permute, lengths, values) }
+        <domain: "local", opset_import: ["": 18, "ai.onnxopt": 1]> Inner (p, l, v, s, t) => (a, b) { a, b = ai.onnxopt.JaggedPermute(p, l, v, , s, t) }
+        <domain: "local", opset_import: ["": 18, "local": 1]> Outer (p, l, v, s) => (a, b) { a, b = local.Inner(p, l, v, s) }""",
+        domains={"local": 1, "ai.onnxopt": 1},
+    )
+
+
+@pytest.mark.parametrize("by", ["add_bodies", "optimize"])
+def test_a_function_that_would_lose_an_overload_is_inlined(engine, by):
+    subject, case = nested_variable_batch(), small_case("variable", weights=None)
+    if by == "add_bodies":
+        jagged.add_bodies(subject)
+    else:
+        subject = onnxopt.optimize(subject, verify=False).model
+    assert [function.domain for function in subject.functions] == ["ai.onnxopt"] * 2
+    onnx.checker.check_model(subject, full_check=True)
+    assert_same_bits(engine.session(subject).run(["a", "b"], case), reference(case))
+
+
+def test_a_body_cannot_take_the_call_of_another_overload():
+    subject = build(small_case("variable", weights=None))
+    subject.functions.extend(build(small_case("1d", weights=None)).functions)
+    subject.graph.node[0].ClearField("overload")
+    with pytest.raises(Exception, match=r"(?i)formal|inputs"):
+        session(subject)
+
+
 def test_bodies_reach_subgraphs_and_functions(engine):
     subject = model(
         """g (bool c, int64[P] p, int64[K] l, float[N] v) => (int64[P] a, float[M] b) {

@@ -132,6 +132,11 @@ def test_another_version_of_the_domain_is_left_alone():
     assert (ops(result)["JaggedPermute"], len(result.functions)) == (1, 1)
 
 
+def test_strings_get_a_note():
+    subject = build(small_case("1d", values=np.array(list("abcdefghij"), object)))
+    assert "moves strings" in onnxopt.optimize(subject).report["notes"][0]
+
+
 def test_a_malformed_node_is_named():
     subject = build(small_case("2d"))
     del subject.graph.node[0].input[2:]
@@ -155,6 +160,12 @@ def test_an_index_out_of_range_is_not_merged_away():
         graph(FIXED.replace("3", "K"), "y, y2 = P([2, 2, 0], lengths, values)")[0],
         graph(VARIABLE, "y, y2 = P([2, 0], lengths, values, , [1, 3, 2])")[0],
         graph(VARIABLE, "k = Reshape(lengths, [3, -1])  y, y2 = P([2, 0], k, values)")[0],
+        graph(
+            FIXED.replace("3", "K"),
+            "y, y2 = P([0], lengths, values)  y3, y4 = P([2, 0, 1], lengths, values)",
+        )[0],
+        graph(FIXED, "a, b = P([2, 0], lengths, values)  y, y2 = S([1, 1], a, b)")[0],
+        graph(FIXED, "y, y2 = P([2, 0, 1], lengths, values, , , 10)")[0],
     ],
     ids=lambda _: "",
 )
