@@ -1,7 +1,11 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.shapes.oracle", "tests.rules.harness", "tests.jagged.cases"
+    "tests.support",
+    "tests.shapes.oracle",
+    "tests.rules.harness",
+    "tests.jagged.cases",
+    "tests.runner.checker",
 )
 
 

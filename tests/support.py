@@ -1,6 +1,7 @@
 """Build models from ONNX's text syntax, and judge results without onnxopt's own check."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxopt
+from onnxopt.runner import partition
 
 I64_MAX, I64_MIN = 2**63 - 1, -(2**63)
 NAN, INF = float("nan"), float("inf")
@@ -61,6 +63,12 @@ def session(source):
     options.add_session_config_entry("session.disable_prepacking", "1")
     data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
+def runner(source, segment_nodes=400, **options):
+    """With few nodes in a segment, even a small model's tensors pass between sessions."""
+    with mock.patch.object(partition, "_SEGMENT_NODES", segment_nodes):
+        return onnxopt.Runner(source, **{"threads": 1} | options)
 
 
 def optimized(original, **options):
@@ -132,8 +140,12 @@ def interface(subject):
     return inputs, outputs
 
 
-def assert_holds(original, feeds=None, *, exact=False, keeps=(), options=None):
-    """Optimize, and check all that every result must satisfy. Returns the result."""
+def assert_holds(original, feeds=None, *, exact=False, keeps=(), options=None, fusions_hold=True):
+    """Optimize, and check all that every result must satisfy. Returns the result.
+
+    The runner must agree on the original too, so every case here is also one of its tests.
+    `fusions_hold` is false where onnxruntime's own, which the runner uses, change the result.
+    """
     options, untouched = options or {}, original.SerializeToString()
     result = optimized(original, **options)
     assert original.SerializeToString() == untouched
@@ -145,8 +157,12 @@ def assert_holds(original, feeds=None, *, exact=False, keeps=(), options=None):
     assert set(keeps) <= set(ops(result))
     onnx.checker.check_model(result, full_check=True)
     before, after = session(original), session(result)
+    runners = [runner(original, segment_nodes=1), *([runner(original)] if fusions_hold else [])]
     for feed in feeds_for(original) if feeds is None else feeds:
-        assert_same(before.run(None, feed), after.run(None, feed), exact)
+        expected = before.run(None, feed)
+        assert_same(expected, after.run(None, feed), exact)
+        for each in runners:
+            assert_same(expected, each.run(None, feed))
     assert optimized(result, **options) == result, "a second run changed the model"
     return result
 

@@ -78,8 +78,8 @@ def add_bodies(model: ModelProto) -> None:
     for node in nodes:
         _options(node)  # nothing is changed until all are found sound
     if holders := _holders(others):
-        _inline(model, holders)
-        add_bodies(model)
+        add_bodies(inlined := _inlined(model, holders))
+        model.CopyFrom(inlined)
         return
 
     kinds = sorted({(node.op_type, _link(node)) for node in nodes})
@@ -107,7 +107,7 @@ def _holders(functions: list[FunctionProto]) -> list[tuple[str, str]]:
     return [(function.domain, function.name) for function in found]
 
 
-def _inline(model: ModelProto, functions: list[tuple[str, str]]) -> None:
+def _inlined(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
     try:
         inlined = inliner.inline_selected_functions(model, functions)
     except (RuntimeError, ValueError, EncodeError) as error:
@@ -121,7 +121,7 @@ def _inline(model: ModelProto, functions: list[tuple[str, str]]) -> None:
     kept = [f for f in inlined.functions if (f.domain, f.name) not in functions]
     del inlined.functions[:]
     inlined.functions.extend(kept)
-    model.CopyFrom(inlined)
+    return inlined
 
 
 def _our_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

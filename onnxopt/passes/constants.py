@@ -38,7 +38,7 @@ def _constant_of(node: Node) -> Tensor | None:
     if attribute.type == AttributeProto.TENSOR:
         return Tensor.from_proto(attribute.t, vault)
     if attribute.type == AttributeProto.SPARSE_TENSOR:
-        return _densified(attribute.sparse_tensor, vault)
+        return densified(attribute.sparse_tensor, vault, SMALL_GROWTH)
     dtype = _ATTRIBUTE_DTYPES.get(attribute.name.removesuffix("s"))
     if dtype is None:
         return None
@@ -49,12 +49,12 @@ def _constant_of(node: Node) -> Tensor | None:
     return Tensor.from_proto(proto, vault)
 
 
-def _densified(sparse: SparseTensorProto, vault: Vault) -> Tensor | None:
-    """None where the sparse form is what keeps the file small."""
+def densified(sparse: SparseTensorProto, vault: Vault, most_growth: float) -> Tensor | None:
+    """None if that would add more than `most_growth` bytes, or cannot be done."""
     values, indices = (Tensor.from_proto(part, vault) for part in (sparse.values, sparse.indices))
     shape = tuple(sparse.dims)
     growth = byte_size(values.dtype, shape) - values.nbytes - indices.nbytes
-    if not values.is_numeric or growth > SMALL_GROWTH:
+    if not values.is_numeric or growth > most_growth:
         return None
     try:
         dense, where = np.zeros(shape, values.numpy().dtype), indices.numpy()

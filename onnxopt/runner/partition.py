@@ -66,7 +66,7 @@ def _candidates(tasks: Sequence[Task], start: int, stops: set[int]) -> range:
         if stop > start and stop in stops:
             return range(stop, stop + 1)
         if stop - start == _SEGMENT_NODES:
-            return range(start + _SEGMENT_NODES // 2, stop + 1)
+            return range(stop - _SEGMENT_NODES // 2, stop + 1)
         new = {v: t.nbytes for v in tasks[stop].reads if v not in weights and (t := weight_of(v))}
         total = totals[-1] + sum(new.values())
         if new and weights and total > max(_SEGMENT_WEIGHTS, largest + _COMPANIONS):

@@ -1,16 +1,17 @@
 """A model made ready for planning. It never changes afterwards, so threads share it freely."""
 
+import math
 from collections.abc import Callable
 
-from onnx import TensorProto, TypeProto, helper
+from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
 from onnxopt.errors import InputError, suggestion
-from onnxopt.ir import Model, Value, traits
+from onnxopt.ir import Graph, Model, Value, traits
 from onnxopt.ir.collector import collector_paused
 from onnxopt.ir.exporter import export_function
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.jagged import linking
-from onnxopt.passes.constants import lift_constants
+from onnxopt.passes.constants import densified, lift_constants
 from onnxopt.passes.context import Budget, Context
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runner.order import choose_order
@@ -79,11 +80,24 @@ def _flatten(model: Model) -> dict[str, Value]:
     values.update(zip([value.name for value in results], replaced[len(own) :], strict=True))
     graph.set_inputs(graph.sink, replaced[: len(own)])
     lift_constants(model, Context(Budget(0, 0)))
+    _densify(graph)
     for inner in list(graph.scopes())[1:]:
         for value in [v for v in inner.initializers if v.const and weight_of(v)]:
             graph.adopt(value)
         inner.bind_outputs()
     return values
+
+
+def _densify(graph: Graph) -> None:
+    """As onnxruntime does on loading, which cannot return a sparse tensor."""
+    for node in graph.nodes():
+        sparse = node.get("sparse_value") if node.op == "Constant" else None
+        if sparse is not None and (tensor := densified(sparse, graph.model.vault, math.inf)):
+            graph.make_constant(node.output, tensor)
+            graph.remove(node)
+    for value in graph.initializers:
+        if isinstance(value.stored, SparseTensorProto):
+            value.stored = densified(value.stored, graph.model.vault, math.inf) or value.stored
 
 
 def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
@@ -95,7 +109,12 @@ def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
     dtypes = {value.dtype for node in model.graph.nodes() for value in node.results()}
     as_objects = on_cpu and not any(map(_is_foreign, dtypes))
 
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    meets_objects = any(v.container or v.dtype == TensorProto.STRING for v in ports)
+
     def can_pass(value: Value) -> bool:
+        if _is_foreign(value.dtype):
+            return not meets_objects
         if value.container is None:
             return as_objects or value.dtype != TensorProto.STRING
         dtype = value.container.sequence_type.elem_type.tensor_type.elem_type

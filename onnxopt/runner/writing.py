@@ -5,6 +5,7 @@ equal and share one session.
 """
 
 import re
+import secrets
 from collections.abc import Collection, Mapping
 
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
@@ -122,6 +123,9 @@ class Written:
         if node.proto.overload:
             proto.overload = node.proto.overload
         proto.attribute.extend(node.proto.attribute)
+        # Left to itself, onnxruntime seeds by position, so two segments would draw the same.
+        if node.op in traits.RANDOM and "seed" not in node.attributes:
+            proto.attribute.append(helper.make_attribute("seed", float(secrets.randbits(24))))
         proto.input.extend(self.name(value) if value else "" for value in operands)
         if node.subgraphs:
             shells = [shell for attribute in proto.attribute for shell in graph_protos(attribute)]

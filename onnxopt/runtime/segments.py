@@ -15,6 +15,9 @@ Provider = str | tuple[str, dict[str, Any]]
 # The providers between whose segments tensors stay on the device.
 DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
+# These merge Splits into different numbers of parts, and fail on empty tensors.
+_UNSOUND = "CommonSubexpressionElimination;ReshapeFusion;Pad_Fusion"
+
 
 class Engine:
     def __init__(self, providers: Sequence[Provider] | None, threads: int | None) -> None:
@@ -56,6 +59,7 @@ class Engine:
         # Our order, and each tensor freed after its last use instead of being kept for a later one.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = options.enable_mem_reuse = False
+        options.add_session_config_entry("optimization.disable_specified_optimizers", _UNSOUND)
         # Each session has threads of its own, which must not spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with run_errors():

@@ -107,6 +107,7 @@ class Case:
     after: str | None = None
     opset: int = 18
     constants: dict = field(default_factory=dict)
+    fusions_hold: bool = True
 
     def check(self):
         original = typed(parse(self.inputs, self.before, self.opset, **self.constants))
@@ -114,7 +115,12 @@ class Case:
         fired = {entry["name"] for entry in report["passes"] if entry["changes"]}
         assert (self.rule in fired) == (self.after is not None), fired
         exact = all(EXACT[name] for name in fired)
-        result = assert_holds(original, valid_feeds(original, specials=exact), exact=exact)
+        result = assert_holds(
+            original,
+            valid_feeds(original, specials=exact),
+            exact=exact,
+            fusions_hold=self.fusions_hold,
+        )
         if self.after is not None:
             wanted = structure(parse(self.inputs, self.after, self.opset))
             found = list(map(_masked, structure(result), wanted))

@@ -35,7 +35,7 @@ CASES = [
     Case("recompose_gelu", X, CUBIC.format(0.044715), opset=19),
     Case("recompose_gelu", X, CUBIC.format(0.0447), opset=20),
     Case("recompose_gelu", "float[N] x, float[N] z", "d = Div(z, 1.4142135)  e = Erf(d)  a = Add(e, 1.0)  m = Mul(x, a)  y = Mul(m, 0.5)", opset=20),
-    Case("recompose_gelu", "float x", "d = Div(x, 1.4142135)  e = Erf(d)  a = Add(e, [1.0])  m = Mul(x, a)  y = Mul(m, 0.5)", opset=20),
+    Case("recompose_gelu", "float x", "d = Div(x, 1.4142135)  e = Erf(d)  a = Add(e, [1.0])  m = Mul(x, a)  y = Mul(m, 0.5)", opset=20, fusions_hold=False),
     Case("recompose_hard_sigmoid", X, f"{RELU6}  y = Div(c, 6.0)", "y = HardSigmoid<alpha=0.16666667, beta=0.5>(x)"),
     Case("recompose_hard_sigmoid", X, "m = Mul(x, 0.2)  a = Add(m, 0.5)  y = Clip<min=0.0, max=1.0>(a)", "y = HardSigmoid<alpha=0.2, beta=0.5>(x)", 7),
     Case("recompose_hard_sigmoid", X, f"{RELU6}  m = Mul(x, c)  y = Div(m, 6.0)", "h = HardSigmoid<alpha=0.16666667, beta=0.5>(x)  y = Mul(x, h)", 12),

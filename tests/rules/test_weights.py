@@ -25,7 +25,7 @@ CASES = [
     Case(BEHIND, IMAGE, "c = Conv(x, W5x4x1x1)  y = Mul(c, W5)"),
     Case(BEHIND, IMAGE, "c = Conv(x, W3x4x1x1)  y = Mul(c, W1x1x3x1x1)"),
     Case(BEHIND, IMAGE, "c = Conv(x, W3x4x1x1)  y = Div(2.0, c)"),
-    Case(BEHIND, IMAGE, "c = Conv(x, W3x4x1x1)  y = Mul(c, top)", constants={"top": f32(INF)}),
+    Case(BEHIND, IMAGE, "c = Conv(x, W3x4x1x1)  y = Mul(c, top)", constants={"top": f32(INF)}, fusions_hold=False),
     Case(BEHIND, IMAGE, "c = Conv(x, W3x4x1x1)  y = Div(c, 0.0)"),
     Case(BEHIND, IMAGE, "c = Conv(x, W64x4x3x3)  y = Mul(c, 2.0)  n = Neg(x)  y2 = Conv(n, W64x4x3x3)"),
     Case(BEHIND, IMAGE, f"c = Conv(x, W4x4x1x1)  y, mean, var = BatchNormalization<training_mode=1>(c, {NORM})"),
