@@ -51,9 +51,8 @@ class Executor:
                 if not certain:
                     size, node = budget.segment_need(interface, sizes)
                     claim(Need(sum(map(bytes_of, held.values())) + size, node))
-                trim_pool(
-                    ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface, sizes)
-                )
+                spare = ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface, sizes)
+                trim_pool(0 if interface.piecewise else spare)  # numpy's results are not pooled
                 build = partial(self._compiler.get, interface, partial(self._type, held), True)
                 compiled = ledger.resident(interface, build) or self._streaming(index, held)
                 self._run_segment(segment, compiled, held, run_options)

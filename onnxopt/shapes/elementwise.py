@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Array, Node, dims, traits
+from onnxopt.ir import Array, Node, Value, dims, traits
 from onnxopt.ir.dims import Dim
 from onnxopt.shapes.facts import (
     ITEM_DTYPES,
@@ -144,7 +144,7 @@ def cast(node: Node, _: Deduction) -> Fact | None:
     dtype = node.get("to") if node.op == "Cast" else node.operand(1).dtype
     if not isinstance(dtype, int):  # a string before opset 6
         return None
-    items = known_items(x)
+    items = known_items(x) if x.dtype in ITEM_DTYPES else _whole_number(x)
     if items is None or dtype not in ITEM_DTYPES:
         return Fact(dtype, x.shape)
     if dtype == BOOL and x.dtype != BOOL:
@@ -153,6 +153,15 @@ def cast(node: Node, _: Deduction) -> Fact | None:
         # A model that casts a size to int32 relies on its fitting; other numbers may wrap.
         return Fact(dtype, x.shape, map_items(lambda n: n if _is_size(n) else None, dtype, items))
     return Fact(dtype, x.shape, items)
+
+
+def _whole_number(value: Value) -> Array | None:
+    """dynamo writes the 0 and 1 of a Range as floats, and casts them."""
+    if value.const is None or value.const.size != 1 or value.dtype != TensorProto.FLOAT:
+        return None
+    number = value.const.numpy().item()
+    exact = number.is_integer() and abs(number) < 2**31
+    return as_items(int(number), value.const.shape) if exact else None
 
 
 def _is_size(item: Dim) -> bool:
