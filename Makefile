@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-native test-install gpu-check docs models bench
+.PHONY: demo test fuzz test-torch test-native test-install gpu-check docs models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -12,6 +12,10 @@ test: $(VENV)/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+# The property tests, on many more examples and with new ones each time.
+fuzz: $(VENV)/.with-dev
+	$(BIN)/pytest -q tests/properties --hypothesis-profile fuzz
 
 # The jagged ops against FBGEMM and TorchRec.
 test-torch: $(VENV)/.with-dev $(VENV)/.fbgemm

@@ -124,6 +124,8 @@ class _Run:
     def passes(self, steps: Sequence[Pass]) -> None:
         for step in steps:
             facts = self._facts_at if step in _WITH_SHAPES else 0
+            if self._context.is_stopped:
+                return
             if step.__name__ in self._chosen and self._ran_at.get(step) != (self.changes, facts):
                 self._progress(step.__name__.replace("_", " "))
                 start, tally = time.perf_counter(), self._context.tallies[step.__name__]
@@ -131,6 +133,7 @@ class _Run:
                 tally.changes += changes
                 tally.seconds += time.perf_counter() - start
                 self.changes += changes
+                self._context.steps += [step.__name__] if changes else []
                 self._ran_at[step] = self.changes, facts
 
     def rules(self, stage: Stage) -> None:
@@ -148,7 +151,10 @@ class _Run:
             self._facts_at = self.changes
 
     def finish(self, new_interface: bool) -> None:
-        model, annotating = self._model, _ANNOTATE.name in self._chosen
+        model, annotating = (
+            self._model,
+            _ANNOTATE.name in self._chosen and not self._context.is_stopped,
+        )
         bound = sum(graph.bind_outputs() for graph in model.scopes())
         if not (annotating or new_interface):
             return
@@ -159,4 +165,5 @@ class _Run:
         annotate_outputs(model)
         if annotating:
             annotate_values(model)
+            self._context.steps.append(_ANNOTATE.name)
             self._context.tallies[_ANNOTATE.name].seconds = time.perf_counter() - start

@@ -47,3 +47,11 @@ class Context:
     least: dict[object, dims.Bound] = field(default_factory=dict)
     only_branches: dict[Node, Graph] = field(default_factory=dict)
     tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    # The name behind each rewrite, and each run of a pass that changed something. Stopping after
+    # `most_steps` of them shows which one first made the model wrong.
+    steps: list[str] = field(default_factory=list)
+    most_steps: int | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.most_steps is not None and len(self.steps) >= self.most_steps

@@ -58,7 +58,7 @@ class Driver:
         queue = deque(node for node in nodes if node.op in rules)
         queued, changes = set(queue), 0
         with _frozen(self._protected(nodes) if queue else []):
-            while queue and changes < self._fuel:
+            while queue and changes < self._fuel and not self._context.is_stopped:
                 node = queue.popleft()
                 queued.remove(node)
                 if node.is_removed or node.frozen or not any(v.uses for v in node.outputs if v):
@@ -83,6 +83,7 @@ class Driver:
             tally.seconds += time.perf_counter() - start
             if neighbours is not None:
                 tally.changes += 1
+                self._context.steps.append(rule.name)
                 return neighbours
             if not builder.is_empty:
                 builder.discard()
