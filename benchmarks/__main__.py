@@ -1,4 +1,4 @@
-"""python -m benchmarks [models | scale | jagged | runner | MODEL]... [--peers a,b] [--json FILE]"""
+"""python -m benchmarks [SECTION | MODEL]... [--peers a,b] [--json FILE]"""
 
 import argparse
 import compileall
@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import jagged, real_models, runner, scale
+from benchmarks import checking, jagged, real_models, runner, scale
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
-SECTIONS = ("models", "scale", "jagged", "runner")
+SECTIONS = ("models", "scale", "jagged", "runner", "check")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", default=SECTIONS)
@@ -34,6 +34,8 @@ if "jagged" in arguments.only:
     jagged.bench(board)
 if "runner" in arguments.only:
     runner.bench(board)
+if "check" in arguments.only:
+    checking.bench(board, peers)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

@@ -20,14 +20,16 @@ _ONNXSCRIPT = (
     "import sys, onnx_ir, onnxscript.optimizer as o;"
     "onnx_ir.save(o.optimize(onnx_ir.load(sys.argv[1])), sys.argv[2])"
 )
+CHECKED = "onnxopt, checked"
 COMMANDS = {
     "onnxopt": ["-m", "onnxopt", "optimize", "--no-verify"],
+    CHECKED: ["-m", "onnxopt", "optimize", "--require-verified"],
     "onnxslim": ["-m", "onnxslim"],
     "onnxsim": ["-m", "onnxsim"],
     "onnxscript": ["-c", _ONNXSCRIPT],
     "onnxoptimizer": ["-m", "onnxoptimizer"],
 }
-PEERS = [tool for tool in COMMANDS if tool != "onnxopt"]
+PEERS = [tool for tool in COMMANDS if tool not in ("onnxopt", CHECKED)]
 
 
 @dataclass

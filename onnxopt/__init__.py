@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from onnxopt.pipeline import Result, optimize
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
+    from onnxopt.verification.check import Verdict
+    from onnxopt.verification.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,11 +29,13 @@ __all__ = [
     "Result",
     "RunError",
     "Runner",
+    "Verdict",
     "VerificationError",
     "jagged",
     "library_path",
     "optimize",
     "session",
+    "verify",
 ]
 
 # Importing onnx takes longer than all of `onnxopt --help`, so these wait until they are needed.
@@ -39,6 +43,8 @@ _HOMES = {
     "Result": "pipeline",
     "optimize": "pipeline",
     "Runner": "runner.runner",
+    "Verdict": "verification.check",
+    "verify": "verification.verify",
     "library_path": "runtime.library",
     "session": "runtime.library",
 }

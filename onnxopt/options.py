@@ -1,12 +1,14 @@
 """Options as people type them, turned into the values that the passes take."""
 
 import numbers
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxopt.errors import InputError
 
 Names = str | Iterable[str]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Size = int | str | None  # fixed, named, or unknown
 Shapes = Names | Mapping[str, Sequence[Size]]
 Dims = Names | Mapping[str, int]
@@ -16,6 +18,15 @@ _MOST = 2**63 - 1
 
 def as_list(names: Names | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
+
+
+def library_paths(paths: Paths | None) -> tuple[str, ...]:
+    """Absolute, since the loader would look a bare name up elsewhere."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+    for path in listed:
+        if not os.path.isfile(path):
+            raise InputError(f"the op library {os.fspath(path)} does not exist")
+    return tuple(map(os.path.abspath, listed))
 
 
 def rule_names(names: Names | None) -> list[str]:

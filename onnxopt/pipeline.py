@@ -1,36 +1,31 @@
 """optimize(): read, transform, write, verify, report."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
 from onnxopt import options, schedule
-from onnxopt.errors import VerificationError
-from onnxopt.ir import Model, Value, traits
+from onnxopt.delivery import Delivery
+from onnxopt.errors import InputError
 from onnxopt.ir.collector import collector_paused
-from onnxopt.ir.exporter import export_model
-from onnxopt.jagged import linking
-from onnxopt.passes import interface
-from onnxopt.passes.context import Budget, Context
-from onnxopt.report.notes import advice
+from onnxopt.report.notes import advice, warnings
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.files import InputFile, SpillingVault
-from onnxopt.storage.reader import ModelSource, Origin, read_model, read_skeleton
-from onnxopt.storage.staging import check_destination, stage
-from onnxopt.storage.wire import size_of
+from onnxopt.storage.reader import ModelSource, read_skeleton
+from onnxopt.storage.staging import check_destination
 from onnxopt.storage.writer import Serialized
+from onnxopt.transform import Input, Transform
 from onnxopt.units import parse_size
-from onnxopt.verification.check import Signature, Verdict, check
-from onnxopt.verification.compare import coarsest_rounding
-from onnxopt.verification.jagged_inputs import JaggedInput, find_jagged_inputs
+from onnxopt.verification.check import Checker, Settings
+from onnxopt.verification.given import Feeds
+from onnxopt.verification.isolation import worker
+from onnxopt.verification.signature import read_signature
 
 
 class Result:
@@ -54,6 +49,12 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     *,
     verify: bool = True,
+    require_verified: bool = False,
+    feed: Feeds | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    op_library: options.Paths | None = None,
+    timeout: float | None = None,
     input_shape: options.Shapes | None = None,
     dim: options.Dims | None = None,
     outputs: options.Names | None = None,
@@ -76,80 +77,55 @@ def optimize(
     chosen = schedule.select(
         options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
-    growth = None if max_growth is None else parse_size(max_growth)
-    shapes, dims = options.parse_shapes(input_shape), options.parse_dims(dim)
-    cut = None if outputs is None else options.as_list(outputs)
-    target = None if output is None else check_destination(output)
+    settings = Settings(feed, rtol, atol, op_library, timeout)
+    if not verify and (require_verified or feed):
+        raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
+    target = None if output is None else check_destination(output, external_data)
+    transform = Transform(
+        model,
+        target and target.parent,
+        options.parse_shapes(input_shape),
+        options.parse_dims(dim),
+        None if outputs is None else options.as_list(outputs),
+        freeze_inputs,
+        None if max_growth is None else parse_size(max_growth),
+        exact,
+        opset,
+    )
 
-    with collector_paused():
+    with collector_paused(), ExitStack() as stack:
         tell("reading")
-        ir, origin = read_model(model, target and target.parent)
-        before = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
-        portable = linking.take_bodies(ir)
-        cut_inputs = interface.change(ir, shapes, dims, cut, freeze_inputs)
-        changed = bool(shapes or dims or cut)
-        jagged = find_jagged_inputs(ir)
-        context = Context(Budget(growth, origin.size), exact, opset)
-        tallies = schedule.run_passes(ir, context, chosen, changed, tell)
-        skeleton = export_model(ir)
-        linking.write_bodies(ir, skeleton)
-        serialized = Serialized(skeleton, ir.vault)
+        source = transform.read()
+        external = bool(source.origin.data_files) if external_data is None else external_data
+        delivery = Delivery(target, external, tell)
+        checker = _checker(stack, transform, source, settings) if verify else None
+        made = transform.run(source, chosen, tell)
+        if checker is None:
+            delivery.unchecked(made)
+        else:
+            made = delivery.checked(made, checker, transform, chosen, require_verified)
 
-    signature = _signature(ir, cut_inputs, changed, jagged, portable) if verify else None
-    external = bool(origin.data_files) if external_data is None else external_data
-    files, verdict = _deliver(serialized, target, model, origin, external, signature, tell)
-    report = {
-        "input": before,
-        "output": {**files, **count_ops(ir)},
-        "passes": [{"name": name, **asdict(tally)} for name, tally in tallies.items()],
-        "verification": asdict(verdict),
-        "notes": advice(ir, [value.name for value in cut_inputs]),
+    report: dict[str, Any] = {
+        "input": source.summary,
+        "output": {**delivery.files, **count_ops(made.source.ir)},
+        "passes": [{"name": name, **asdict(tally)} for name, tally in made.tallies.items()],
+        "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
+        "notes": advice(made.source.ir, [value.name for value in source.cut_inputs]),
         "seconds": time.perf_counter() - start,
     }
+    report["warnings"] = warnings(made.source.ir, report["verification"])
     # Once there is an output, the input's files may be gone.
-    return Result(report, serialized if target is None else InputFile(target))
+    return Result(report, made.serialized if target is None else InputFile(target))
 
 
-def _signature(
-    ir: Model, cut_inputs: list[Value], changed: bool, jagged: list[JaggedInput], portable: bool
-) -> Signature:
-    graph = ir.graph
-    needed, cut = (
-        [value.info for value in values if value.stored is None and value.info is not None]
-        for values in (graph.inputs, cut_inputs)
+def _checker(stack: ExitStack, transform: Transform, source: Input, settings: Settings) -> Checker:
+    size = source.origin.size
+    return Checker(
+        stack.enter_context(worker(settings.is_light(size))),
+        transform.model,
+        size,
+        read_signature(source.ir, source.cut_inputs),
+        settings,
+        portable=source.portable,
+        retargeted=transform.changes_interface,
     )
-    pure = all(map(traits.Effects().is_pure, graph.nodes()))
-    outputs = [info.name for info in graph.declared]
-    return Signature(
-        needed, outputs, cut, changed, not pure, coarsest_rounding(ir), jagged, portable
-    )
-
-
-def _deliver(
-    serialized: Serialized,
-    target: Path | None,
-    source: ModelSource,
-    origin: Origin,
-    external: bool,
-    signature: Signature | None,
-    tell: Callable[[str], None],
-) -> tuple[dict[str, Any], Verdict]:
-    """Write aside, check what was written, and only then let it replace anything."""
-    verdict = Verdict("skipped", "verification was turned off")
-    if target is None and signature is None:
-        return {"path": None, "data_path": None, "bytes": size_of(serialized.embedded())}, verdict
-    with ExitStack() as stack:
-        path = target or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        tell("writing")
-        staged = stack.enter_context(stage(serialized, path, origin, external))
-        if signature is not None:
-            tell("checking")
-            original = source if isinstance(source, ModelProto) else Path(source)
-            verdict = check(original, staged.path, signature)
-            if verdict.verdict == "differ":
-                raise VerificationError(f"nothing was written: {verdict.detail}")
-        if target is None:
-            return {"path": None, "data_path": None, "bytes": staged.size}, verdict
-        staged.commit()
-    data = staged.data and str(staged.data)
-    return {"path": str(target), "data_path": data, "bytes": staged.size}, verdict

@@ -1,6 +1,7 @@
 """The command line: one thin file a command. Each imports what it needs only when it runs."""
 
 import gc
+import signal
 import sys
 
 import click
@@ -12,11 +13,12 @@ from onnxopt.cli.optimize import optimize
 from onnxopt.cli.plan import plan
 from onnxopt.cli.rules import rules
 from onnxopt.cli.run import run
+from onnxopt.cli.verify import verify
 from onnxopt.errors import InputError, OnnxoptError, printable
 
 
 @click.group(
-    commands=[optimize, inspect, rules, plan, run, doctor],
+    commands=[optimize, verify, inspect, rules, plan, run, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="onnxopt %(version)s")
@@ -27,6 +29,8 @@ def commands() -> None:
 def main() -> None:
     """Exit status: 0 done, 1 the models differ or a run failed, 2 bad usage or bad input."""
     gc.disable()  # a command is short, and nearly all that it allocates lives to its end
+    # So that a polite kill removes what was staged, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         commands(prog_name="onnxopt")
     except OnnxoptError as error:

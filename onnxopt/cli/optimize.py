@@ -5,13 +5,24 @@ from typing import Any
 from click import argument, command, option
 
 import onnxopt
-from onnxopt.cli.output import FILE, check_json_path, deliver, json_option, progress
+from onnxopt.cli.output import (
+    FILE,
+    check_json_path,
+    check_options,
+    deliver,
+    feed_files,
+    json_option,
+    progress,
+)
+from onnxopt.errors import printable
 
 
 @command()
 @argument("model", metavar="IN", type=FILE)
 @argument("output", metavar="OUT")
 @option("--verify/--no-verify", default=True, help="Compare with the original first (default).")
+@option("--require-verified", is_flag=True, help="Write nothing that could not be checked.")
+@check_options
 @option("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
 @option("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
 @option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
@@ -37,10 +48,10 @@ def optimize(model: Path, output: str, json_path: Path | None, **keywords: Any) 
     """
     from onnxopt.report.terminal import show_optimization
 
-    check_json_path(json_path, model, Path(output))
+    check_json_path(json_path, model, Path(output), *feed_files(keywords["feed"]))
     given = {name: value for name, value in keywords.items() if value != ()}
     with progress() as tell:
         report = onnxopt.optimize(model, output, progress=tell, **given).report
     deliver(report, json_path, show_optimization)
-    if report["verification"]["verdict"] == "not_checked":
-        print("warning: the result could not be checked against the original", file=sys.stderr)
+    for warning in report["warnings"]:
+        print(f"warning: {printable(warning)}", file=sys.stderr)

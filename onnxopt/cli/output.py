@@ -20,6 +20,38 @@ json_option = click.option(
 )
 
 
+op_library_option = click.option(
+    "--op-library", multiple=True, metavar="FILE", help="A library of custom ops for onnxruntime."
+)
+
+
+def check_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those that `optimize` and `verify` have in common."""
+    option = click.option
+    for add in (
+        option("--timeout", type=float, metavar="SECONDS", help="For each load or run of a check."),
+        op_library_option,
+        option("--atol", type=float, metavar="X", help="The check's absolute tolerance."),
+        option("--rtol", type=float, metavar="X", help="The check's relative tolerance."),
+        option(
+            "--feed",
+            multiple=True,
+            metavar="FILE",
+            help="Check on these inputs: in.npz, NAME=file.npy or a test_data_set folder.",
+        ),
+    ):
+        command = add(command)
+    return command
+
+
+def feed_files(sources: tuple[str, ...]) -> list[Path]:
+    if not sources:
+        return []
+    from onnxopt.storage.arrays import split_source
+
+    return [split_source(source)[1] for source in sources]
+
+
 def check_json_path(path: Path | None, *models: Path) -> None:
     if str(path) != "-":
         check_side_file(path, "the JSON report", *models)

@@ -4,7 +4,15 @@ from pathlib import Path
 
 from click import IntRange, argument, command, option
 
-from onnxopt.cli.output import FILE, check_json_path, check_side_file, deliver, json_option
+from onnxopt.cli.output import (
+    FILE,
+    check_json_path,
+    check_side_file,
+    deliver,
+    feed_files,
+    json_option,
+    op_library_option,
+)
 
 
 @command()
@@ -15,6 +23,7 @@ from onnxopt.cli.output import FILE, check_json_path, check_side_file, deliver, 
 @option("--memory-budget", metavar="SIZE", help="Stay within it, above the imports: 200MiB.")
 @option("--provider", multiple=True, metavar="NAME", help="An onnxruntime provider; default CPU.")
 @option("--threads", type=IntRange(1), metavar="N", help="By default, one for each core.")
+@op_library_option
 @json_option
 def run(
     model: Path,
@@ -24,6 +33,7 @@ def run(
     memory_budget: str | None,
     provider: tuple[str, ...],
     threads: int | None,
+    op_library: tuple[str, ...],
     json_path: Path | None,
 ) -> None:
     """Run a model in little memory, and report the time and the peak.
@@ -34,17 +44,17 @@ def run(
     from onnxopt.report.terminal import show_run
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.memory import resident_bytes
-    from onnxopt.runtime.session import available_providers
+    from onnxopt.runtime.session import silence
     from onnxopt.storage import arrays
 
-    kept = [model, *(arrays.split_source(source)[1] for source in feed)]
+    kept = [model, *feed_files(feed)]
     check_side_file(out, "the results", *kept)
     check_json_path(json_path, *kept, *filter(None, [out]))
-    available_providers()  # imports onnxruntime, which is not the run's memory
+    silence()  # which imports onnxruntime, and that is not the run's memory
     gc.enable()  # a run makes garbage
     before, start = resident_bytes(), time.perf_counter()
     feeds = arrays.read_arrays(feed)
-    runner = Runner(model, provider, memory_budget, threads=threads)
+    runner = Runner(model, provider, memory_budget, threads=threads, op_library=op_library)
     names = list(dict.fromkeys(fetch or (port.name for port in runner.get_outputs())))
     loaded = time.perf_counter()
     results = dict(zip(names, runner.run(names, feeds), strict=True))

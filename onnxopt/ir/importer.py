@@ -26,6 +26,11 @@ from onnxopt.ir.tensor import Tensor
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
 _REQUIRED = defs.OpSchema.FormalParameterOption.Single
 
+MOST_NESTING = 30  # of subgraphs. Protobuf allows 100 levels of messages, and each takes three.
+TOO_DEEP = f"subgraphs are nested more than {MOST_NESTING} deep"
+# Passes recurse through calls and subgraphs alike, and runtimes inline every call.
+_MOST_CALL_DEPTH, _MOST_EXPANDED_NODES = 64, 5_000_000
+
 
 def import_model(proto: ModelProto, vault: Vault) -> Model:
     """The model takes `proto` over and empties it down to a shell."""
@@ -39,8 +44,31 @@ def import_model(proto: ModelProto, vault: Vault) -> Model:
     for root in model.roots():
         _Scope(root, None).fill()
     del proto.functions[:]
-    functions_callees_first(model)  # refuses recursion
+    if model.functions:
+        _check_expansion(model)
     return model
+
+
+def _check_expansion(model: Model) -> None:
+    """A few functions that each call the next twice stand for more nodes than any memory holds."""
+    counts: dict[Graph, int] = {}
+    depths: dict[Graph, int] = {}
+    for root in (*functions_callees_first(model), model.graph):
+        counts[root] = depths[root] = 0
+        for graph in root.scopes():
+            level = len(graph.lineage()) - 1
+            depths[root] = max(depths[root], level)
+            for node in graph.nodes():
+                function = model.callee(node)
+                counts[root] += 1 if function is None else 1 + counts[function]
+                if function is not None:
+                    depths[root] = max(depths[root], level + 1 + depths[function])
+        if depths[root] > _MOST_CALL_DEPTH:
+            raise InputError(
+                f"functions and subgraphs are nested more than {_MOST_CALL_DEPTH} deep"
+            )
+        if counts[root] > _MOST_EXPANDED_NODES:
+            raise InputError(f"the functions expand to more than {_MOST_EXPANDED_NODES:,} nodes")
 
 
 def import_body(function: FunctionProto, call: Node) -> Graph:
@@ -188,6 +216,8 @@ class _Scope:
         return nodes if ordered else self._sorted(nodes)
 
     def _read_subgraphs(self, node: Node, attribute: AttributeProto) -> None:
+        if len(self.graph.lineage()) > MOST_NESTING:
+            raise InputError(TOO_DEEP)
         for proto in graph_protos(attribute):
             subgraph = Graph(self.model, proto, self.graph.opsets, node)
             node.subgraphs += (subgraph,)

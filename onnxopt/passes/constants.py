@@ -31,6 +31,14 @@ def lift_constants(model: Model, _context: Context) -> int:
     return lifted
 
 
+def constant_of(value: Value) -> Tensor | None:
+    """Also in a graph whose Constant nodes are still there."""
+    node = value.producer
+    if node is not None and node.op == "Constant" and not node.frozen:
+        return _constant_of(node)
+    return value.const
+
+
 def _constant_of(node: Node) -> Tensor | None:
     if len(node.proto.attribute) != 1:
         return None

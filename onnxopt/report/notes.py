@@ -1,5 +1,7 @@
 """What the user may want to know or do about the result."""
 
+from typing import Any
+
 from onnx import TensorProto
 
 from onnxopt.ir import Model, traits
@@ -19,6 +21,17 @@ def advice(model: Model, cut_inputs: list[str]) -> list[str]:
     for node in our_nodes(model):
         if any(value.dtype == TensorProto.STRING for value in node.operands()):
             notes.append(f"{node} moves strings, which the op library's kernels refuse")
+    return notes
+
+
+def warnings(model: Model, verification: dict[str, Any]) -> list[str]:
+    notes = [
+        f"{fault['rule']} changed the results, so the model was optimized again without it: "
+        f"{fault['detail']}"
+        for fault in verification["faults"]
+    ]
+    if verification["verdict"] == "not_checked":
+        notes.append("the result could not be checked against the original; --feed gives inputs")
     if model.graph.opset > traits.NEWEST_OPSET:
         notes.append(
             f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "

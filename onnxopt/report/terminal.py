@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _VERDICTS = {
     "agree": ("Checked: original and result agree", "green"),
+    "differ": ("The models differ:", "red"),
     "not_checked": ("Not checked:", "yellow"),
     "skipped": ("Not checked:", "yellow"),
 }
@@ -40,11 +41,14 @@ def show_optimization(report: dict[str, Any]) -> None:
         _table(console, ("Pass", ">Changes", ">Seconds"), passes)
     for note in report["notes"]:
         console.print(Text(f"Note: {printable(note)}"), soft_wrap=True)
-    lead, colour = _VERDICTS[report["verification"]["verdict"]]
-    detail = printable(report["verification"]["detail"])
-    console.print(Text(f"{lead} {detail}", colour), soft_wrap=True)
+    show_verdict(report["verification"])
     files = " and ".join(filter(None, (after["path"], after["data_path"])))
     console.print(Text(f"Wrote {printable(files)} in {report['seconds']:.2f} s"), soft_wrap=True)
+
+
+def show_verdict(verdict: dict[str, Any]) -> None:
+    lead, colour = _VERDICTS[verdict["verdict"]]
+    _console().print(Text(f"{lead} {printable(verdict['detail'])}", colour), soft_wrap=True)
 
 
 def show_plan(data: dict[str, Any]) -> None:

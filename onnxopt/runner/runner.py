@@ -11,6 +11,7 @@ from onnx import ModelProto, TypeProto
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Value
+from onnxopt.options import Paths, library_paths
 from onnxopt.runner.budget import Ledger
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held
@@ -53,7 +54,8 @@ class Runner:
     `model` is a path, a ModelProto or its bytes. With a `memory_budget`, in bytes or like
     "200MiB", weights stay resident as far as it allows; without one nothing is held longer than
     it is needed. `threads` is onnxruntime's `intra_op_num_threads`, and `cache_size` the number
-    of requests whose executors are kept. Several threads may call `run` at once.
+    of requests whose executors are kept. `op_library` has custom ops.
+    Several threads may call `run` at once.
     """
 
     def __init__(
@@ -64,11 +66,12 @@ class Runner:
         *,
         threads: int | None = None,
         cache_size: int = 16,
+        op_library: Paths | None = None,
     ) -> None:
         budget = None if memory_budget is None else parse_size(memory_budget)
         if not isinstance(cache_size, int) or cache_size < 1:
             raise InputError(f"cache_size must be a whole number from 1 on, not {cache_size!r}")
-        engine = Engine(providers, threads)
+        engine = Engine(providers, threads, library_paths(op_library))
         source = _parsed(model) if isinstance(model, bytes) else model
         self._program = Program(source, stop_at_data=budget is not None, on_cpu=engine.on_cpu)
         trim_heap()

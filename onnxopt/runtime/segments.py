@@ -20,7 +20,10 @@ _UNSOUND = "CommonSubexpressionElimination;ReshapeFusion;Pad_Fusion"
 
 
 class Engine:
-    def __init__(self, providers: Sequence[Provider] | None, threads: int | None) -> None:
+    def __init__(
+        self, providers: Sequence[Provider] | None, threads: int | None, op_libraries: Sequence[str]
+    ) -> None:
+        self._op_libraries = op_libraries
         self._providers = [providers] if isinstance(providers, str) else list(providers or [CPU])
         self.names = [entry if isinstance(entry, str) else entry[0] for entry in self._providers]
         known = available_providers()
@@ -54,7 +57,7 @@ class Engine:
     def _options(self, our_ops: bool) -> Any:
         import onnxruntime
 
-        options = quiet_options(our_ops)
+        options = quiet_options(our_ops, self._op_libraries)
         options.intra_op_num_threads = self._threads
         # Our order, and each tensor freed after its last use instead of being kept for a later one.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

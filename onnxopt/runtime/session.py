@@ -13,16 +13,18 @@ from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, w
 CPU = "CPUExecutionProvider"
 
 
-def quiet_options(our_ops: bool = False) -> Any:
+def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> Any:
     """`our_ops` registers the op library, if there is one."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    if our_ops:
-        with run_errors():
+    with run_errors():
+        if our_ops:
             register_library(options)
+        for path in op_libraries:
+            options.register_custom_ops_library(path)
     return options
 
 
@@ -71,6 +73,7 @@ class Session(Loaded):
         literal: bool = False,
         data_folder: Path | None = None,
         our_ops: bool = False,
+        op_libraries: Sequence[str] = (),
     ) -> None:
         """`literal` runs each node as written, without onnxruntime's own rewrites and prepacking.
 
@@ -78,7 +81,7 @@ class Session(Loaded):
         """
         import onnxruntime
 
-        options = quiet_options(our_ops)
+        options = quiet_options(our_ops, op_libraries)
         options.enable_cpu_mem_arena = False
         if literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -96,14 +99,18 @@ def available_providers() -> list[str]:
     return list(onnxruntime.get_available_providers())
 
 
-def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
-    """An InferenceSession on `provider`, or None if that cannot start.
-
-    This silences onnxruntime for the whole process, so it is for the command line alone.
-    """
+def silence() -> None:
+    """For the whole process, so only for one that is ours."""
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)
+
+
+def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
+    """An InferenceSession on `provider`, or None if that cannot start. It calls `silence`."""
+    import onnxruntime
+
+    silence()
     options = quiet_options(our_ops)
     with redirect_stdout(io.StringIO()):  # where it announces a fallback
         session = onnxruntime.InferenceSession(model, options, providers=[provider])

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +13,10 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Model
-from onnxopt.ir.importer import import_model
+from onnxopt.ir.importer import TOO_DEEP, import_model
 from onnxopt.ir.payload import Memory, Payload, Region, Vault
 from onnxopt.ir.tensor import LARGE, bits, byte_size, canonical_bytes, clear_data
-from onnxopt.storage import wire
+from onnxopt.storage import formats, wire
 from onnxopt.storage.files import InputFile, SpillingVault
 
 ModelSource = str | os.PathLike[str] | ModelProto
@@ -77,7 +78,9 @@ def _blaming(path: Path | None) -> Iterator[None]:
         raise InputError(f"{prefix}{error}") from None
     except OSError as error:
         raise InputError(f"{prefix}{error.strerror}") from None
-    except DecodeError:
+    except DecodeError as error:
+        if re.search("deep|depth", str(error), re.IGNORECASE):
+            raise InputError(f"{prefix}{TOO_DEEP}") from None
         raise InputError(f"{prefix}not an ONNX model, or a truncated or damaged one") from None
 
 
@@ -87,8 +90,18 @@ def _strip_file(path: Path, vault: Vault, origin: Origin) -> ModelProto:
         raise InputError("a folder, not a model file" if path.is_dir() else "not a regular file")
     if file.size == 0:
         raise InputError("the file is empty")
-    with file.open() as handle, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-        return ModelProto.FromString(_Stripper(buffer, file, vault, origin).strip(ModelProto))
+    if formats.is_text_model(path):
+        skeleton = _strip_proto(formats.read_text_model(path), vault, origin)
+        origin.size = file.size
+        return skeleton
+    skeleton = ModelProto()
+    try:
+        with file.open() as handle, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            skeleton = ModelProto.FromString(_Stripper(data, file, vault, origin).strip(ModelProto))
+    finally:
+        if not skeleton.HasField("graph"):
+            formats.refuse_other_kinds(path)
+    return skeleton
 
 
 def _strip_proto(model: ModelProto, vault: Vault, origin: Origin) -> ModelProto:
@@ -176,6 +189,10 @@ class _Stripper:
         if offset < 0 or length < 0:
             raise InputError(f"tensor {header.name!r} has a bad external offset or length")
         if offset + length > file.size:
+            if formats.is_lfs_pointer(file.path):
+                raise InputError(
+                    f"external data file {entries['location']!r} is {formats.LFS_POINTER}"
+                )
             raise InputError(
                 f"external data file {entries['location']!r} is truncated: tensor {header.name!r} "
                 f"ends at byte {offset + length}, but the file has {file.size}"

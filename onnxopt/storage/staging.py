@@ -11,14 +11,16 @@ from pathlib import Path
 
 from onnxopt.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
-from onnxopt.storage import wire
+from onnxopt.storage import formats, wire
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
 
-def check_destination(name: str | os.PathLike[str]) -> Path:
+def check_destination(name: str | os.PathLike[str], external_data: bool | None = None) -> Path:
     """Refuse early what could never be written."""
     output = Path(name)
+    if external_data and (text := formats.output_format(output)):
+        raise InputError(f"{output}: the {text} format is written without external data")
     try:
         if os.fspath(name).endswith(("/", os.sep)):
             raise InputError(f"{name}: a folder; give the output's file name")
@@ -44,7 +46,13 @@ class Staged:
 
     def write(self, external: bool) -> None:
         pieces = self._model.embedded()
-        if external or wire.size_of(pieces) > PROTOBUF_LIMIT:
+        if text := formats.output_format(self._output):
+            if wire.size_of(pieces) > PROTOBUF_LIMIT:
+                raise OutputError(
+                    f"{self._output}: too large for the {text} format; write a .onnx file"
+                )
+            pieces = [formats.as_text(self._model.to_proto(), text)]
+        elif external or wire.size_of(pieces) > PROTOBUF_LIMIT:
             names = (f"{self._output.name}.{n}.data" for n in itertools.count(1))
             name = next(filter(self._is_free, itertools.chain([self._usual_name], names)))
             pieces, data = self._model.external(name)

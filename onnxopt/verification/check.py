@@ -1,147 +1,191 @@
-"""Run the original and the result in plain onnxruntime, one after the other."""
+"""Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-import onnx
-from google.protobuf.message import EncodeError
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnxopt.errors import InputError, OnnxoptError, RunError
+from onnxopt.options import Paths, library_paths
+from onnxopt.storage.reader import ModelSource
+from onnxopt.units import GIB, MIB
+from onnxopt.verification import subject
+from onnxopt.verification.compare import Tolerance, difference, distance
+from onnxopt.verification.given import Feeds, read_feeds
+from onnxopt.verification.inputs import Feed
+from onnxopt.verification.isolation import CrashError, Worker
+from onnxopt.verification.parting import first_difference
+from onnxopt.verification.reference import Reference, Remote, describe
+from onnxopt.verification.signature import Signature
+from onnxopt.verification.subject import Subject, binary, is_large
 
-from onnxopt.errors import RunError
-from onnxopt.ir.importer import graph_protos
-from onnxopt.runtime.session import Session
-from onnxopt.verification.compare import difference
-from onnxopt.verification.inputs import PLANS, STYLES, Feed, NoInputError, make_feed
-from onnxopt.verification.jagged_inputs import JaggedInput
-
-_TRIALS = 2
-# A coin toss can come out the same a few times, so a cheap model is asked many times.
-_MOST_REPEATS, _REPEAT_SECONDS = 32, 0.3
+_SECONDS, _SECONDS_PER_GIB = 120, 120
+_SMALL = 16 * MIB
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """True only if the models agree."""
+
     verdict: Literal["agree", "differ", "not_checked", "skipped"]
     detail: str
+    tensor: str | None = None  # the first at which they part, where that could be found
+    node: str | None = None  # that makes it in the second model
+    unrun_branches: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "agree"
 
 
 @dataclass(frozen=True)
-class Signature:
-    """The result's interface, which the user may have changed from the original's."""
+class Settings:
+    """The options that `optimize` and `verify` have in common."""
 
-    inputs: Sequence[ValueInfoProto]  # those that must be fed
-    outputs: Sequence[str]
-    cut_inputs: Sequence[ValueInfoProto] = ()  # those that only the original needs
-    changed: bool = False
-    may_be_random: bool = False
-    tolerance: float = 0.0  # the least, whatever the dtype of an output
-    jagged: Sequence[JaggedInput] = ()
-    portable: bool = True  # whether the original runs without our op library
+    feed: Feeds | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    op_library: Paths | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, number in (("rtol", self.rtol), ("atol", self.atol), ("timeout", self.timeout)):
+            if number is not None and not (
+                isinstance(number, int | float) and 0 <= number < math.inf
+            ):
+                raise InputError(f"{name} must be a number from 0 on, not {number!r}")
+
+    def is_light(self, size: int) -> bool:
+        """Whether a worker is as good as new after such a check."""
+        return size < _SMALL and not self.op_library
 
 
-@dataclass(frozen=True)
-class _Trial:
-    feed: Feed
-    expected: dict[str, Any]  # the outputs that the original reproduces
+class Checker:
+    """The original is run once, however many results are judged."""
 
+    def __init__(
+        self,
+        worker: Worker,
+        original: ModelSource,
+        size: int,
+        signature: Signature,
+        settings: Settings,
+        *,
+        portable: bool = True,
+        retargeted: bool = False,
+    ) -> None:
+        """Unless `portable`, it needs our op library. `retargeted` is for a new interface."""
+        self._worker, self._source, self._signature = worker, original, signature
+        self._given = read_feeds(settings.feed, signature)
+        self._tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
+        self._timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
+        self._like = Subject(b"", is_large(size), not portable, library_paths(settings.op_library))
+        self._outputs = signature.outputs if retargeted else None
+        self._differing: tuple[Feed, str] | None = None
 
-def check(original: Path | ModelProto, result: Path, signature: Signature) -> Verdict:
-    try:
-        reference = _open_original(original, signature)
-    except (RunError, EncodeError, ValueError) as error:
-        return Verdict("not_checked", f"onnxruntime cannot load the original: {error}")
-    obstacles: list[str] = []
-    trials = list(_trials(reference, signature, obstacles))
-    del reference  # only one of the two is in memory at a time
-    try:
-        session = Session(result, our_ops=not signature.portable)
-    except RunError as error:
-        return Verdict("differ", f"onnxruntime loads the original but not the result: {error}")
-    if not trials:
-        return Verdict("not_checked", f"the result loads, but {obstacles[0]}")
-    for trial in trials:
-        feed = {info.name: trial.feed[info.name] for info in signature.inputs}
+    @cached_property
+    def _original(self) -> Subject:
+        return replace(self._like, source=binary(self._source), outputs=self._outputs)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._worker, self._original, self._signature, self._given, self._timeout)
+
+    def judge(self, result: ModelSource, inputs: Sequence[str], same_draws: bool = True) -> Verdict:
+        """`inputs` are the result's own. With `same_draws` it has the same random ops."""
+        self._differing = None
         try:
-            actual = session.run(list(trial.expected), feed)
+            reference, model = self._reference, replace(self._like, source=binary(result))
         except RunError as error:
-            return Verdict("differ", f"the result fails on {_describe(feed)}: {error}")
-        for (name, expected), found in zip(trial.expected.items(), actual, strict=True):
-            if how := difference(expected, found, signature.tolerance):
-                return Verdict("differ", f"on {_describe(feed)}, output {name!r} {how}")
-    detail = f"on {len(trials)} generated input{'s' * (len(trials) > 1)}"
-    if random := [n for n in signature.outputs if all(n not in t.expected for t in trials)]:
-        detail += f"; not compared because they are random: {', '.join(random)}"
-    return Verdict("agree", detail)
+            return Verdict("not_checked", f"onnxruntime cannot load a model: {error}")
+        if not reference.loads:
+            return Verdict("not_checked", reference.obstacle)
+        seeded = same_draws and any(trial.seeded for trial in reference.trials)
+        try:
+            fault = self._fault(model, inputs) or (
+                seeded and self._fault(replace(model, seeded=True), inputs)
+            )
+        except CrashError as error:
+            return Verdict(
+                "not_checked", f"the check was killed, perhaps for lack of memory: {error}"
+            )
+        finally:
+            with suppress(OnnxoptError):
+                self._worker.call(self._timeout, subject.load, None)
+        return Verdict("differ", fault) if fault else self._agreement(seeded)
 
+    def _fault(self, model: Subject, inputs: Sequence[str]) -> str | None:
+        doing, found = "onnxruntime loads the original but not the result", []
+        try:
+            remote = Remote(self._worker, model, self._timeout)
+            for trial in self._reference.trials:
+                doing = f"the result fails on {describe(trial.feed)}"
+                feed = {name: trial.feed[name] for name in inputs if name in trial.feed}
+                # A result that takes this much longer than the original is not going to end.
+                limit = min(self._timeout, 30 + 50 * trial.seconds)
+                found.append(remote.run(self._signature.outputs, feed, limit))
+        except OnnxoptError as error:
+            if isinstance(error, CrashError) and error.killed:
+                raise
+            return f"{doing}: {error}"
+        for number, (trial, actual) in enumerate(zip(self._reference.trials, found, strict=True)):
+            for name, expected in (trial.seeded if model.seeded else trial.expected).items():
+                how = difference(expected, actual[name], self._tolerance)
+                if how and (model.seeded or not self._is_excused(number, name, actual[name])):
+                    self._differing = trial.feed, name
+                    return f"on {describe(trial.feed)}, output {name!r} {how}"
+        return None
 
-def _open_original(original: Path | ModelProto, signature: Signature) -> Session:
-    if not signature.changed:
-        source = original if isinstance(original, Path) else original.SerializeToString()
-        return Session(source, our_ops=not signature.portable)
-    # Edited with protobuf alone, so that a fault in our IR cannot be on both sides.
-    model, folder = ModelProto(), None
-    if isinstance(original, Path):
-        model, folder = onnx.load(original, "protobuf", load_external_data=False), original.parent
-    else:
-        model.CopyFrom(original)
-    _forget_shapes(model.graph)
-    present = {info.name for info in model.graph.output}
-    model.graph.output.extend(ValueInfoProto(name=n) for n in signature.outputs if n not in present)
-    return Session(model.SerializeToString(), data_folder=folder, our_ops=not signature.portable)
+    def _is_excused(self, number: int, name: str, actual: Any) -> bool:
+        """Whether the original, run another way, is as far from its own result."""
+        reference, tolerance = self._reference, self._tolerance
+        if any(
+            not difference(r[name], actual, tolerance)
+            for r in reference.as_written[number : number + 1]
+        ):
+            return True
+        if tolerance.is_chosen or not reference.on_nudged_inputs:
+            return False
+        expected = reference.trials[number].expected[name]
+        noise = distance(expected, reference.on_nudged_inputs[number][name])
+        return not difference(expected, actual, replace(tolerance, noise=noise))
 
+    def _agreement(self, seeded: bool) -> Verdict:
+        reference = self._reference
+        trials, outputs = reference.trials, self._signature.outputs
+        compared = {name for t in trials for name in (*t.expected, *(t.seeded if seeded else ()))}
+        if not trials:
+            return Verdict("not_checked", f"the result loads, but {reference.obstacle}")
+        if not compared:
+            return Verdict("not_checked", "the result runs, but all outputs are random")
+        kind = "given" if self._given else "generated"
+        parts = [f"on {len(trials)} {kind} input{'s' * (len(trials) > 1)}"]
+        if self._like.large:
+            parts[0] += ", in the runner because of its size"
+        if random := [name for name in outputs if name not in compared]:
+            parts.append(f"not compared because they are random: {', '.join(random)}")
+        if (unrun := reference.unrun_branches) is None:
+            parts.append("which If branches ran is not known")
+        elif unrun:
+            parts.append(
+                f"never ran: {', '.join(unrun[:2])}"
+                + f" and {len(unrun) - 2} more" * (len(unrun) > 2)
+            )
+        return Verdict("agree", "; ".join(parts), unrun_branches=unrun or [])
 
-def _forget_shapes(graph: GraphProto) -> None:
-    """So that the original takes the sizes that the user has chosen."""
-    for info in (*graph.input, *graph.output, *graph.value_info):
-        for dim in info.type.tensor_type.shape.dim:
-            dim.Clear()
-    for node in graph.node:
-        for attribute in node.attribute:
-            for subgraph in graph_protos(attribute):
-                _forget_shapes(subgraph)
-
-
-def _trials(reference: Session, signature: Signature, obstacles: list[str]) -> Iterator[_Trial]:
-    """Inputs that the original accepts. Why others would not do is added to `obstacles`."""
-    names, found = list(dict.fromkeys(signature.outputs)), 0
-    for style in STYLES:
-        for plan in PLANS:
-            try:
-                inputs = [*signature.inputs, *signature.cut_inputs]
-                feed = make_feed(inputs, plan, style, signature.jagged)
-                expected = dict(zip(names, reference.run(names, feed), strict=True))
-                if signature.may_be_random:
-                    _drop_random(reference, feed, expected)
-            except NoInputError as error:
-                obstacles.append(str(error))
-                continue
-            except RunError as error:
-                obstacles.append(f"the original runs on none of the generated inputs: {error}")
-                continue
-            if not expected:
-                obstacles.insert(0, "all outputs of the original are random")
-                break
-            yield _Trial(feed, expected)
-            found += 1
-            if found == _TRIALS:
-                return
-
-
-def _drop_random(reference: Session, feed: Feed, expected: dict[str, Any]) -> None:
-    deadline = time.monotonic() + _REPEAT_SECONDS
-    for _ in range(_MOST_REPEATS):
-        names = list(expected)
-        for name, again in zip(names, reference.run(names, feed), strict=True):
-            if difference(expected[name], again):
-                del expected[name]
-        if not expected or time.monotonic() > deadline:
-            return
-
-
-def _describe(feed: Feed) -> str:
-    arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-    return ", ".join(f"{n}{list(array.shape)}" for n, array in arrays.items()) or "its inputs"
+    def located(self, verdict: Verdict, result: ModelSource) -> Verdict:
+        """The verdict that `judge` has just given, with the place where the models part."""
+        if self._differing is None:
+            return verdict
+        feed, output = self._differing
+        place = None
+        with suppress(OnnxoptError):
+            models = self._original, replace(self._like, source=binary(result))
+            place = self._worker.call(
+                4 * self._timeout, first_difference, *models, [output], feed, self._tolerance
+            )
+        if place is None:
+            return replace(verdict, tensor=output)
+        detail = f"{verdict.detail}; the first tensor to differ is {place[0]!r}, from {place[1]}"
+        return replace(verdict, detail=detail, tensor=place[0], node=place[1])

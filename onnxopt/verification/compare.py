@@ -1,11 +1,12 @@
 """Whether two results are the same, up to the rounding that their dtype allows."""
 
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onnxopt.ir import Array, Model
+from onnxopt.ir import Array, Node
 from onnxopt.ir.tensor import bits, numpy_dtype
 
 # Relative to the largest finite magnitude in the tensor, by bytes per element.
@@ -14,23 +15,77 @@ _QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those a
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise
 
 
-def coarsest_rounding(model: Model) -> float:
-    """The tolerance that the model's inside calls for, where its outputs are more precise."""
-    nodes = [node for graph in model.scopes() for node in graph.nodes()]
-    if any("QuantizeLinear" in node.op for node in nodes):
+# A model rounds at every node, and the noise was measured by rounding only its inputs. Even so, it
+# widens the tolerance only so far.
+_NOISE_FACTOR, _MOST_WIDENING = 16, 100
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    least: float = 0.0  # relative, whatever the dtype
+    rtol: float | None = None  # the user's
+    atol: float | None = None
+    noise: float = 0.0  # how far rounding moves the original's own result
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def bounds(self, itemsize: int, scale: float) -> tuple[float, float]:
+        """rtol and atol, for a tensor whose largest magnitude is `scale`."""
+        rtol = max(_TOLERANCES[itemsize], self.least) if self.rtol is None else self.rtol
+        atol = rtol * scale if self.atol is None else self.atol
+        return rtol, max(atol, min(_NOISE_FACTOR * self.noise, _MOST_WIDENING * atol, scale / 20))
+
+
+def coarsest_rounding(nodes: Iterable[Node], dtypes: Iterable[int]) -> float:
+    """The tolerance that a model's inside calls for, where its outputs are more precise."""
+    if any("QuantizeLinear" in node.op or "DynamicQuantize" in node.op for node in nodes):
         return _QUANTIZED
-    dtypes = {value.dtype for node in nodes for value in node.operands()}
-    dtypes |= {node.get("to") for node in nodes if node.op == "Cast"}
     widths = [numpy_dtype(t).itemsize for t in dtypes if bits(t) and _is_float(numpy_dtype(t))]
     return _TOLERANCES[max(2, min(widths))] if widths else 0.0
+
+
+def _float_arrays(result: Any) -> list[Array]:
+    if isinstance(result, list):
+        return [array for item in result for array in _float_arrays(item)]
+    return [result] if isinstance(result, np.ndarray) and _is_float(result.dtype) else []
+
+
+def is_telling(results: list[Any]) -> bool:
+    """Whether anything is there but empty tensors and NaN."""
+    return any(
+        not isinstance(x, np.ndarray)
+        or (x.size > 0 and not (_is_float(x.dtype) and np.isnan(x).all()))
+        for x in results
+    )
+
+
+def nudged(content: Any, random: np.random.Generator) -> Any:
+    if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
+        return content
+    away = random.choice([-np.inf, np.inf], content.shape).astype(content.dtype)
+    # Whole numbers may be flags, masks or counts.
+    return np.where(content == np.round(content), content, np.nextafter(content, away))
+
+
+def distance(a: Any, b: Any) -> float:
+    """The largest finite gap between the floats of two results."""
+    gaps = [0.0]
+    for x, y in zip(_float_arrays(a), _float_arrays(b), strict=False):
+        if x.shape == y.shape:
+            with np.errstate(all="ignore"):
+                gap = np.abs(x.astype(float) - y.astype(float))
+            gaps.append(float(np.max(gap, where=np.isfinite(gap), initial=0)))
+    return max(gaps)
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name  # also those of ml_dtypes
 
 
-def difference(expected: Any, actual: Any, least: float = 0.0) -> str | None:
-    """None if they agree, else how they differ. `least` is a floor under the tolerance."""
+def difference(expected: Any, actual: Any, tolerance: Tolerance = Tolerance()) -> str | None:
+    """None if they agree, else how they differ."""
     if type(expected) is not type(actual):
         return f"is a {type(actual).__name__} instead of a {type(expected).__name__}"
     if isinstance(expected, dict):
@@ -40,12 +95,11 @@ def difference(expected: Any, actual: Any, least: float = 0.0) -> str | None:
     if isinstance(expected, list):
         if len(expected) != len(actual):
             return f"has {len(actual)} items instead of {len(expected)}"
-        return next(filter(None, map(partial(difference, least=least), expected, actual)), None)
+        found = (difference(*pair, tolerance) for pair in zip(expected, actual, strict=True))
+        return next((f"item {i} {how}" for i, how in enumerate(found) if how), None)
     if expected is None:
         return None
-    if not isinstance(expected, np.ndarray):  # a sparse tensor
-        expected, actual = expected.values(), actual.values()
-    return _array_difference(expected, actual, least)
+    return _array_difference(expected, actual, tolerance)
 
 
 def _as_array(values: list[Any]) -> Array:
@@ -53,18 +107,18 @@ def _as_array(values: list[Any]) -> Array:
     return np.array(values, np.float32 if values and isinstance(values[0], float) else None)
 
 
-def _array_difference(expected: Array, actual: Array, least: float) -> str | None:
+def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return f"is {_describe(actual)} instead of {_describe(expected)}"
     if _is_float(expected.dtype):
-        tolerance = max(_TOLERANCES[expected.itemsize], least)
-        wide = np.float64 if expected.itemsize == 8 else np.float32
+        itemsize = expected.itemsize
+        wide = np.float64 if itemsize == 8 else np.float32
         expected, actual = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
         magnitude = np.abs(expected)
         # A mask's lowest float says nothing about the scale of the other elements.
         scale = max(float(magnitude.max(where=magnitude < 1e30, initial=0)), _FLOOR)
         with np.errstate(all="ignore"):
-            same = np.isclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
+            same = np.isclose(actual, expected, *tolerance.bounds(itemsize, scale), equal_nan=True)
     else:
         same = expected == actual
     wrong = np.flatnonzero(~np.asarray(same))

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from onnx import ValueInfoProto
 
-from onnxopt.ir import Array, Model, Node, Tensor, Value
+from onnxopt.ir import Array, Model, Node, Value
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.jagged.schemas import OPS
+from onnxopt.passes.constants import constant_of
 from onnxopt.shapes.inference import ANONYMOUS
 
 _ROWS, _KEYS, _BATCH = 97, 4, 3
@@ -104,15 +105,8 @@ def _describe(node: Node, model: Model, least: tuple[int, int]) -> JaggedInput:
 
 
 def _constant(value: Value | None) -> Array | None:
-    """Of a graph whose Constant nodes are still there."""
-    if value is None or value.producer is None:
-        return value.const.numpy() if value and value.const else None
-    node = value.producer
-    if node.op != "Constant":
-        return None
-    if (proto := node.get("value")) is not None:
-        return Tensor.from_proto(proto, node.graph.model.vault).numpy()
-    return None if (integers := node.get("value_ints")) is None else np.array(integers)
+    tensor = None if value is None else constant_of(value)
+    return None if tensor is None else tensor.numpy()
 
 
 def with_fitting_dims(

@@ -29,7 +29,7 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
     for expected in ("Before", "fold_constants", "original and result agree", "Wrote out.onnx"):
         assert expected in done.stdout
     report = json.loads((tmp_path / "report.json").read_text())
-    assert list(report) == ["input", "output", "passes", "verification", "notes", "seconds"]
+    assert list(report) == ["input", "output", "passes", "verification", "notes", "seconds", "warnings"]
     for side, name in (("input", "in.onnx"), ("output", "out.onnx")):
         assert report[side]["bytes"] == (tmp_path / name).stat().st_size
         assert report[side]["ops"] == ops(onnx.load(tmp_path / name))
@@ -53,11 +53,11 @@ def test_skip_and_only_choose_the_passes(cli):
     [
         (None, "No such file"),
         (b"", "empty"),
-        (b"<html>Not found</html>", "not an ONNX model"),
+        (b"Not found", "not an ONNX model"),
         (b"\x08\x07", "not an ONNX model"),
         (build().SerializeToString()[:100_000], "truncated"),
     ],
-    ids=["missing", "empty", "html", "other protobuf", "truncated"],
+    ids=["missing", "empty", "text", "other protobuf", "truncated"],
 )
 def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, content, message):
     if content is not None:

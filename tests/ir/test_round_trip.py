@@ -140,7 +140,7 @@ def test_a_loop_input_that_hides_an_outer_name_captures_nothing():
 def test_a_newer_opset_passes_through_with_a_note():
     result = onnxopt.optimize(model("(float x) => (float y) { t = Identity(x)  y = Relu(t) }", 99))
     assert ops(result.model) == {"Identity": 1, "Relu": 1}
-    assert "opset 99" in result.report["notes"][0]
+    assert "opset 99" in result.report["warnings"][-1]
 
 
 def test_a_long_chain_needs_no_recursion():

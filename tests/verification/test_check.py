@@ -3,7 +3,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxopt
-from onnxopt import pipeline
+from onnxopt import transform
 from onnxopt.verification.compare import difference
 from tests.support import INF, NAN, f32, i64, model, rand
 
@@ -28,16 +28,19 @@ def break_an_op(proto):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(change_a_row, "output 'y' differs"), (break_an_op, "but not the result")],
+    [
+        (change_a_row, "no rule is at fault: .*output 'y' differs"),
+        (break_an_op, "but not the result"),
+    ],
 )
 def test_a_planted_fault_is_caught_and_replaces_nothing(tmp_path, monkeypatch, fault, message):
-    export = pipeline.export_model
+    export = transform.export_model
 
     def faulty(ir):
         fault(proto := export(ir))
         return proto
 
-    monkeypatch.setattr(pipeline, "export_model", faulty)
+    monkeypatch.setattr(transform, "export_model", faulty)
     (tmp_path / "out.onnx").write_bytes(b"earlier")
     with pytest.raises(onnxopt.VerificationError, match=message):
         onnxopt.optimize(linear(), tmp_path / "out.onnx")
@@ -59,7 +62,7 @@ def test_sizes_and_values_are_retried_until_the_model_accepts_them():
         blocks=i64([0, -1, 32]),
         two=rand(2),
     )
-    assert verdict(original) == {"verdict": "agree", "detail": "on 2 generated inputs"}
+    assert verdict(original)["detail"] == "on 4 generated inputs"
 
 
 def test_an_original_that_accepts_nothing_is_not_called_checked():
@@ -67,15 +70,21 @@ def test_an_original_that_accepts_nothing_is_not_called_checked():
     assert verdict(original)["verdict"] == "not_checked"
 
 
-def test_random_outputs_are_named_and_the_rest_compared():
-    text = (
-        "(float[N] x) => (float[N] y, float[N] noise) { y = Neg(x)  noise = RandomNormalLike(x) }"
+def test_random_draws_are_made_repeatable_and_compared():
+    text = "(float[N] x) => (float[N] y) {{ n = RandomNormalLike(x)  y = {}(x, n) }}"
+    assert verdict(model(text.format("Add")))["detail"] == "on 4 generated inputs"
+    assert onnxopt.verify(model(text.format("Add")), model(text.format("Sub"))).verdict == "differ"
+
+
+def test_outputs_that_stay_random_are_named_and_the_rest_compared():
+    text = "(float[N] x) => ({}float[N] noise) {{ y = Neg(x)  noise = Dropout(x, half, on) }}"
+    both, alone = (
+        model(text.format(y), half=f32(0.5), on=np.array(True)) for y in ("float[N] y, ", "")
     )
-    found = verdict(model(text))
-    assert found["verdict"] == "agree"
-    assert found["detail"].endswith("random: noise")
-    only_noise = model("(float[N] x) => (float[N] y) { y = RandomNormalLike(x) }")
-    assert verdict(only_noise)["verdict"] == "not_checked"
+    for each in (both, alone):
+        each.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 64
+    assert verdict(both)["detail"].endswith("random: noise")
+    assert verdict(alone)["verdict"] == "not_checked"
 
 
 @pytest.mark.parametrize("kind", ["bfloat16[N]", "string[N]", "bool[N]", "seq(float[N])"])

@@ -1,0 +1,124 @@
+"""What the check needs to know about a model, read off its graph before any pass has run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, TensorProto, ValueInfoProto
+
+from onnxopt.ir import Model, Node, Tensor, Value, traits
+from onnxopt.passes.constants import constant_of
+from onnxopt.runner.tasks import stored_tensor, task_of
+from onnxopt.verification.compare import coarsest_rounding
+from onnxopt.verification.jagged_inputs import JaggedInput, find_jagged_inputs
+
+# They pass on some of their first operand's elements as they are.
+_CARRIERS = traits.RESHAPING | {"Cast", "Expand", "Identity", "Slice", "Tile", "Transpose"}
+_MOST_WORDS = 1000
+
+
+@dataclass
+class Hints:
+    """By input name: values that the model accepts, or that make a difference to it."""
+
+    tables: dict[str, list[Tensor]] = field(default_factory=dict)  # whose rows it chooses
+    limits: dict[str, int] = field(default_factory=dict)  # that it must stay below, as an index
+    choices: dict[str, list[int]] = field(default_factory=dict)  # that it is compared with
+    rows: dict[str, list[int]] = field(default_factory=dict)  # of tables, that it must reach
+    words: list[str] = field(default_factory=list)  # the model's own strings
+    jagged: Sequence[JaggedInput] = ()
+
+
+@dataclass
+class Signature:
+    inputs: Sequence[ValueInfoProto]  # those that must be fed
+    optional: Sequence[ValueInfoProto]  # those that have an initializer
+    outputs: Sequence[str]
+    hints: Hints
+    rounding: float  # the least tolerance, whatever the dtype of an output
+    draws: Mapping[str, int]  # standard random ops, by kind
+    drawn: frozenset[str]  # outputs that depend on those
+    has_unknown_ops: bool  # which may be random too
+    has_branches: bool
+
+
+def read_signature(model: Model, cut_inputs: Sequence[Value] = ()) -> Signature:
+    """`cut_inputs` are those that only the original still has."""
+    graph, effects = model.graph, traits.Effects()
+    nodes = [node for scope in model.scopes() for node in scope.nodes()]
+    draws = Counter(node.op.removesuffix("Like") for node in nodes if node.op in traits.RANDOM)
+    drawn: set[Value] = set()
+    for node in graph.nodes() if draws else ():
+        if not effects.is_pure(node) or not drawn.isdisjoint(task_of(node).reads):
+            drawn.update(node.results())
+    leaves = (node for node in nodes if not node.subgraphs and not model.callee(node))
+    inputs = [value for value in (*graph.inputs, *cut_inputs) if value.info is not None]
+    return Signature(
+        inputs=[_copy(value) for value in inputs if value.stored is None],
+        optional=[_copy(value) for value in inputs if value.stored is not None],
+        outputs=list(dict.fromkeys(info.name for info in graph.declared)),
+        hints=_hints(model, nodes),
+        rounding=coarsest_rounding(nodes, set(_dtypes(model, nodes))),
+        draws=draws,
+        drawn=frozenset(value.name for value in graph.outputs if value in drawn),
+        has_unknown_ops=any(n.op not in traits.RANDOM and not effects.is_pure(n) for n in leaves),
+        has_branches=any(node.op == "If" for node in nodes),
+    )
+
+
+def _copy(value: Value) -> ValueInfoProto:
+    assert value.info is not None
+    return ValueInfoProto(name=value.name, type=value.info.type)
+
+
+def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
+    for value in model.graph.inputs:
+        yield value.info.type.tensor_type.elem_type if value.info else 0
+    for graph in model.scopes():
+        yield from (t.dtype for value in graph.initializers if (t := stored_tensor(value)))
+    for node in nodes:
+        if node.op == "Cast" and "to" in node.attributes:
+            yield node.attributes["to"].i
+        elif node.op == "Constant" and "value" in node.attributes:
+            yield node.attributes["value"].t.data_type
+
+
+def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
+    hints, inputs = Hints(jagged=find_jagged_inputs(model)), set(model.graph.inputs)
+
+    def input_behind(value: Value) -> str | None:
+        while value.producer is not None and value.producer.op in _CARRIERS:
+            value = value.producer.operand(0)
+        return value.name if value in inputs else None
+
+    words: dict[bytes, None] = {}
+    for node in nodes:
+        if node.op == "Gather" and (name := input_behind(node.operand(1))):
+            table, axis = constant_of(node.operand(0)), node.get("axis", 0)
+            if (
+                table is not None
+                and isinstance(axis, int)
+                and -len(table.shape) <= axis < len(table.shape)
+            ):
+                hints.limits[name] = min(
+                    table.shape[axis], hints.limits.get(name, table.shape[axis])
+                )
+                hints.tables.setdefault(name, []).extend([table] * (axis == 0))
+        elif node.op == "Equal":
+            for value, other in (node.operands(), node.operands()[::-1]):
+                if (name := input_behind(value)) and (tensor := constant_of(other)):
+                    if tensor.dtype == TensorProto.STRING:
+                        words.update(dict.fromkeys(tensor.to_proto("").string_data))
+                    elif tensor.size == 1 and tensor.dtype in (
+                        TensorProto.INT32,
+                        TensorProto.INT64,
+                    ):
+                        hints.choices.setdefault(name, []).append(tensor.numpy().item())
+        elif node.op == "TfIdfVectorizer" or traits.domain_of(node) == "ai.onnx.ml":
+            lists = (a for a in node.proto.attribute if a.type == AttributeProto.STRINGS)
+            for attribute in (
+                a for a in lists if not a.name.startswith(("class", "nodes", "values"))
+            ):
+                words.update(dict.fromkeys(attribute.strings[:_MOST_WORDS]))
+    hints.words = [word.decode(errors="replace") for word in words]
+    return hints
