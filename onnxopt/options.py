@@ -17,7 +17,7 @@ _MOST = 2**63 - 1
 
 
 def as_list(names: Names | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
 def library_paths(paths: Paths | None) -> tuple[str, ...]:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from onnx import TensorProto
+
 from onnxopt.errors import BudgetError
 from onnxopt.ir import Node
 from onnxopt.runner import piecewise
-from onnxopt.runner.compiling import Compiled, rewritten_weights
+from onnxopt.runner.compiling import Compiled, folded_bytes, rewritten_weights
 from onnxopt.runner.plan import Interface, Plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
-from onnxopt.runner.tasks import weight_of
+from onnxopt.runner.tasks import Task, weight_of
 from onnxopt.runtime.memory import trim_heap
 from onnxopt.units import KIB, MIB, format_size
 
@@ -52,10 +54,28 @@ def mapped_bytes(interface: Interface, sizes: Sizes) -> int:
     return piecewise.footprint(task, sizes(task.writes[0]))
 
 
+def widened_bytes(task: Task, sizes: Sizes) -> int:
+    """Of the float32 copies that the CPU's kernels make of float16 and of 4-bit operands."""
+    if task.node.op == "com.microsoft::MatMulNBits":
+        return 4 * int(task.node.get("K", 0)) * int(task.node.get("N", 0))
+    return sum(2 * sizes(v) for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
+
+
+def resident_sizes(interface: Interface) -> tuple[int, int]:
+    """What a resident segment keeps, and what it takes beyond that and a run's need to load."""
+    sizes, weights = Sizes(), interface.weights
+    halves = sum(sizes(value) for value in weights if value.dtype == TensorProto.FLOAT16)
+    computed = 2 * halves + folded_bytes(interface, weights)
+    # While a weight is packed, the weight itself takes the room that the run has for it.
+    loading = computed + (weight_bytes(interface) if interface.piecewise else 0)
+    return int((weight_bytes(interface) + computed) * _PACKED), loading
+
+
 def segment_need(interface: Interface, sizes: Sizes) -> Need:
     """Beyond the tensors that are held when it starts."""
     results, task = sizes.rise(interface.tasks, interface.outputs)
-    running = mapped_bytes(interface, sizes) + int(results * (1 + _SCRATCH))
+    widened = 0 if interface.piecewise else max(widened_bytes(t, sizes) for t in interface.tasks)
+    running = mapped_bytes(interface, sizes) + widened + int(results * (1 + _SCRATCH))
     compiling = _REWRITING * sum(map(sizes, rewritten_weights(interface)))
     if interface.weights and results < weight_bytes(interface):
         heaviest = max(interface.weights, key=sizes)
@@ -129,12 +149,12 @@ class Ledger:
         """The segment with its weights in memory, if it is there or there is room for it."""
         with self._changed:
             if (entry := self._resident.pop(interface, None)) is None:
-                size = weight_bytes(interface)
-                # While it is packed, the weight itself takes the room that the run has for it.
-                unplanned = size if interface.piecewise else 0
-                if not size or size * _PACKED + unplanned > self._free():
+                if not interface.weights or weight_bytes(interface) > self._free():
                     return None
-                entry = build(), int(size * _PACKED)
+                kept, loading = resident_sizes(interface)
+                if kept + loading > self._free():
+                    return None
+                entry = build(), kept
                 self.resident_bytes += entry[1]
             self._resident[interface] = entry
             return entry[0]

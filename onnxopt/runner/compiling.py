@@ -1,11 +1,9 @@
 """Turn a segment into something that runs, and share that between all who need the same."""
 
-import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,18 +17,22 @@ from onnxopt.ir.payload import Vault
 from onnxopt.runner import piecewise
 from onnxopt.runner.plan import Interface
 from onnxopt.runner.program import Program
+from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, mapped, weight_of
 from onnxopt.runner.writing import Legend, Written
 from onnxopt.runtime.memory import trim_heap, trim_pool
-from onnxopt.runtime.segments import Engine, SegmentSession
+from onnxopt.runtime.segments import Engine, Needs, SegmentSession
 from onnxopt.runtime.values import on_host, parse_type
 from onnxopt.storage.reader import read_skeleton
 from onnxopt.storage.writer import Serialized, write_pieces
+from onnxopt.units import MIB
 
 # If their weights are constant, onnxruntime folds their neighbours in and picks a faster layout.
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 # It leaves the weights of these as they are.
 _AS_STORED = ("Gather", "Gemm", "MatMul", "MatMulInteger")
+# A session would hold a mask or a fill for good. Past this size, it is computed in each run.
+_MOST_FOLDED = MIB // 4
 
 
 class Compiled(Protocol):
@@ -92,6 +94,18 @@ def rewritten_weights(interface: Interface, engine_on_cpu: bool = True) -> set[V
     return {value for task in tasks for value in task.reads}.intersection(interface.weights)
 
 
+def folded_bytes(interface: Interface, weights: Collection[Value]) -> int:
+    """What onnxruntime computes on loading, and keeps, if it has these weights as constants."""
+    varying = {*interface.inputs, *interface.weights}.difference(weights)
+    sizes, total = Sizes(), 0
+    for task in interface.tasks:
+        if varying.isdisjoint(task.reads):
+            total += sum(map(sizes, task.writes))
+        else:
+            varying.update(task.writes)
+    return total
+
+
 class Compiler:
     """What it makes lives as long as an executor, or the budget, holds it."""
 
@@ -101,7 +115,6 @@ class Compiler:
         self._lock = threading.Lock()
         self._compiled = weakref.WeakValueDictionary[tuple[Interface, bool], Compiled]()
         self._sessions = weakref.WeakValueDictionary[tuple[bytes, object], SegmentSession]()
-        self._folder: Path | None = None
 
     def __len__(self) -> int:
         return len(self._compiled)
@@ -123,7 +136,9 @@ class Compiler:
         weights = {value: tensor for value in interface.weights if (tensor := weight_of(value))}
         if (task := interface.piecewise) is not None and not resident:
             model = piecewise.multiplier(task)
-            return _Piecewise(task, interface.inputs, self._shared(model) if model else None)
+            return _Piecewise(
+                task, interface.inputs, self._shared(model, Needs()) if model else None
+            )
         rewritten = rewritten_weights(interface, self._engine.on_cpu)
         constant: Collection[Value] = weights if resident else rewritten
         convolves = any(task.node.op in _CONVOLUTIONS for task in interface.tasks)
@@ -136,33 +151,37 @@ class Compiler:
         inputs, outputs = (
             [*map(written.name, values)] for values in (interface.inputs, interface.outputs)
         )
+        needs = Needs(written.has_our_ops, folds=folded_bytes(interface, ()) <= _MOST_FOLDED)
         try:
             if not constant:
                 model = Serialized(written.skeleton, self._program.model.vault).to_bytes()
                 impure = tuple(t.node for t in interface.tasks if t.node in self._program.impure)
-                session = self._shared(model, written.has_our_ops, impure)
+                session = self._shared(model, needs, impure)
                 return _Session(session, inputs, outputs, written.legend, fed)
-            with self._scratch() as folder:
-                session, saved = self._with_constants(written, folder, resident)
-                compiled = _Session(session, inputs, outputs, written.legend, fed | saved)
-                weakref.finalize(compiled, shutil.rmtree, folder, ignore_errors=True)
+            # Its files stay open or mapped, so their names can go at once.
+            with tempfile.TemporaryDirectory(
+                prefix="onnxopt-", ignore_cleanup_errors=True
+            ) as folder:
+                session, saved = self._with_constants(written, needs, Path(folder), resident)
         except RunError as error:
             raise RunError(written.legend.explain(str(error))) from None
+        except OSError as error:
+            raise OutputError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
+            ) from None
         trim_pool()
         trim_heap()
-        return compiled
+        return _Session(session, inputs, outputs, written.legend, fed | saved)
 
-    def _shared(
-        self, model: bytes, our_ops: bool = False, impure: tuple[Node, ...] = ()
-    ) -> SegmentSession:
+    def _shared(self, model: bytes, needs: Needs, impure: tuple[Node, ...] = ()) -> SegmentSession:
         """A random op keeps its generator in its session, so that belongs to its node alone."""
         if (session := self._sessions.get((model, impure))) is None:
-            session = self._sessions[model, impure] = self._engine.load(model, our_ops)
+            session = self._sessions[model, impure] = self._engine.load(model, needs)
             self.builds += 1
         return session
 
     def _with_constants(
-        self, written: Written, folder: Path, resident: bool
+        self, written: Written, needs: Needs, folder: Path, resident: bool
     ) -> tuple[SegmentSession, dict[str, Tensor]]:
         """Also returns the weights that onnxruntime has rewritten, which it must now be fed."""
         path, data, saved = (folder / name for name in ("segment", "weights", "optimized"))
@@ -171,32 +190,15 @@ class Compiler:
         write_pieces(data, pieces[1])
         self.builds += 1
         if resident:
-            return self._engine.load(path, written.has_our_ops), {}
-        self._engine.save_optimized(path, saved, written.has_our_ops)
-        data.unlink()
-        vault = Vault()
-        skeleton = read_skeleton(saved, vault)[0]
+            return self._engine.load(path, needs), {}
+        self._engine.save_optimized(path, saved, needs)
+        skeleton, origin = read_skeleton(saved, vault := Vault())
         weights = _initializers_to_inputs(skeleton, vault)
+        for file in (origin.file, *origin.data_files.values()):
+            if file is not None:
+                file.hold()
         model = Serialized(skeleton, vault).to_bytes()
-        return self._engine.load(model, written.has_our_ops, optimized=True), weights
-
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """A folder that goes only if the block fails."""
-        folder = None
-        try:
-            if self._folder is None or not self._folder.is_dir():
-                self._folder = Path(tempfile.mkdtemp(prefix="onnxopt-"))
-                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            yield (folder := Path(tempfile.mkdtemp(dir=self._folder)))
-            folder = None
-        except OSError as error:
-            raise OutputError(
-                f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
-            ) from None
-        finally:
-            if folder is not None:
-                shutil.rmtree(folder, ignore_errors=True)
+        return self._engine.load(model, needs, optimized=True), weights
 
 
 def _initializers_to_inputs(model: ModelProto, vault: Vault) -> dict[str, Tensor]:

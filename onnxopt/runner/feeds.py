@@ -57,7 +57,12 @@ def _tensor(name: str, dtype: int, shape: Shape | None, content: Any) -> Array:
         raise InputError(f"feed {name!r} must be a numpy array, not a {type(content).__name__}")
     array = np.asarray(content)
     if array.dtype.kind in "SU":
-        array = array.astype(str).astype(object)
+        text = (
+            np.char.decode(array.astype(bytes), "utf-8", "replace")
+            if array.dtype.kind == "S"
+            else array
+        )
+        array = np.asarray(text).astype(object)
     if shape == () and array.size == 1:  # onnxruntime lets this pass
         array = array.reshape(())
     _check(name, dtype, shape, array.dtype, array.shape)

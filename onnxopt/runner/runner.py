@@ -1,5 +1,6 @@
 """The Runner, and its cache of executors."""
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from onnx import ModelProto, TypeProto
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Value
-from onnxopt.options import Paths, library_paths
+from onnxopt.options import Paths, as_list, library_paths
 from onnxopt.runner.budget import Ledger
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held
@@ -97,7 +98,7 @@ class Runner:
         which BudgetError is one kind, and RunError where a node fails.
         """
         program = self._program
-        names = [output_names] if isinstance(output_names, str) else list(output_names or ())
+        names = as_list(output_names)
         fetched = [program.value(name, "fetch") for name in names or program.output_names]
         held = self._accept(input_feed if feeds is None else feeds)
         executor = self._executor(frozenset(fetched), frozenset(held))
@@ -107,7 +108,11 @@ class Runner:
                 executor.run(held, run_options)
             else:
                 executor.run_within(self._ledger, held, run_options)
-            return [self._result(value, held, executor) for value in fetched]
+            taken, results = set(executor.plan.fed), []
+            for value in fetched:
+                results.append(self._result(value, held, value in taken))
+                taken.add(value)
+            return results
         finally:
             held.clear()
             if self._ledger is None:
@@ -162,8 +167,8 @@ class Runner:
                 self._executors.popitem(last=False)
             return executor
 
-    def _result(self, value: Value, held: Held, executor: Executor) -> Any:
-        """What is fed or stored is copied, so that the caller may write to any result."""
+    def _result(self, value: Value, held: Held, shared: bool) -> Any:
+        """What is `shared` or stored is copied, so that the caller may write to any result."""
         if value not in held:
             if (tensor := stored_tensor(value)) is None:
                 raise InputError(
@@ -171,11 +176,7 @@ class Runner:
                 )
             return np.array(tensor.numpy())
         content = on_host(held[value])
-        return (
-            content.copy()
-            if value in executor.plan.fed and isinstance(content, np.ndarray)
-            else content
-        )
+        return copy.deepcopy(content) if shared else content
 
 
 def _is_optional(value: Value) -> bool:

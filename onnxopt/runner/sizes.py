@@ -20,7 +20,7 @@ class Sizes:
     """Calling it gives a value's bytes, or 0 if they are not known."""
 
     def __init__(self, default: int | None = None) -> None:
-        self.symbols: dict[Atom, int] = {}
+        self.symbols: dict[Atom, int | None] = {}
         self._default = default
         self._atoms: dict[Atom, int | None] = {}
         self._shapes: dict[Shape, tuple[int, ...] | None] = {}
@@ -35,9 +35,11 @@ class Sizes:
     def bind(self, symbolic: Iterable[Dim], actual: Iterable[int]) -> None:
         for dim, size in zip(symbolic, actual, strict=False):
             atom = dims.atom_of(dim)
-            if atom is not None and atom.kind == "symbol" and atom not in self.symbols:
-                self.symbols[atom] = size
-                self._atoms, self._shapes = {}, {}
+            if atom is None or atom.kind != "symbol" or self.symbols.get(atom, ...) in (size, None):
+                continue
+            # onnxruntime lets dims of one name differ. Nothing is then known of either.
+            self.symbols[atom] = None if atom in self.symbols else size
+            self._atoms, self._shapes = {}, {}
 
     def learn(self, value: Value, content: Any) -> None:
         if isinstance(content, np.ndarray):
@@ -79,7 +81,11 @@ class Sizes:
         return most, peak
 
     def inside(self, task: Task) -> int:
-        """What its subgraphs take while it runs."""
+        """What it takes while it runs: in its subgraphs, or for the columns of a ConvTranspose."""
+        if task.node.op == "ConvTranspose":
+            image, weight = (task.node.operand(position) for position in (0, 1))
+            if (shape := self.shape(image)) and len(shape) > 2 and shape[1]:
+                return self(weight) // shape[1] * math.prod(shape[2:])
         return max(map(self._of_subgraph, task.node.subgraphs), default=0)
 
     def _of_subgraph(self, graph: Graph) -> int:

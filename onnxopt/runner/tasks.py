@@ -10,8 +10,10 @@ from onnx import TensorProto
 from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
 from onnxopt.runtime.values import wrap_packed
+from onnxopt.units import KIB
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_LEAST_MAPPED = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -60,7 +62,10 @@ def tasks_of(graph: Graph) -> tuple[list[Task], set[Task]]:
 def _transposed_weights(node: Node, stored: Collection[Value]) -> tuple[int, ...]:
     if node.op not in ("MatMul", "Gemm"):
         return ()
-    return tuple(i for i, v in enumerate(node.operands()[:2]) if v in stored and _swaps_matrix(v))
+    left, right = (value in stored and _swaps_matrix(value) for value in node.operands()[:2])
+    # A vector on the right takes another form, so that operand's rank must be known.
+    left &= node.op == "Gemm" or bool(node.operand(1).shape)
+    return (0,) * left + (1,) * right
 
 
 def _swaps_matrix(value: Value) -> bool:
@@ -91,7 +96,9 @@ def mapped(tensor: Tensor, rows: range | None = None) -> Any:
         return wrap_packed(tensor.payload.window(0, tensor.nbytes), tensor.dtype, tensor.shape)
     rows = range(tensor.shape[0]) if rows is None else rows
     width = tensor.nbytes // tensor.shape[0]
-    data = tensor.payload.window(rows.start * width, len(rows) * width)
+    # A mapping takes a file handle, of which a process has few, and is slower than a short read.
+    fetch = tensor.payload.read if len(rows) * width < _LEAST_MAPPED else tensor.payload.window
+    data = fetch(rows.start * width, len(rows) * width)
     return np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(len(rows), *tensor.shape[1:])
 
 

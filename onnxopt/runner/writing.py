@@ -105,6 +105,9 @@ class Written:
             if value in given:  # the node runs for another result, and the feed stands for this one
                 proto.output[position] += "unused"
         if task.transposed and task.node.op == "MatMul":
+            if 0 in task.transposed and len(task.node.operand(1).shape or ()) == 1:
+                proto.input.reverse()  # FusedMatMul is wrong for a vector, and W.T @ v is v @ W
+                return
             proto.domain, proto.op_type = _MICROSOFT, "FusedMatMul"
         for flag in (("transA", "transB")[position] for position in task.transposed):
             others = [attribute for attribute in proto.attribute if attribute.name != flag]

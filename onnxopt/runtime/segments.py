@@ -1,8 +1,12 @@
 """Sessions for the segments of a run: many of them, which take turns and share their memory."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from onnx import TensorProto, helper
 
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Array
@@ -15,8 +19,17 @@ Provider = str | tuple[str, dict[str, Any]]
 # The providers between whose segments tensors stay on the device.
 DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
-# These merge Splits into different numbers of parts, and fail on empty tensors.
-_UNSOUND = "CommonSubexpressionElimination;ReshapeFusion;Pad_Fusion"
+_UNSOUND = (
+    "CommonSubexpressionElimination",  # merges Splits into different numbers of parts
+    "MatmulTransposeFusion",  # is wrong where the other operand is a vector
+    "Pad_Fusion",  # fails on empty tensors, as does the next
+    "ReshapeFusion",
+)
+
+
+class Needs(NamedTuple):
+    our_ops: bool = False
+    folds: bool = True  # whether constants are computed on loading
 
 
 class Engine:
@@ -24,6 +37,8 @@ class Engine:
         self, providers: Sequence[Provider] | None, threads: int | None, op_libraries: Sequence[str]
     ) -> None:
         self._op_libraries = op_libraries
+        if not isinstance(providers, Sequence | None):
+            raise InputError(f"providers must be a list of names, not a {type(providers).__name__}")
         self._providers = [providers] if isinstance(providers, str) else list(providers or [CPU])
         self.names = [entry if isinstance(entry, str) else entry[0] for entry in self._providers]
         known = available_providers()
@@ -34,19 +49,23 @@ class Engine:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 on, not {threads!r}")
         self._threads = threads or 0
+        if self.names != [CPU]:
+            started = _providers_that_start(self._providers)
+            given = dict(zip(self.names, self._providers, strict=True))
+            self.names, self._providers = started, [given.get(name, name) for name in started]
         self.on_cpu = set(self.names) == {CPU}
 
-    def load(self, model: Path | bytes, our_ops: bool, optimized: bool = False) -> "SegmentSession":
+    def load(self, model: Path | bytes, needs: Needs, optimized: bool = False) -> "SegmentSession":
         import onnxruntime
 
-        options = self._options(our_ops)
+        options = self._options(needs)
         if optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         return SegmentSession(model, options, self._providers)
 
-    def save_optimized(self, model: Path, target: Path, our_ops: bool) -> None:
+    def save_optimized(self, model: Path, target: Path, needs: Needs) -> None:
         """As onnxruntime would run it on this processor, with the weights in a file beside it."""
-        options = self._options(our_ops)
+        options = self._options(needs)
         options.intra_op_num_threads = 1
         options.optimized_model_filepath = str(target)
         key = "session.optimized_model_external_initializers_file_name"
@@ -54,20 +73,32 @@ class Engine:
         options.add_session_config_entry("session.disable_prepacking", "1")
         Loaded(model, options)
 
-    def _options(self, our_ops: bool) -> Any:
+    def _options(self, needs: Needs) -> Any:
         import onnxruntime
 
-        options = quiet_options(our_ops, self._op_libraries)
+        options = quiet_options(needs.our_ops, self._op_libraries)
         options.intra_op_num_threads = self._threads
         # Our order, and each tensor freed after its last use instead of being kept for a later one.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = options.enable_mem_reuse = False
-        options.add_session_config_entry("optimization.disable_specified_optimizers", _UNSOUND)
+        disabled = ";".join(_UNSOUND + (() if needs.folds else ("ConstantFolding",)))
+        options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
         # Each session has threads of its own, which must not spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with run_errors():
             share_allocator(options)
         return options
+
+
+def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
+    """onnxruntime warns of the others, and falls back as it would for any session."""
+    import onnxruntime
+
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    graph, opsets = helper.make_graph([], "probe", [x], [x]), [helper.make_opsetid("", 13)]
+    model = helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+    with run_errors(), redirect_stdout(sys.stderr):
+        return list(onnxruntime.InferenceSession(model, providers=providers).get_providers())
 
 
 class SegmentSession(Loaded):

@@ -10,7 +10,7 @@ from typing import IO
 
 from onnxopt.errors import InputError, OutputError
 from onnxopt.ir.payload import Bytes, Memory, Payload, Region, Vault
-from onnxopt.units import KIB, MIB
+from onnxopt.units import GIB, KIB, MIB
 
 _SPILL_FROM = 64 * KIB
 _HELD_IN_MEMORY = 16 * MIB
@@ -43,11 +43,13 @@ class InputFile:
 
     def _unchanged(self, file: IO[bytes]) -> IO[bytes]:
         if _stamp(os.fstat(file.fileno())) != self._stamp:
-            raise InputError(f"{self.path} has changed since it was opened; run again")
+            raise InputError(f"{self.path} has changed since it was opened; load it again")
         return file
 
     def read(self, offset: int, length: int) -> Bytes:
         if self._held is not None:  # its position would be shared between threads
+            if hasattr(os, "pread") and length < GIB:
+                return os.pread(self._unchanged(self._held).fileno(), length, offset)
             return bytes(self.map(offset, length)) if length else b""
         with self.open() as file:
             file.seek(offset)

@@ -29,7 +29,15 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
     for expected in ("Before", "fold_constants", "original and result agree", "Wrote out.onnx"):
         assert expected in done.stdout
     report = json.loads((tmp_path / "report.json").read_text())
-    assert list(report) == ["input", "output", "passes", "verification", "notes", "seconds", "warnings"]
+    assert list(report) == [
+        "input",
+        "output",
+        "passes",
+        "verification",
+        "notes",
+        "seconds",
+        "warnings",
+    ]
     for side, name in (("input", "in.onnx"), ("output", "out.onnx")):
         assert report[side]["bytes"] == (tmp_path / name).stat().st_size
         assert report[side]["ops"] == ops(onnx.load(tmp_path / name))

@@ -126,6 +126,47 @@ def test_run_stays_within_a_budget_smaller_than_the_model(folder):
     assert_same(session(folder / "model.onnx").run(None, {"t0": rand(8, WIDTH)}), [results["t24"]])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize(
+    ("dtype", "layer", "shape"),
+    [
+        ("float16", "t{j} = MatMul(t{i}, w{i})", (2048, 2048)),
+        ("float", "c{i} = Cast<to=1>(w{i})  t{j} = MatMul(t{i}, c{i})", (2048, 2048)),
+        ("float", "c{i} = ConstantOfShape(size)  t{j} = MatMul(t{i}, c{i})", (1,)),
+    ],
+)
+def test_what_onnxruntime_computes_from_constants_counts(tmp_path, dtype, layer, shape):
+    layers = " ".join(layer.format(i=i, j=i + 1) for i in range(6))
+    weights = {f"w{i}": np.zeros(shape, np.float16) for i in range(6)}
+    onnx.save(
+        model(f"({dtype}[1,2048] t0) => (t6) {{ {layers} }}", size=i64([2048, 2048]), **weights),
+        tmp_path / "m.onnx",
+    )
+    np.savez(tmp_path / "in.npz", t0=np.ones((1, 2048), "f2" if "16" in dtype else "f4"))
+    least = least_for(tmp_path / "m.onnx", dict(np.load(tmp_path / "in.npz")))
+    for budget in (least, least + 50 * MIB):
+        done = cli(
+            tmp_path,
+            "run",
+            "m.onnx",
+            "--feed",
+            "in.npz",
+            "--threads",
+            "1",
+            "--memory-budget",
+            str(budget),
+            "--json",
+            "-",
+        )
+        assert json.loads(done.stdout)["peak_bytes"] <= budget
+
+
+def test_dims_of_one_name_may_differ():
+    source = model("(float[n,1] x, float[n] z) => (y) { a = Add(x, z)  y = Neg(a) }")
+    loaded = runner(source, memory_budget="40MiB")
+    assert loaded.run(None, {"x": rand(6000, 1), "z": rand(1)})[0].shape == (6000, 1)
+
+
 def test_plan_prints_the_order_the_releases_and_the_peak(folder):
     done = cli(folder, "plan", "model.onnx")
     assert re.search(r"layer1 .* t1, w1", done.stdout)

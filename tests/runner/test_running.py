@@ -1,6 +1,6 @@
 """Every case of `assert_holds` runs here too. These are for what only the runner does."""
 
-import gc
+import os
 import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -194,7 +194,9 @@ def test_products_with_weights_whole_or_in_pieces(body, x, large, monkeypatch):
         monkeypatch.setattr(piecewise, "_LEAST_MATRIX", 1024)
         monkeypatch.setattr(piecewise, "_PIECE", 3000)
     source, inputs = (
-        model(f"(float[] x) => (y) {{ {body} }}", w=rand(64, 50), b=rand(50)),
+        model(
+            f"(float[{','.join('?' * len(x))}] x) => (y) {{ {body} }}", w=rand(64, 50), b=rand(50)
+        ),
         {"x": rand(*x)},
     )
     loaded = runner(source)
@@ -203,6 +205,57 @@ def test_products_with_weights_whole_or_in_pieces(body, x, large, monkeypatch):
     (step,) = executor.plan.steps()  # so no Transpose copies the weight
     in_pieces = large and "transA" not in body and "(t, x)" not in body
     assert (executor.plan.segments[0].interface.piecewise is step.task) == in_pieces
+
+
+@pytest.mark.parametrize("declared", ["float[4]", "float[]"])
+@pytest.mark.parametrize(
+    ("shape", "perm"), [((4, 3), "1, 0"), ((4, 300), "1, 0"), ((2, 4, 3), "0, 2, 1")]
+)
+def test_a_transposed_weight_times_a_vector(declared, shape, perm):
+    source = model(
+        f"({declared} x) => (y) {{ t = Transpose<perm=[{perm}]>(w)  y = MatMul(t, x) }}",
+        w=rand(*shape),
+    )
+    assert_same([rand(*shape).swapaxes(-1, -2) @ rand(4)], runner(source).run(None, {"x": rand(4)}))
+
+
+def test_many_small_weights_take_no_file_handles(tmp_path):
+    resource = pytest.importorskip("resource")
+    adds = " ".join(f"t{i + 1} = Add(t{i}, w{i})" for i in range(300))
+    onnx.save(
+        model(
+            f"(float[256] t0) => (t300) {{ {adds} }}",
+            **{f"w{i}": np.ones(256, np.float32) for i in range(300)},
+        ),
+        tmp_path / "m.onnx",
+    )
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        assert_same([rand(256) + 300], runner(tmp_path / "m.onnx").run(None, {"t0": rand(256)}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_no_two_results_share_memory():
+    loaded, items = (
+        runner(model("(seq(float[]) s) => (y) { y = ConcatFromSequence<axis=0>(s) }")),
+        [rand(2)],
+    )
+    fed, first, second = loaded.run(np.array(["s", "y", "y"]), {"s": items})
+    assert not np.shares_memory(fed[0], items[0]) and not np.shares_memory(first, second)
+
+
+def test_providers_that_cannot_start_are_passed_over():
+    providers = onnxruntime.get_available_providers()
+    loaded = runner(CHAIN, providers=providers)
+    assert (
+        loaded.get_providers()
+        == onnxruntime.InferenceSession(
+            CHAIN.SerializeToString(), providers=providers
+        ).get_providers()
+    )
+    np.testing.assert_allclose(loaded.run(["a"], {"x": X})[0], X @ rand(32, 32), atol=2e-2)
 
 
 def test_a_transposed_weight_can_still_be_fetched_and_fed():
@@ -243,10 +296,8 @@ def test_rewritten_convolution_weights_leave_no_files(tmp_path, monkeypatch):
     )
     loaded, inputs = runner(source), {"x": rand(2, 16, 8, 8)}
     assert_same(session(source).run(None, inputs), loaded.run(None, inputs))
-    assert list(tmp_path.iterdir())
-    del loaded
-    gc.collect()
     assert not list(tmp_path.iterdir())
+    assert_same(session(source).run(None, inputs), loaded.run(None, inputs))
 
 
 def test_a_result_is_dropped_after_its_last_reader():

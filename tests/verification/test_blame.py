@@ -1,6 +1,5 @@
 """`optimize` with a wrong rule planted among the real ones."""
 
-
 import pytest
 
 import onnxopt
