@@ -24,11 +24,11 @@ def _tensors(model: ModelProto) -> dict[str, TensorProto]:
     return stored | {node.output[0]: node.attribute[0].t for node in constants}
 
 
-def _negate_row(tensor: TensorProto) -> None:
-    """The row of the greatest weight: a pruned one would not matter."""
+def _change_row(tensor: TensorProto) -> None:
+    """The row of the greatest weight: a pruned one would not matter, nor would a sign alone."""
     array = numpy_helper.to_array(tensor).copy()
     row = np.abs(array.astype(np.float32)).reshape(len(array), -1).sum(axis=1).argmax()
-    array[row] = ~array[row] if array.dtype.kind in "iu" else -array[row]
+    array[row] = ~array[row] if array.dtype.kind in "iu" else array[row] / -2
     tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
@@ -42,7 +42,7 @@ def weight_row(model: ModelProto) -> bool:
         tensors[node.input[1]] for node in _nodes(model, *_LAYERS) if node.input[1] in tensors
     ]
     if weights:
-        _negate_row(weights[len(weights) // 2])
+        _change_row(weights[len(weights) // 2])
     return bool(weights)
 
 
@@ -52,7 +52,7 @@ def embedding_row(model: ModelProto) -> bool:
         tensors[node.input[0]] for node in _nodes(model, "Gather") if node.input[0] in tensors
     ]
     if tables := [table for table in tables if len(table.dims) == 2]:
-        _negate_row(max(tables, key=lambda table: table.dims[0]))
+        _change_row(max(tables, key=lambda table: table.dims[0]))
     return bool(tables)
 
 
@@ -60,7 +60,7 @@ def axis(model: ModelProto) -> bool:
     """Of a Softmax."""
     if nodes := _nodes(model, "Softmax"):
         del nodes[len(nodes) // 2].attribute[:]
-        nodes[len(nodes) // 2].attribute.append(helper.make_attribute("axis", 2))
+        nodes[len(nodes) // 2].attribute.append(helper.make_attribute("axis", -2))
     return bool(nodes)
 
 

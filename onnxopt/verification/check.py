@@ -82,7 +82,7 @@ class Checker:
         self._timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
         self._like = Subject(b"", is_large(size), not portable, library_paths(settings.op_library))
         self._outputs = signature.outputs if retargeted else None
-        self._differing: tuple[Feed, str] | None = None
+        self._differing: tuple[Feed, str, bool] | None = None  # and whether it was seeded
 
     @cached_property
     def _original(self) -> Subject:
@@ -133,7 +133,7 @@ class Checker:
             for name, expected in (trial.seeded if model.seeded else trial.expected).items():
                 how = difference(expected, actual[name], self._tolerance)
                 if how and (model.seeded or not self._is_excused(number, name, actual[name])):
-                    self._differing = trial.feed, name
+                    self._differing = trial.feed, name, model.seeded
                     return f"on {describe(trial.feed)}, output {name!r} {how}"
         return None
 
@@ -178,10 +178,11 @@ class Checker:
         """The verdict that `judge` has just given, with the place where the models part."""
         if self._differing is None:
             return verdict
-        feed, output = self._differing
+        feed, output, seeded = self._differing
         place = None
         with suppress(OnnxoptError):
-            models = self._original, replace(self._like, source=binary(result))
+            sources = self._original.source, binary(result)
+            models = [replace(self._like, source=source, seeded=seeded) for source in sources]
             place = self._worker.call(
                 4 * self._timeout, first_difference, *models, [output], feed, self._tolerance
             )

@@ -3,14 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxopt.ir import Value
+import onnx
+
+from onnxopt.ir import Value, traits
 from onnxopt.runner.plan import make_plan
+from onnxopt.runner.program import Program
 from onnxopt.runner.runner import Runner
-from onnxopt.verification import subject
+from onnxopt.verification import edits, subject
 from onnxopt.verification.compare import Tolerance, difference
 from onnxopt.verification.subject import Subject
 
-_AT_ONCE = 128  # tensors
+_AT_ONCE = 256  # tensors
 
 
 def first_difference(
@@ -18,24 +21,17 @@ def first_difference(
 ) -> tuple[str, str] | None:
     """The tensor's name, and the node of `b` that makes it. Tensors are matched by name."""
     subject.load(None)
-    runners = [Runner(each.source, op_library=each.op_libraries, cache_size=1) for each in (a, b)]
+    runners = [_runner(a), _runner(b)]
     first, second = (runner._program for runner in runners)
-    fetched = frozenset(second.values[name] for name in outputs)
-    random: set[Value] = set()
-    makers: dict[str, str] = {}
-    for step in make_plan(second, fetched, frozenset()).steps():
-        task = step.task
-        if (task.node in second.impure and "::" not in task.node.op) or random.intersection(
-            task.reads
-        ):
-            random.update(task.writes)
-        else:
-            names = (second.names.get(value) for value in task.writes)
-            makers.update((name, repr(task.node)) for name in names if name in first.values)
-    shared = list(makers)
-    feeds = [{n: x for n, x in feed.items() if _is_input(n, runner)} for runner in runners]
-    for start in range(0, len(shared), _AT_ONCE):
-        batch = shared[start : start + _AT_ONCE]
+    makers = _makers(second, outputs, b.seeded)
+    shared = [name for name in makers if name in first.values]
+    feeds = [
+        {n: x for n, x in feed.items() if p.values.get(n) in p.inputs} for p in (first, second)
+    ]
+    # A second run would draw other numbers, and perhaps not as many in both models.
+    step = len(shared) + 1 if b.seeded else _AT_ONCE
+    for start in range(0, len(shared), step):
+        batch = shared[start : start + step]
         results = (runner.run(batch, own) for runner, own in zip(runners, feeds, strict=True))
         for name, expected, found in zip(batch, *results, strict=True):
             if difference(expected, found, tolerance):
@@ -43,5 +39,26 @@ def first_difference(
     return None
 
 
-def _is_input(name: str, runner: Runner) -> bool:
-    return runner._program.values.get(name) in runner._program.inputs
+def _runner(model: Subject) -> Runner:
+    source: Any = model.source
+    if model.seeded:
+        is_bytes = isinstance(source, bytes)
+        source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
+        edits.seed(source)
+    return Runner(source, op_library=model.op_libraries, cache_size=1)
+
+
+def _makers(program: Program, outputs: Sequence[str], seeded: bool) -> dict[str, str]:
+    """In order, the tensors behind the outputs that are not random, with their nodes."""
+    fetched = frozenset(program.values[name] for name in outputs)
+    random: set[Value] = set()
+    makers: dict[str, str] = {}
+    for step in make_plan(program, fetched, frozenset()).steps():
+        task = step.task
+        draws = not seeded and task.node in program.impure and not traits.domain_of(task.node)
+        if draws or not random.isdisjoint(task.reads):
+            random.update(task.writes)
+        else:
+            names = (program.names.get(value) for value in task.writes)
+            makers.update((name, repr(task.node)) for name in names if name)
+    return makers

@@ -73,7 +73,9 @@ def test_an_original_that_accepts_nothing_is_not_called_checked():
 def test_random_draws_are_made_repeatable_and_compared():
     text = "(float[N] x) => (float[N] y) {{ n = RandomNormalLike(x)  y = {}(x, n) }}"
     assert verdict(model(text.format("Add")))["detail"] == "on 4 generated inputs"
-    assert onnxopt.verify(model(text.format("Add")), model(text.format("Sub"))).verdict == "differ"
+    assert (
+        onnxopt.verify(model(text.format("Add")), model(text.format("Sub"))).node == "Sub node 'y'"
+    )
 
 
 def test_outputs_that_stay_random_are_named_and_the_rest_compared():
