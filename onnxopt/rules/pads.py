@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from onnx import TensorProto
+
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.passes.builder import Builder
@@ -44,6 +46,15 @@ def remove_zero_pad(node: Node, graph: Builder) -> Value | None:
     """Pad(x, [0, ..., 0]) = x"""
     pads = static(node, "pads")
     return node.operand(0) if pads and not any(pads) else None
+
+
+@rule("Pad", exact=True)
+def widen_pad_axes(node: Node, graph: Builder) -> Value | None:
+    """Constant int32 axes of a Pad become int64, since ONNX's inference refuses any other"""
+    given, axes = node.input(3), argument(node, "axes")
+    if given is None or given.dtype != TensorProto.INT32 or not axes:
+        return None
+    return graph.Pad(node.operand(0), node.operand(1), node.input(2), axes=axes, like=node)
 
 
 @rule("Pad", exact=True)

@@ -110,6 +110,9 @@ CASES = [
     Case("remove_same_resize", IMAGE, "y = Resize(x, , [1.0,1.0,1.1,1.1])"),
     Case("remove_zero_pad", X, 'y = Pad<mode="edge">(x, [0,0,0,0,0,0])', SAME),
     Case("remove_zero_pad", X, "y = Pad(x, [0,1,0,0,-1,0])"),
+    # onnxruntime's own folding makes the original unloadable.
+    Case("widen_pad_axes", X, "a = Cast<to=6>([-1])  y = Pad(x, [1,2], 5.0, a)", "y = Pad(x, [1,2], 5.0, [-1])", fusions_hold=False),
+    Case("widen_pad_axes", X, "y = Pad(x, [1,2], 5.0, [-1])"),
     Case("merge_pads", X, "p = Pad(x, [1,2], 5.0, [-1])  y = Pad(p, [0,1,1,0,0,0], 5.0)", "y = Pad(x, [0,1,2,0,0,2], 5.0)"),
     Case("merge_pads", X, "p = Pad<pads=[0,0,1,0,0,0]>(x)  y = Pad<pads=[0,1,1,0,0,0]>(p)", "y = Pad<pads=[0,1,2,0,0,0]>(x)", 9),
     Case("merge_pads", X, "p = Pad(x, [0,0,1,0,0,0], -0.0)  y = Pad(p, [0,0,1,0,0,0])"),
