@@ -43,9 +43,11 @@ def argument(node: Node, name: str, default: Any = ()) -> Any:
     value = operand_for(node, name)
     if value is None:
         return node.get(name, default)
-    if value.const is None or value.const.nbytes >= 8 * LARGE or not value.const.is_numeric:
+    if value.const is None or value.const.nbytes >= 8 * LARGE or not value.const.is_real:
         return None
     array = value.const.numpy()
+    if name not in ("min", "max", "value") and array.dtype.kind not in "iu":
+        return None  # not valid, which is onnxruntime's to report
     if name in ("min", "max", "value", "k"):
         return array.item() if array.size == 1 else None
     return array.reshape(-1).tolist()

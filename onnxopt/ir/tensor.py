@@ -105,6 +105,11 @@ class Tensor:
         """Whether numpy has this dtype natively."""
         return bool(bits(self.dtype)) and numpy_dtype(self.dtype).isbuiltin == 1
 
+    @property
+    def is_real(self) -> bool:
+        """Whether it `is_numeric` and not complex, so that its elements can be ordered."""
+        return self.is_numeric and numpy_dtype(self.dtype).kind != "c"
+
     def numpy(self) -> Array:
         """The whole content, read-only. Mind `nbytes` before asking."""
         if self._array is not None:
@@ -112,8 +117,11 @@ class Tensor:
         if self.is_numeric:
             data = self.payload.read(0, self.nbytes)
             array = np.frombuffer(data, numpy_dtype(self.dtype)).reshape(self.shape)
-        else:
+        elif bits(self.dtype) or self.dtype == TensorProto.STRING:
             array = numpy_helper.to_array(self.to_proto(""))
+        else:
+            name = self.proto.name if self.proto else ""
+            raise InputError(f"tensor {name!r} has an unknown type, {dtype_name(self.dtype)}")
         if self.nbytes < LARGE:
             self._array = array
         return array

@@ -64,6 +64,8 @@ def _view(node: Node, data: Tensor, operands: Operands) -> Tensor | None:
         return data.transposed() if node.get("perm", [1, 0]) == [1, 0] else None
     if node.op in traits.RESHAPING and bits(data.dtype):
         second = operands[1] if len(operands) > 1 else None
+        if second is not None and second.dtype != TensorProto.INT64:
+            return None
         given = node.get("axes") if second is None else second.numpy().tolist()
         return data.reshaped(_new_shape(node, data.shape, given))
     return None

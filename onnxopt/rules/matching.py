@@ -48,10 +48,16 @@ def other_operand(node: Node, value: Value) -> Value:
 
 
 def scalar(value: Value | None) -> Any:
-    """The number in a constant of one element, whatever its rank; else None."""
+    """The real number in a constant of one element, whatever its rank; else None."""
     if value is None or value.const is None or value.const.size != 1:
         return None
-    return value.const.numpy().item() if value.const.is_numeric else None
+    return value.const.numpy().item() if value.const.is_real else None
+
+
+def integer(value: Value | None) -> int | None:
+    """As `scalar`, for an index or a size."""
+    number = scalar(value)
+    return number if type(number) is int else None
 
 
 def uniform(value: Value) -> Any:
@@ -63,7 +69,7 @@ def uniform(value: Value) -> Any:
         if (fill := node.get("value")) is None:
             return 0.0
         tensor = Tensor.from_proto(fill, node.graph.model.vault)
-    if tensor is None or not 0 < tensor.nbytes <= MIB or not tensor.is_numeric:
+    if tensor is None or not 0 < tensor.nbytes <= MIB or not tensor.is_real:
         return None
     data = bytes(tensor.payload.read(0, tensor.nbytes))
     same = data == data[: tensor.nbytes // tensor.size] * tensor.size

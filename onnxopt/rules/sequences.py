@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, scalar, sole_user, source
+from onnxopt.rules.matching import axis_of, integer, sole_user, source
 from onnxopt.rules.registry import rule
 
 _EDITS = ("SequenceErase", "SequenceInsert")
@@ -19,8 +19,8 @@ def _elements(sequence: Value) -> list[Value] | None:
 
 def _position(node: Node, operand: int, default: int, valid: range) -> int | None:
     given = node.input(operand)
-    position = default if given is None else scalar(given)
-    return position if position in valid else None
+    position = default if given is None else integer(given)
+    return position if position is not None and position in valid else None
 
 
 @rule("SequenceAt", exact=True)
@@ -88,7 +88,7 @@ def split_to_tensors(node: Node, graph: Builder) -> Value | None:
             return None
         arguments: dict[str, Any] = {"results": count, "split": sizes or split}
     else:
-        each, size = 1 if split is None else scalar(split), x.shape and x.shape[axis]
+        each, size = 1 if split is None else integer(split), x.shape and x.shape[axis]
         if each is None or each < 1 or not isinstance(size, int) or size > 1024 * each:
             return None
         sizes = [min(each, size - start) for start in range(0, size, each)]
@@ -108,6 +108,6 @@ def _will_resolve(reader: Node) -> bool:
     if reader.frozen:
         return False
     if reader.op == "SequenceAt":
-        return scalar(reader.operand(1)) is not None
+        return integer(reader.operand(1)) is not None
     joins = reader.op == "ConcatFromSequence" and not reader.get("new_axis", 0)
     return joins or reader.op == "SequenceLength"

@@ -2,7 +2,7 @@
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, private_source, same_shape, scalar
+from onnxopt.rules.matching import axis_of, integer, private_source, same_shape
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.facts import static
 from onnxopt.shapes.indexing import OPEN_ENDS, slice_arguments, slice_bounds
@@ -117,9 +117,13 @@ def remove_whole_gather(node: Node, graph: Builder) -> Value | None:
 def gather_keeping_axis(node: Node, graph: Builder) -> Value | None:
     """Unsqueeze(Gather(x, i)) = Gather(x, [i]) where it restores the same axis"""
     inner = private_source(node.operand(0), "Gather")
-    if inner is None or inner.operand(1).shape != () or scalar(inner.operand(1)) is None:
+    if (
+        inner is None
+        or inner.operand(1).shape != ()
+        or (index := integer(inner.operand(1))) is None
+    ):
         return None
     axis, axes = axis_of(inner, inner.operand(0)), static(node, "axes")
     if axis is None or axes != [axis]:
         return None
-    return graph.Gather(inner.operand(0), graph.integers([scalar(inner.operand(1))]), like=inner)
+    return graph.Gather(inner.operand(0), graph.integers([index]), like=inner)

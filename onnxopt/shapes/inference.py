@@ -26,6 +26,7 @@ from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, without_dim
 # Exporters give these names to unrelated dims.
 ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
 
+_DTYPES = range(2**31)
 _MOST_RESTARTS = 4
 _LOOKAHEAD = 100  # nodes
 _MOST_REVISITS = 500_000  # of nodes in loop bodies and called functions; after that, less is known
@@ -152,6 +153,8 @@ class Inference:
         for position, value in enumerate(node.outputs):
             if value is not None:
                 fact = facts[position] if position < len(facts) else Fact()
+                if fact.dtype not in _DTYPES:  # from an attribute, which is wider than a dtype
+                    fact = Fact()
                 if fact.shape and any(isinstance(dim, int) and dim < 0 for dim in fact.shape):
                     fact = Fact(fact.dtype)
                 if not fact.dtype and fact.container is None and fact.shape is None:

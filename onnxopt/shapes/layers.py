@@ -163,7 +163,7 @@ def resize(node: Node, _: Deduction) -> Fact | None:
 
 def _scaled(size: Dim, factor: float) -> Dim | None:
     """Runtimes multiply in float32 or in float64, so only a product that is exact is certain."""
-    numerator, denominator = factor.as_integer_ratio()
+    numerator, denominator = float(factor).as_integer_ratio()
     return dims.floordiv(size * numerator, denominator) if numerator < 256 else None
 
 

@@ -9,6 +9,15 @@ from onnxopt.ir.dims import Dim
 from onnxopt.ir.tensor import LARGE
 from onnxopt.shapes.facts import Fact
 
+# TypeError is for a number that does not fit the bindings, such as a damaged opset version.
+_REFUSALS = (
+    shape_inference.InferenceError,
+    checker.ValidationError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
 
 def infer_with_onnx(node: Node, types: Sequence[TypeProto | None]) -> list[TypeProto | None]:
     """The type of each result, given that of each operand; None where ONNX cannot tell."""
@@ -38,7 +47,7 @@ def infer_with_onnx(node: Node, types: Sequence[TypeProto | None]) -> list[TypeP
         found = shape_inference.infer_node_outputs(
             schema, proto, input_types, input_data, opset_imports=opsets
         )
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
+    except _REFUSALS:
         return unknown
     return [found.get(name) for name in proto.output]
 
@@ -73,7 +82,8 @@ def fact_from_type(kind: TypeProto, dim_named: Callable[[str], Dim | None]) -> F
     shape = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim_named(dim.dim_param)
+        # Protobuf hands out bytes for a name that is not UTF-8, and would not take them back.
+        else dim_named(dim.dim_param if isinstance(dim.dim_param, str) else "")
         for dim in tensor.shape.dim
     ]
     return Fact(tensor.elem_type, shape)
