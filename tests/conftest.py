@@ -1,4 +1,5 @@
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite(
     "tests.support",
@@ -6,7 +7,21 @@ pytest.register_assert_rewrite(
     "tests.rules.harness",
     "tests.jagged.cases",
     "tests.runner.checker",
+    "tests.conformance.cases",
 )
+
+# Each property takes a multiple of `max_examples`; see tests/properties/effort.py.
+_COMMON = {
+    "deadline": None,
+    "suppress_health_check": [HealthCheck.too_slow],
+    "print_blob": True,
+    # The examples come from a seed, and a smaller seed gives no simpler example.
+    "phases": [Phase.explicit, Phase.reuse, Phase.generate],
+}
+settings.register_profile("ci", max_examples=100, derandomize=True, database=None, **_COMMON)
+# "default" is named because hypothesis would otherwise inherit from "ci" on a CI machine.
+settings.register_profile("fuzz", settings.get_profile("default"), max_examples=3000, **_COMMON)
+settings.load_profile("ci")  # --hypothesis-profile is applied later
 
 
 def pytest_addoption(parser):

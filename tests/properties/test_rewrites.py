@@ -1,0 +1,55 @@
+"""Random graphs with nested subgraphs and shared constants keep their results at every size."""
+
+import onnx
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+from onnxopt.schedule import describe
+from tests.properties.effort import effort
+from tests.random_graphs import nested_graph, passes_checker, valid_runs
+from tests.support import assert_same, optimized, session
+
+
+def loads(model):
+    """Each step has run, but the ranks that the outputs declare in the end may not always hold."""
+    try:
+        session(model)
+    except Exception:
+        return False
+    return True
+
+
+# A seeded Random: hypothesis's own favours extreme draws, which make mostly trivial graphs.
+GRAPHS = st.builds(nested_graph, st.randoms(use_true_random=True), st.integers(1, 12)).filter(loads)
+
+
+def assert_agrees(original, result, runs, exact):
+    if passes_checker(original):  # onnxruntime lets more through, on empty tensors above all
+        onnx.checker.check_model(result, full_check=True)
+    loaded = session(result)
+    for inputs, expected in runs:
+        assert_same(expected, loaded.run(None, inputs), exact)
+
+
+@effort(1)
+@given(GRAPHS, st.booleans())
+def test_all_rules_together(original, exact):
+    note(onnx.printer.to_text(original))
+    result = optimized(original, exact=exact)
+    assert_agrees(original, result, valid_runs(original, specials=exact), exact)
+    assert optimized(result, exact=exact) == result
+
+
+@effort(0.2)
+@given(GRAPHS)
+def test_each_rule_alone(original):
+    note(onnx.printer.to_text(original))
+    runs = {exact: list(valid_runs(original, specials=exact)) for exact in (False, True)}
+    seen = set()
+    for rule in describe():
+        result = optimized(original, only=[rule.name])
+        # Most rules find nothing in a given graph, and so give the same model.
+        if (key := (result.SerializeToString(), rule.exact)) not in seen:
+            seen.add(key)
+            note(f"only={rule.name}")
+            assert_agrees(original, result, runs[rule.exact], rule.exact)
