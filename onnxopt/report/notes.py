@@ -31,7 +31,9 @@ def warnings(model: Model, verification: dict[str, Any]) -> list[str]:
         for fault in verification["faults"]
     ]
     if verification["verdict"] == "not_checked":
-        notes.append("the result could not be checked against the original; --feed gives inputs")
+        notes.append(
+            "the result could not be checked against the original; --dim or --feed may help"
+        )
     if model.graph.opset > traits.NEWEST_OPSET:
         notes.append(
             f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "

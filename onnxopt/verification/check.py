@@ -1,7 +1,8 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +13,15 @@ from onnxopt.options import Paths, library_paths
 from onnxopt.storage.reader import ModelSource
 from onnxopt.units import GIB, MIB
 from onnxopt.verification import subject
-from onnxopt.verification.compare import Tolerance, difference, distance
+from onnxopt.verification.compare import (
+    Tolerance,
+    difference,
+    differs_only_at_ties,
+    distance,
+    is_integral,
+    is_telling,
+    kind_of,
+)
 from onnxopt.verification.given import Feeds, read_feeds
 from onnxopt.verification.inputs import Feed
 from onnxopt.verification.isolation import CrashError, Worker
@@ -55,6 +64,13 @@ class Settings:
                 isinstance(number, int | float) and 0 <= number < math.inf
             ):
                 raise InputError(f"{name} must be a number from 0 on, not {number!r}")
+        if self.timeout == 0:
+            raise InputError("timeout must be more than 0 seconds")
+        if not isinstance(self.feed, str | os.PathLike | Mapping | list | tuple | None):
+            kind = type(self.feed).__name__
+            raise InputError(
+                f"feed must be a path, a dict of arrays or a list of those, not a {kind}"
+            )
 
     def is_light(self, size: int) -> bool:
         """Whether a worker is as good as new after such a check."""
@@ -118,18 +134,22 @@ class Checker:
     def _fault(self, model: Subject, inputs: Sequence[str]) -> str | None:
         doing, found = "onnxruntime loads the original but not the result", []
         try:
-            remote = Remote(self._worker, model, self._timeout)
+            # With leeway, since the original may have only just made it.
+            remote = Remote(self._worker, model, timeout := 2 * self._timeout + 1)
             for trial in self._reference.trials:
                 doing = f"the result fails on {describe(trial.feed)}"
                 feed = {name: trial.feed[name] for name in inputs if name in trial.feed}
                 # A result that takes this much longer than the original is not going to end.
-                limit = min(self._timeout, 30 + 50 * trial.seconds)
+                limit = min(timeout, 30 + 50 * trial.seconds)
                 found.append(remote.run(self._signature.outputs, feed, limit))
         except OnnxoptError as error:
             if isinstance(error, CrashError) and error.killed:
                 raise
             return f"{doing}: {error}"
         for number, (trial, actual) in enumerate(zip(self._reference.trials, found, strict=True)):
+            for name, kind in trial.kinds.items():
+                if kind_of(actual[name]) != kind and name not in trial.expected:
+                    return f"output {name!r} is {kind_of(actual[name])} instead of {kind}"
             for name, expected in (trial.seeded if model.seeded else trial.expected).items():
                 how = difference(expected, actual[name], self._tolerance)
                 if how and (model.seeded or not self._is_excused(number, name, actual[name])):
@@ -148,6 +168,9 @@ class Checker:
         if tolerance.is_chosen or not reference.on_nudged_inputs:
             return False
         expected = reference.trials[number].expected[name]
+        if is_integral(expected):
+            others = [way[number][name] for way in reference.on_shaken_inputs if way]
+            return differs_only_at_ties(expected, actual, others)
         noise = distance(expected, reference.on_nudged_inputs[number][name])
         return not difference(expected, actual, replace(tolerance, noise=noise))
 
@@ -159,10 +182,20 @@ class Checker:
             return Verdict("not_checked", f"the result loads, but {reference.obstacle}")
         if not compared:
             return Verdict("not_checked", "the result runs, but all outputs are random")
+        seen = [results for t in trials for results in (t.expected, t.seeded)]
+        dull = [
+            n for n in outputs if n in compared and not is_telling([r[n] for r in seen if n in r])
+        ]
+        if len(dull) == len(compared):
+            return Verdict("not_checked", "the outputs are empty or NaN on every input")
         kind = "given" if self._given else "generated"
         parts = [f"on {len(trials)} {kind} input{'s' * (len(trials) > 1)}"]
         if self._like.large:
             parts[0] += ", in the runner because of its size"
+        if not self._tolerance.is_chosen and self._tolerance.least > 1e-3:
+            parts[0] += f", to {self._tolerance.least:.0%} for its narrow dtypes"
+        if dull:
+            parts.append(f"empty or NaN on every input: {', '.join(dull)}")
         if random := [name for name in outputs if name not in compared]:
             parts.append(f"not compared because they are random: {', '.join(random)}")
         if (unrun := reference.unrun_branches) is None:

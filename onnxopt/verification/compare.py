@@ -12,6 +12,7 @@ from onnxopt.ir.tensor import bits, numpy_dtype
 # Relative to the largest finite magnitude in the tensor, by bytes per element.
 _TOLERANCES = {1: 0.13, 2: 2e-2, 4: 1e-4, 8: 1e-7}
 _QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those add up
+_MASKED = -9000
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise
 
 
@@ -34,6 +35,9 @@ class Tolerance:
     def bounds(self, itemsize: int, scale: float) -> tuple[float, float]:
         """rtol and atol, for a tensor whose largest magnitude is `scale`."""
         rtol = max(_TOLERANCES[itemsize], self.least) if self.rtol is None else self.rtol
+        # The floor lies lower where the tolerance is wide only because the dtype is narrow.
+        narrow = self.least < _QUANTIZED and rtol > _TOLERANCES[4]
+        scale = max(scale, _FLOOR * (_TOLERANCES[4] / rtol if narrow else 1))
         atol = rtol * scale if self.atol is None else self.atol
         return rtol, max(atol, min(_NOISE_FACTOR * self.noise, _MOST_WIDENING * atol, scale / 20))
 
@@ -67,6 +71,40 @@ def nudged(content: Any, random: np.random.Generator) -> Any:
     away = random.choice([-np.inf, np.inf], content.shape).astype(content.dtype)
     # Whole numbers may be flags, masks or counts.
     return np.where(content == np.round(content), content, np.nextafter(content, away))
+
+
+def shaken(content: Any, sign: int) -> Any:
+    """Each float moved by about the tolerance; the other `sign` moves each the other way."""
+    if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
+        return content
+    step = sign * max(_TOLERANCES[4], 4 * float(np.finfo(content.dtype).eps))
+    factors = 1 + step * np.random.default_rng(0).choice([-1, 1], content.shape)
+    return np.where(
+        content == np.round(content), content, (content * factors).astype(content.dtype)
+    )
+
+
+def differs_only_at_ties(expected: Any, actual: Any, others: list[Any]) -> bool:
+    """Whether integers differ only in a few places, where they do in one of the `others` too."""
+    arrays = [expected, actual, *others]
+    if not others or not all(
+        isinstance(a, np.ndarray) and a.shape == expected.shape for a in arrays
+    ):
+        return False
+    wrong, ties = expected != actual, np.any([expected != other for other in others], axis=0)
+    few = wrong.sum() <= max(2, wrong.size // 20)
+    return bool(expected.dtype == actual.dtype and few and not (wrong & ~ties).any())
+
+
+def is_integral(result: Any) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype.kind in "biu"
+
+
+def kind_of(result: Any) -> str:
+    """What even a random result keeps."""
+    if isinstance(result, np.ndarray):
+        return f"{result.dtype} of rank {result.ndim}"
+    return type(result).__name__
 
 
 def distance(a: Any, b: Any) -> float:
@@ -115,8 +153,8 @@ def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> s
         wide = np.float64 if itemsize == 8 else np.float32
         expected, actual = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
         magnitude = np.abs(expected)
-        # A mask's lowest float says nothing about the scale of the other elements.
-        scale = max(float(magnitude.max(where=magnitude < 1e30, initial=0)), _FLOOR)
+        # What a mask puts in says nothing about the scale of the other elements.
+        scale = float(magnitude.max(where=(magnitude < 1e30) & (expected > _MASKED), initial=0))
         with np.errstate(all="ignore"):
             same = np.isclose(actual, expected, *tolerance.bounds(itemsize, scale), equal_nan=True)
     else:

@@ -3,7 +3,7 @@
 They are made with protobuf alone, so that a fault in our IR cannot be on both sides.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
@@ -38,6 +38,17 @@ def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
                 dim.Clear()
     present = {info.name for info in model.graph.output}
     model.graph.output.extend(ValueInfoProto(name=n) for n in outputs if n not in present)
+
+
+def relocate(model: ModelProto, locations: Mapping[str, str]) -> None:
+    """Point external data at other files."""
+    roots = (model.graph.node, *(function.node for function in model.functions))
+    graphs = (model.graph, *(graph for nodes in roots for graph in _subgraphs(nodes)))
+    stored = (tensor for graph in graphs for tensor in graph.initializer)
+    attributes = (a for nodes in roots for node in _all_nodes(nodes) for a in node.attribute)
+    for tensor in (*stored, *(attribute.t for attribute in attributes if attribute.HasField("t"))):
+        for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+            entry.value = locations.get(entry.value, entry.value)
 
 
 def seed(model: ModelProto) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from onnxopt.verification.inputs import Feed
 from onnxopt.verification.signature import Signature
 
 _One = str | os.PathLike[str] | Mapping[str, Any]
-Feeds = _One | Iterable[_One]
+Feeds = _One | Sequence[_One]
 
 
 def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:

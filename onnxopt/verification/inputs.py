@@ -39,15 +39,18 @@ PLANS = (
     Plan((3, 288)),
     Plan((4, 4), 0),
     Plan((1, 224)),
+    Plan((1, 640)),
     Plan((1, 1), 0),
 )
 # From the most telling to the most likely to be accepted.
 LEVELS = ("varied", "binary", "plain")
-# Each trial has its own turn. Faint numbers show an epsilon, and patches wake up an image model.
+# Each trial has its own turn. Faint numbers show an epsilon, patches wake up an image model,
+# and where there is no image, that turn has large numbers, which show a clip.
 TURNS = ("right", "left and faint", "patches", "right")
 
 _MOST_ELEMENTS = 1 << 26
 _PATCH = 4
+_TREE_ROWS = 64
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 
 
@@ -132,18 +135,31 @@ class _Maker:
 
     def _shape(self, name: str, tensor: TypeProto.Tensor) -> list[int]:
         sizes = self._plan.sizes
-        if not tensor.HasField("shape"):
-            return list(sizes[:2])
+        rank, (wide_axis, width) = (
+            self._hints.ranks.get(name, 2),
+            self._hints.widths.get(name, (0, 0)),
+        )
+        dims = (
+            list(tensor.shape.dim)
+            if tensor.HasField("shape")
+            else [TensorShapeProto.Dimension()] * rank
+        )
         shape, dynamic = [], 0
-        for axis, dim in enumerate(tensor.shape.dim):
+        for axis, dim in enumerate(dims):
             label = dim.dim_param
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 shape.append(dim.dim_value)
                 continue
             named = label not in ANONYMOUS
-            if not dynamic and (axis == 0 or not named or "batch" in label.lower()) and axis < 2:
+            if width and axis == wide_axis % len(dims):
+                size = width
+            elif "num_channels" in label:
+                size = 3
+            elif axis == 0 and self._hints.thresholds:  # each row meets only one leaf of a tree
+                size = _TREE_ROWS * sizes[0]
+            elif not dynamic and (axis == 0 or not named or "batch" in label.lower()) and axis < 2:
                 size = sizes[0]
-            elif _is_mask(name) and self._has_cache and axis == len(tensor.shape.dim) - 1:
+            elif _is_mask(name) and self._has_cache and axis == len(dims) - 1:
                 size = self._plan.cache + (self._tokens or 1)
             elif _CACHE.search(name + label) and "encoder" not in (name + label).lower():
                 size = self._plan.cache
@@ -178,7 +194,14 @@ class _Maker:
             )
             patches = signs.repeat(_PATCH, -2).repeat(_PATCH, -1)[..., : shape[-2], : shape[-1]]
             return np.asarray(patches + 0.1 * random.standard_normal(shape)).astype(dtype)
-        scale = 0.01 if "faint" in turn else 1
+        loud = turn == "patches" and dtype.itemsize >= 4 and self._hints.takes_large_numbers
+        if loud and len(shape) == 2 and self._hints.thresholds:
+            splits = self._hints.thresholds
+            columns = [random.choice(splits.get(i, [0.0]), shape[0]) for i in range(shape[1])]
+            near = np.reshape(columns, shape[::-1]).T
+            return np.asarray(near + (1 + 0.2 * abs(near)) * random.standard_normal(shape), dtype)
+        # A few numbers on their own are settings, which a large value could make costly.
+        scale = 0.01 if "faint" in turn else 10 if loud and math.prod(shape) > 8 else 1
         return np.asarray(scale * random.standard_normal(shape)).astype(dtype)
 
     def _integers(self, name: str, dtype: np.dtype[Any], shape: list[int]) -> Any:
@@ -194,7 +217,8 @@ class _Maker:
             options = [*dict.fromkeys(hints.choices[name]), max(hints.choices[name]) // 2 + 1]
             return np.full(shape, options[self._turn % len(options)])
         if _is_length(name) and len(shape) <= 1 and self._tokens and not hints.jagged:
-            return np.maximum(self._tokens - np.arange(size), 1).reshape(shape)
+            short = np.arange(size) + (size == 1 and TURNS[self._turn] == "right")
+            return np.maximum(self._tokens - short, 1).reshape(shape)
         if self._level == "binary" or dtype.kind == "b":
             return random.integers(0, 2, shape)
         unknown = 2 if "type" in name.lower() else 256 if dtype == np.uint8 else 32
@@ -204,15 +228,15 @@ class _Maker:
         )
         drawn = np.asarray(random.integers(0, max(limit, 1), shape))
         if rows := [row for row in hints.rows.get(name, ()) if row < limit]:
-            # In the first row of the batch, which no mask pads.
+            # In the first row of the batch, which a mask pads least.
             drawn.flat[: len(rows)] = np.roll(rows, -self._turn * size)[:size]
         return drawn
 
     def _mask(self, shape: list[int]) -> Array:
-        """Each later row of the batch is padded more, and none wholly."""
+        """Each later row of the batch is padded more, and none wholly. A lone row is padded too."""
         mask, turn = np.ones(shape), TURNS[self._turn]
         if len(shape) > 1 and turn != "patches" and self._level == "varied":
-            for row in range(1, shape[0]):
+            for row in range(shape[0] > 1, shape[0]):
                 padding = min(row + 1, shape[-1] - 1)
                 mask[
                     row, ..., slice(padding) if "left" in turn else slice(shape[-1] - padding, None)

@@ -39,7 +39,10 @@ class Worker:
         if self._process is None or self._process.poll() is not None:
             self.stop()
             code = f"from {__name__} import serve; serve({os.getpid()})"
-            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+            entries = []
+            for entry in sys.path:
+                with suppress(OSError):  # the working directory may be gone
+                    entries.append(os.path.abspath(entry))
             self._log.truncate(0)
             self._log.seek(0)
             try:
@@ -48,7 +51,7 @@ class Worker:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    env={**os.environ, "PYTHONPATH": path},
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(entries)},
                     start_new_session=True,  # Ctrl-C is for us, and we end it
                 )
             except OSError as error:

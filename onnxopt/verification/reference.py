@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxopt.errors import OnnxoptError, RunError
 from onnxopt.verification import edits, subject
-from onnxopt.verification.compare import Tolerance, difference, is_telling, nudged
+from onnxopt.verification.compare import Tolerance, difference, is_telling, kind_of, nudged, shaken
 from onnxopt.verification.inputs import (
     LEVELS,
     PLANS,
@@ -37,6 +37,7 @@ class Trial:
     feed: Feed
     expected: Results  # the outputs that are not random
     seconds: float
+    kinds: dict[str, str]  # of all outputs
     seeded: Results = field(default_factory=dict)  # the others, with the draws made repeatable
 
 
@@ -144,7 +145,7 @@ class Reference:
             expected = {
                 n: x for n, x in expected.items() if not difference(x, again[n], Tolerance())
             }
-        return Trial(feed, expected, seconds)
+        return Trial(feed, expected, seconds, {n: kind_of(x) for n, x in results.items()})
 
     def _all(
         self, model: Subject, names: Sequence[str], feeds: Sequence[Feed] | None = None
@@ -169,6 +170,15 @@ class Reference:
         random = np.random.default_rng(0)
         feeds = [{name: nudged(x, random) for name, x in t.feed.items()} for t in self.trials]
         return self._all(self._original, self._signature.outputs, feeds)
+
+    @cached_property
+    def on_shaken_inputs(self) -> list[list[Results]]:
+        """Both ways, so that a near tie in a rounding or a ranking falls the other way in one."""
+        ways = (
+            [{n: shaken(x, sign) for n, x in t.feed.items()} for t in self.trials]
+            for sign in (1, -1)
+        )
+        return [self._all(self._original, self._signature.outputs, feeds) for feeds in ways]
 
     @cached_property
     def unrun_branches(self) -> list[str] | None:

@@ -1,7 +1,7 @@
 """What the check needs to know about a model, read off its graph before any pass has run."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
@@ -14,6 +14,7 @@ from onnxopt.verification.jagged_inputs import JaggedInput, find_jagged_inputs
 
 # They pass on some of their first operand's elements as they are.
 _CARRIERS = traits.RESHAPING | {"Cast", "Expand", "Identity", "Slice", "Tile", "Transpose"}
+_SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
 _MOST_WORDS = 1000
 
 
@@ -26,6 +27,10 @@ class Hints:
     choices: dict[str, list[int]] = field(default_factory=dict)  # that it is compared with
     rows: dict[str, list[int]] = field(default_factory=dict)  # of tables, that it must reach
     words: list[str] = field(default_factory=list)  # the model's own strings
+    widths: dict[str, tuple[int, int]] = field(default_factory=dict)  # an axis, and its only size
+    ranks: dict[str, int] = field(default_factory=dict)
+    thresholds: dict[int, list[float]] = field(default_factory=dict)  # of trees, by feature
+    takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
     jagged: Sequence[JaggedInput] = ()
 
 
@@ -53,12 +58,14 @@ def read_signature(model: Model, cut_inputs: Sequence[Value] = ()) -> Signature:
             drawn.update(node.results())
     leaves = (node for node in nodes if not node.subgraphs and not model.callee(node))
     inputs = [value for value in (*graph.inputs, *cut_inputs) if value.info is not None]
+    hints, rounding = _hints(model, nodes), coarsest_rounding(nodes, set(_dtypes(model, nodes)))
+    hints.takes_large_numbers = rounding < 1e-3
     return Signature(
         inputs=[_copy(value) for value in inputs if value.stored is None],
         optional=[_copy(value) for value in inputs if value.stored is not None],
         outputs=list(dict.fromkeys(info.name for info in graph.declared)),
-        hints=_hints(model, nodes),
-        rounding=coarsest_rounding(nodes, set(_dtypes(model, nodes))),
+        hints=hints,
+        rounding=rounding,
         draws=draws,
         drawn=frozenset(value.name for value in graph.outputs if value in drawn),
         has_unknown_ops=any(n.op not in traits.RANDOM and not effects.is_pure(n) for n in leaves),
@@ -75,7 +82,9 @@ def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
     for value in model.graph.inputs:
         yield value.info.type.tensor_type.elem_type if value.info else 0
     for graph in model.scopes():
-        yield from (t.dtype for value in graph.initializers if (t := stored_tensor(value)))
+        yield from (
+            t.dtype for value in graph.initializers if value.uses and (t := stored_tensor(value))
+        )
     for node in nodes:
         if node.op == "Cast" and "to" in node.attributes:
             yield node.attributes["to"].i
@@ -104,6 +113,8 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
                     table.shape[axis], hints.limits.get(name, table.shape[axis])
                 )
                 hints.tables.setdefault(name, []).extend([table] * (axis == 0))
+        elif node.op in ("Conv", "Gemm", "MatMul"):
+            _note_width(node, inputs, hints)
         elif node.op == "Equal":
             for value, other in (node.operands(), node.operands()[::-1]):
                 if (name := input_behind(value)) and (tensor := constant_of(other)):
@@ -115,6 +126,11 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
                     ):
                         hints.choices.setdefault(name, []).append(tensor.numpy().item())
         elif node.op == "TfIdfVectorizer" or traits.domain_of(node) == "ai.onnx.ml":
+            splits = zip(
+                node.get("nodes_featureids", ()), node.get("nodes_values", ()), strict=False
+            )
+            for feature, threshold in splits:
+                hints.thresholds.setdefault(feature, []).append(threshold)
             lists = (a for a in node.proto.attribute if a.type == AttributeProto.STRINGS)
             for attribute in (
                 a for a in lists if not a.name.startswith(("class", "nodes", "values"))
@@ -122,3 +138,17 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
                 words.update(dict.fromkeys(attribute.strings[:_MOST_WORDS]))
     hints.words = [word.decode(errors="replace") for word in words]
     return hints
+
+
+def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:
+    """Exporters leave channels or features dynamic, though the first weight fixes them."""
+    value, weight = layer.operand(0), constant_of(layer.operand(1))
+    while value.producer is not None and value.producer.op in _SHAPE_KEEPERS:
+        value = value.producer.operand(0)
+    if value not in inputs or weight is None or len(weight.shape) < 2 or layer.get("transA"):
+        return
+    if layer.op == "Conv":
+        hints.widths[value.name] = 1, weight.shape[1] * layer.get("group", 1)
+        hints.ranks[value.name] = len(weight.shape)
+    else:
+        hints.widths[value.name] = -1, weight.shape[-1 if layer.get("transB") else -2]

@@ -17,6 +17,7 @@ from onnxopt.runner.runner import Runner
 from onnxopt.runtime.session import Session
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
+from onnxopt.storage.staging import data_files
 from onnxopt.storage.writer import Serialized
 from onnxopt.units import GIB
 from onnxopt.verification import edits
@@ -71,11 +72,17 @@ def load(subject: Subject | None) -> list[str]:
     if subject.large:
         _loaded.append(Runner(source, op_library=subject.op_libraries))
         return []
-    if subject.outputs is not None or subject.seeded or subject.traced:
+    files = {} if isinstance(source, bytes) else data_files(source)
+    # onnxruntime follows links to data only in part, and not at all for a model in memory.
+    linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
+    if subject.outputs is not None or subject.seeded or subject.traced or linked:
         if isinstance(source, bytes):
             model = ModelProto.FromString(source)
         else:
-            model, folder = onnx.load(source, "protobuf", load_external_data=False), source.parent
+            model = onnx.load(source, "protobuf", load_external_data=False)
+        if files:
+            folder = Path(os.path.commonpath([path.parent for path in files.values()]))
+            edits.relocate(model, {n: str(path.relative_to(folder)) for n, path in files.items()})
         if subject.outputs is not None:
             edits.retarget(model, subject.outputs)
         if subject.seeded:

@@ -57,6 +57,82 @@ def test_a_small_change_is_caught_and_placed(change, tensor, node):
     assert node in found.node and f"first tensor to differ is {tensor!r}" in found.detail
 
 
+@pytest.mark.parametrize(
+    ("inputs", "right", "wrong"),
+    [
+        ("float[1,S] x, int64[1,S] mask", "m = Cast<to=1>(mask)  y = Mul(x, m)", "y = Identity(x)"),
+        ("float[N,4] x", "m = MatMul(x, w)  y = Add(m, masked)", "n = Neg(x)  m = MatMul(n, w)  y = Add(m, masked)"),
+        ("float[N,S] x", "r = Relu(x)  y = Min(r, six)", "y = Relu(x)"),
+        ("float[n,features] x", "y = MatMul(x, w)", "n = Neg(x)  y = MatMul(n, w)"),
+        ("float[] x", "y = Conv(x, kernel)", "n = Neg(x)  y = Conv(n, kernel)"),
+        ("float16[1,30000] x", "y = Softmax(x)", "n = Neg(x)  y = Softmax(n)"),
+        ("float[N,S] x", "y = ArgMax<axis=1>(x)", "y = ArgMin<axis=1>(x)"),
+    ],
+)  # fmt: skip
+def test_differences_that_plain_noise_would_hide(inputs, right, wrong):
+    constants = {
+        "w": rand(4, 4),
+        "masked": f32([0, 0, 0, -1e9]),
+        "six": f32(6),
+        "kernel": rand(2, 11, 1, 1),
+        "unused": np.float16(1),
+    }
+    a, b = (model(f"({inputs}) => (y) {{ {body} }}", **constants) for body in (right, wrong))
+    assert (onnxopt.verify(a, a).verdict, onnxopt.verify(a, b).verdict) == ("agree", "differ")
+
+
+def test_a_trees_thresholds_are_met():
+    text = """(float[N,2] x) => (y) {{ y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2],
+        nodes_featureids=[1,0,0], nodes_modes=["BRANCH_LEQ","LEAF","LEAF"], nodes_values=[{},0.0,0.0], nodes_truenodeids=[1,0,0],
+        nodes_falsenodeids=[2,0,0], target_treeids=[0,0], target_nodeids=[1,2], target_ids=[0,0], target_weights=[1.0,2.0]>(x) }}"""
+    a, b = (
+        model(text.format(threshold), domains={"ai.onnx.ml": 3}) for threshold in (3000.0, 2800.0)
+    )
+    assert onnxopt.verify(a, b).verdict == "differ"
+
+
+def test_a_rounding_that_falls_the_other_way_raises_no_alarm():
+    text = "(float[400000] x) => (y) {{ {}  y = Cast<to=6>(m) }}"
+    a, b = (
+        model(text.format("m = Mul(x, k)"), k=f32(49)),
+        model(text.format("m = Div(x, k)"), k=f32(1 / 49)),
+    )
+    assert onnxopt.verify(a, b)
+    assert not onnxopt.verify(a, b, atol=0)
+    assert not onnxopt.verify(a, model(text.format("m = Mul(x, k)"), k=f32(49.1)))
+
+
+def test_outputs_that_show_nothing_are_not_called_checked():
+    a, b = (
+        model(f"(float[N] x) => (y) {{ a = Exp(x)  n = Neg(a)  y = {op}(n) }}")
+        for op in ("Sqrt", "Log")
+    )
+    assert onnxopt.verify(a, b) == onnxopt.Verdict(
+        "not_checked", "the outputs are empty or NaN on every input"
+    )
+
+
+def test_a_random_output_keeps_its_rank():
+    a, b = (
+        model(f"(float[N,8] x) => (y, z) {{ y = {op}(x)  z = Neg(x) }}")
+        for op in ("RandomNormalLike", "ReduceSum<keepdims=0>")
+    )
+    assert "rank 0 instead of" in onnxopt.verify(a, b).detail
+
+
+@pytest.mark.parametrize("data_is_linked", [True, False])
+def test_linked_models_are_checked_under_a_new_interface(tmp_path, data_is_linked):
+    (blobs := tmp_path / "blobs").mkdir()
+    source = model("(float[N,32] x) => (y) { y = MatMul(x, w) }", w=rand(32, 32))
+    onnx.save(source, blobs / "model.onnx", save_as_external_data=True, location="weights")
+    (tmp_path / "snapshot").mkdir()
+    (link := tmp_path / "snapshot/model.onnx").symlink_to(blobs / "model.onnx")
+    if data_is_linked:
+        link.with_name("weights").symlink_to((blobs / "weights").rename(blobs / "0123"))
+    for options in ({}, {"dim": "N=2"}):
+        assert onnxopt.optimize(link, **options).report["verification"]["verdict"] == "agree"
+
+
 def test_tolerances_can_be_chosen():
     a, b = (
         model("(float[4] x) => (float[4] y) { t = Tanh(x)  y = Add(t, k) }", k=f32(k))
@@ -214,7 +290,7 @@ class TestGivenInputs:
 
     @pytest.mark.parametrize(
         ("feed", "message"),
-        [({"xx": rand(3)}, "did you mean 'x'"), ({"x": np.zeros(3)}, "is float64"), ({"x": rand(3, 3)}, "has shape"), (".", "no input_0.pb"), ([rand(3)], "a path or a dict")],
+        [({"xx": rand(3)}, "did you mean 'x'"), ({"x": np.zeros(3)}, "is float64"), ({"x": rand(3, 3)}, "has shape"), (".", "no input_0.pb"), ([rand(3)], "a path or a dict"), (rand(3), "not a ndarray")],
     )  # fmt: skip
     def test_a_bad_one_is_named(self, folder, feed, message):
         with pytest.raises(onnxopt.InputError, match=message):
@@ -272,7 +348,7 @@ def test_a_hang_is_a_verdict():
     assert onnxopt.verify(PLAIN, PLAIN)  # which starts the worker
     found = [onnxopt.verify(*pair, timeout=3) for pair in ((ENDLESS, PLAIN), (PLAIN, ENDLESS))]
     assert [each.verdict for each in found] == ["not_checked", "differ"]
-    assert all("no answer in 3 s" in each.detail for each in found)
+    assert all("no answer in" in each.detail for each in found)
 
 
 def test_a_crash_is_an_error_and_the_worker_starts_again():
