@@ -3,17 +3,9 @@
 import onnx
 import pytest
 
-from tests.random_graphs import SIZES, feed, random_graph
+from tests.random_graphs import SIZES, feed, passes_checker, random_graph
 from tests.shapes.oracle import check_facts
 from tests.support import assert_same, optimized, session
-
-
-def passes_checker(model):
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except onnx.shape_inference.InferenceError:
-        return False
-    return True
 
 
 def test_facts_hold_at_every_size(seed):

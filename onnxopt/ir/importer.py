@@ -89,7 +89,14 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {standard_domain(entry.domain): entry.version for entry in imports}
 
 
+def _check_text(*names: str) -> None:
+    for name in names:
+        if not isinstance(name, str):  # protobuf hands out bytes then
+            raise InputError(f"the name {name!r} is not valid UTF-8")
+
+
 def standard_domain(domain: str) -> str:
+    _check_text(domain)
     return "" if domain == "ai.onnx" else domain
 
 
@@ -127,6 +134,7 @@ class _Scope:
         graph, proto = self.graph, self.graph.proto
         if isinstance(proto, FunctionProto):
             graph.inputs = [self._define(name) for name in proto.input]
+            _check_text(*proto.output)
             graph.declared = [ValueInfoProto(name=name) for name in proto.output]
         else:
             self._read_inputs(proto)
@@ -146,8 +154,7 @@ class _Scope:
         self._rename_shadows()
 
     def _define(self, name: str, producer: Node | None = None) -> Value:
-        if not isinstance(name, str):  # protobuf hands out bytes then
-            raise InputError(f"the name {name!r} is not valid UTF-8")
+        _check_text(name)
         if name in self.values:
             raise InputError(f"{name!r} is defined twice in graph {self.graph.proto.name!r}")
         names = self.model.names
@@ -181,6 +188,7 @@ class _Scope:
 
     def _declare(self, proto: NodeProto) -> Node:
         op, domain, functions = proto.op_type, proto.domain, self.model.functions
+        _check_text(op, domain, proto.name, proto.overload, *(a.name for a in proto.attribute))
         if standard_domain(domain) or (functions and (domain, op, proto.overload) in functions):
             op = f"{standard_domain(domain)}::{op}"
         node = Node(op, proto, self.graph)
@@ -309,6 +317,13 @@ def _signature(op: str, opset: int) -> tuple[range, list[int], list[str]] | None
     )
 
 
+@cache
+def _attribute_types(op: str, opset: int) -> dict[str, int]:
+    schema = traits.find_schema(op, opset)
+    attributes = schema.attributes if schema else {}
+    return {name: int(a.type) for name, a in attributes.items()}  # type: ignore[call-overload]
+
+
 def _check_signature(node: Node) -> None:
     """Passes take a standard op's required operands, result and attributes for granted."""
     signature = _signature(node.op, node.graph.opset)
@@ -323,3 +338,7 @@ def _check_signature(node: Node) -> None:
     for name in attributes:
         if name not in node.attributes:
             raise InputError(f"{node} lacks its required attribute {name!r}")
+    types = _attribute_types(node.op, node.graph.opset)
+    for attribute in node.proto.attribute:
+        if types.get(attribute.name, attribute.type) != attribute.type:
+            raise InputError(f"attribute {attribute.name!r} of {node} has the wrong type")

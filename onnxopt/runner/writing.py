@@ -44,6 +44,7 @@ class Written:
         self.skeleton = ModelProto(ir_version=max(source.proto.ir_version, 4))
         graph = self.skeleton.graph
         graph.name = "segment"
+        with_dims = with_dims or any(_needs_dims(task.node) for task in interface.tasks)
         for value in interface.inputs:
             kind = self._shaped(value, with_dims) if interface.shapes_hold else None
             graph.input.add(name=self.name(value), type=kind or types[value])
@@ -160,6 +161,19 @@ class Written:
         for function in called:
             called += [inner for inner in dict.fromkeys(callees(function)) if inner not in called]
         return called
+
+
+def _needs_dims(node: Node) -> bool:
+    """Whether onnxruntime may refuse the node where its operands have ranks but no dims.
+
+    ONNX's inference takes a Resize's `sizes` of unknown length for empty, and the body of an op
+    that has no kernel may be built from its operands' dims.
+    """
+    if any(_needs_dims(inner) for graph in node.subgraphs for inner in graph.nodes()):
+        return True
+    if node.op == "Resize":
+        return node.input(3) is not None and node.operand(3).const is None
+    return node.op == "CausalConvWithState"
 
 
 class Legend:
