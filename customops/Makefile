@@ -13,9 +13,9 @@ EMULATE := $(CXX) -std=c++20 -pthread -Wall -Wextra -Werror -Wno-unknown-pragmas
 SANITIZE_asan := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZE_tsan := -fsanitize=thread
 
-.PHONY: test abi asan tsan emulated gpu-check
+.PHONY: test abi asan tsan pool emulated gpu-check
 
-test: abi asan tsan $(OUT)/gpu_check
+test: abi asan tsan pool $(OUT)/gpu_check
 
 abi: $(ORT_INCLUDE)
 	$(CXX) -std=c++17 -fsyntax-only -Wno-ignored-attributes -Isrc -isystem $< check/abi.cc
@@ -27,6 +27,9 @@ asan: $(OUT)/gpu_check_asan
 tsan: $(OUT)/gpu_check_tsan
 	$(shell setarch -R true 2>/dev/null && echo setarch -R) $< 30 --no-timing
 
+pool: $(OUT)/page_pool
+	$<
+
 emulated: $(OUT)/libonnxopt_emulated.so
 
 gpu-check: $(OUT)/gpu_check
@@ -37,6 +40,9 @@ $(OUT)/gpu_check: check/gpu_check.cu $(CORE) $(HEADERS) | $(OUT)
 
 $(OUT)/gpu_check_%: check/gpu_check.cu emulation/cuda_runtime.cc $(CORE) $(HEADERS) | $(OUT)
 	$(EMULATE) -O1 -g $(SANITIZE_$*) $< -o $@
+
+$(OUT)/page_pool: check/page_pool.cc src/page_pool.cc $(HEADERS) | $(OUT)
+	$(CXX) -std=c++17 -O2 -pthread -Wall -Wextra -Werror -Isrc $< src/page_pool.cc -o $@
 
 $(OUT)/libonnxopt_emulated.so: $(wildcard src/*.cc src/*.cu emulation/*.cc) $(HEADERS) | $(OUT)
 	$(EMULATE) -O2 -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete -DONNXOPT_EMULATED= \

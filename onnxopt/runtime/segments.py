@@ -83,6 +83,8 @@ class Engine:
         options.enable_mem_pattern = options.enable_mem_reuse = False
         disabled = ";".join(_UNSOUND + (() if needs.folds else ("ConstantFolding",)))
         options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
+        # Else it would quantize the activations too, but only where the weights are resident.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Each session has threads of its own, which must not spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with run_errors():

@@ -161,6 +161,20 @@ def test_what_onnxruntime_computes_from_constants_counts(tmp_path, dtype, layer,
         assert json.loads(done.stdout)["peak_bytes"] <= budget
 
 
+def test_resident_quantized_weights_give_the_same_results():
+    w = np.random.default_rng(0).integers(-128, 128, (256, 256), np.int8)
+    source = model(
+        "(float[2,256] x) => (y) { d = DequantizeLinear(w, k)  y = MatMul(x, d) }",
+        w=w,
+        k=f32(0.001),
+    )
+    for budget in (None, "1GiB"):
+        feed = {"x": rand(2, 256)}
+        assert_same(
+            session(source).run(None, feed), runner(source, memory_budget=budget).run(None, feed)
+        )
+
+
 def test_dims_of_one_name_may_differ():
     source = model("(float[n,1] x, float[n] z) => (y) { a = Add(x, z)  y = Neg(a) }")
     loaded = runner(source, memory_budget="40MiB")
