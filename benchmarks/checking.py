@@ -1,6 +1,7 @@
 """What the built-in check costs, and that it raises the right alarms and no others."""
 
 import json
+import math
 import subprocess
 import sys
 import time
@@ -31,10 +32,14 @@ def bench(board: Scoreboard, peers: Sequence[str]) -> None:
         ours += board.record(name, tools.CHECKED, run).seconds
         if "onnxslim" in peers:
             slim = tools.run_and_discard("onnxslim", entry.path(), _LIMIT)
-            theirs += board.record(name, "onnxslim", slim).seconds
+            theirs += board.record(name, "onnxslim", slim).seconds * (slim.outcome != "failed")
     board.at_most("models that end in a false alarm, or unchecked", alarms, 0)
-    if theirs:
-        board.at_most("time with the check over onnxslim's without one", ours / theirs, 0.6)
+    if "onnxslim" in peers:
+        board.at_most(
+            "time with the check over onnxslim's without one",
+            ours / theirs if theirs else math.inf,
+            0.6,
+        )
     planted(board)
     larger_than_a_session(board)
 
@@ -61,9 +66,7 @@ def larger_than_a_session(board: Scoreboard) -> None:
             while process.poll() is None:
                 peaks |= _peaks(process.pid)
                 time.sleep(0.05)
-    total = (
-        sum(peaks.values()) / MIB if process.returncode == 0 and len(peaks) > 1 else float("inf")
-    )
+    total = sum(peaks.values()) / MIB if process.returncode == 0 and len(peaks) > 1 else math.inf
     board.at_most("peak MiB of both processes, checking external 48 (3 GiB)", total, 1024)
 
 

@@ -27,7 +27,7 @@ def bench(board: Scoreboard, peers: Sequence[str]) -> None:
         board.at_most(f"time of {kind} {size} over a tenth of it, start-up aside", ratio, 12)
         if theirs:
             what = f"time of {kind} {size // 10} over the fastest peer's"
-            board.at_most(what, tenth / min(theirs), 0.2)
+            board.at_most(what, tenth / min(theirs) if min(theirs) < inf else inf, 0.2)
     (large,) = _measure(board, "external", [(48, "onnxopt")], 1)
     board.at_most("peak MiB on external 48 (3 GiB)", large.peak / MIB, 300)
     board.at_most("weights left of its 48, 11 of them repeats", large.weights or inf, 37)
