@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnxopt.pipeline import Result, optimize
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
-    from onnxopt.verification.check import Verdict
+    from onnxopt.verification.verdict import Verdict
     from onnxopt.verification.verify import verify
 
 __version__ = "0.1.0"
@@ -43,7 +43,7 @@ _HOMES = {
     "Result": "pipeline",
     "optimize": "pipeline",
     "Runner": "runner.runner",
-    "Verdict": "verification.check",
+    "Verdict": "verification.verdict",
     "verify": "verification.verify",
     "library_path": "runtime.library",
     "session": "runtime.library",

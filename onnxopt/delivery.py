@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import VerificationError
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
 from onnxopt.transform import Output, Transform
 from onnxopt.verification.blame import find_culprit
-from onnxopt.verification.check import Checker, Verdict
+from onnxopt.verification.verdict import Verdict
+
+if TYPE_CHECKING:
+    from onnxopt.verification.check import Checker
 
 _MOST_FAULTS = 3
 
@@ -40,7 +43,7 @@ class Delivery:
     def checked(
         self,
         output: Output,
-        checker: Checker,
+        checker: "Checker",
         transform: Transform,
         chosen: set[str],
         required: bool,
@@ -105,5 +108,5 @@ class Delivery:
         }
 
 
-def _judge(checker: Checker, staged: Staged, output: Output) -> Verdict:
+def _judge(checker: "Checker", staged: Staged, output: Output) -> Verdict:
     return checker.judge(staged.path, [value.name for value in output.source.ir.graph.inputs])

@@ -4,11 +4,14 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from onnxopt.errors import InputError
 
 Names = str | Iterable[str]
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_Feed = str | os.PathLike[str] | Mapping[str, Any]
+Feeds = _Feed | Sequence[_Feed]
 Size = int | str | None  # fixed, named, or unknown
 Shapes = Names | Mapping[str, Sequence[Size]]
 Dims = Names | Mapping[str, int]

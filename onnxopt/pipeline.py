@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
@@ -22,10 +22,10 @@ from onnxopt.storage.staging import check_destination
 from onnxopt.storage.writer import Serialized
 from onnxopt.transform import Input, Transform
 from onnxopt.units import parse_size
-from onnxopt.verification.check import Checker, Settings
-from onnxopt.verification.given import Feeds
-from onnxopt.verification.isolation import worker
-from onnxopt.verification.signature import read_signature
+from onnxopt.verification.verdict import Settings
+
+if TYPE_CHECKING:
+    from onnxopt.verification.check import Checker
 
 
 class Result:
@@ -50,7 +50,7 @@ def optimize(
     *,
     verify: bool = True,
     require_verified: bool = False,
-    feed: Feeds | None = None,
+    feed: options.Feeds | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     op_library: options.Paths | None = None,
@@ -118,7 +118,14 @@ def optimize(
     return Result(report, made.serialized if target is None else InputFile(target))
 
 
-def _checker(stack: ExitStack, transform: Transform, source: Input, settings: Settings) -> Checker:
+def _checker(
+    stack: ExitStack, transform: Transform, source: Input, settings: Settings
+) -> "Checker":
+    # Imported only now: it would add a tenth to an unchecked run on a small model.
+    from onnxopt.verification.check import Checker
+    from onnxopt.verification.isolation import worker
+    from onnxopt.verification.signature import read_signature
+
     size = source.origin.size
     return Checker(
         stack.enter_context(worker(settings.is_light(size))),

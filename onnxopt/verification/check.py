@@ -1,17 +1,15 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-from onnxopt.errors import InputError, OnnxoptError, RunError
-from onnxopt.options import Paths, library_paths
+from onnxopt.errors import OnnxoptError, RunError
+from onnxopt.options import library_paths
 from onnxopt.storage.reader import ModelSource
-from onnxopt.units import GIB, MIB
+from onnxopt.units import GIB
 from onnxopt.verification import subject
 from onnxopt.verification.compare import (
     Tolerance,
@@ -22,59 +20,16 @@ from onnxopt.verification.compare import (
     is_telling,
     kind_of,
 )
-from onnxopt.verification.given import Feeds, read_feeds
+from onnxopt.verification.given import read_feeds
 from onnxopt.verification.inputs import Feed
 from onnxopt.verification.isolation import CrashError, Worker
 from onnxopt.verification.parting import first_difference
 from onnxopt.verification.reference import Reference, Remote, describe
 from onnxopt.verification.signature import Signature
 from onnxopt.verification.subject import Subject, binary, is_large
+from onnxopt.verification.verdict import Settings, Verdict
 
 _SECONDS, _SECONDS_PER_GIB = 120, 120
-_SMALL = 16 * MIB
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """True only if the models agree."""
-
-    verdict: Literal["agree", "differ", "not_checked", "skipped"]
-    detail: str
-    tensor: str | None = None  # the first at which they part, where that could be found
-    node: str | None = None  # that makes it in the second model
-    unrun_branches: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return self.verdict == "agree"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options that `optimize` and `verify` have in common."""
-
-    feed: Feeds | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    op_library: Paths | None = None
-    timeout: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, number in (("rtol", self.rtol), ("atol", self.atol), ("timeout", self.timeout)):
-            if number is not None and not (
-                isinstance(number, int | float) and 0 <= number < math.inf
-            ):
-                raise InputError(f"{name} must be a number from 0 on, not {number!r}")
-        if self.timeout == 0:
-            raise InputError("timeout must be more than 0 seconds")
-        if not isinstance(self.feed, str | os.PathLike | Mapping | list | tuple | None):
-            kind = type(self.feed).__name__
-            raise InputError(
-                f"feed must be a path, a dict of arrays or a list of those, not a {kind}"
-            )
-
-    def is_light(self, size: int) -> bool:
-        """Whether a worker is as good as new after such a check."""
-        return size < _SMALL and not self.op_library
 
 
 class Checker:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,13 @@ from onnx import ValueInfoProto, numpy_helper
 
 from onnxopt.errors import InputError, one_line, suggestion
 from onnxopt.ir import Value
+from onnxopt.options import Feeds
 from onnxopt.runner.feeds import accept
 from onnxopt.shapes.facts import record
 from onnxopt.shapes.standard import fact_from_type
 from onnxopt.storage.arrays import read_arrays
 from onnxopt.verification.inputs import Feed
 from onnxopt.verification.signature import Signature
-
-_One = str | os.PathLike[str] | Mapping[str, Any]
-Feeds = _One | Sequence[_One]
 
 
 def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:

@@ -6,16 +6,16 @@ from onnx import ValueInfoProto
 
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import take_bodies
-from onnxopt.options import Paths
+from onnxopt.options import Feeds, Paths
 from onnxopt.runtime.values import type_name
 from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.standard import declared_dims
 from onnxopt.storage.reader import ModelSource, read_model
-from onnxopt.verification.check import Checker, Settings, Verdict
-from onnxopt.verification.given import Feeds
+from onnxopt.verification.check import Checker
 from onnxopt.verification.isolation import worker
 from onnxopt.verification.signature import Signature, read_signature
 from onnxopt.verification.tables import rows_that_differ
+from onnxopt.verification.verdict import Settings, Verdict
 
 
 def verify(

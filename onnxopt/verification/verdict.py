@@ -1,0 +1,56 @@
+"""What goes into a check and what comes out. An unchecked run needs no more of this package."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnxopt.errors import InputError
+from onnxopt.options import Feeds, Paths
+from onnxopt.units import MIB
+
+_SMALL = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True only if the models agree."""
+
+    verdict: Literal["agree", "differ", "not_checked", "skipped"]
+    detail: str
+    tensor: str | None = None  # the first at which they part, where that could be found
+    node: str | None = None  # that makes it in the second model
+    unrun_branches: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "agree"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that `optimize` and `verify` have in common."""
+
+    feed: Feeds | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    op_library: Paths | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, number in (("rtol", self.rtol), ("atol", self.atol), ("timeout", self.timeout)):
+            if number is not None and not (
+                isinstance(number, int | float) and 0 <= number < math.inf
+            ):
+                raise InputError(f"{name} must be a number from 0 on, not {number!r}")
+        if self.timeout == 0:
+            raise InputError("timeout must be more than 0 seconds")
+        if not isinstance(self.feed, str | os.PathLike | Mapping | list | tuple | None):
+            kind = type(self.feed).__name__
+            raise InputError(
+                f"feed must be a path, a dict of arrays or a list of those, not a {kind}"
+            )
+
+    def is_light(self, size: int) -> bool:
+        """Whether a worker is as good as new after such a check."""
+        return size < _SMALL and not self.op_library
