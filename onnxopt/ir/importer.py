@@ -2,7 +2,7 @@
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from onnx import (
@@ -104,6 +104,15 @@ def graph_protos(attribute: AttributeProto) -> Sequence[GraphProto]:
     if attribute.ref_attr_name:
         return ()
     return (attribute.g,) if attribute.type == _GRAPH else attribute.graphs
+
+
+def node_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes, each followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in graph_protos(attribute):
+                yield from node_protos(graph.node)
 
 
 def functions_callees_first(model: Model) -> list[Graph]:

@@ -49,6 +49,11 @@ def bits(dtype: int) -> int:
     return _PACKED_BITS.get(dtype_name(dtype).upper(), 8 * numpy_dtype(dtype).itemsize)
 
 
+def is_foreign_dtype(dtype: int) -> bool:
+    """Whether numpy has it only through ml_dtypes, as it does bfloat16."""
+    return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2
+
+
 def byte_size(dtype: int, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * bits(dtype) + 7) // 8
 

@@ -6,7 +6,7 @@ from google.protobuf.message import EncodeError
 from onnx import FunctionProto, ModelProto, NodeProto, helper, inliner
 
 from onnxopt.errors import InputError, one_line
-from onnxopt.ir.importer import graph_protos, read_opsets
+from onnxopt.ir.importer import node_protos, read_opsets
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import DOMAIN, INDEX_SELECT, OPS, PERMUTE, VERSION, Op, is_ours
 
@@ -101,7 +101,7 @@ def _holders(functions: list[FunctionProto]) -> list[tuple[str, str]]:
     for inner in found:
         key = inner.domain, inner.name
         callers = (
-            f for f in functions if any((n.domain, n.op_type) == key for n in _nodes(f.node))
+            f for f in functions if any((n.domain, n.op_type) == key for n in node_protos(f.node))
         )
         found += [caller for caller in callers if caller not in found]
     return [(function.domain, function.name) for function in found]
@@ -112,7 +112,7 @@ def _inlined(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
         inlined = inliner.inline_selected_functions(model, functions)
     except (RuntimeError, ValueError, EncodeError) as error:
         raise InputError(f"cannot inline {functions[0][1]}: {one_line(error)}") from None
-    called = {(node.domain, node.op_type) for node in _nodes(inlined.graph.node)}
+    called = {(node.domain, node.op_type) for node in node_protos(inlined.graph.node)}
     if stuck := called.intersection(functions):
         raise InputError(
             f"function {min(stuck)[1]} holds a jagged op with optional inputs and must be inlined; "
@@ -125,15 +125,7 @@ def _inlined(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
 
 
 def _our_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    return (node for node in _nodes(nodes) if is_ours(node.domain, node.op_type))
-
-
-def _nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in graph_protos(attribute):
-                yield from _nodes(graph.node)
+    return (node for node in node_protos(nodes) if is_ours(node.domain, node.op_type))
 
 
 def _options(node: NodeProto) -> list[str]:

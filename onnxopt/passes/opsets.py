@@ -11,7 +11,6 @@ from onnx import (
     FunctionProto,
     ModelProto,
     NodeProto,
-    TensorProto,
     defs,
     helper,
 )
@@ -22,7 +21,7 @@ from onnxopt.ir.importer import import_body
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.conversion import ConversionError, alone, converted, input_type, ir_version_for
 from onnxopt.passes.inlining import inline_calls
-from onnxopt.runtime.session import Session
+from onnxopt.runtime.session import Session, empty_model
 from onnxopt.shapes.inference import infer_model
 
 
@@ -141,7 +140,7 @@ def _check_kernels(nodes: list[Node], model: Model, target: int) -> None:
     runnable = [node for node in nodes if _loads(alone(node))]
 
     def obstacle(opset: int) -> str | None:
-        if not _loads(_empty_model(opset)):
+        if not _loads(empty_model(opset)):
             return f"this onnxruntime does not support opset {opset}"
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
@@ -155,9 +154,3 @@ def _check_kernels(nodes: list[Node], model: Model, target: int) -> None:
         lower = range(target - 1, model.graph.opset, -1)
         highest = next((opset for opset in lower if not obstacle(opset)), model.graph.opset)
         raise InputError(f"{reason.rstrip('.')}; the highest opset that works is {highest}")
-
-
-def _empty_model(opset: int) -> ModelProto:
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
-    graph, imports = helper.make_graph([], "empty", [x], [x]), [helper.make_opsetid("", opset)]
-    return helper.make_model(graph, opset_imports=imports, ir_version=ir_version_for(opset))

@@ -9,7 +9,7 @@ from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Value, traits
 from onnxopt.ir.collector import collector_paused
 from onnxopt.ir.exporter import export_function
-from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.ir.tensor import bits, is_foreign_dtype
 from onnxopt.jagged import linking
 from onnxopt.passes.constants import densified, lift_constants
 from onnxopt.passes.context import Budget, Context
@@ -107,24 +107,20 @@ def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
     a dtype that numpy lacks, nor leave its results on a device.
     """
     dtypes = {value.dtype for node in model.graph.nodes() for value in node.results()}
-    as_objects = on_cpu and not any(map(_is_foreign, dtypes))
+    as_objects = on_cpu and not any(map(is_foreign_dtype, dtypes))
 
     ports = (*model.graph.inputs, *model.graph.outputs)
     meets_objects = any(v.container or v.dtype == TensorProto.STRING for v in ports)
 
     def can_pass(value: Value) -> bool:
-        if _is_foreign(value.dtype):
+        if is_foreign_dtype(value.dtype):
             return not meets_objects
         if value.container is None:
             return as_objects or value.dtype != TensorProto.STRING
         dtype = value.container.sequence_type.elem_type.tensor_type.elem_type
-        return as_objects and bool(bits(dtype)) and not _is_foreign(dtype)
+        return as_objects and bool(bits(dtype)) and not is_foreign_dtype(dtype)
 
     return can_pass
-
-
-def _is_foreign(dtype: int) -> bool:
-    return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2
 
 
 def known_type(value: Value) -> TypeProto | None:

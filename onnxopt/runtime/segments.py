@@ -6,12 +6,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import TensorProto, helper
-
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Array
 from onnxopt.runtime.memory import share_allocator
-from onnxopt.runtime.session import CPU, Loaded, available_providers, quiet_options, run_errors
+from onnxopt.runtime.session import (
+    CPU,
+    Loaded,
+    available_providers,
+    empty_model,
+    quiet_options,
+    run_errors,
+)
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_ort_value, is_plain, wrap_foreign
 
 Provider = str | tuple[str, dict[str, Any]]
@@ -96,9 +101,7 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
     """onnxruntime warns of the others, and falls back as it would for any session."""
     import onnxruntime
 
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
-    graph, opsets = helper.make_graph([], "probe", [x], [x]), [helper.make_opsetid("", 13)]
-    model = helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+    model = empty_model(13).SerializeToString()
     with run_errors(), redirect_stdout(sys.stderr):
         return list(onnxruntime.InferenceSession(model, providers=providers).get_providers())
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto, TensorProto, helper
+
 from onnxopt.errors import RunError, one_line
 from onnxopt.runtime.library import register_library
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
@@ -91,6 +93,14 @@ class Session(Loaded):
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(data_folder))
         super().__init__(model, options)
+
+
+def empty_model(opset: int) -> ModelProto:
+    """For finding out whether onnxruntime takes an opset, or starts a provider."""
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    graph, imports = helper.make_graph([], "empty", [x], [x]), [helper.make_opsetid("", opset)]
+    ir_version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    return helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
 
 
 def available_providers() -> list[str]:

@@ -7,7 +7,15 @@ import numpy as np
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from onnxopt.ir.payload import Bytes
-from onnxopt.ir.tensor import Array, bits, byte_size, dtype_name, numpy_dtype, onnx_dtype
+from onnxopt.ir.tensor import (
+    Array,
+    bits,
+    byte_size,
+    dtype_name,
+    is_foreign_dtype,
+    numpy_dtype,
+    onnx_dtype,
+)
 
 
 def type_name(kind: TypeProto) -> str:
@@ -49,7 +57,7 @@ def is_plain(name: str) -> bool:
 
 def is_foreign(name: str) -> bool:
     """Whether a type is a tensor of a dtype that numpy lacks, such as bfloat16."""
-    return is_plain(name) and numpy_dtype(parse_type(name).tensor_type.elem_type).isbuiltin == 2
+    return is_foreign_dtype(parse_type(name).tensor_type.elem_type)
 
 
 def wrap_foreign(value: Any) -> Any:

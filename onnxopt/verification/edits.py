@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
 from onnxopt.ir import traits
-from onnxopt.ir.importer import graph_protos, standard_domain
+from onnxopt.ir.importer import graph_protos, node_protos, standard_domain
 
 BRANCHES = "onnxopt.branches"  # the output that `trace_branches` adds
 
@@ -18,12 +18,6 @@ def _subgraphs(nodes: Sequence[NodeProto]) -> Iterator[GraphProto]:
         for graph in (graph for attribute in node.attribute for graph in graph_protos(attribute)):
             yield graph
             yield from _subgraphs(graph.node)
-
-
-def _all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    yield from nodes
-    for graph in _subgraphs(nodes):
-        yield from graph.node
 
 
 def _is(node: NodeProto, *ops: str) -> bool:
@@ -45,7 +39,7 @@ def relocate(model: ModelProto, locations: Mapping[str, str]) -> None:
     roots = (model.graph.node, *(function.node for function in model.functions))
     graphs = (model.graph, *(graph for nodes in roots for graph in _subgraphs(nodes)))
     stored = (tensor for graph in graphs for tensor in graph.initializer)
-    attributes = (a for nodes in roots for node in _all_nodes(nodes) for a in node.attribute)
+    attributes = (a for nodes in roots for node in node_protos(nodes) for a in node.attribute)
     for tensor in (*stored, *(attribute.t for attribute in attributes if attribute.HasField("t"))):
         for entry in (entry for entry in tensor.external_data if entry.key == "location"):
             entry.value = locations.get(entry.value, entry.value)
@@ -54,16 +48,16 @@ def relocate(model: ModelProto, locations: Mapping[str, str]) -> None:
 def seed(model: ModelProto) -> None:
     """One seed for every random node that has none, so that two models' nodes need no matching."""
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
-        for node in _all_nodes(nodes):
+        for node in node_protos(nodes):
             if _is(node, *traits.RANDOM) and all(a.name != "seed" for a in node.attribute):
                 node.attribute.append(helper.make_attribute("seed", 1.0))
 
 
 def trace_branches(model: ModelProto) -> list[str]:
     """Adds an output that counts the runs of each If's branches, and returns their names."""
-    if any(_is(node, "If") for function in model.functions for node in _all_nodes(function.node)):
+    if any(_is(node, "If") for function in model.functions for node in node_protos(function.node)):
         model.CopyFrom(inliner.inline_local_functions(model))
-    tracer = _Tracer(2 * sum(_is(node, "If") for node in _all_nodes(model.graph.node)))
+    tracer = _Tracer(2 * sum(_is(node, "If") for node in node_protos(model.graph.node)))
     counts = tracer.graph(model.graph, [])
     model.graph.node.append(helper.make_node("Identity", [counts], [BRANCHES]))
     model.graph.output.append(tracer.info(BRANCHES))
@@ -84,7 +78,7 @@ class _Tracer:
         for node in graph.node:
             if _is(node, "If"):
                 terms.append(self._if(node))
-            elif _is(node, "Loop", "Scan") and any(_is(n, "If") for n in _all_nodes([node])):
+            elif _is(node, "Loop", "Scan") and any(_is(n, "If") for n in node_protos([node])):
                 terms.append(self._loop(node, zeros))
         for name, one in ((zeros, None), (here, own)):
             counts = [float(position == one) for position in range(self._size)]
