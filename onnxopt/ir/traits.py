@@ -31,7 +31,9 @@ RESHAPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 # The size of the result depends on the data, but is bounded by the size of the operands.
 SELECTING = frozenset({"Compress", "NonZero", "Unique"})
 # Our own, which `onnxopt.jagged` defines.
-JAGGED = ("ai.onnxopt::JaggedPermute", "ai.onnxopt::KeyedJaggedIndexSelect")
+JAGGED_PERMUTE, EMBEDDING_BAG = "ai.onnxopt::JaggedPermute", "ai.onnxopt::EmbeddingBag"
+PERMUTING = (JAGGED_PERMUTE, "ai.onnxopt::KeyedJaggedIndexSelect")
+JAGGED = (*PERMUTING, EMBEDDING_BAG)
 
 
 def _ops(names: str) -> frozenset[str]:

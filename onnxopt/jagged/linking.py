@@ -2,16 +2,16 @@
 
 from onnx import ModelProto
 
-from onnxopt.ir import Graph, Model, Node
+from onnxopt.ir import Graph, Model, Node, traits
 from onnxopt.ir.importer import callees, functions_callees_first
 from onnxopt.jagged import bodies, nodes
-from onnxopt.jagged.schemas import DOMAIN, OPS, VERSION, is_ours, op_of
+from onnxopt.jagged.schemas import DOMAIN, VERSION, is_ours, variant_of
 
 
 def our_nodes(model: Model) -> list[Node]:
     if all(DOMAIN not in root.opsets for root in model.roots()):
         return []
-    return [node for graph in model.scopes() for node in graph.nodes() if op_of(node)]
+    return [node for graph in model.scopes() for node in graph.nodes() if traits.is_jagged(node)]
 
 
 def take_bodies(model: Model) -> bool:
@@ -21,7 +21,7 @@ def take_bodies(model: Model) -> bool:
     """
     found = our_nodes(model)
     for node in found:
-        OPS[node.proto.op_type].options(node.inputs, node.outputs, repr(node))
+        variant_of(node)
     portable = all(map(model.callee, found)) and not functions_to_inline(model)
     if _can_write_bodies(model):
         model.functions = {
@@ -31,8 +31,8 @@ def take_bodies(model: Model) -> bool:
 
 
 def functions_to_inline(model: Model) -> set[Graph]:
-    """Those that run one of our nodes with an optional input: onnxruntime loses its overload."""
-    holders = {node.graph.lineage()[-1] for node in our_nodes(model) if any(node.inputs[3:])}
+    """Those that run one of our nodes that has an overload, which onnxruntime loses there."""
+    holders = {node.graph.lineage()[-1] for node in our_nodes(model) if variant_of(node)}
     holders.discard(model.graph)
     for function in functions_callees_first(model) if holders else ():
         if not holders.isdisjoint(callees(function)):

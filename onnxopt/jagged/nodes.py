@@ -1,6 +1,7 @@
 """Build our nodes as protos, and give a model the functions that stand in for their kernels."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from google.protobuf.message import EncodeError
 from onnx import FunctionProto, ModelProto, NodeProto, helper, inliner
@@ -8,7 +9,16 @@ from onnx import FunctionProto, ModelProto, NodeProto, helper, inliner
 from onnxopt.errors import InputError, one_line
 from onnxopt.ir.importer import node_protos, read_opsets
 from onnxopt.jagged import bodies
-from onnxopt.jagged.schemas import DOMAIN, INDEX_SELECT, OPS, PERMUTE, VERSION, Op, is_ours
+from onnxopt.jagged.schemas import (
+    DOMAIN,
+    EMBEDDING_BAG,
+    INDEX_SELECT,
+    OPS,
+    PERMUTE,
+    VERSION,
+    Op,
+    is_ours,
+)
 
 
 def permute_node(
@@ -42,10 +52,28 @@ def index_select_node(
     return _node(INDEX_SELECT, [indices, lengths, values, weights, total], outputs, name)
 
 
-def _node(op: Op, inputs: list[str | None], outputs: Sequence[str], name: str | None) -> NodeProto:
+def embedding_bag_node(
+    table: str,
+    indices: str,
+    offsets: str,
+    output: str,
+    *,
+    weights: str | None = None,
+    mode: str = "sum",
+    strict: bool = True,
+    name: str | None = None,
+) -> NodeProto:
+    """An EmbeddingBag. `offsets` has one entry more than there are bags."""
+    inputs = [table, indices, offsets, weights]
+    return _node(EMBEDDING_BAG, inputs, [output], name, mode=mode, strict=None if strict else 0)
+
+
+def _node(
+    op: Op, inputs: list[str | None], outputs: Sequence[str], name: str | None, **attributes: Any
+) -> NodeProto:
     names = [given or "" for given in inputs]
     results = [outputs] if isinstance(outputs, str) else outputs
-    node = helper.make_node(op.name, names, results, name, domain=DOMAIN)
+    node = helper.make_node(op.name, names, results, name, domain=DOMAIN, **attributes)
     _link(node)
     return node
 
@@ -57,7 +85,7 @@ def add_bodies(model: ModelProto) -> None:
     lower, IR version 10. Call it again after changing the nodes or the opset.
 
     onnxruntime loses the overload of a node in a local function, so functions that hold one of our
-    nodes with an optional input are inlined.
+    nodes with an overload are inlined.
     """
     others = [
         function for function in model.functions if not is_ours(function.domain, function.name)
@@ -76,7 +104,7 @@ def add_bodies(model: ModelProto) -> None:
         if (version := read_opsets(root.opset_import).get(DOMAIN, VERSION)) != VERSION:
             raise InputError(f"this onnxopt knows {DOMAIN} version {VERSION}, not {version}")
     for node in nodes:
-        _options(node)  # nothing is changed until all are found sound
+        _variant(node)  # nothing is changed until all are found sound
     if holders := _holders(others):
         add_bodies(inlined := _inlined(model, holders))
         model.CopyFrom(inlined)
@@ -86,8 +114,8 @@ def add_bodies(model: ModelProto) -> None:
     for position, function in reversed(list(enumerate(model.functions))):
         if is_ours(function.domain, function.name):
             del model.functions[position]
-    for position, (name, options) in enumerate(kinds):  # ahead of the functions that call them
-        model.functions.insert(position, bodies.function(OPS[name], options, opset))
+    for position, (name, variant) in enumerate(kinds):  # ahead of the functions that call them
+        model.functions.insert(position, bodies.function(OPS[name], variant, opset))
     for root, found in roots:
         if (found or (nodes and root is model)) and DOMAIN not in read_opsets(root.opset_import):
             root.opset_import.add(domain=DOMAIN, version=VERSION)
@@ -96,8 +124,8 @@ def add_bodies(model: ModelProto) -> None:
 
 
 def _holders(functions: list[FunctionProto]) -> list[tuple[str, str]]:
-    """The functions in which a node with an optional input runs, also by way of others."""
-    found = [f for f in functions if any(map(_options, _our_nodes(f.node)))]
+    """The functions in which a node with an overload runs, also by way of others."""
+    found = [f for f in functions if any(map(_variant, _our_nodes(f.node)))]
     for inner in found:
         key = inner.domain, inner.name
         callers = (
@@ -115,7 +143,7 @@ def _inlined(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
     called = {(node.domain, node.op_type) for node in node_protos(inlined.graph.node)}
     if stuck := called.intersection(functions):
         raise InputError(
-            f"function {min(stuck)[1]} holds a jagged op with optional inputs and must be inlined; "
+            f"function {min(stuck)[1]} holds a jagged op with an overload and must be inlined; "
             "give it the model's opset imports"
         )
     kept = [f for f in inlined.functions if (f.domain, f.name) not in functions]
@@ -128,18 +156,18 @@ def _our_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     return (node for node in node_protos(nodes) if is_ours(node.domain, node.op_type))
 
 
-def _options(node: NodeProto) -> list[str]:
+def _variant(node: NodeProto) -> list[str]:
     described = f"{node.op_type} node {node.name or (node.output[0] if node.output else '')!r}"
-    return OPS[node.op_type].options(node.input, node.output, described)
+    return OPS[node.op_type].variant(node, node.input, node.output, described)
 
 
 def _link(node: NodeProto) -> tuple[str, ...]:
-    """Point a node at the overload for the optional inputs that it has, and return those."""
-    options = _options(node)
+    """Point a node at the overload for its variant, and return that."""
+    variant = _variant(node)
     node.ClearField("overload")
-    if options:
-        node.overload = bodies.overload(options)
+    if variant:
+        node.overload = bodies.overload(variant)
     for names in (node.input, node.output):
         while not names[-1]:
             names.pop()
-    return tuple(options)
+    return tuple(variant)

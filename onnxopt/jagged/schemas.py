@@ -2,23 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
+
+from onnx import NodeProto, helper
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Node, Value, traits
 
 DOMAIN, VERSION = "ai.onnxopt", 1
-# Each op has an output for each of these inputs, which follow its indices.
+# A permuting op has an output for each of these inputs, which follow its indices.
 MOVED = ("lengths", "values", "weights")
+MODES = ("sum", "mean", "max")
+LENIENT = "lenient"  # in a variant, for strict=0
+
+Names = Sequence[object]  # of inputs or outputs; an absent one is falsy
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
-    inputs: tuple[str, ...]
-    axis: int  # of `lengths`, along which the indices choose
+    inputs: tuple[str, ...]  # the first three are required
+    attributes: ClassVar[tuple[str, ...]] = ()
 
-    def options(self, inputs: Sequence[object], outputs: Sequence[object], node: str) -> list[str]:
-        """The optional inputs that a node has; an absent input or output is falsy.
+    def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
+        """What sets a node apart from the op's plainest form, such as its optional inputs.
 
         Raises InputError unless the node fits the signature.
         """
@@ -26,29 +33,65 @@ class Op:
         if len(inputs) > len(self.inputs) or given[:3] != list(self.inputs[:3]):
             wanted = f"{', '.join(self.inputs[:3])} and optionally {', '.join(self.inputs[3:])}"
             raise InputError(f"{node} must have the inputs {wanted}")
-        if "total_samples" in given and "batch_sizes" not in given:
-            raise InputError(f"{node} has total_samples, which needs batch_sizes")
-        moved = [name for name in MOVED if name in given]
-        if (
-            len(outputs) < len(moved)
-            or not all(outputs[: len(moved)])
-            or any(outputs[len(moved) :])
-        ):
-            raise InputError(f"{node} must have one output each for {', '.join(moved)}")
         return given[3:]
 
 
-PERMUTE = Op("JaggedPermute", ("permute", *MOVED, "batch_sizes", "total", "total_samples"), 0)
-INDEX_SELECT = Op("KeyedJaggedIndexSelect", ("indices", *MOVED, "total"), 1)
-OPS = {op.name: op for op in (PERMUTE, INDEX_SELECT)}
+def _are_exactly(count: int, outputs: Names) -> bool:
+    return len(outputs) >= count and all(outputs[:count]) and not any(outputs[count:])
+
+
+@dataclass(frozen=True)
+class Permuting(Op):
+    axis: int  # of `lengths`, along which the indices choose
+
+    def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
+        options = super().variant(proto, inputs, outputs, node)
+        if "total_samples" in options and "batch_sizes" not in options:
+            raise InputError(f"{node} has total_samples, which needs batch_sizes")
+        moved = MOVED[: 2 + ("weights" in options)]
+        if not _are_exactly(len(moved), outputs):
+            raise InputError(f"{node} must have one output each for {', '.join(moved)}")
+        return options
+
+
+class Pooling(Op):
+    attributes = ("mode", "strict")
+
+    def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
+        options = super().variant(proto, inputs, outputs, node)
+        if not _are_exactly(1, outputs):
+            raise InputError(f"{node} must have one output")
+        if any(a.name not in self.attributes or a.ref_attr_name for a in proto.attribute):
+            raise InputError(f"{node} takes only the attributes mode and strict, with fixed values")
+        given = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
+        mode = next((m for m in MODES if m.encode() == given.get("mode", b"sum")), None)
+        strict = given.get("strict", 1)
+        if mode is None or type(strict) is not int or strict not in (0, 1):
+            raise InputError(f"{node} must have a mode of sum, mean or max, and strict 0 or 1")
+        if options and mode != "sum":
+            raise InputError(f"{node} has weights, which need the mode sum")
+        return [*options, *[mode] * (mode != "sum"), *[LENIENT] * (not strict)]
+
+
+PERMUTE = Permuting(
+    "JaggedPermute", ("permute", *MOVED, "batch_sizes", "total", "total_samples"), 0
+)
+INDEX_SELECT = Permuting("KeyedJaggedIndexSelect", ("indices", *MOVED, "total"), 1)
+EMBEDDING_BAG = Pooling("EmbeddingBag", ("table", "indices", "offsets", "weights"))
+OPS = {op.name: op for op in (PERMUTE, INDEX_SELECT, EMBEDDING_BAG)}
 
 
 def is_ours(domain: str, name: str) -> bool:
     return domain == DOMAIN and name in OPS
 
 
-def op_of(node: Node) -> Op | None:
-    return OPS[node.proto.op_type] if traits.is_jagged(node) else None
+def permuting_op(node: Node) -> Permuting | None:
+    op = OPS[node.proto.op_type] if traits.is_jagged(node) else None
+    return op if isinstance(op, Permuting) else None
+
+
+def variant_of(node: Node) -> list[str]:
+    return OPS[node.proto.op_type].variant(node.proto, node.inputs, node.outputs, repr(node))
 
 
 def operand(node: Node, name: str) -> Value | None:

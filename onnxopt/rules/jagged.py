@@ -3,27 +3,27 @@
 import numpy as np
 
 from onnxopt.ir import Node, Value, traits
-from onnxopt.jagged.schemas import op_of, operand
+from onnxopt.jagged.schemas import operand, permuting_op
 from onnxopt.passes.builder import Builder
 from onnxopt.rules.matching import source
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.jagged import choices, constant_indices
 
 
-@rule(*traits.JAGGED, exact=True)
+@rule(*traits.PERMUTING, exact=True)
 def remove_identity_permute(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """JaggedPermute([0, 1, ..., keys - 1], x) = x, and so for an index select"""
-    order = constant_indices(node) if op_of(node) else None
+    order = constant_indices(node) if permuting_op(node) else None
     # With fewer indices than keys, or an unknown number of keys, it takes a prefix.
     if order is None or len(order) != choices(node) or (order != np.arange(len(order))).any():
         return None
     return {new: node.operand(1 + i) for i, new in enumerate(node.outputs) if new is not None}
 
 
-@rule(*traits.JAGGED, exact=True)
+@rule(*traits.PERMUTING, exact=True)
 def merge_permutes(node: Node, graph: Builder) -> list[Value] | None:
     """JaggedPermute(q, JaggedPermute(p, x)) = JaggedPermute(p[q], x), and so for index selects"""
-    inner = source(node.operand(1), node.op) if op_of(node) else None
+    inner = source(node.operand(1), node.op) if permuting_op(node) else None
     if inner is None:
         return None
     moved = [value for value in node.inputs[1:4] if value is not None]

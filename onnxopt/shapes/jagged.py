@@ -4,13 +4,13 @@ import numpy as np
 
 from onnxopt.ir import Array, Node, Value, dims, traits
 from onnxopt.ir.dims import Dim
-from onnxopt.jagged.schemas import op_of, operand
+from onnxopt.jagged.schemas import operand, permuting_op
 from onnxopt.shapes.facts import Deduction, Fact, infers, known_items
 
 
-@infers(*traits.JAGGED)
-def _jagged(node: Node, _: Deduction) -> list[Fact]:
-    if (op := op_of(node)) is None:
+@infers(*traits.PERMUTING)
+def _permuted(node: Node, _: Deduction) -> list[Fact]:
+    if (op := permuting_op(node)) is None:
         return []
     indices, lengths = node.operand(0), node.operand(1)
     order = constant_indices(node)
@@ -37,6 +37,17 @@ def _jagged(node: Node, _: Deduction) -> list[Fact]:
     return [resized(lengths, op.axis, count), *moved]
 
 
+@infers(traits.EMBEDDING_BAG)
+def _pooled(node: Node, deduction: Deduction) -> list[Fact]:
+    if not traits.is_jagged(node):
+        return []
+    table, offsets = node.operand(0), node.operand(2)
+    if offsets.shape:
+        deduction.require(offsets.shape[0], 1)
+    bags = offsets.shape[0] - 1 if offsets.shape else None
+    return [Fact(table.dtype, (bags, table.shape[1] if table.shape else None))]
+
+
 def constant_indices(node: Node) -> Array | None:
     tensor = node.operand(0).const
     if tensor is None or len(tensor.shape) != 1 or not tensor.is_numeric:
@@ -47,7 +58,7 @@ def constant_indices(node: Node) -> Array | None:
 
 def choices(node: Node) -> Dim | None:
     """How many keys, or samples, the indices choose from."""
-    op = op_of(node)
+    op = permuting_op(node)
     assert op is not None
     shape = (operand(node, "batch_sizes") or node.operand(1)).shape
     return shape[op.axis] if shape is not None and len(shape) > op.axis else None

@@ -10,7 +10,7 @@ from onnx import ValueInfoProto
 
 from onnxopt.ir import Array, Model, Node, Value
 from onnxopt.jagged.linking import our_nodes
-from onnxopt.jagged.schemas import OPS
+from onnxopt.jagged.schemas import permuting_op
 from onnxopt.passes.constants import constant_of
 from onnxopt.shapes.inference import ANONYMOUS
 
@@ -76,10 +76,10 @@ class JaggedInput:
 
 
 def find_jagged_inputs(model: Model) -> list[JaggedInput]:
-    nodes, highest = our_nodes(model), [-1, -1]
+    nodes, highest = [node for node in our_nodes(model) if permuting_op(node)], [-1, -1]
     for node in nodes:
         if (order := _constant(node.operand(0))) is not None and order.dtype.kind == "i":
-            axis = OPS[node.proto.op_type].axis
+            axis = permuting_op(node).axis
             highest[axis] = max(highest[axis], int(order.max(initial=-1)))
     least = highest[0] + 1 or _KEYS, max(highest[1] + 1, _BATCH)
     found = (_describe(node, model, least) for node in nodes)
@@ -87,7 +87,7 @@ def find_jagged_inputs(model: Model) -> list[JaggedInput]:
 
 
 def _describe(node: Node, model: Model, least: tuple[int, int]) -> JaggedInput:
-    op = OPS[node.proto.op_type]
+    op = permuting_op(node)
     fed, constants, layout = {}, {}, None
     for role, value in zip(("indices", *op.inputs[1:]), node.inputs, strict=False):
         while value and value.producer and value.producer.op in ("Cast", "Identity", "Reshape"):

@@ -1,0 +1,85 @@
+"""Writes the nodes of a function body, for any opset from 11 on. Sizes are 1-D int64 tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from onnx import NodeProto, TensorProto, helper
+
+from onnxopt.ir.arguments import operand_names
+
+INT64, END = TensorProto.INT64, 2**63 - 1
+Operand = str | int | list[int]
+
+
+def tensor(value: float | list[int], dtype: int = INT64) -> TensorProto:
+    if isinstance(value, list):
+        return helper.make_tensor("", dtype, [len(value)], value)
+    return helper.make_tensor("", dtype, [], [value])
+
+
+class Writer:
+    """`self.Add(x, [1])` writes a node and returns the name of its result.
+
+    `axes` is a keyword in every opset.
+    """
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[NodeProto] = []
+        self._constants: dict[str, str] = {}
+        self._guard: str | None = None  # a [0] that exists only if the checks so far pass
+
+    def __getattr__(self, op: str) -> Callable[..., str]:
+        return partial(self._add, op)
+
+    def _add(self, op: str, *operands: Operand, **attributes: Any) -> str:
+        if "axes" in attributes and operand_names(op, self.opset):
+            operands = (*operands, attributes.pop("axes"))
+        inputs = [name if isinstance(name, str) else self.constant(name) for name in operands]
+        result = f"t{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [result], **attributes))
+        return result
+
+    def constant(self, value: float | list[int], dtype: int = INT64) -> str:
+        if (key := f"{value} {dtype}") not in self._constants:
+            self._constants[key] = self.Constant(value=tensor(value, dtype))
+        return self._constants[key]
+
+    def refuse(self, faults: str, message: str) -> None:
+        """ONNX has no assertion. This is a Reshape that fails, and its name says why."""
+        size = self.Add(self.Size(self.NonZero(faults)), [1])
+        self._guard = self.Reshape(self._guard or [0], size, name=message)
+
+    def refuse_ranks(self, ranks: dict[str, tuple[int, int]]) -> None:
+        """Each input has a least and a most."""
+        found = self.Concat(*(self.Shape(self.Shape(name)) for name in ranks), axis=0)
+        least, most = map(list, zip(*ranks.values(), strict=True))
+        wrong = self.Or(self.Less(found, least), self.Greater(found, most))
+        self.refuse(wrong, "an input has the wrong rank")
+
+    def after_guards(self, value: str) -> str:
+        guard, self._guard = self._guard, None
+        return self.Add(value, guard) if guard else value
+
+    def size(self, name: str, axis: int = 0) -> str:
+        return self.Gather(self.Shape(name), [axis])
+
+    def offsets(self, sizes: str) -> str:
+        return self.CumSum(self.Concat([0], sizes, axis=0), 0)
+
+    def last(self, vector: str) -> str:
+        return self.Slice(vector, [-1], [END])
+
+    def but_last(self, vector: str) -> str:
+        return self.Slice(vector, [0], [-1])
+
+    def differ(self, a: str, b: str) -> str:
+        return self.Not(self.Equal(a, b))
+
+    # Max and Min take integers only from opset 12 on.
+    def larger(self, a: Operand, b: Operand) -> str:
+        return self.Max(a, b) if self.opset >= 12 else self.Where(self.Less(a, b), b, a)
+
+    def smaller(self, a: Operand, b: Operand) -> str:
+        return self.Min(a, b) if self.opset >= 12 else self.Where(self.Less(a, b), a, b)
