@@ -12,7 +12,9 @@ if(NOT CMAKE_CXX_COMPILER AND NOT ONNXOPT_CUDA STREQUAL "ON")
 endif()
 enable_language(CXX)
 
-add_library(onnxopt_ops MODULE src/cpu.cc src/faults.cc src/library.cc src/ort_kernel.cc)
+add_library(onnxopt_ops MODULE
+  src/bag_avx2.cc src/bag_avx512.cc src/bag_cpu.cc src/bag_neon.cc src/bag_portable.cc src/cpu.cc
+  src/faults.cc src/library.cc src/ort_bag.cc src/ort_call.cc src/ort_kernel.cc)
 set_target_properties(onnxopt_ops PROPERTIES
   CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
   CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)

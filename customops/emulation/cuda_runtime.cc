@@ -167,6 +167,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
+  if (stream != the_stream) return cudaErrorInvalidResourceHandle;
+  const DeviceAtWork at_work;
+  std::memset(to, byte, bytes);
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (stream != the_stream) return cudaErrorInvalidResourceHandle;
   for (const auto& [to, bytes] : downloads) std::memcpy(to, bytes.data(), bytes.size());

@@ -28,6 +28,9 @@ struct alignas(16) uint4 {
 extern thread_local constinit dim3 threadIdx, blockIdx, gridDim;
 int __syncthreads_count(int predicate);
 inline void __syncthreads() { __syncthreads_count(0); }
+inline int atomicOr(int* address, int bits) {
+  return __atomic_fetch_or(address, bits, __ATOMIC_RELAXED);
+}
 
 enum cudaError_t {
   cudaSuccess,
@@ -60,6 +63,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 // What is bound for the host arrives only when the stream is synchronized.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaEventCreate(cudaEvent_t* event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);

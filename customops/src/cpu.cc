@@ -20,17 +20,6 @@ constexpr int64_t kStreamFrom = 12 << 20;
 constexpr int64_t kLongSegment = 4096;  // bytes
 constexpr int64_t kLookahead = 24;      // segments
 
-// The first of 0 to count for which `is_past` holds; it holds for none before and all after.
-template <class Predicate>
-int64_t first_past(int64_t count, Predicate is_past) {
-  int64_t low = 0;
-  while (low < count) {
-    const int64_t middle = low + (count - low) / 2;
-    is_past(middle) ? count = middle : low = middle + 1;
-  }
-  return low;
-}
-
 // Of at most kItemsPerTask lengths, in a form that compilers vectorize.
 template <class Integer>
 int64_t sum_of(const Integer* lengths, int64_t count) {

@@ -1,3 +1,4 @@
+#include "cuda_bag.cuh"
 #include "cuda_device.cuh"
 
 namespace onnxopt {
@@ -6,5 +7,7 @@ void run_on_cuda(const Request& request, Caller& caller) {
   Cuda cuda(caller);
   run_steps(cuda, request, caller);
 }
+
+void pool_on_cuda(const Bags& bags, Resources& resources) { CudaBags(resources).pool(bags); }
 
 }  // namespace onnxopt

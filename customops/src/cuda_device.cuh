@@ -18,7 +18,7 @@ class Cuda {
  public:
   static constexpr bool kReadsAreFree = false;
 
-  explicit Cuda(Caller& caller)
+  explicit Cuda(Resources& caller)
       : caller_(caller),
         stream_(static_cast<cudaStream_t>(caller.stream())),
         multiprocessors_(multiprocessors()) {}
@@ -65,12 +65,6 @@ class Cuda {
   }
 
   void report(Request request) {
-    const auto bring = [&](Integers& array) {
-      std::vector<int64_t> copy(array.count);
-      if (array.count != 0) download(copy.data(), array.data, array.count * array.width);
-      array.data = copy.data();
-      return copy;
-    };
     const auto indices = bring(request.indices), lengths = bring(request.lengths);
     const auto batch_sizes =
         request.batch_sizes ? bring(*request.batch_sizes) : std::vector<int64_t>();
@@ -79,6 +73,24 @@ class Cuda {
 
  protected:
   cudaStream_t stream() const { return stream_; }
+  Resources& resources() const { return caller_; }
+  // As many blocks as the device can hold at once, or fewer if they cover `threads`.
+  int64_t grid(int64_t threads) const {
+    return least(divide_up(threads, kThreads), multiprocessors_ * 8);
+  }
+
+  void download(void* to, const void* from, size_t bytes) {
+    ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_));
+    ONNXOPT_CUDA(cudaStreamSynchronize(stream_));
+  }
+
+  // Points `array` at a copy on the host, which the result owns.
+  std::vector<int64_t> bring(Integers& array) {
+    std::vector<int64_t> copy(array.count);
+    if (array.count != 0) download(copy.data(), array.data, array.count * array.width);
+    array.data = copy.data();
+    return copy;
+  }
 
  private:
   // What each block takes of `work`: whole rounds, and enough of them to bound the grid.
@@ -87,12 +99,7 @@ class Cuda {
     return round * most(1, divide_up(work, blocks * round));
   }
 
-  void download(void* to, const void* from, size_t bytes) {
-    ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_));
-    ONNXOPT_CUDA(cudaStreamSynchronize(stream_));
-  }
-
-  Caller& caller_;
+  Resources& caller_;
   cudaStream_t stream_;
   int multiprocessors_;
 };

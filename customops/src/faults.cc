@@ -2,6 +2,7 @@
 #include <string>
 #include <vector>
 
+#include "bag.h"
 #include "segments.h"
 
 namespace onnxopt {
@@ -34,6 +35,18 @@ void check_total(const char* name, std::optional<int64_t> given, int64_t found, 
   }
 }
 
+void check_offsets(const Integers& offsets, int64_t indices) {
+  for (int64_t b = 0; b < offsets.count; ++b) {
+    if (offsets[b] < 0 || offsets[b] > indices) {
+      throw BadData(item("offsets", offsets, b) + ", out of range for " + to_string(indices) +
+                    " indices");
+    }
+    if (b > 0 && offsets[b] < offsets[b - 1]) {
+      throw BadData(item("offsets", offsets, b) + ", but " + item("offsets", offsets, b - 1));
+    }
+  }
+}
+
 }  // namespace
 
 void report_fault(const Request& request) {
@@ -61,6 +74,19 @@ void report_fault(const Request& request) {
   };
   check_total("total_samples", request.total_samples, total(samples), "lengths");
   check_total("total", request.total, total(rows), "values");
+}
+
+void report_fault(const Bags& bags) {
+  if (bags.strict && bags.count() > 0) check_offsets(bags.offsets, bags.indices.count);
+  for (int64_t b = 0; b < bags.count(); ++b) {
+    const Span bag = bags.span(b);
+    for (int64_t i = bag.begin; i < bag.end; ++i) {
+      if (!bags.has(bags.row(i))) {
+        throw BadData(item("indices", bags.indices, i) + ", out of range for " +
+                      to_string(bags.rows) + " rows");
+      }
+    }
+  }
 }
 
 int64_t checked_product(int64_t a, int64_t b) {

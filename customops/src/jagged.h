@@ -53,14 +53,22 @@ struct Results {
   void *lengths, *values, *weights;
 };
 
-// What one call needs from whoever makes it.
-class Caller {
+// What one call of any op needs from whoever makes it.
+class Resources {
  public:
-  virtual Results allocate(int64_t samples, int64_t rows) = 0;
   // Lasts until the work that the call has queued is done.
   virtual void* scratch(size_t bytes) = 0;
   virtual void parallel_for(size_t tasks, void (*task)(void*, size_t), void* data) = 0;
   virtual void* stream() = 0;
+
+ protected:
+  ~Resources() = default;
+};
+
+// An op that reorders learns the size of its outputs only as it runs.
+class Caller : public virtual Resources {
+ public:
+  virtual Results allocate(int64_t samples, int64_t rows) = 0;
 
  protected:
   ~Caller() = default;

@@ -5,7 +5,9 @@
 #include <deque>
 #include <string>
 
-#include "jagged.h"
+#include "bag_cpu.h"
+#include "ort_bag.h"
+#include "ort_call.h"
 #include "ort_kernel.h"
 
 namespace onnxopt {
@@ -48,24 +50,43 @@ ort::Status guarded(const ort::Api& api, const char* who, const Body& body) noex
   }
 }
 
-// onnxruntime lets only one input have an open dtype. That is `values`, and there is a kernel for
-// each combination of the others. A kernel has no state, so it serves every node itself.
+// An op on one provider, for one combination of dtypes. `Self` is the class that derives from it.
+template <class Self>
 struct Kernel : ort::CustomOp {
-  Kernel(const ort::Api& api, const Signature& op, Provider provider, int indices, int lengths,
-         int weights, int batch_sizes)
-      : ort::CustomOp{},
-        api(api),
-        op(op),
-        provider(provider),
-        dtypes{indices, lengths, ort::kAnyDtype, weights, ort::kInt64, ort::kInt64, ort::kInt64} {
-    if (op.batch_sizes >= 0) dtypes[op.batch_sizes] = batch_sizes;
+  Kernel(const ort::Api& api, const char* name, Provider provider)
+      : ort::CustomOp{}, api(api), name(name), provider(provider) {
     version = ort::kApiVersion;
-    GetName = [](Op k) { return of(k).op.name; };
+    GetName = [](Op k) { return of(k).name; };
     GetExecutionProviderType = [](Op k) { return of(k).provider.name; };
     GetStartVersion = [](Op) { return 1; };
-    GetInputTypeCount = [](Op k) { return size_t(of(k).op.input_count); };
     GetInputType = [](Op k, size_t i) { return of(k).dtypes[i]; };
     GetInputCharacteristic = [](Op, size_t i) { return presence(i); };
+    // No InferOutputShapeFn: it cannot say "unknown", and both -1 and a shared symbol mislead
+    // onnxruntime. The optimizer writes the shapes into the model instead.
+  }
+
+  using Op = const OrtCustomOp*;
+  static const Self& of(Op k) {
+    return *static_cast<const Self*>(reinterpret_cast<const ort::CustomOp*>(k));
+  }
+  // In every op, the optional inputs are `weights` and those after it.
+  static int presence(size_t input) { return input < kWeights ? ort::kRequired : ort::kOptional; }
+
+  const ort::Api& api;
+  const char* const name;
+  const Provider provider;
+};
+
+// onnxruntime lets only one input have an open dtype. That is `values`, and there is a kernel for
+// each combination of the others. A kernel has no state, so it serves every node itself.
+struct ReorderKernel : Kernel<ReorderKernel> {
+  ReorderKernel(const ort::Api& api, const Signature& op, Provider provider, int indices,
+                int lengths, int weights, int batch_sizes)
+      : Kernel(api, op.name, provider),
+        op(op),
+        dtypes{indices, lengths, ort::kAnyDtype, weights, ort::kInt64, ort::kInt64, ort::kInt64} {
+    if (op.batch_sizes >= 0) dtypes[op.batch_sizes] = batch_sizes;
+    GetInputTypeCount = [](Op k) { return size_t(of(k).op.input_count); };
     GetInputMemoryType = [](Op k, size_t i) {
       return int(i) >= of(k).op.total ? ort::kOnHost : ort::kOnDevice;
     };
@@ -73,28 +94,47 @@ struct Kernel : ort::CustomOp {
     GetOutputType = [](Op k, size_t i) { return of(k).dtypes[kLengths + i]; };
     GetOutputCharacteristic = [](Op, size_t i) { return presence(kLengths + i); };
     CreateKernelV2 = [](Op k, const OrtApi*, const OrtKernelInfo*, void** kernel) {
-      *kernel = const_cast<Kernel*>(&of(k));
+      *kernel = const_cast<ReorderKernel*>(&of(k));
       return ort::Status{};
     };
     KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
-      const Kernel& k = *static_cast<const Kernel*>(kernel);
-      return guarded(k.api, k.op.name, [&] { compute(k.api, k.op, k.provider.on_cuda, context); });
+      const ReorderKernel& k = *static_cast<const ReorderKernel*>(kernel);
+      return guarded(k.api, k.name, [&] { compute(k.api, k.op, k.provider.on_cuda, context); });
     };
     KernelDestroy = [](void*) {};
-    // No InferOutputShapeFn: it cannot say "unknown", and both -1 and a shared symbol mislead
-    // onnxruntime. The optimizer writes the shapes into the model instead.
   }
 
-  using Op = const OrtCustomOp*;
-  static const Kernel& of(Op k) {
-    return *static_cast<const Kernel*>(reinterpret_cast<const ort::CustomOp*>(k));
-  }
-  static int presence(size_t input) { return input < kWeights ? ort::kRequired : ort::kOptional; }
-
-  const ort::Api& api;
   const Signature& op;
-  const Provider provider;
   int dtypes[7];
+};
+
+struct BagKernel : Kernel<BagKernel> {
+  struct Node {
+    const BagKernel& kernel;
+    BagOptions options;
+  };
+
+  BagKernel(const ort::Api& api, Provider provider, int table, int indices, int offsets)
+      : Kernel(api, "EmbeddingBag", provider), dtypes{table, indices, offsets, table} {
+    GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
+    GetInputMemoryType = [](Op, size_t) { return ort::kOnDevice; };
+    GetOutputTypeCount = [](Op) { return size_t{1}; };
+    GetOutputType = [](Op k, size_t) { return of(k).dtypes[0]; };
+    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+    CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      const BagKernel& k = of(op);
+      return guarded(k.api, k.name, [&] { *node = new Node{k, read_bag_options(k.api, info)}; });
+    };
+    KernelComputeV2 = [](void* state, OrtKernelContext* context) {
+      const Node& node = *static_cast<const Node*>(state);
+      const BagKernel& k = node.kernel;
+      return guarded(k.api, k.name,
+                     [&] { compute_bags(k.api, node.options, k.provider.on_cuda, context); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  }
+
+  int dtypes[4];
 };
 
 struct Domain {
@@ -102,6 +142,7 @@ struct Domain {
     check(api, api.CreateCustomOpDomain("ai.onnxopt", &handle));
     for (const Provider& provider : kProviders) {
       for (const Signature& op : kOps) add_kernels(op, provider);
+      add_bag_kernels(provider);
     }
   }
 
@@ -110,10 +151,7 @@ struct Domain {
       for (const int indices : kIntegers) {
         for (const int lengths : kIntegers) {
           for (const int batch_sizes : kIntegers) {
-            const ort::CustomOp& kernel =
-                kernels.emplace_back(api, op, provider, indices, lengths, weights, batch_sizes);
-            check(api,
-                  api.CustomOpDomain_Add(handle, reinterpret_cast<const OrtCustomOp*>(&kernel)));
+            add(kernels.emplace_back(api, op, provider, indices, lengths, weights, batch_sizes));
             if (op.batch_sizes < 0) break;
           }
         }
@@ -121,9 +159,23 @@ struct Domain {
     }
   }
 
+  void add_bag_kernels(Provider provider) {
+    for (const int table : {ort::kFloat, ort::kFloat16}) {
+      for (const int indices : kIntegers) {
+        for (const int offsets : kIntegers)
+          add(bag_kernels.emplace_back(api, provider, table, indices, offsets));
+      }
+    }
+  }
+
+  void add(const ort::CustomOp& kernel) {
+    check(api, api.CustomOpDomain_Add(handle, reinterpret_cast<const OrtCustomOp*>(&kernel)));
+  }
+
   const ort::Api api;
   OrtCustomOpDomain* handle = nullptr;
-  std::deque<Kernel> kernels;
+  std::deque<ReorderKernel> kernels;
+  std::deque<BagKernel> bag_kernels;
 };
 
 std::atomic<const ort::Api*> the_api = nullptr;
@@ -166,3 +218,6 @@ ONNXOPT_EXPORT const char* OnnxoptCudaTargets() {
   return "";
 #endif
 }
+
+// For `onnxopt doctor`: the instruction set that EmbeddingBag uses on this CPU.
+ONNXOPT_EXPORT const char* OnnxoptCpuVariant() { return onnxopt::best_cpu_variant().name; }

@@ -2,7 +2,7 @@
 #include <exception>
 
 #include "library.h"
-#include "ort_kernel.h"
+#include "ort_call.h"
 #include "page_pool.h"
 
 namespace onnxopt {

@@ -45,6 +45,8 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(69, CreateCpuMemoryInfo, Status, (int, int, OrtMemoryInfo**)) \
   X(75, AllocatorAlloc, Status, (OrtAllocator*, size_t, void**)) \
   X(76, AllocatorFree, Status, (OrtAllocator*, void*)) \
+  X(86, KernelInfoGetAttribute_int64, Status, (const OrtKernelInfo*, const char*, int64_t*)) \
+  X(87, KernelInfoGetAttribute_string, Status, (const OrtKernelInfo*, const char*, char*, size_t*)) \
   X(88, KernelContext_GetInputCount, Status, (Context, size_t*)) \
   X(89, KernelContext_GetOutputCount, Status, (Context, size_t*)) \
   X(90, KernelContext_GetInput, Status, (Context, size_t, const OrtValue**)) \

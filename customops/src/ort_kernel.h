@@ -14,9 +14,6 @@ struct Signature {
 enum Input { kIndices, kLengths, kValues, kWeights };
 constexpr int kOutputCount = 3;  // one for each input from kLengths to kWeights
 
-// Throws a std::runtime_error with the message of a status that is not null.
-void check(const ort::Api& api, ort::Status status);
-
 // Throws BadData, or any other exception if onnxruntime or CUDA fails.
 void compute(const ort::Api& api, const Signature& op, bool on_cuda, OrtKernelContext* context);
 

@@ -22,6 +22,17 @@ ONNXOPT_SHARED int64_t add(int64_t a, int64_t b) {
   return sum < uint64_t(kBad) ? int64_t(sum) : kBad;
 }
 
+// The first of 0 to count for which `is_past` holds; it holds for none before and all after.
+template <class Predicate>
+ONNXOPT_SHARED int64_t first_past(int64_t count, Predicate is_past) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = low + (count - low) / 2;
+    is_past(middle) ? count = middle : low = middle + 1;
+  }
+  return low;
+}
+
 // The sums that must come out right before any offset may be followed.
 struct Conditions {
   enum Which { kInputSamples, kInputRows, kOutputSamples, kOutputRows, kCount };

@@ -15,7 +15,7 @@
 
 namespace onnxopt {
 
-inline int64_t* new_table(Caller& caller, int64_t count) {
+inline int64_t* new_table(Resources& caller, int64_t count) {
   return static_cast<int64_t*>(caller.scratch(checked_product(add(count, 1), sizeof(int64_t))));
 }
 

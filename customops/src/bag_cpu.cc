@@ -1,0 +1,135 @@
+// Chooses a variant, and cuts a call into tasks and panels.
+#include "bag_cpu.h"
+
+#include <atomic>
+
+#ifdef ONNXOPT_AVX
+#include <cpuid.h>
+#endif
+
+namespace onnxopt {
+namespace {
+
+// Work is counted in bytes of rows, plus these for each row and each bag.
+constexpr int64_t kWorkPerRow = 64;
+constexpr int64_t kRowsPerBag = 2;
+constexpr int64_t kWorkPerTask = 1 << 17;
+constexpr int64_t kMostTasks = 256;
+
+// A row as panels whose numbers of vectors differ by one at most, so none is below a vector.
+class Panels {
+ public:
+  Panels(const Bags& bags, const CpuVariant* variant) : bags_(bags) {
+    while (bags.width < variant->lanes) variant = variant->narrower;
+    const int64_t vectors = divide_up(bags.width, variant->lanes);
+    count_ = divide_up(vectors, kPanelVectors);
+    wide_count_ = vectors % count_;
+    const int narrow = int(vectors / count_);
+    for (int wide = 0; wide <= (wide_count_ > 0); ++wide) {
+      loops_[wide] = variant->loop(bags, narrow + wide);
+      widths_[wide] = (narrow + wide) * variant->lanes;
+    }
+  }
+
+  bool pool(int64_t first, int64_t last) const {
+    if (count_ == 1) return loops_[0](bags_, {0, bags_.width}, {first, last, first, last});
+    // Bag by bag, so that the later panels find the rows' pages still mapped in the TLB.
+    for (int64_t b = first; b < last; ++b) {
+      for (int64_t p = 0, column = 0; p < count_; ++p) {
+        const bool wide = p < wide_count_;
+        const Panel panel{column, least(widths_[wide], bags_.width - column)};
+        if (!loops_[wide](bags_, panel, {b, b + 1, first, last})) return false;
+        column += panel.width;
+      }
+    }
+    return true;
+  }
+
+ private:
+  const Bags& bags_;
+  int64_t count_, wide_count_;
+  PanelLoop loops_[2] = {};
+  int64_t widths_[2] = {};
+};
+
+// The rows that all bags read together; -1 for offsets that are not allowed.
+int64_t count_rows(const Bags& bags) {
+  if (bags.strict) {
+    bool allowed = true;
+    for (int64_t b = 0; b < bags.count(); ++b) allowed &= bags.offsets[b] <= bags.offsets[b + 1];
+    if (!allowed || !bags.allows_offsets(0) || !bags.allows_offsets(bags.count() - 1)) return -1;
+    return bags.bound(bags.count()) - bags.bound(0);
+  }
+  int64_t rows = 0;
+  for (int64_t b = 0; b < bags.count(); ++b) rows = add(rows, bags.span(b).size());
+  return rows;
+}
+
+// A bag is never cut, so its rows are taken in order however the tasks fall.
+bool pool_in_tasks(const Bags& bags, const Panels& panels, int64_t rows_per_task,
+                   Resources& resources) {
+  struct Job {
+    const Panels& panels;
+    std::vector<int64_t> cuts{0};
+    std::atomic<bool> sound{true};
+  } job{panels};
+  job.cuts.reserve(kMostTasks + 2);
+  for (int64_t b = 0, rows = 0; b < bags.count(); ++b) {
+    rows += bags.span(b).size() + kRowsPerBag;
+    if (rows >= rows_per_task || b + 1 == bags.count()) {
+      job.cuts.push_back(b + 1);
+      rows = 0;
+    }
+  }
+  const auto task = [](void* data, size_t i) {
+    Job& job = *static_cast<Job*>(data);
+    if (!job.panels.pool(job.cuts[i], job.cuts[i + 1])) job.sound = false;
+  };
+  resources.parallel_for(job.cuts.size() - 1, task, &job);
+  return job.sound;
+}
+
+bool pool(const Bags& bags, Resources& resources, const CpuVariant& variant) {
+  const int64_t rows = count_rows(bags);
+  if (rows < 0) return false;
+  const Panels panels(bags, &variant);
+  const int64_t work = add(rows, bags.count() * kRowsPerBag);
+  const int64_t rows_per_task =
+      most(divide_up(kWorkPerTask, bags.width * bags.item_size() + kWorkPerRow),
+           divide_up(work, kMostTasks));
+  if (bags.count() == 1 || work / 2 < rows_per_task) return panels.pool(0, bags.count());
+  return pool_in_tasks(bags, panels, rows_per_task, resources);
+}
+
+}  // namespace
+
+std::vector<const CpuVariant*> cpu_variants() {
+  std::vector<const CpuVariant*> variants{&kPortable};
+#if defined(ONNXOPT_AVX)
+  // The builtin also asks whether the system saves the registers. Not all compilers' know F16C.
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    variants.push_back(&kAvx2);
+    if (__builtin_cpu_supports("avx512f")) variants.push_back(&kAvx512);
+  }
+#elif defined(ONNXOPT_NEON)
+  variants.push_back(&kNeon);
+#endif
+  return variants;
+}
+
+const CpuVariant& best_cpu_variant() {
+  static const CpuVariant* const best = cpu_variants().back();
+  return *best;
+}
+
+void pool_on_cpu(const Bags& bags, Resources& resources, const CpuVariant& variant) {
+  if (bags.count() == 0) return;
+  if (bags.width == 0) return report_fault(bags);
+  if (pool(bags, resources, variant)) return;
+  report_fault(bags);
+  throw BadData("the inputs changed while the op was running");
+}
+
+}  // namespace onnxopt
