@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import checking, jagged, real_models, runner, scale
+from benchmarks import checking, jagged, real_models, recommenders, runner, scale
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
-SECTIONS = ("models", "scale", "jagged", "runner", "check")
+SECTIONS = ("models", "scale", "jagged", "torchrec", "runner", "check")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", default=SECTIONS)
@@ -32,6 +32,8 @@ if "scale" in arguments.only:
     scale.bench(board, peers)
 if "jagged" in arguments.only:
     jagged.bench(board)
+if "torchrec" in arguments.only:
+    recommenders.bench(board)
 if "runner" in arguments.only:
     runner.bench(board)
 if "check" in arguments.only:

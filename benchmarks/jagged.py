@@ -1,18 +1,16 @@
 """The CPU's JaggedPermute beside memcpy, FBGEMM and the same permute in standard ops."""
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import ModelProto, numpy_helper
 
 import onnxopt
 from benchmarks.scoreboard import Scoreboard
+from benchmarks.turns import cpu_session, milliseconds
 from onnxopt.ir import Array
 
 Feed = dict[str, Array]
@@ -23,8 +21,6 @@ _WORKLOADS: dict[str, tuple[tuple[int, ...], Sequence[int]]] = {
     "8 skewed keys": ((8, 4096), [3000, 600, 200, 70, 20, 10, 4, 1]),
     "a million segments": ((1_000_000,), [4]),
 }
-_ROUNDS, _BURST_SECONDS = 7, 0.08
-_SETTLE_SECONDS = 0.05  # for the idle threads of the last contestant to stop spinning
 
 # Ones with a jump at each segment's start, summed to an index. Unlike our body, it checks nothing.
 _GENERAL = """
@@ -57,7 +53,7 @@ def bench(board: Scoreboard) -> None:
                 if not all(map(np.array_equal, call(), wanted)):
                     raise SystemExit(f"{name}: {graph} does not agree with FBGEMM")
             calls["memcpy"] = partial(_copy, wanted, [array.copy() for array in wanted])
-            times = _milliseconds(calls)
+            times = milliseconds(calls)
             label = f"{name}, {threads} thread{'s' * (threads > 1)}"
             board.note(label, "ms", times)
             ours, standard = times["onnxopt"], min(times[g] for g in graphs if g != "onnxopt")
@@ -98,10 +94,7 @@ def _graphs(feed: Feed, threads: int) -> dict[str, Callable[[], Any]]:
         )
     calls: dict[str, Callable[[], Any]] = {}
     for name, model in models.items():
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        load = onnxopt.session if name == "onnxopt" else onnxruntime.InferenceSession
-        session = load(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = cpu_session(model.SerializeToString(), threads, kernels=name == "onnxopt")
         calls[name] = partial(session.run, None, feed)
     return calls
 
@@ -120,17 +113,3 @@ def _model(nodes: str, rank: int) -> ModelProto:
 def _copy(sources: list[Array], targets: list[Array]) -> None:
     for source, target in zip(sources, targets, strict=True):
         np.copyto(target, source)
-
-
-def _milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """The median of each. They take turns in bursts, whose first run only warms the caches."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            time.sleep(_SETTLE_SECONDS)
-            call()
-            deadline = time.perf_counter() + _BURST_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                call()
-                times[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(found) for name, found in times.items()}

@@ -51,8 +51,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "jagged":
-        return import_module("onnxopt.jagged")
+    if name in ("jagged", "torch_export"):  # the latter is not in __all__, since it needs torch
+        return import_module(f"onnxopt.{name}")
     if name in _HOMES:
         return getattr(import_module(f"onnxopt.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'onnxopt' has no attribute {name!r}")

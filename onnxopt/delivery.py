@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import VerificationError
+from onnxopt.jagged.linking import our_nodes
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
 from onnxopt.transform import Output, Transform
@@ -69,7 +70,7 @@ class Delivery:
                     return output
             self.tell("looking for the rule at fault")
             rule = (
-                find_culprit(output.steps, is_wrong_after)
+                find_culprit(output.context.steps, is_wrong_after)
                 if len(self.faults) < _MOST_FAULTS
                 else None
             )
@@ -109,4 +110,6 @@ class Delivery:
 
 
 def _judge(checker: "Checker", staged: Staged, output: Output) -> Verdict:
-    return checker.judge(staged.path, [value.name for value in output.source.ir.graph.inputs])
+    ir = output.source.ir
+    inputs = [value.name for value in ir.graph.inputs]
+    return checker.judge(staged.path, inputs, has_our_ops=bool(our_nodes(ir)))

@@ -59,6 +59,7 @@ def optimize(
     dim: options.Dims | None = None,
     outputs: options.Names | None = None,
     opset: int | None = None,
+    custom_ops: bool = False,
     exact: bool = False,
     freeze_inputs: bool = False,
     inline_functions: bool = False,
@@ -91,6 +92,7 @@ def optimize(
         None if max_growth is None else parse_size(max_growth),
         exact,
         opset,
+        custom_ops,
     )
 
     with collector_paused(), ExitStack() as stack:
@@ -110,7 +112,7 @@ def optimize(
         "output": {**delivery.files, **count_ops(made.source.ir)},
         "passes": [{"name": name, **asdict(tally)} for name, tally in made.tallies.items()],
         "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
-        "notes": advice(made.source.ir, [value.name for value in source.cut_inputs]),
+        "notes": advice(made.source.ir, made.context, [value.name for value in source.cut_inputs]),
         "seconds": time.perf_counter() - start,
     }
     report["warnings"] = warnings(made.source.ir, report["verification"])

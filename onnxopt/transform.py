@@ -32,7 +32,7 @@ class Output:
     source: Input
     serialized: Serialized
     tallies: dict[str, Tally]
-    steps: list[str]
+    context: Context
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Transform:
     max_growth: int | None
     exact: bool
     opset: int | None
+    custom_ops: bool
 
     @property
     def changes_interface(self) -> bool:
@@ -66,8 +67,8 @@ class Transform:
         most_steps: int | None = None,
     ) -> Output:
         ir, budget = source.ir, Budget(self.max_growth, source.origin.size)
-        context = Context(budget, self.exact, self.opset, most_steps=most_steps)
+        context = Context(budget, self.exact, self.opset, self.custom_ops, most_steps=most_steps)
         tallies = schedule.run_passes(ir, context, chosen, self.changes_interface, tell)
         skeleton = export_model(ir)
         linking.write_bodies(ir, skeleton)
-        return Output(source, Serialized(skeleton, ir.vault), tallies, context.steps)
+        return Output(source, Serialized(skeleton, ir.vault), tallies, context)

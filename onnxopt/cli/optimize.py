@@ -24,6 +24,7 @@ from onnxopt.errors import printable
 @option("--require-verified", is_flag=True, help="Write nothing that could not be checked.")
 @check_options
 @option("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
+@option("--custom-ops", is_flag=True, help="Use onnxopt's own ops for bags and jagged permutes.")
 @option("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
 @option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
 @option("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")

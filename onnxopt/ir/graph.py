@@ -152,7 +152,7 @@ class Graph:
         before: Node,
         attributes: Iterable[AttributeProto] = (),
     ) -> Node:
-        """Add an op, standard or of an imported domain, with results named after `names`."""
+        """Add an op, standard or our own, with results named after `names`."""
         domain, _, op_type = op.rpartition("::")
         node = Node(
             op, NodeProto(op_type=op_type, domain=domain or None, attribute=attributes), self
@@ -160,7 +160,7 @@ class Graph:
         node.outputs = [Value(self.model.fresh_name(name), self, node) for name in names]
         self.set_inputs(node, inputs)
         self.link(node, before)
-        self.opsets.setdefault("", self.model.graph.opset or 13)
+        self.opsets.setdefault(domain, 1 if domain else self.model.graph.opset or 13)
         return node
 
     def set_inputs(self, node: Node, inputs: Sequence[Value | None]) -> None:

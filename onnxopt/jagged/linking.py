@@ -40,6 +40,13 @@ def functions_to_inline(model: Model) -> set[Graph]:
     return holders
 
 
+def can_add_our_ops(graph: Graph) -> bool:
+    """Before IR 4, every weight would become an input once the version is raised for the bodies."""
+    model = graph.model
+    is_main = graph.lineage()[-1] is model.graph  # and not a function, which loses overloads
+    return is_main and model.proto.ir_version >= 4 and _can_write_bodies(model)
+
+
 def write_bodies(model: Model, exported: ModelProto) -> None:
     if our_nodes(model) and _can_write_bodies(model):
         nodes.add_bodies(exported)

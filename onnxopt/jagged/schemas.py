@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Node, Value, traits
@@ -12,6 +12,11 @@ from onnxopt.ir import Node, Value, traits
 DOMAIN, VERSION = "ai.onnxopt", 1
 # A permuting op has an output for each of these inputs, which follow its indices.
 MOVED = ("lengths", "values", "weights")
+# The dtypes that both the kernels and the bodies of the permuting ops take.
+_INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+MOVABLE = tuple(
+    map(TensorProto.DataType.Value, ("BOOL", *_INTEGERS, "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE"))
+)
 MODES = ("sum", "mean", "max")
 LENIENT = "lenient"  # in a variant, for strict=0
 

@@ -1,11 +1,11 @@
 """Adds nodes in front of the one being rewritten, and hides the differences between opsets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import AttributeProto, NodeProto, helper
 
 from onnxopt.ir import Node, Tensor, Value, traits
 from onnxopt.ir.arguments import operand_names
@@ -65,10 +65,29 @@ class Builder:
         attributes = [] if like is None else list(like.proto.attribute)
         attributes = [attribute for attribute in attributes if attribute.name not in arguments]
         attributes += [helper.make_attribute(k, v) for k, v in arguments.items() if v is not None]
-        names = [self._hint(op)] * results
-        node = self.graph.add_node(op, operands, names, self.before, attributes)
+        node = self._add(op, operands, results, attributes)
         if like is not None:
             node.inherit_notes(like)
+        return node
+
+    def expand(self, protos: Iterable[NodeProto], given: Mapping[str, Value]) -> dict[str, Value]:
+        """Add standard nodes that are written for this opset. Returns all values by name."""
+        values = dict(given)
+        for proto in protos:
+            if proto.op_type == "Constant" and proto.attribute[0].name == "value":
+                tensor = Tensor.from_proto(proto.attribute[0].t, self.graph.model.vault)
+                values[proto.output[0]] = self.store(tensor)
+            else:
+                operands = [values[name] if name else None for name in proto.input]
+                node = self._add(proto.op_type, operands, len(proto.output), proto.attribute)
+                values.update(zip(proto.output, node.results(), strict=True))
+        return values
+
+    def _add(
+        self, op: str, operands: list[Operand], results: int, attributes: Iterable[AttributeProto]
+    ) -> Node:
+        names = [self._hint(op.rpartition("::")[2])] * results
+        node = self.graph.add_node(op, operands, names, self.before, attributes)
         self.nodes.append(node)
         Inference({}).node(node)
         return node
@@ -82,7 +101,7 @@ class Builder:
         return self.constant(given, data.dtype)
 
     def _hint(self, suffix: str) -> str:
-        return f"{self.root.output.name}/{suffix}"
+        return f"{self.root.results()[0].name}/{suffix}"
 
     def integers(self, values: Any) -> Value:
         return self.store(Tensor.from_array(np.array(values, np.int64), self.graph.model.vault))

@@ -38,6 +38,8 @@ class Context:
     budget: Budget
     exact: bool = False  # results must stay the same bit for bit
     opset: int | None = None  # if the user has asked for one, and so for its ops
+    custom_ops: bool = False  # whether rules may bring in our own ops
+    for_custom_ops: dict[Node, None] = field(default_factory=dict)  # that would have become one
     catalogue: Catalogue = field(default_factory=Catalogue)
     # Nodes that could not be computed, or that are there to save space.
     unfoldable: set[Node] = field(default_factory=set)

@@ -1,15 +1,17 @@
 """What the user may want to know or do about the result."""
 
+from collections import Counter
 from typing import Any
 
 from onnx import TensorProto
 
 from onnxopt.ir import Model, traits
 from onnxopt.jagged.linking import our_nodes
+from onnxopt.passes.context import Context
 from onnxopt.passes.interface import overridable_inputs
 
 
-def advice(model: Model, cut_inputs: list[str]) -> list[str]:
+def advice(model: Model, context: Context, cut_inputs: list[str]) -> list[str]:
     notes = []
     if cut_inputs:
         notes.append(f"inputs that these outputs don't need were removed: {some(cut_inputs)}")
@@ -17,6 +19,15 @@ def advice(model: Model, cut_inputs: list[str]) -> list[str]:
         notes.append(
             f"initializers that are also inputs can be overridden, and were left alone "
             f"({some(overridable)}); --freeze-inputs makes them constants"
+        )
+    # A Loop has gone if it was vectorized, which is still slower than our op.
+    wanted = Counter(n.op for n in context.for_custom_ops if n.op == "Loop" or not n.is_removed)
+    if wanted:
+        kinds = {"Loop": "EmbeddingBag loop", "Concat": "jagged permute"}
+        found = " and ".join(f"{n} {kinds[op]}{'s' * (n > 1)}" for op, n in wanted.items())
+        notes.append(
+            f"--custom-ops would turn {found} of the input into onnxopt's own ops, which run "
+            "faster with its op library and still run without it"
         )
     for node in our_nodes(model):
         if any(value.dtype == TensorProto.STRING for value in node.operands()):

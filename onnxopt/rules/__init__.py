@@ -17,6 +17,7 @@ for _topic in (
     "reductions",
     "sequences",
     "jagged",
+    "embedding_bags",
     "activations",
     "normalizations",
     "rotary",

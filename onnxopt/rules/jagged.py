@@ -1,13 +1,20 @@
 """Jagged permutes and selects whose indices are constant."""
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, traits
-from onnxopt.jagged.schemas import operand, permuting_op
+from onnxopt.ir.arguments import argument, operand_for
+from onnxopt.jagged.linking import can_add_our_ops
+from onnxopt.jagged.schemas import MOVABLE, operand, permuting_op
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import source
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.elements import elements_of
+from onnxopt.rules.matching import axis_of, rank, source
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.jagged import choices, constant_indices
+
+_INT64 = TensorProto.INT64
 
 
 @rule(*traits.PERMUTING, exact=True)
@@ -53,3 +60,80 @@ def _batches_follow(inner: Node, outer: Node) -> bool:
         return False
     in_range = ((order >= 0) & (order < before.const.size)).all()
     return bool(in_range) and np.array_equal(before.const.numpy()[order], after.const.numpy())
+
+
+@rule(traits.JAGGED_PERMUTE, exact=True)
+def cancel_permute_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """Split(JaggedPermute(p, x)) = Split(x)[p] where the result is only split by key again"""
+    order, keys = (constant_indices(node), choices(node)) if permuting_op(node) else (None, None)
+    if (
+        order is None
+        or not isinstance(keys, int)
+        or operand(node, "batch_sizes")
+        or graph.opset < 13
+    ):
+        return None
+    lengths, moved = node.operand(1), node.results()[1:]
+    splits = [user for value in moved for user in value.users()]
+    if not splits or rank(lengths) not in (1, 2) or ((order < 0) | (order >= keys)).any():
+        return None
+    if not all(_splits_by_key(split, node, order.tolist()) for split in splits):
+        return None
+    wide = graph.Cast(lengths, to=_INT64)
+    sizes = wide if rank(lengths) == 1 else graph.ReduceSum(wide, axes=[1], keepdims=0)
+    found = {node.output: graph.Gather(lengths, node.operand(0))}
+    for old, new in zip(node.inputs[2:], moved, strict=False):
+        parts = graph.node("Split", old, results=keys, axis=0, split=sizes).results()
+        for split in new.users():
+            found |= {
+                part: parts[key] for part, key in zip(split.outputs, order, strict=True) if part
+            }
+    return found
+
+
+def _splits_by_key(split: Node, permute: Node, order: list[int]) -> bool:
+    sizes = split.input(1) if split.op == "Split" and not split.frozen else None
+    if sizes is None or sizes in permute.outputs[1:]:
+        return False
+    if split.graph is not permute.graph or axis_of(split, split.operand(0)) != 0:
+        return False
+    found = elements_of(sizes, casts=True)
+    if found is None or not len(found) == len(order) == len(split.outputs):
+        return False
+    old, new = permute.operand(1), permute.output
+    if rank(old) == 1:
+        before = elements_of(old, casts=True)
+        return found in (before and [before[key] for key in order], elements_of(new, casts=True))
+    return all(
+        (_summed_by_row(sums), position) in ((old, key), (new, place))
+        for place, ((sums, position), key) in enumerate(zip(found, order, strict=True))
+    )
+
+
+def _summed_by_row(sums: Value) -> Value | None:
+    node = source(sums, "ReduceSum")
+    if node is None or argument(node, "axes") not in ([1], [-1]):
+        return None
+    cast = source(node.operand(0), "Cast")
+    return cast.operand(0) if cast and cast.get("to") == _INT64 else node.operand(0)
+
+
+@rule("Concat", exact=True, stage=Stage.RECOMPOSE)
+def fuse_jagged_permute(node: Node, graph: Builder) -> Value | None:
+    """Concat(Split(x, sizes)[p]) = JaggedPermute(p, sizes, x) for computed sizes; --custom-ops"""
+    split = source(node.operand(0), "Split")
+    sizes = None if split is None else operand_for(split, "split")
+    if split is None or sizes is None or sizes.const is not None or sizes.dtype != _INT64:
+        return None
+    x, places = split.operand(0), {part: place for place, part in enumerate(split.outputs)}
+    if axis_of(split, x) != 0 or axis_of(node, x) != 0 or not places.keys() >= set(node.inputs):
+        return None
+    if any(part.users() not in ([], [node]) for part in split.results()):
+        return None
+    if x.dtype not in MOVABLE or split.graph is not node.graph or not can_add_our_ops(node.graph):
+        return None
+    if not graph.context.custom_ops:
+        graph.context.for_custom_ops[node] = None
+        return None
+    order = graph.integers([places[part] for part in node.inputs])
+    return graph.node(traits.JAGGED_PERMUTE, order, sizes, x, results=2).results()[1]

@@ -2,7 +2,8 @@
 
 from onnxopt.ir import Node, Value
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, private_source, source
+from onnxopt.rules.elements import elements_of
+from onnxopt.rules.matching import axis_of, private_source, rank, source
 from onnxopt.rules.registry import rule
 
 
@@ -74,3 +75,16 @@ def cancel_concat_split(node: Node, graph: Builder) -> list[Value] | None:
     shapes = [value.shape for value in concat.operands()]
     fits = None not in shapes and shapes == [value and value.shape for value in node.outputs]
     return concat.operands() if fits else None
+
+
+@rule("Concat", exact=True)
+def gather_picked_elements(node: Node, graph: Builder) -> Value | None:
+    """Concat(x[2], x[0], x[1]) = Gather(x, [2, 0, 1]) for a vector x"""
+    # Sizes of tensors are left to `fold_shapes`, which has its own way to spell them.
+    picks = len(node.inputs) > 1 and all(value.shape == (1,) for value in node.operands())
+    elements = elements_of(node.output) if picks else None
+    if not elements or rank(x := elements[0][0]) != 1 or x.const or source(x, "Shape"):
+        return None
+    if any(origin is not x for origin, _ in elements) or x in node.inputs:
+        return None
+    return graph.Gather(x, graph.integers([position for _, position in elements]))

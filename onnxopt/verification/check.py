@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxopt.errors import OnnxoptError, RunError
 from onnxopt.options import library_paths
+from onnxopt.runtime.library import find_library
 from onnxopt.storage.reader import ModelSource
 from onnxopt.units import GIB
 from onnxopt.verification import subject
@@ -63,8 +64,17 @@ class Checker:
     def _reference(self) -> Reference:
         return Reference(self._worker, self._original, self._signature, self._given, self._timeout)
 
-    def judge(self, result: ModelSource, inputs: Sequence[str], same_draws: bool = True) -> Verdict:
-        """`inputs` are the result's own. With `same_draws` it has the same random ops."""
+    def judge(
+        self,
+        result: ModelSource,
+        inputs: Sequence[str],
+        same_draws: bool = True,
+        has_our_ops: bool = False,
+    ) -> Verdict:
+        """`inputs` are the result's own. With `same_draws` it has the same random ops.
+
+        A result that `has_our_ops` must agree on their kernels, and not just on their functions.
+        """
         self._differing = None
         try:
             reference, model = self._reference, replace(self._like, source=binary(result))
@@ -73,10 +83,11 @@ class Checker:
         if not reference.loads:
             return Verdict("not_checked", reference.obstacle)
         seeded = same_draws and any(trial.seeded for trial in reference.trials)
+        ways = [model, *[replace(model, seeded=True)] * seeded]
+        if has_our_ops and not (model.our_ops or model.large) and find_library():
+            ways.append(replace(model, our_ops=True))
         try:
-            fault = self._fault(model, inputs) or (
-                seeded and self._fault(replace(model, seeded=True), inputs)
-            )
+            fault = next(filter(None, (self._fault(way, inputs) for way in ways)), None)
         except CrashError as error:
             return Verdict(
                 "not_checked", f"the check was killed, perhaps for lack of memory: {error}"

@@ -68,7 +68,7 @@ def make_feed(
     inputs: Sequence[ValueInfoProto], hints: Hints, recipe: Recipe, given: Mapping[str, Any]
 ) -> Feed:
     """What is `given` stays, and its sizes hold for the dims of the same name."""
-    infos = list(inputs) if given else with_fitting_dims(inputs, hints.jagged)
+    infos = list(inputs) if given else with_fitting_dims(inputs, hints.jagged, recipe.plan.sizes[0])
     maker = _Maker(hints, recipe, any(_CACHE.search(info.name) for info in infos))
     for info in infos:
         if isinstance(given.get(info.name), np.ndarray):
@@ -80,7 +80,7 @@ def make_feed(
     for entry in hints.jagged:
         # Where the sizes cannot be made to fit, the original says why.
         with suppress(IndexError, KeyError, TypeError, ValueError):
-            entry.fill(feed, filled, maker.random)
+            entry.fill(feed, filled, {other.counter for other in hints.jagged}, maker.random)
     return feed
 
 

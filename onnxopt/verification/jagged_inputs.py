@@ -1,52 +1,65 @@
-"""Inputs that a jagged op accepts. Random lengths would never sum to the number of values."""
+"""Valid jagged tensors. Random lengths would never sum to the number of values."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from onnx import ValueInfoProto
 
-from onnxopt.ir import Array, Model, Node, Value
-from onnxopt.jagged.linking import our_nodes
-from onnxopt.jagged.schemas import permuting_op
-from onnxopt.passes.constants import constant_of
+from onnxopt.ir import Array
 from onnxopt.shapes.inference import ANONYMOUS
 
-_ROWS, _KEYS, _BATCH = 97, 4, 3
+_ROWS, _ROWS_PER_LIST = 97, 4
 
 
 @dataclass(frozen=True)
 class JaggedInput:
-    """The operands of a node that reads its lengths and values from the model's inputs."""
+    """Inputs of the model that form a jagged tensor: values, and lengths or offsets."""
 
-    axis: int
     fed: Mapping[str, str]  # the model's input for each role that has one
-    constants: Mapping[str, Array]
-    layout: Sequence[int] | None  # what a Reshape makes of the lengths on their way
-    least: tuple[int, int]  # keys and samples, to cover the constant indices of all nodes
+    axis: int = 0  # of the lengths, along which a permuting op chooses
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    layout: Sequence[int] | None = None  # what a Reshape makes of the lengths on their way
+    least: tuple[int, int] = (1, 0)  # keys and samples, to cover the constant indices of all nodes
+    closed: bool = True  # whether offsets include the end of the last list
 
-    def leading_sizes(self, lengths_rank: int) -> dict[tuple[str, int], int]:
-        """Sizes that suit the node, by input and axis, for those of its dims that are dynamic."""
-        batch_sizes, (keys, batch) = self.constants.get("batch_sizes"), self.least
-        # A constant total is right at least where every key is taken once.
-        rows = int(self.constants["total"].sum()) if "total" in self.constants else _ROWS
-        sizes = {("values", 0): rows, ("weights", 0): rows, ("batch_sizes", 0): keys}
+    @property
+    def counter(self) -> str:
+        return self.fed.get("lengths") or self.fed["offsets"]
+
+    def leading_sizes(self, rank: int, batch: int) -> dict[tuple[str, int], int]:
+        """Sizes by input and axis, for the dims that are dynamic. `rank` is the counter's."""
+        batch_sizes, keys, batch = (
+            self.constants.get("batch_sizes"),
+            self.least[0],
+            max(batch, self.least[1]),
+        )
+        sizes = {("batch_sizes", 0): keys}
         if batch_sizes is not None:
             sizes["lengths", 0] = int(batch_sizes.sum())
         elif "batch_sizes" in self.fed:
             sizes["lengths", 0] = keys * batch
         elif self.layout is None:
             sizes |= {("lengths", 0): keys, ("lengths", 1): batch}
-        elif lengths_rank == 1:
-            sizes["lengths", 0] = math.prod(
-                size if size > 0 else other
-                for size, other in zip(self.layout, self.least, strict=False)
-            )
+        elif rank == 1:
+            free = zip(self.layout, (keys, batch), strict=False)
+            sizes["lengths", 0] = math.prod(size if size > 0 else other for size, other in free)
+        lists = sizes.get(("lengths", 0), 1)
+        # A constant total is right at least where every key is taken once.
+        total = self.constants.get("total")
+        rows = max(_ROWS, _ROWS_PER_LIST * lists) if total is None else int(total.sum())
+        sizes |= {("values", 0): rows, ("weights", 0): rows, ("offsets", 0): lists + self.closed}
         return {(self.fed[r], axis): size for (r, axis), size in sizes.items() if r in self.fed}
 
-    def fill(self, feed: dict[str, Any], filled: set[str], random: np.random.Generator) -> None:
+    def fill(
+        self,
+        feed: dict[str, Any],
+        filled: set[str],
+        counters: set[str],
+        random: np.random.Generator,
+    ) -> None:
         """Rewrite the contents, but for the inputs that another node has `filled` already."""
 
         def put(role: str, content: Any) -> None:
@@ -57,13 +70,22 @@ class JaggedInput:
         def get(role: str) -> Any:
             return feed[self.fed[role]] if role in self.fed else self.constants.get(role)
 
-        def shares(total: int, role: str) -> Array:
-            return random.multinomial(total, random.dirichlet(np.ones(get(role).size)))
+        def shares(total: int, count: int, each: int = 0) -> Array:
+            return each + random.multinomial(total - each * count, random.dirichlet(np.ones(count)))
 
-        put("lengths", shares(len(get("values")), "lengths"))
+        rows = len(get("values"))
+        if "offsets" in self.fed:
+            count = get("offsets").size
+            put("offsets", np.cumsum([0, *shares(rows, count - self.closed)])[:count])
+            return
+        # Lengths of lengths are batch sizes, and indices such as 0 and 1 may choose among those.
+        count = get("lengths").size
+        put(
+            "lengths", shares(rows, count, min(2, rows // count) * (self.fed["values"] in counters))
+        )
         lengths = get("lengths").reshape(self.layout or get("lengths").shape)
         if "batch_sizes" in self.fed:
-            put("batch_sizes", shares(lengths.size, "batch_sizes"))
+            put("batch_sizes", shares(lengths.size, get("batch_sizes").size))
         if (batch_sizes := get("batch_sizes")) is None:
             groups = list(np.moveaxis(lengths, self.axis, 0))
         else:
@@ -75,42 +97,8 @@ class JaggedInput:
             put("total_samples", sum(groups[index].size for index in order))
 
 
-def find_jagged_inputs(model: Model) -> list[JaggedInput]:
-    nodes, highest = [node for node in our_nodes(model) if permuting_op(node)], [-1, -1]
-    for node in nodes:
-        if (order := _constant(node.operand(0))) is not None and order.dtype.kind == "i":
-            axis = permuting_op(node).axis
-            highest[axis] = max(highest[axis], int(order.max(initial=-1)))
-    least = highest[0] + 1 or _KEYS, max(highest[1] + 1, _BATCH)
-    found = (_describe(node, model, least) for node in nodes)
-    return [entry for entry in found if {"lengths", "values"} <= set(entry.fed)]
-
-
-def _describe(node: Node, model: Model, least: tuple[int, int]) -> JaggedInput:
-    op = permuting_op(node)
-    fed, constants, layout = {}, {}, None
-    for role, value in zip(("indices", *op.inputs[1:]), node.inputs, strict=False):
-        while value and value.producer and value.producer.op in ("Cast", "Identity", "Reshape"):
-            if role == "lengths" and value.producer.op == "Reshape" and layout is None:
-                target = _constant(value.producer.input(1))
-                layout = None if target is None else target.tolist()
-            value = value.producer.operand(0)
-        if value in model.graph.inputs and value is not None and value.stored is None:
-            fed[role] = value.name
-        elif (
-            role in ("indices", "batch_sizes", "total") and (array := _constant(value)) is not None
-        ):
-            constants[role] = array
-    return JaggedInput(op.axis, fed, constants, layout, least)
-
-
-def _constant(value: Value | None) -> Array | None:
-    tensor = None if value is None else constant_of(value)
-    return None if tensor is None else tensor.numpy()
-
-
 def with_fitting_dims(
-    inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput]
+    inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput], batch: int
 ) -> list[ValueInfoProto]:
     """A copy of the inputs, with the dims that the nodes care about made static."""
     copies = {info.name: ValueInfoProto(name=info.name, type=info.type) for info in inputs}
@@ -120,8 +108,8 @@ def with_fitting_dims(
         if info.type.tensor_type.HasField("shape")
     }
     for entry in jagged:
-        rank = len(shapes.get(entry.fed["lengths"], ()))
-        for (name, axis), size in entry.leading_sizes(rank).items():
+        rank = len(shapes.get(entry.counter, ()))
+        for (name, axis), size in entry.leading_sizes(rank, batch).items():
             if axis >= len(shapes.get(name, ())):
                 continue
             dim = shapes[name][axis]

@@ -7,13 +7,27 @@ from dataclasses import dataclass, field
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
 from onnxopt.ir import Model, Node, Tensor, Value, traits
+from onnxopt.jagged.schemas import permuting_op
 from onnxopt.passes.constants import constant_of
 from onnxopt.runner.tasks import stored_tensor, task_of
 from onnxopt.verification.compare import coarsest_rounding
-from onnxopt.verification.jagged_inputs import JaggedInput, find_jagged_inputs
+from onnxopt.verification.jagged_inputs import JaggedInput
+from onnxopt.verification.jagged_roles import find_jagged_inputs
 
 # They pass on some of their first operand's elements as they are.
-_CARRIERS = traits.RESHAPING | {"Cast", "Expand", "Identity", "Slice", "Tile", "Transpose"}
+_CARRIERS = traits.RESHAPING | {
+    "Cast",
+    "Compress",
+    "Concat",
+    "Expand",
+    "SequenceAt",
+    "SplitToSequence",
+    "Identity",
+    "Slice",
+    "Split",
+    "Tile",
+    "Transpose",
+}
 _SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
 _MOST_WORDS = 1000
 
@@ -93,16 +107,24 @@ def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
 
 
 def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
-    hints, inputs = Hints(jagged=find_jagged_inputs(model)), set(model.graph.inputs)
+    hints, inputs = Hints(jagged=find_jagged_inputs(model, nodes)), set(model.graph.inputs)
 
     def input_behind(value: Value) -> str | None:
-        while value.producer is not None and value.producer.op in _CARRIERS:
-            value = value.producer.operand(0)
+        while (node := value.producer) is not None:
+            if permuting_op(node):
+                value = node.operand(1 + node.outputs.index(value))
+            elif node.op in _CARRIERS:
+                value = node.operand(0)
+            else:
+                break
         return value.name if value in inputs else None
 
     words: dict[bytes, None] = {}
     for node in nodes:
-        if node.op == "Gather" and (name := input_behind(node.operand(1))):
+        looks_up = node.op == "Gather" or (
+            node.op == traits.EMBEDDING_BAG and traits.is_jagged(node)
+        )
+        if looks_up and (name := input_behind(node.operand(1))):
             table, axis = constant_of(node.operand(0)), node.get("axis", 0)
             if (
                 table is not None

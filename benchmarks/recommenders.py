@@ -1,0 +1,105 @@
+"""TorchRec models and EmbeddingBag in onnxruntime, beside PyTorch and its plain export."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import onnxopt
+from benchmarks.scoreboard import Scoreboard
+from benchmarks.turns import cpu_session, milliseconds
+from models.feeds import Feed
+
+_BATCH, _MEAN_LENGTH, _WIDTH = 512, 20, 64
+
+
+def bench(board: Scoreboard) -> None:
+    onnxopt.library_path()  # or else the bodies would be measured
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for rows in (10_000, 1_000_000):
+            _bag(board, folder, rows)
+        _dlrm(board, folder)
+        _variable_batch(board, folder)
+
+
+def _bag(board: Scoreboard, folder: Path, rows: int) -> None:
+    import torch
+
+    random = np.random.default_rng(0)
+    offsets = np.cumsum([0, *random.integers(0, 2 * _MEAN_LENGTH + 1, _BATCH)])
+    feed = {"input": random.integers(0, rows, offsets[-1]), "offsets": offsets}
+    tensors = tuple(map(torch.from_numpy, feed.values()))
+    bag = torch.nn.EmbeddingBag(rows, _WIDTH, mode="sum", include_last_offset=True).eval()
+    loop, dynamic = folder / "loop.onnx", {name: {0: f"{name}_size"} for name in feed}
+    torch.onnx.export(bag, tensors, loop, dynamic_shapes=dynamic, verbose=False)
+    files = {
+        "onnxopt": _optimized(loop, folder / "ours.onnx", custom_ops=True),
+        "portable": _optimized(loop, folder / "portable.onnx"),
+        "dynamo Loop": loop,
+    }
+    eager = partial(
+        torch.nn.functional.embedding_bag,
+        tensors[0],
+        bag.weight.detach(),
+        tensors[1],
+        mode="sum",
+        include_last_offset=True,
+    )
+    for label, times in _race(board, f"a bag of {rows:,} rows", eager, files, feed).items():
+        board.at_most(f"{label}: time over torch's", times["onnxopt"] / times["PyTorch"], 1)
+        ratio = times["portable"] / times["dynamo Loop"]
+        board.at_most(f"{label}: portable form over the Loop", ratio, 1 / 2)
+
+
+def _dlrm(board: Scoreboard, folder: Path) -> None:
+    from models.recommenders import Dlrm
+
+    model = Dlrm()
+    ours = _optimized(model.export(folder / "dlrm.onnx"), folder / "ours.onnx")
+    model.permutes = False
+    plain = model.export(folder / "plain.onnx", translated=False)
+    model.permutes = True
+    files, feed = {"onnxopt": ours, "its bodies": ours, "plain export": plain}, model.feed(_BATCH)
+    for label, times in _race(board, "DLRM", partial(model.predict, feed), files, feed).items():
+        ratio = times["onnxopt"] / times["plain export"]
+        board.at_most(f"{label}: time over the plain export's", ratio, 1 / 20)
+        board.at_most(f"{label}: time over PyTorch's", times["onnxopt"] / times["PyTorch"], 1 / 1.5)
+
+
+def _variable_batch(board: Scoreboard, folder: Path) -> None:
+    from models.recommenders import VariableBatch
+
+    model = VariableBatch()
+    ours = _optimized(model.export(folder / "variable.onnx"), folder / "ours.onnx")
+    files, feed = {"onnxopt": ours, "its bodies": ours}, model.feed(_BATCH)
+    _race(board, "variable batch", partial(model.predict, feed), files, feed)
+
+
+def _optimized(source: Path, target: Path, custom_ops: bool = False) -> Path:
+    onnxopt.optimize(source, target, custom_ops=custom_ops, require_verified=True)
+    return target
+
+
+def _race(
+    board: Scoreboard, name: str, eager: Callable[[], Any], files: dict[str, Path], feed: Feed
+) -> dict[str, dict[str, float]]:
+    """The times at one thread and at two. Only the file named onnxopt gets our op library."""
+    import torch
+
+    found = {}
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        calls: dict[str, Callable[[], Any]] = {"PyTorch": eager}
+        for contestant, path in files.items():
+            session = cpu_session(str(path), threads, kernels=contestant == "onnxopt")
+            calls[contestant] = partial(session.run, None, feed)
+            if not np.allclose(calls[contestant]()[0], np.asarray(eager()), 1e-3, 1e-4):
+                raise SystemExit(f"{name}: {contestant} does not agree with PyTorch")
+        label = f"{name}, {threads} thread{'s' * (threads > 1)}"
+        found[label] = milliseconds(calls)
+        board.note(label, "ms", found[label])
+    return found

@@ -1,0 +1,35 @@
+"""Times calls against each other on a noisy machine."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+
+import onnxopt
+
+_ROUNDS, _BURST_SECONDS = 7, 0.08
+_SETTLE_SECONDS = 0.05  # for the idle threads of the last contestant to stop spinning
+
+
+def cpu_session(source: str | bytes, threads: int, kernels: bool) -> Any:
+    """With default settings, and with our op library if `kernels`."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    load = onnxopt.session if kernels else onnxruntime.InferenceSession
+    return load(source, options, providers=["CPUExecutionProvider"])
+
+
+def milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """The median of each. They take turns in bursts, whose first run only warms the caches."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            time.sleep(_SETTLE_SECONDS)
+            call()
+            deadline = time.perf_counter() + _BURST_SECONDS
+            while (start := time.perf_counter()) < deadline:
+                call()
+                times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(found) for name, found in times.items()}

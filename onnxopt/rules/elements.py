@@ -1,0 +1,67 @@
+"""Where the entries of a short vector come from, once it is taken apart and joined again."""
+
+import math
+
+from onnx import TensorProto
+
+from onnxopt.ir import Value, traits
+from onnxopt.rules.matching import source
+from onnxopt.rules.slices import constant_cuts
+from onnxopt.shapes.facts import is_static
+
+Element = tuple[Value, int]  # a tensor, and a position in it when flattened
+
+_MOST_ELEMENTS, _MOST_STEPS = 4096, 12
+
+
+def elements_of(value: Value, *, casts: bool = False) -> list[Element] | None:
+    """The farthest source of each element. With `casts`, also past a widening of integers."""
+    if not is_static(value.shape) or math.prod(value.shape) > _MOST_ELEMENTS:
+        return None
+    return [_origin(value, position, casts) for position in range(math.prod(value.shape))]
+
+
+def _origin(value: Value, position: int, casts: bool) -> Element:
+    for _ in range(_MOST_STEPS):
+        earlier = _step_back(value, position, casts)
+        if earlier is None or not is_static(earlier[0].shape):
+            break
+        value, position = earlier
+    return value, position
+
+
+def _step_back(value: Value, position: int, casts: bool) -> Element | None:
+    node = source(value, *traits.RESHAPING, "Cast", "Concat", "Gather", "Slice", "Split")
+    if node is None:
+        return None
+    x = node.operand(0)
+    if node.op in traits.RESHAPING:
+        return x, position
+    if node.op == "Cast":
+        widens = (x.dtype, value.dtype) == (TensorProto.INT32, TensorProto.INT64)
+        return (x, position) if casts and widens else None
+    if (size := _length(x)) is None:
+        return None
+    if node.op == "Gather":
+        indices = node.operand(1).const
+        index = (
+            None if indices is None or not indices.is_real else int(indices.numpy().flat[position])
+        )
+        return (x, index % size) if index is not None and -size <= index < size else None
+    if node.op == "Slice":
+        cuts = constant_cuts(node)
+        start, _, step = cuts[0] if cuts else (-1, 0, 0)
+        return (x, start + position * step) if start >= 0 and step > 0 else None
+    for part in node.inputs if node.op == "Concat" else node.outputs:
+        if part is None or (length := _length(part)) is None:
+            return None
+        if node.op == "Concat" and position < length:
+            return part, position
+        if node.op == "Split" and part is value:
+            return x, position
+        position += length if node.op == "Split" else -length
+    return None
+
+
+def _length(value: Value) -> int | None:
+    return value.shape[0] if is_static(value.shape) and len(value.shape) == 1 else None

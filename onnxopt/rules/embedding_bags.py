@@ -1,0 +1,284 @@
+"""A Loop that pools one bag of table rows on each trip, as PyTorch exports EmbeddingBag."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.jagged.bodies import FIRST_OPSET
+from onnxopt.jagged.linking import can_add_our_ops
+from onnxopt.jagged.pooling import CAST_LIKE_OPSET, PoolingBody
+from onnxopt.jagged.schemas import EMBEDDING_BAG, LENIENT
+from onnxopt.passes.builder import Builder
+from onnxopt.passes.driver import Stage
+from onnxopt.rules.loop_terms import (
+    Body,
+    Call,
+    Count,
+    Entry,
+    Fixed,
+    Lane,
+    Last,
+    NoBagError,
+    Number,
+    Pool,
+    Step,
+    need,
+)
+from onnxopt.rules.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
+from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import known_items
+from onnxopt.shapes.standard import declared_dims
+
+_INT64 = TensorProto.INT64
+_MOST_NODES = 200  # in the body, which also bounds the depth of the recursion over it
+_FEWEST_BAGS = 8  # below this, onnxruntime runs the Loop faster than the nodes in its place
+
+
+@dataclass
+class _Match:
+    result: Value  # [bags, columns]
+    pool: Pool
+    count: Lane
+    trips: dims.Dim | None
+
+
+@rule("Loop", exact=False, stage=Stage.RECOMPOSE)
+def fuse_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """Loop(ReduceSum(table[indices[start:end]])) = EmbeddingBag, also mean and max; --custom-ops"""
+    found = _match(node) if can_add_our_ops(node.graph) else None
+    dtype = found and found.pool.rows.table.dtype
+    if found is None or not (
+        dtype == FLOAT or (dtype == FLOAT16 and graph.opset >= CAST_LIKE_OPSET)
+    ):
+        return None
+    if not graph.context.custom_ops:
+        graph.context.for_custom_ops[node] = None
+        return None
+    pool = partial(graph.node, traits.EMBEDDING_BAG, mode=found.pool.mode, strict=0)
+    return _Lowering(found, graph).replacement(lambda *operands: pool(*operands).output)
+
+
+@rule("Loop", exact=False, stage=Stage.RECOMPOSE)
+def vectorize_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
+    """The same Loop = standard ops over all bags at once, unless there are known to be few"""
+    found = _match(node) if graph.opset >= FIRST_OPSET else None
+    if found is None or (found.trips is not None and dims.bounds(found.trips)[1] < _FEWEST_BAGS):
+        return None
+
+    def pool(*operands: Value | None) -> Value:
+        given = {name: v for name, v in zip(EMBEDDING_BAG.inputs, operands, strict=True) if v}
+        variant = {*given, found.pool.mode, LENIENT}
+        body = PoolingBody(variant, graph.opset, found.pool.rows.table.dtype)
+        (output,) = body.write()
+        return graph.expand(body.nodes, given)[output]
+
+    return _Lowering(found, graph).replacement(pool)
+
+
+def _match(loop: Node) -> _Match | None:
+    try:
+        return _read_loop(loop)
+    except (NoBagError, IndexError):  # the latter for a Loop that is not valid
+        return None
+
+
+def _read_loop(loop: Node) -> _Match:
+    graph = loop.subgraphs[0]
+    need(sum(len(scope.nodes()) for scope in graph.scopes()) <= _MOST_NODES)
+    need(len(graph.inputs) == len(loop.inputs) and None not in loop.inputs[2:])
+    carried = range(len(loop.inputs) - 2)
+    counters = [i for i in carried if integer(loop.inputs[2 + i]) == 0]
+    ranks = {graph.inputs[2 + i]: len(loop.operand(2 + i).shape or ()) for i in counters}
+    declared = graph.inputs[0].info  # onnxruntime passes i as a vector where it is declared so
+    body = Body(
+        graph, {graph.inputs[0]: len([*declared_dims(declared.type)]) if declared else 0, **ranks}
+    )
+    need(all(body.term(graph.outputs[1 + i]) == Step(1) for i in counters))
+    count = _trip_count(loop, body)
+
+    used = [i for i, value in enumerate(loop.outputs) if value is not None and value.uses]
+    need(len(used) == 1)
+    result, row = loop.outputs[used[0]], graph.outputs[1 + used[0]]
+    assert result is not None
+    row_rank = 1
+    if used[0] in carried:
+        insert, join = source(row, "SequenceInsert"), sole_user(result, "ConcatFromSequence")
+        if insert is None or join is None or not source(loop.operand(2 + used[0]), "SequenceEmpty"):
+            raise NoBagError
+        need(insert.inputs[0] is graph.inputs[2 + used[0]] and insert.input(2) is None)
+        result, row = join.output, insert.operand(1)
+        need(join.get("axis") in (0, -2))
+        row_rank = 2 - join.get("new_axis", 0)
+    pool = body.term(row)
+    if not isinstance(pool, Pool) or body.ranks[row] != row_rank:
+        raise NoBagError
+    if row.dtype != (narrow := pool.rows.table.dtype):  # the op rounds to it, so the model must too
+        need((cast := sole_user(result, "Cast")) and cast.get("to") == narrow)
+    return _Match(result, pool, count, body.trips)
+
+
+def _trip_count(loop: Node, body: Body) -> Lane:
+    """Of `for i in range(n)`, or of `while i < n`."""
+    graph, limit, entry = loop.subgraphs[0], loop.inputs[0], loop.inputs[1]
+    going_on = graph.outputs[0]
+    if limit is not None:
+        passed = source(going_on, "Identity")
+        going_on = passed.operand(0) if passed else going_on
+        need(entry is None or scalar(entry) is True)
+        need(going_on is graph.inputs[1] or scalar(going_on) is True)
+    else:
+        test = source(going_on, "Less")
+        if test is None or entry is None or body.term(test.operand(0)) != Step(1):
+            raise NoBagError
+        limit = test.operand(1)
+        if (first := source(entry, "Less")) is not None:
+            need(integer(first.operand(0)) == 0 and first.operand(1) is limit)
+        else:
+            need(scalar(entry) is True and (items := known_items(limit)) is not None)
+            need(items is not None and items.size == 1 and dims.is_positive(items.item()))
+    count = body.lane(limit)
+    need(isinstance(count, Fixed | Number) and limit.dtype == _INT64)
+    body.trips = None if (items := known_items(limit)) is None else items.item()
+    return count
+
+
+class _Lowering:
+    """Computes terms for all trips at once: a lane becomes a vector, or stays one number."""
+
+    def __init__(self, found: _Match, graph: Builder) -> None:
+        self._found, self._graph, self._rows = found, graph, found.pool.rows
+        self._lanes: dict[Lane, Value] = {}
+
+    def replacement(self, pool: Callable[..., Value]) -> dict[Value, Value] | None:
+        graph, term, result = self._graph, self._found.pool, self._found.result
+        try:
+            offsets = self._offsets
+        except NoBagError:
+            return None
+        indices, weights = self._entries
+        pooled = pool(self._reached(self._rows.table), indices, offsets, weights)
+        dtype = result.dtype or FLOAT
+        if dtype != self._rows.table.dtype:
+            pooled = graph.Cast(pooled, to=dtype)
+        if term.factor is not None:
+            pooled = graph.Mul(pooled, self._column(term.factor))
+        for condition, number in term.fills:
+            pooled = graph.Where(self._column(condition), graph.constant(number, dtype), pooled)
+        return {result: pooled}
+
+    def _reached(self, value: Value) -> Value:
+        """A constant may belong to the body."""
+        is_local = value.const is not None and value.graph not in self._graph.graph.lineage()
+        return self._graph.store(value.const) if is_local and value.const else value
+
+    @cached_property
+    def _entries(self) -> tuple[Value, Value | None]:
+        graph, indices = self._graph, self._reached(self._rows.indices)
+        if self._rows.weights is None:
+            return indices, None
+        weights = self._reached(self._rows.weights)
+        if rank(weights) != 1:
+            weights = graph.Reshape(weights, shape=[-1])
+        if self._rows.broadcasts:
+            indices = graph.Expand(indices, shape=graph.Shape(weights))
+            weights = graph.Expand(weights, shape=graph.Shape(indices))
+        return indices, weights
+
+    @cached_property
+    def _count(self) -> Value:
+        """The number of trips, as a vector of one."""
+        count, trips = (
+            self._graph.Reshape(self._lane(self._found.count), shape=[1]),
+            self._found.trips,
+        )
+        return (
+            count if trips is not None and dims.is_nonnegative(trips) else self._not_negative(count)
+        )
+
+    @cached_property
+    def _offsets(self) -> Value:
+        """Raises NoBagError unless each bag ends where the next one starts."""
+        graph, start, end, final = self._graph, self._rows.start, self._rows.end, None
+        if isinstance(end, Call) and end.op == "Where" and end.arguments[0] == Last():
+            _, final, end = end.arguments
+            need(isinstance(final, Fixed | Number))
+        if not isinstance(start, Entry) or not isinstance(end, Entry):
+            raise NoBagError
+        if end != Entry(start.vector, start.shift + 1):
+            start = self._joined(start, end)
+        if final is not None:
+            last = graph.Cast(graph.Reshape(self._lane(final), shape=[1]), to=start.vector.dtype)
+            return graph.Concat(self._lane(start), last, axis=0)
+        vector, trips = self._reached(start.vector), self._found.trips
+        size = (start.vector.shape or ())[0]
+        # A Loop that fills a sequence has failed if there was no trip.
+        has_trips = self._found.result.producer is not graph.root
+        fits = not start.shift and trips is not None and size == trips + 1
+        if fits and (has_trips or dims.is_positive(size)):
+            return vector
+        if not has_trips and not dims.at_most(start.shift + 1, size):
+            vector = graph.Concat(
+                vector, graph.constant([0] * (start.shift + 1), vector.dtype), axis=0
+            )
+        return self._window(vector, start.shift, 1)
+
+    def _joined(self, start: Entry, end: Entry) -> Entry:
+        """Folding has made two constants of one."""
+        trips = self._found.trips
+        if start.vector.const is None or end.vector.const is None or not isinstance(trips, int):
+            raise NoBagError
+        starts = start.vector.const.numpy()[start.shift :][:trips]
+        ends = end.vector.const.numpy()[end.shift :][:trips]
+        need(len(starts) == len(ends) == trips > 0 and np.array_equal(starts[1:], ends[:-1]))
+        return Entry(self._graph.integers([starts[0], *ends]), 0)
+
+    def _window(self, vector: Value, shift: int, more: int = 0) -> Value:
+        end = self._graph.Add(self._count, self._graph.integers([shift + more]))
+        return self._graph.Slice(vector, starts=[shift], ends=end)
+
+    def _column(self, lane: Lane) -> Value:
+        return self._graph.Reshape(self._lane(lane), shape=[-1, 1])
+
+    def _lane(self, lane: Lane) -> Value:
+        if lane not in self._lanes:
+            self._lanes[lane] = self._lowered(lane)
+        return self._lanes[lane]
+
+    def _lowered(self, lane: Lane) -> Value:
+        graph = self._graph
+        match lane:
+            case Number(number, dtype):
+                return graph.constant(number, dtype)
+            case Fixed(value, size):
+                return graph.Shape(self._reached(value)) if size else self._reached(value)
+            case Entry(vector, shift):
+                return self._window(self._reached(vector), shift)
+            case Step(shift):
+                steps = graph.Range(
+                    graph.integers(0), graph.Squeeze(self._count, axes=[0]), graph.integers(1)
+                )
+                return graph.Add(steps, graph.integers(shift))
+            case Last():
+                return graph.Equal(self._lane(Step(1)), self._count)
+            case Call(op, arguments, to):
+                return graph.node(op, *map(self._lane, arguments), to=to).output
+        assert isinstance(lane, Count)
+        return self._sizes()
+
+    def _sizes(self) -> Value:
+        """Of the bags, whose bounds are read as Slice reads them."""
+        graph = self._graph
+        offsets, size = graph.Cast(self._offsets, to=_INT64), graph.Shape(self._entries[0])
+        negative = graph.Less(offsets, graph.integers(0))
+        offsets = self._not_negative(graph.Where(negative, graph.Add(offsets, size), offsets))
+        offsets = graph.Where(graph.Less(offsets, size), offsets, size)
+        ends = graph.Slice(offsets, starts=[1], ends=[2**63 - 1])
+        return self._not_negative(graph.Sub(ends, graph.Slice(offsets, starts=[0], ends=[-1])))
+
+    def _not_negative(self, value: Value) -> Value:
+        zero = self._graph.integers(0)
+        return self._graph.Where(self._graph.Less(value, zero), zero, value)
