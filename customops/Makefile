@@ -8,16 +8,17 @@ ORT_INCLUDE ?= $(OUT)/onnxruntime/include/onnxruntime/core/session
 
 HEADERS := $(wildcard src/*.h src/*.cuh check/*.h check/*.cuh emulation/*.h) Makefile
 CORE := src/bag_cpu.cc src/cpu.cc src/faults.cc src/cuda.cu
-VARIANTS := src/bag_avx2.cc src/bag_avx512.cc src/bag_neon.cc src/bag_portable.cc
-# For the builds in which the CPU's speed does not matter.
-QUICK_VARIANTS := $(VARIANTS:src/%.cc=$(OUT)/%.o)
+VARIANTS := src/bag_avx512.cc src/bag_avx2.cc src/bag_neon.cc src/bag_portable.cc
 WARNINGS := -Wall -Wextra -Werror
-EMULATE := $(CXX) -std=c++20 -pthread $(WARNINGS) -Wno-unknown-pragmas \
-	-fno-strict-aliasing -Isrc -Iemulation -x c++ emulation/cuda_runtime.cc $(CORE)
-SANITIZE_asan := -fsanitize=address,undefined -fno-sanitize-recover=all
-SANITIZE_tsan := -fsanitize=thread
+EMULATED := emulation/cuda_runtime.cc $(CORE)
+EMULATE = $(CXX) -std=c++20 -pthread $(WARNINGS) -Wno-unknown-pragmas -fno-strict-aliasing \
+	-Isrc -Iemulation
+FLAGS_asan := -g -fsanitize=address,undefined -fno-sanitize-recover=all
+FLAGS_tsan := -g -fsanitize=thread
+FLAGS_arm := -static
 
-.PHONY: test abi asan tsan pool emulated gpu-check
+.PRECIOUS: $(OUT)/variants_%.o
+.PHONY: test abi asan tsan pool other-cpus emulated gpu-check
 
 test: abi asan tsan pool $(OUT)/gpu_check
 
@@ -34,29 +35,38 @@ tsan: $(OUT)/gpu_check_tsan
 pool: $(OUT)/page_pool
 	$<
 
+# On x86-64, with qemu-user and a cross compiler: NEON, and a CPU without AVX. The variants are built
+# without inlining and linked with the widest first, so a function that leaked would be called.
+other-cpus: $(OUT)/gpu_check_arm $(OUT)/gpu_check_plain
+	qemu-aarch64 $(OUT)/gpu_check_arm 30 --no-timing
+	qemu-x86_64 -cpu Nehalem $(OUT)/gpu_check_plain 5 --no-timing
+
 emulated: $(OUT)/libonnxopt_emulated.so
 
 gpu-check: $(OUT)/gpu_check
 	$<
 
-$(QUICK_VARIANTS): $(OUT)/%.o: src/%.cc $(HEADERS) | $(OUT)
-	$(CXX) -std=c++17 -Og -fPIC -fvisibility=hidden $(WARNINGS) -DONNXOPT_QUICK_BUILD -c $< -o $@
+# Their hundreds of loops would take most of the build to optimize, and no check times them.
+$(OUT)/variants_%.o: $(VARIANTS) $(HEADERS) | $(OUT)
+	$(CXX) -std=c++17 -O0 -fPIC -fvisibility=hidden $(WARNINGS) $(FLAGS_$*) -r -nostdlib \
+		$(VARIANTS) -o $@
 
-$(OUT)/gpu_check: check/gpu_check.cu $(CORE) $(QUICK_VARIANTS) $(HEADERS) | $(OUT)
+$(OUT)/gpu_check: check/gpu_check.cu $(CORE) $(OUT)/variants_plain.o $(HEADERS) | $(OUT)
 	$(NVCC) -std=c++17 -O3 -lineinfo -Werror all-warnings -arch=$(ARCH) -Isrc $< $(CORE) \
-		$(QUICK_VARIANTS) -o $@
+		$(OUT)/variants_plain.o -o $@
 
-$(OUT)/gpu_check_%: check/gpu_check.cu emulation/cuda_runtime.cc $(CORE) $(VARIANTS) $(HEADERS) | $(OUT)
-	$(EMULATE) -O1 -g $(SANITIZE_$*) -DONNXOPT_QUICK_BUILD $(VARIANTS) $< -o $@
+$(OUT)/gpu_check_arm $(OUT)/variants_arm.o: CXX := aarch64-linux-gnu-g++
+$(OUT)/gpu_check_%: $(OUT)/variants_%.o $(EMULATED) check/gpu_check.cu $(HEADERS) | $(OUT)
+	$(EMULATE) -O1 $(FLAGS_$*) $< -x c++ $(EMULATED) check/gpu_check.cu -o $@
 
 $(OUT)/page_pool: check/page_pool.cc src/page_pool.cc $(HEADERS) | $(OUT)
 	$(CXX) -std=c++17 -O2 -pthread $(WARNINGS) -Isrc $< src/page_pool.cc -o $@
 
-$(OUT)/libonnxopt_emulated.so: $(wildcard src/*.cc src/*.cu emulation/*.cc) $(QUICK_VARIANTS) \
+$(OUT)/libonnxopt_emulated.so: $(OUT)/variants_plain.o $(wildcard src/*.cc src/*.cu emulation/*.cc) \
 		$(HEADERS) | $(OUT)
 	$(EMULATE) -O2 -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete -DONNXOPT_EMULATED= \
-		-DONNXOPT_CUDA_TARGETS='"emulated"' src/library.cc src/ort_bag.cc src/ort_call.cc \
-		src/ort_kernel.cc -x none $(QUICK_VARIANTS) -o $@
+		-DONNXOPT_CUDA_TARGETS='"emulated"' $< -x c++ $(EMULATED) src/library.cc src/ort_bag.cc \
+		src/ort_call.cc src/ort_kernel.cc -o $@
 
 $(OUT)/onnxruntime/include/onnxruntime/core/session:
 	micromamba create --quiet --yes --no-deps -p $(abspath $(OUT))/onnxruntime -c conda-forge onnxruntime-cpp

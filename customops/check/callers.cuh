@@ -1,14 +1,10 @@
 // Runs a Case without onnxruntime, in host memory or on the GPU.
 #pragma once
 
-#include <thread>
-
 #include "cases.h"
-#include "cuda_launch.cuh"
+#include "memory.cuh"
 
 namespace onnxopt::check {
-
-using Bytes = std::vector<char>;
 
 struct Outcome {
   Bytes lengths, values, weights;
@@ -21,11 +17,9 @@ struct Outcome {
   }
 };
 
-// Each buffer has exactly the size that was asked for, so that sanitizers see any overrun.
-class Bench final : public Caller {
+class Bench final : public Memory, public Caller {
  public:
-  // A null `stream` means the host.
-  Bench(const Case& given, cudaStream_t stream) : case_(given), stream_(stream) {
+  Bench(const Case& given, cudaStream_t stream) : Memory(stream), case_(given) {
     request_.within_keys = given.form == Form::kSelect;
     request_.keys = given.keys;
     request_.batch = given.batch;
@@ -37,18 +31,11 @@ class Bench final : public Caller {
     request_.weights = noise(given.weight_width);
     request_.total = given.total;
     request_.total_samples = given.total_samples;
-    inputs_ = used_;
+    keep_inputs();
   }
 
-  Bench(const Bench&) = delete;
-
-  ~Bench() {
-    for (char* buffer : buffers_) stream_ ? void(cudaFree(buffer)) : delete[] buffer;
-  }
-
-  // A repeated run takes the first one's buffers, as it would from onnxruntime's arena.
   void run(void (*op)(const Request&, Caller&)) {
-    used_ = inputs_;
+    rewind();
     op(request_, *this);
   }
 
@@ -73,50 +60,10 @@ class Bench final : public Caller {
                        place(rows, case_.weight_width)};
   }
 
-  void* scratch(size_t bytes) override {
-    if (used_ == buffers_.size()) {
-      void* buffer = stream_ ? nullptr : new char[bytes];
-      if (stream_) ONNXOPT_CUDA(cudaMalloc(&buffer, std::max<size_t>(bytes, 1)));
-      buffers_.push_back(static_cast<char*>(buffer));
-    }
-    return buffers_[used_++];
-  }
-
-  void parallel_for(size_t tasks, void (*task)(void*, size_t), void* data) override {
-    const auto every_other = [=](size_t first) {
-      for (size_t i = first; i < tasks; i += 2) task(data, i);
-    };
-    std::thread helper(every_other, 1);
-    every_other(0);
-    helper.join();
-  }
-
-  void* stream() override { return stream_; }
-
  private:
   char* place(int64_t rows, int64_t width) {
     return static_cast<char*>(scratch((case_.misalignment + rows) * width)) +
            case_.misalignment * width;
-  }
-
-  void transfer(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-    if (bytes && !stream_) std::memcpy(to, from, bytes);
-    if (bytes && stream_) ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, kind, stream_));
-    if (stream_) ONNXOPT_CUDA(cudaStreamSynchronize(stream_));
-  }
-
-  Bytes take(const void* from, int64_t count) {
-    Bytes bytes(count);
-    transfer(bytes.data(), from, count, cudaMemcpyDeviceToHost);
-    return bytes;
-  }
-
-  Integers integers(const List& list, int width) {
-    const std::vector<int32_t> narrow(list.begin(), list.end());
-    void* data = scratch(list.size() * width);
-    transfer(data, width == 8 ? static_cast<const void*>(list.data()) : narrow.data(),
-             list.size() * width, cudaMemcpyHostToDevice);
-    return {data, int64_t(list.size()), width};
   }
 
   Rows noise(int64_t width) {
@@ -128,12 +75,9 @@ class Bench final : public Caller {
   }
 
   const Case case_;
-  const cudaStream_t stream_;
   Request request_;
   Results results_{};
   int64_t samples_ = 0, rows_ = 0;
-  std::vector<char*> buffers_;
-  size_t inputs_ = 0, used_ = 0;
 };
 
 }  // namespace onnxopt::check

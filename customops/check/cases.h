@@ -100,7 +100,7 @@ class Generator {
     return made;
   }
 
- private:
+ protected:
   int64_t one_of(const List& options) { return options[below(options.size())]; }
 
   List shuffled(int64_t count) {
@@ -119,6 +119,7 @@ class Generator {
     return list;
   }
 
+ private:
   std::mt19937_64 random_;
 };
 

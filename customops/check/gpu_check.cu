@@ -2,25 +2,14 @@
 //
 // It needs no onnxruntime and no Python. Built over the emulation, it is what the sanitizers run.
 #include <cstdio>
-#include <functional>
 
+#include "bag_check.cuh"
 #include "baselines.cuh"
 #include "callers.cuh"
+#include "support.cuh"
 
 namespace onnxopt::check {
 namespace {
-
-#ifdef ONNXOPT_EMULATED
-constexpr bool kEmulated = true;
-#else
-constexpr bool kEmulated = false;
-#endif
-
-cudaStream_t stream;
-
-void require(bool holds, const std::string& what) {
-  if (!holds) throw std::runtime_error(what);
-}
 
 Outcome on_cpu(const Case& given) { return Bench(given, nullptr).outcome(run_on_cpu); }
 Outcome on_gpu(const Case& given) { return Bench(given, stream).outcome(run_on_cuda); }
@@ -77,30 +66,10 @@ void check_past_int32() {
   require(on_gpu(given) == on_cpu(given), "past 2^31, the results differ");
 }
 
-// Of the whole op, with its launches queued back to back: the best of several batches.
-double seconds(const std::function<void()>& work) {
-  constexpr int kBatches = kEmulated ? 1 : 7, kRuns = kEmulated ? 1 : 20;
-  cudaEvent_t start, end;
-  ONNXOPT_CUDA(cudaEventCreate(&start));
-  ONNXOPT_CUDA(cudaEventCreate(&end));
-  float best = 1e30f, milliseconds = 0;
-  for (int batch = 0; batch < kBatches; ++batch) {
-    ONNXOPT_CUDA(cudaEventRecord(start, stream));
-    for (int run = 0; run < kRuns; ++run) work();
-    ONNXOPT_CUDA(cudaEventRecord(end, stream));
-    ONNXOPT_CUDA(cudaStreamSynchronize(stream));
-    ONNXOPT_CUDA(cudaEventElapsedTime(&milliseconds, start, end));
-    best = std::min(best, milliseconds);
-  }
-  ONNXOPT_CUDA(cudaEventDestroy(start));
-  ONNXOPT_CUDA(cudaEventDestroy(end));
-  return best / 1e3 / kRuns;
-}
-
 void time_workload(const char* name, const Case& given) {
   const Outcome expected = on_cpu(given);
   const size_t bytes = expected.lengths.size() + expected.values.size();
-  Bench spare(Case{}, stream);
+  Memory spare(stream);
   void *from = spare.scratch(bytes), *to = spare.scratch(bytes);
   const double copy = seconds(
       [&] { ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)); });
@@ -142,13 +111,21 @@ void run(int cases, bool timing) {
   for (int seed = 0; seed < cases; ++seed) {
     try {
       check_case(seed);
+      if (seed % 2 == 0) check_bag_case(seed / 2);
     } catch (const std::runtime_error& error) {
       require(false, "case " + std::to_string(seed) + ": " + error.what());
     }
   }
+  check_bag_widths();
+  check_every_half();
   if (!kEmulated) check_past_int32();
+  if (!kEmulated) check_table_past_int32();
   std::printf("%d cases agree with the CPU on %s\n", cases, properties.name);
+  std::printf("EmbeddingBag's CPU variants agree:");
+  for (const CpuVariant* variant : cpu_variants()) std::printf(" %s", variant->name);
+  std::printf("\n");
   if (timing) time_workloads();
+  if (timing) time_bag_workloads();
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ constexpr int64_t kWorkPerRow = 64;
 constexpr int64_t kRowsPerBag = 2;
 constexpr int64_t kWorkPerTask = 1 << 17;
 constexpr int64_t kMostTasks = 256;
+constexpr int64_t kFirstBytes = 512;  // of a row; the CPU follows a longer one by itself
 
 // A row as panels whose numbers of vectors differ by one at most, so none is below a vector.
 class Panels {
@@ -22,7 +23,9 @@ class Panels {
   Panels(const Bags& bags, const CpuVariant* variant) : bags_(bags) {
     while (bags.width < variant->lanes) variant = variant->narrower;
     const int64_t vectors = divide_up(bags.width, variant->lanes);
-    count_ = divide_up(vectors, kPanelVectors);
+    const bool plain = !bags.half && !bags.weights && bags.mode != Mode::kMax;
+    const bool doubled = plain && vectors % kDoublePanelVectors == 0;
+    count_ = divide_up(vectors, doubled ? kDoublePanelVectors : kPanelVectors);
     wide_count_ = vectors % count_;
     const int narrow = int(vectors / count_);
     for (int wide = 0; wide <= (wide_count_ > 0); ++wide) {
@@ -32,13 +35,17 @@ class Panels {
   }
 
   bool pool(int64_t first, int64_t last) const {
-    if (count_ == 1) return loops_[0](bags_, {0, bags_.width}, {first, last, first, last});
+    // Offsets that lead from a bag up to the horizon step over each position between, so those
+    // all lie in some bag, even where offsets also go down.
+    const int64_t horizon = bags_.bound(last);
+    prefetch_first_rows(bags_.bound(first), horizon);
+    if (count_ == 1) return loops_[0](bags_, {0, bags_.width}, {first, last, horizon});
     // Bag by bag, so that the later panels find the rows' pages still mapped in the TLB.
     for (int64_t b = first; b < last; ++b) {
       for (int64_t p = 0, column = 0; p < count_; ++p) {
         const bool wide = p < wide_count_;
         const Panel panel{column, least(widths_[wide], bags_.width - column)};
-        if (!loops_[wide](bags_, panel, {b, b + 1, first, last})) return false;
+        if (!loops_[wide](bags_, panel, {b, b + 1, horizon})) return false;
         column += panel.width;
       }
     }
@@ -46,6 +53,16 @@ class Panels {
   }
 
  private:
+  // The loops ask only for the rows after these.
+  void prefetch_first_rows(int64_t start, int64_t horizon) const {
+    const uint64_t row_bytes = bags_.width * bags_.item_size();
+    const int64_t bytes = least(row_bytes, kFirstBytes);
+    for (int64_t i = start; i < least(start + rows_ahead(row_bytes), horizon); ++i) {
+      const uintptr_t row = reinterpret_cast<uintptr_t>(bags_.table) + bags_.row(i) * row_bytes;
+      for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(row + at);
+    }
+  }
+
   const Bags& bags_;
   int64_t count_, wide_count_;
   PanelLoop loops_[2] = {};

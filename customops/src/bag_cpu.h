@@ -16,16 +16,21 @@ namespace onnxopt {
 
 // Beside these accumulators, 16 registers leave room for a weight and for temporaries.
 constexpr int kPanelVectors = 8;
+// A plain sum of floats needs neither, so it can take a row of twice that in one pass.
+constexpr int kDoublePanelVectors = 16;
 
-// Columns that are pooled together: from one to kPanelVectors vectors wide.
+// How far the prefetches of a panel run ahead: narrow rows pass sooner, so they need more.
+constexpr int64_t rows_ahead(int64_t bytes) { return bytes <= 128 ? 32 : bytes <= 256 ? 16 : 8; }
+constexpr int kLineBytes = 64;
+
+// Columns that are pooled together, in registers. They are at least one vector wide.
 struct Panel {
   int64_t column, width;
 };
 
-// Bags `first` to `last`, without the latter, out of a task that begins and ends with these.
+// Bags `first` to `last`, without the latter. Indices up to the horizon may be read in advance.
 struct BagRange {
-  int64_t first, last;
-  int64_t task_first, task_last;
+  int64_t first, last, horizon;
 };
 
 // Returns false at an index out of range.

@@ -11,12 +11,13 @@
 
 #include "bag_cpu.h"
 
-// Accumulators stay in registers only if every loop over them is unrolled. In the checks, that
-// would only slow the build.
-#if defined(__GNUC__) && !defined(ONNXOPT_QUICK_BUILD)
-#define ONNXOPT_UNROLL _Pragma("GCC unroll 8")
+#ifdef __GNUC__
+// Accumulators stay in registers only if every loop over them is unrolled.
+#define ONNXOPT_UNROLL _Pragma("GCC unroll 16")
+#define ONNXOPT_RARELY(condition) __builtin_expect(condition, false)
 #else
 #define ONNXOPT_UNROLL
+#define ONNXOPT_RARELY(condition) (condition)
 #endif
 
 namespace onnxopt {
@@ -24,56 +25,41 @@ namespace {
 
 enum class Step { kAdd, kAddWeighted, kKeepLarger };
 
-constexpr int kLineBytes = 64;
-constexpr int64_t kRowsAhead = 16;
-
-// A row need not start on a line, so its last item may lie on one more.
-template <int kBytes, class Item>
-inline void prefetch_items([[maybe_unused]] const Item* items, [[maybe_unused]] int64_t count) {
-#ifdef __GNUC__
-  ONNXOPT_UNROLL
-  for (int at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(items + at / sizeof(Item));
-  __builtin_prefetch(items + count - 1);
-#endif
-}
-
 // The last vector ends with the panel and may overlap the one before it. Both work out the same
 // values for the columns that they share, so an odd width needs no mask and no scalar tail.
-template <class V, class Item, Step kStep, int kVectors>
-bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
+template <class V, class Item, class Index, Step kStep, int kVectors>
+bool pool_panel(const Bags& bags, const Panel panel, const BagRange& range) {
   using Vector = typename V::Vector;
   constexpr int kBytes = kVectors * V::kLanes * sizeof(Item);
-  const Bags bags = given;  // which the stores cannot alias
+  constexpr int64_t kRowsAhead = rows_ahead(kBytes);
+  // As locals, since the stores could alias `bags`.
   const Item* const table = static_cast<const Item*>(bags.table);
   const Item* const weights = static_cast<const Item*>(bags.weights);
-  const int64_t last_column = panel.width - V::kLanes;
+  const Index* const indices = static_cast<const Index*>(bags.indices.data);
+  const uint64_t rows = bags.rows, width = bags.width;
+  const int64_t last_column = panel.width - V::kLanes, last_ahead = range.horizon - kRowsAhead;
+  const uintptr_t origin = reinterpret_cast<uintptr_t>(table) + panel.column * sizeof(Item);
+  // A row that does not start on a line may end on one more.
+  constexpr int kGrain = kBytes < kLineBytes && kLineBytes % kBytes == 0 ? kBytes : kLineBytes;
+  const bool straddles = (origin | width * sizeof(Item)) % kGrain != 0;
 
-  // Offsets that lead from here up to the horizon step over each position between, so those all
-  // lie in some bag, even where offsets also go down.
-  const int64_t horizon = bags.bound(range.task_last);
-  if (range.first == range.task_first) {
-    const int64_t start = bags.bound(range.first);
-    for (int64_t i = start; i < least(start + kRowsAhead, horizon); ++i) {
-      if (const int64_t row = bags.row(i); bags.has(row))
-        prefetch_items<kBytes>(table + row * bags.width + panel.column, panel.width);
-    }
-  }
-
-  for (int64_t b = range.first; b < range.last; ++b) {
-    const Span bag = bags.span(b);
-    const Vector start = V::all(kStep == Step::kKeepLarger && bag.size() > 0 ? -INFINITY : 0.0f);
+  for (int64_t b = range.first, begin = bags.bound(b); b < range.last; ++b) {
+    const int64_t end = bags.bound(b + 1), size = end - begin;
+    const Vector start = V::all(kStep == Step::kKeepLarger && size > 0 ? -INFINITY : 0.0f);
     Vector held[kVectors];
     ONNXOPT_UNROLL
     for (int v = 0; v < kVectors; ++v) held[v] = start;
 
-    for (int64_t i = bag.begin; i < bag.end; ++i) {
-      if (i + kRowsAhead < horizon) {
-        if (const int64_t row = bags.row(i + kRowsAhead); bags.has(row))
-          prefetch_items<kBytes>(table + row * bags.width + panel.column, panel.width);
+    for (int64_t i = begin; i < end; ++i) {
+      if (!ONNXOPT_RARELY(i >= last_ahead)) {
+        const uintptr_t ahead = origin + uint64_t(indices[i + kRowsAhead]) * (width * sizeof(Item));
+        ONNXOPT_UNROLL
+        for (int at = 0; at < kBytes; at += kLineBytes) prefetch(ahead + at);
+        if (straddles) prefetch(ahead + (last_column + V::kLanes) * sizeof(Item) - 1);
       }
-      const int64_t row = bags.row(i);
-      if (!bags.has(row)) return false;
-      const Item* const items = table + row * bags.width + panel.column;
+      uint64_t row = indices[i];
+      if (ONNXOPT_RARELY(row >= rows) && (row = bags.row(i)) >= rows) return false;
+      const Item* const items = table + panel.column + row * width;
       const Vector weight = kStep == Step::kAddWeighted ? V::all(weights[i]) : start;
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -84,33 +70,41 @@ bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
       }
     }
 
-    if (kStep == Step::kAdd && bags.mode == Mode::kMean && bag.size() > 1) {
-      const Vector count = V::all(float(bag.size()));
+    if (kStep == Step::kAdd && bags.mode == Mode::kMean && size > 1) {
+      const Vector count = V::all(float(size));
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) held[v] = V::divide(held[v], count);
     }
-    Item* const output = static_cast<Item*>(bags.output) + b * bags.width + panel.column;
+    Item* const output = static_cast<Item*>(bags.output) + b * width + panel.column;
     ONNXOPT_UNROLL
     for (int v = 0; v < kVectors; ++v)
       V::store(output + (v + 1 < kVectors ? v * V::kLanes : last_column), held[v]);
+    begin = end;
   }
   return true;
 }
 
-template <class V, class Item, int kVectors>
+template <class V, class Item, class Index, int kVectors>
 PanelLoop loop_for_items(const Bags& bags, int vectors) {
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return loop_for_items<V, Item, kVectors - 1>(bags, vectors);
+  if constexpr (kVectors == kPanelVectors && sizeof(Item) == sizeof(float)) {
+    if (vectors > kVectors) return pool_panel<V, Item, Index, Step::kAdd, kDoublePanelVectors>;
   }
-  if (bags.mode == Mode::kMax) return pool_panel<V, Item, Step::kKeepLarger, kVectors>;
-  if (bags.weights) return pool_panel<V, Item, Step::kAddWeighted, kVectors>;
-  return pool_panel<V, Item, Step::kAdd, kVectors>;
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return loop_for_items<V, Item, Index, kVectors - 1>(bags, vectors);
+  }
+  if (bags.mode == Mode::kMax) return pool_panel<V, Item, Index, Step::kKeepLarger, kVectors>;
+  if (bags.weights) return pool_panel<V, Item, Index, Step::kAddWeighted, kVectors>;
+  return pool_panel<V, Item, Index, Step::kAdd, kVectors>;
 }
 
 template <class V, int kMostVectors = kPanelVectors>
 PanelLoop loop_for(const Bags& bags, int vectors) {
-  return bags.half ? loop_for_items<V, Half, kMostVectors>(bags, vectors)
-                   : loop_for_items<V, float, kMostVectors>(bags, vectors);
+  if (bags.indices.width == 8) {
+    return bags.half ? loop_for_items<V, Half, int64_t, kMostVectors>(bags, vectors)
+                     : loop_for_items<V, float, int64_t, kMostVectors>(bags, vectors);
+  }
+  return bags.half ? loop_for_items<V, Half, int32_t, kMostVectors>(bags, vectors)
+                   : loop_for_items<V, float, int32_t, kMostVectors>(bags, vectors);
 }
 
 }  // namespace

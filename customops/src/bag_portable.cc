@@ -21,8 +21,9 @@ struct Plain {
   static Vector load(const Item* items) {
     return each([&](int i) { return widen(items[i]); });
   }
-  template <class Item>
-  static void store(Item* items, Vector vector) {
+  static void store(float* items, Vector vector) { std::memcpy(items, &vector, sizeof vector); }
+  // Too long to be worth a copy in every loop.
+  [[gnu::noinline]] static void store(Half* items, Vector vector) {
     for (int i = 0; i < kLanes; ++i) narrow(vector.lanes[i], items[i]);
   }
   template <class Item>

@@ -37,12 +37,6 @@ int64_t sum_of(const Integer* lengths, int64_t count) {
   return careful;
 }
 
-void prefetch([[maybe_unused]] const char* address) {
-#ifdef __GNUC__
-  __builtin_prefetch(address);
-#endif
-}
-
 // memcpy would do this for a huge block, but it sees only one task's share.
 void copy_around_cache(char* to, const char* from, int64_t bytes) {
   int64_t at = 0;
@@ -75,8 +69,8 @@ void copy_share(const Copy<Segments> copy, int64_t done, int64_t until) {
   for (int64_t at = copy.cut(j, done); at < stop; ++j) {
     if (j + kLookahead < copy.segments.count) {
       const int64_t next = copy.segments.source(j + kLookahead) * copy.input.width;
-      prefetch(input + next);
-      if (kShort > 16) prefetch(input + least(next + kShort - 1, input_bytes));
+      prefetch(uintptr_t(input + next));
+      if (kShort > 16) prefetch(uintptr_t(input + least(next + kShort - 1, input_bytes)));
     }
     const int64_t from = at + copy.shift(j), bytes = least(copy.begin(j + 1), stop) - at;
     if (bytes <= kShort && at + kShort <= stop && from + kShort <= input_bytes) {

@@ -33,6 +33,13 @@ ONNXOPT_SHARED int64_t first_past(int64_t count, Predicate is_past) {
   return low;
 }
 
+// Only a hint, which reads nothing that the program can see, so the address need not be checked.
+inline void prefetch([[maybe_unused]] uintptr_t address) {
+#ifdef __GNUC__
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+#endif
+}
+
 // The sums that must come out right before any offset may be followed.
 struct Conditions {
   enum Which { kInputSamples, kInputRows, kOutputSamples, kOutputRows, kCount };

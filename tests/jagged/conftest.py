@@ -22,10 +22,10 @@ class Engine:
     library: Path | None = None
     provider: str = "CPUExecutionProvider"
 
-    def session(self, model):
+    def session(self, model, threads=3):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = 3
+        options.intra_op_num_threads = threads
         if self.library:
             options.register_custom_ops_library(str(self.library))
         loaded = onnxruntime.InferenceSession(
