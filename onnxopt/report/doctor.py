@@ -27,7 +27,7 @@ def examine() -> dict[str, Any]:
     providers, path, notes = available_providers(), library.find_library(), []
     if all(name in versions for name in _WHEELS):
         notes.append(f"{' and '.join(_WHEELS)} overwrite each other; remove both and install one")
-    targets, cpu, cuda = "", "not built", "not built"
+    variant, targets, cpu, cuda = None, "", "not built", "not built"
     if path is None:
         notes.append(
             "there is no op library, so the jagged ops run as the slower functions that a model "
@@ -36,9 +36,7 @@ def examine() -> dict[str, Any]:
     else:
         cpu = _try_permute(_CPU, kernel=True)
         with suppress(OSError):  # which `cpu` reports
-            function = library.entry_points().OnnxoptCudaTargets
-            function.restype = ctypes.c_char_p
-            targets = function().decode()
+            variant, targets = _ask("OnnxoptCpuVariant"), _ask("OnnxoptCudaTargets")
     if targets:
         absent = "built, but this onnxruntime has no CUDA provider"
         cuda = _try_permute(_CUDA, kernel=True) if _CUDA in providers else absent
@@ -46,10 +44,17 @@ def examine() -> dict[str, Any]:
         "versions": versions,
         "providers": providers,
         "library": path and str(path),
+        "cpu_variant": variant,
         "cuda_targets": targets.split(),
         "jagged_ops": {"bodies": _try_permute(_CPU, kernel=False), "cpu": cpu, "cuda": cuda},
         "notes": notes,
     }
+
+
+def _ask(name: str) -> str:
+    function = getattr(library.entry_points(), name)
+    function.restype = ctypes.c_char_p
+    return str(function().decode())
 
 
 def _try_permute(provider: str, kernel: bool) -> str:

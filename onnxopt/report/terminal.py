@@ -98,6 +98,7 @@ def show_install(data: dict[str, Any]) -> None:
         *data["versions"].items(),
         ("Providers", ", ".join(data["providers"])),
         ("Op library", data["library"] or "not built"),
+        ("CPU instructions", data["cpu_variant"] or "none"),
         ("CUDA targets", " ".join(data["cuda_targets"]) or "none"),
         ("Jagged ops as functions", states["bodies"]),
         ("CPU kernels", states["cpu"]),

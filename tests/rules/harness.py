@@ -21,7 +21,7 @@ from tests.support import I64_MAX, assert_holds, feeds_for, model, rand, session
 
 EXACT = {entry.name: entry.exact for entry in describe()}
 SIZES = ((2, 3, 5, 4), (1, 1, 1, 1), (4, 1, 2, 3), (0, 3, 2, 2), (2, 0, 3, 3))
-_LITERAL = re.compile(r"\[[-\d.e, ]*\]|(?<![\w.])-?\d[\d.]*(?:e-?\d+)?")
+_LITERAL = re.compile(r"(?<!\w)\[[-\d.e, ]*\]|(?<![\w.])-?\d[\d.]*(?:e-?\d+)?(?![\d,]*\])")
 
 
 def parse(inputs, body, opset=18, **constants):

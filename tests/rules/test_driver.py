@@ -19,7 +19,9 @@ def test_every_rule_has_a_case_and_a_near_miss():
     modules = (test_arithmetic, test_layout, test_recomposition, test_weights)
     covered = {(case.rule, case.after is None) for module in modules for case in module.CASES}
     # These topics have test files of their own.
-    names = {rule.name for rule in RULES if rule.topic not in ("attention", "jagged")}
+    names = {
+        rule.name for rule in RULES if rule.topic not in ("attention", "embedding_bags", "jagged")
+    }
     assert covered == {(name, miss) for name in names for miss in (False, True)}
 
 

@@ -97,6 +97,8 @@ CASES = [
     Case("cancel_split_concat", X, "a, b = Split<axis=2>(x, [1,3])  y = Concat<axis=2>(b, a)"),
     Case("cancel_concat_split", XZ, "c = Concat<axis=1>(x, z)  a, b = Split<axis=1>(c, [3,3])  y = Sub(b, a)", "y = Sub(z, x)"),
     Case("cancel_concat_split", XZ, "c = Concat<axis=1>(x, z)  y, y2 = Split<axis=1>(c, [2,4])"),
+    Case("gather_picked_elements", "float[3] x", "a, b, c = Split(x, [1,1,1])  g = Gather(c, 0)  r = Reshape(g, [-1])  s = Slice(x, [1], [2])  y = Concat<axis=0>(r, a, s)", "y = Gather(x, [2,0,1])"),
+    Case("gather_picked_elements", "float[3] x, float[3] z", "a = Slice(x, [2], [3])  b = Slice(z, [0], [1])  y = Concat<axis=0>(a, b)"),
     Case("remove_single_tile", X, "y = Tile(x, [1,1,1])", SAME),
     Case("remove_single_tile", X, "y = Tile(x, [2,1,1])"),
     Case("merge_expands", "float[1] x", "e = Expand(x, [3])  y = Expand(e, [2,3])", "y = Expand(x, [2,3])"),
