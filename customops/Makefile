@@ -20,7 +20,10 @@ FLAGS_arm := -static
 .PRECIOUS: $(OUT)/variants_%.o
 .PHONY: test abi asan tsan pool other-cpus emulated gpu-check
 
-test: abi asan tsan pool $(OUT)/gpu_check
+# Building takes as long as running, and only the runs need the machine to themselves.
+test:
+	$(MAKE) -j2 $(addprefix $(OUT)/,gpu_check_asan gpu_check_tsan gpu_check page_pool)
+	$(MAKE) abi asan tsan pool
 
 abi: $(ORT_INCLUDE)
 	$(CXX) -std=c++17 -fsyntax-only -Wno-ignored-attributes -Isrc -isystem $< check/abi.cc

@@ -135,20 +135,6 @@ inline void check_every_half() {
   }
 }
 
-inline void check_table_past_int32() {
-  BagCase given;
-  given.half = true;
-  given.width = 64;
-  given.rows = (1 << 25) + 1;
-  given.table.resize(given.rows * given.width);
-  std::iota(given.table.end() - given.width, given.table.end(), 1.0f);
-  given.indices = {given.rows - 1};
-  given.offsets = {0, 1};
-  given.index_width = 4;
-  require(compare_devices(given).first.back() == same_bits<uint32_t>(64.0f),
-          "EmbeddingBag reads the wrong row past 2^31");
-}
-
 inline void time_bag_workload(const char* name, const BagCase& given) {
   compare_devices(given);
   BagBench bench(given, stream);

@@ -119,7 +119,6 @@ void run(int cases, bool timing) {
   check_bag_widths();
   check_every_half();
   if (!kEmulated) check_past_int32();
-  if (!kEmulated) check_table_past_int32();
   std::printf("%d cases agree with the CPU on %s\n", cases, properties.name);
   std::printf("EmbeddingBag's CPU variants agree:");
   for (const CpuVariant* variant : cpu_variants()) std::printf(" %s", variant->name);

@@ -13,7 +13,7 @@ namespace {
 // Work is counted in bytes of rows, plus these for each row and each bag.
 constexpr int64_t kWorkPerRow = 64;
 constexpr int64_t kRowsPerBag = 2;
-constexpr int64_t kWorkPerTask = 1 << 17;
+constexpr int64_t kWorkPerTask = 1 << 18;
 constexpr int64_t kMostTasks = 256;
 constexpr int64_t kFirstBytes = 512;  // of a row; the CPU follows a longer one by itself
 
@@ -36,8 +36,9 @@ class Panels {
 
   bool pool(int64_t first, int64_t last) const {
     // Offsets that lead from a bag up to the horizon step over each position between, so those
-    // all lie in some bag, even where offsets also go down.
-    const int64_t horizon = bags_.bound(last);
+    // all lie in some bag, even where offsets also go down. It lies past this task, since the same
+    // thread often takes the next one.
+    const int64_t horizon = bags_.bound(bags_.count());
     prefetch_first_rows(bags_.bound(first), horizon);
     if (count_ == 1) return loops_[0](bags_, {0, bags_.width}, {first, last, horizon});
     // Bag by bag, so that the later panels find the rows' pages still mapped in the TLB.

@@ -64,7 +64,8 @@ ONNXOPT_SHARED void narrow(float value, Half& item) {
 
 // A NaN in either wins. Of +0.0 and -0.0, the one that is held stays.
 ONNXOPT_SHARED float larger(float held, float next) {
-  return (next > held) | (next != next) ? next : held;
+  const bool takes = (next > held) | (next != next);  // no branch, so that compilers vectorize it
+  return takes ? next : held;
 }
 
 }  // namespace onnxopt

@@ -274,12 +274,12 @@ def test_one_session_serves_several_threads(engine):
             assert_same_numbers(found, reference(case))
 
 
-def test_a_table_past_int32(cpu_kernel):
+def test_a_table_past_int32(kernel):
     """Its pages are never touched, but for the two rows."""
     table = np.zeros((2**25 + 1, 64), np.float16)
     table[[0, -1]] = [[1], [2]]
     case = small_bags(table=table, indices=np.int32([2**25, 0]), offsets=[0, 1, 2])
-    assert pool(cpu_kernel, case).tolist() == [[2] * 64, [1] * 64]
+    assert pool(kernel, case).tolist() == [[2] * 64, [1] * 64]
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
