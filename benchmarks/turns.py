@@ -9,7 +9,6 @@ import onnxruntime
 
 import onnxopt
 
-_ROUNDS, _BURST_SECONDS = 7, 0.08
 _SETTLE_SECONDS = 0.05  # for the idle threads of the last contestant to stop spinning
 
 
@@ -21,14 +20,16 @@ def cpu_session(source: str | bytes, threads: int, kernels: bool) -> Any:
     return load(source, options, providers=["CPUExecutionProvider"])
 
 
-def milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def milliseconds(
+    calls: dict[str, Callable[[], Any]], rounds: int = 7, burst: float = 0.08
+) -> dict[str, float]:
     """The median of each. They take turns in bursts, whose first run only warms the caches."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS)
             call()
-            deadline = time.perf_counter() + _BURST_SECONDS
+            deadline = time.perf_counter() + burst
             while (start := time.perf_counter()) < deadline:
                 call()
                 times[name].append(time.perf_counter() - start)

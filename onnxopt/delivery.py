@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import VerificationError
-from onnxopt.jagged.linking import our_nodes
+from onnxopt.jagged.linking import has_kernels
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
 from onnxopt.transform import Output, Transform
@@ -112,4 +112,4 @@ class Delivery:
 def _judge(checker: "Checker", staged: Staged, output: Output) -> Verdict:
     ir = output.source.ir
     inputs = [value.name for value in ir.graph.inputs]
-    return checker.judge(staged.path, inputs, has_our_ops=bool(our_nodes(ir)))
+    return checker.judge(staged.path, inputs, has_our_ops=has_kernels(ir))

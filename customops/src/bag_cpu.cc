@@ -70,53 +70,64 @@ class Panels {
   int64_t widths_[2] = {};
 };
 
-// The rows that all bags read together; -1 for offsets that are not allowed.
-int64_t count_rows(const Bags& bags) {
-  if (bags.strict) {
-    bool allowed = true;
-    for (int64_t b = 0; b < bags.count(); ++b) allowed &= bags.offsets[b] <= bags.offsets[b + 1];
-    if (!allowed || !bags.allows_offsets(0) || !bags.allows_offsets(bags.count() - 1)) return -1;
-    return bags.bound(bags.count()) - bags.bound(0);
-  }
-  int64_t rows = 0;
-  for (int64_t b = 0; b < bags.count(); ++b) rows = add(rows, bags.span(b).size());
-  return rows;
+// Whether the offsets lie in `indices` and never go down.
+template <class Offset>
+bool are_in_order(const Bags& bags) {
+  const Offset* const offsets = static_cast<const Offset*>(bags.offsets.data);
+  const int64_t count = bags.count();
+  uint64_t signs = offsets[count];  // without a comparison, the loop is vectorized for any CPU
+  for (int64_t b = 0; b < count; ++b)
+    signs |= (uint64_t(offsets[b + 1]) - uint64_t(offsets[b])) | uint64_t(offsets[b]);
+  return int64_t(signs) >= 0 && offsets[count] <= bags.indices.count;
 }
 
-// A bag is never cut, so its rows are taken in order however the tasks fall.
-bool pool_in_tasks(const Bags& bags, const Panels& panels, int64_t rows_per_task,
-                   Resources& resources) {
-  struct Job {
-    const Panels& panels;
-    std::vector<int64_t> cuts{0};
-    std::atomic<bool> sound{true};
-  } job{panels};
-  job.cuts.reserve(kMostTasks + 2);
-  for (int64_t b = 0, rows = 0; b < bags.count(); ++b) {
-    rows += bags.span(b).size() + kRowsPerBag;
-    if (rows >= rows_per_task || b + 1 == bags.count()) {
-      job.cuts.push_back(b + 1);
-      rows = 0;
-    }
+// Equal shares of the rows that the offsets pass, with a few more counted for each bag. A task
+// finds its own bags, so no thread waits for that. A bag is never cut, so its rows are taken in
+// order however the tasks fall.
+struct Tasks {
+  const Bags& bags;
+  const Panels& panels;
+  const bool in_order;
+  int64_t count = 1;
+  std::atomic<bool> sound{true};
+
+  // Offsets that go down say nothing of the work, and the bags are shared out evenly.
+  int64_t work_before(int64_t b) const {
+    return (in_order ? bags.bound(b) - bags.bound(0) : 0) + b * kRowsPerBag;
   }
-  const auto task = [](void* data, size_t i) {
-    Job& job = *static_cast<Job*>(data);
-    if (!job.panels.pool(job.cuts[i], job.cuts[i + 1])) job.sound = false;
-  };
-  resources.parallel_for(job.cuts.size() - 1, task, &job);
-  return job.sound;
-}
+
+  int64_t first_bag(int64_t task) const {
+    const int64_t share = divide_up(work_before(bags.count()), count);
+    int64_t low = 0, high = bags.count();
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      const bool before = work_before(middle) < task * share;
+      low = before ? middle + 1 : low;
+      high = before ? high : middle;
+    }
+    return low;
+  }
+
+  static void run(void* data, size_t task) {
+    Tasks& tasks = *static_cast<Tasks*>(data);
+    const int64_t first = tasks.first_bag(task), last = tasks.first_bag(task + 1);
+    if (first < last && !tasks.panels.pool(first, last)) tasks.sound = false;
+  }
+};
 
 bool pool(const Bags& bags, Resources& resources, const CpuVariant& variant) {
-  const int64_t rows = count_rows(bags);
-  if (rows < 0) return false;
+  const bool in_order =
+      bags.offsets.width == 8 ? are_in_order<int64_t>(bags) : are_in_order<int32_t>(bags);
+  if (bags.strict && !in_order) return false;
   const Panels panels(bags, &variant);
-  const int64_t work = add(rows, bags.count() * kRowsPerBag);
+  Tasks tasks{bags, panels, in_order};
   const int64_t rows_per_task =
-      most(divide_up(kWorkPerTask, bags.width * bags.item_size() + kWorkPerRow),
-           divide_up(work, kMostTasks));
-  if (bags.count() == 1 || work / 2 < rows_per_task) return panels.pool(0, bags.count());
-  return pool_in_tasks(bags, panels, rows_per_task, resources);
+      divide_up(kWorkPerTask, bags.width * bags.item_size() + kWorkPerRow);
+  tasks.count =
+      least(tasks.work_before(bags.count()) / rows_per_task, least(bags.count(), kMostTasks));
+  if (tasks.count < 2) return panels.pool(0, bags.count());
+  resources.parallel_for(tasks.count, Tasks::run, &tasks);
+  return tasks.sound;
 }
 
 }  // namespace

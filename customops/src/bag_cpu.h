@@ -20,7 +20,7 @@ constexpr int kPanelVectors = 8;
 constexpr int kDoublePanelVectors = 16;
 
 // How far the prefetches of a panel run ahead: narrow rows pass sooner, so they need more.
-constexpr int64_t rows_ahead(int64_t bytes) { return bytes <= 128 ? 32 : bytes <= 256 ? 16 : 8; }
+constexpr int64_t rows_ahead(int64_t bytes) { return bytes <= 128 ? 32 : bytes <= 256 ? 24 : 8; }
 constexpr int kLineBytes = 64;
 
 // Columns that are pooled together, in registers. They are at least one vector wide.

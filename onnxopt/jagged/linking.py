@@ -4,6 +4,7 @@ from onnx import ModelProto
 
 from onnxopt.ir import Graph, Model, Node, traits
 from onnxopt.ir.importer import callees, functions_callees_first
+from onnxopt.ir.tensor import bits
 from onnxopt.jagged import bodies, nodes
 from onnxopt.jagged.schemas import DOMAIN, VERSION, is_ours, variant_of
 
@@ -12,6 +13,13 @@ def our_nodes(model: Model) -> list[Node]:
     if all(DOMAIN not in root.opsets for root in model.roots()):
         return []
     return [node for graph in model.scopes() for node in graph.nodes() if traits.is_jagged(node)]
+
+
+def has_kernels(model: Model) -> bool:
+    """Whether it holds our ops, and the op library can run them all."""
+    found = our_nodes(model)
+    dtypes = {value.dtype for node in found for value in node.operands()}
+    return bool(found) and all(not dtype or bits(dtype) >= 8 for dtype in dtypes)
 
 
 def take_bodies(model: Model) -> bool:

@@ -1,10 +1,11 @@
 """Concat and Split."""
 
-from onnxopt.ir import Node, Value
+from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.rules.elements import elements_of
 from onnxopt.rules.matching import axis_of, private_source, rank, source
 from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import is_static
 
 
 @rule("Concat", "Max", "Mean", "Min", "Sum", exact=True)
@@ -88,3 +89,24 @@ def gather_picked_elements(node: Node, graph: Builder) -> Value | None:
     if any(origin is not x for origin, _ in elements) or x in node.inputs:
         return None
     return graph.Gather(x, graph.integers([position for _, position in elements]))
+
+
+@rule("Concat", exact=True)
+def concat_before_reshape(node: Node, graph: Builder) -> Value | None:
+    """Concat(Reshape(Concat(x, y)), Reshape(z)) = Reshape(Concat(x, y, z)), which copies once"""
+    axis, shape = axis_of(node, node.output), node.output.shape
+    if axis is None or shape is None or not is_static(shape[axis:]) or 0 in shape[axis:]:
+        return None
+    flat = []
+    for part in node.operands():
+        reshape = private_source(part, *traits.RESHAPING)
+        x = reshape and reshape.operand(0)
+        if x is None or x.shape is None or part.shape is None or x.shape[:-1] != part.shape[:axis]:
+            return None
+        if x.shape[-1:] != (dims.product(part.shape[axis:]),):
+            return None
+        flat.append(x)
+    inner = (private_source(x, "Concat") for x in flat)
+    if not any(concat and axis_of(concat, concat.output) == axis for concat in inner):
+        return None
+    return graph.Reshape(graph.Concat(*flat, axis=axis), shape=[*[0] * axis, *shape[axis:]])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnx import ValueInfoProto
 
 from onnxopt.ir.collector import collector_paused
-from onnxopt.jagged.linking import our_nodes, take_bodies
+from onnxopt.jagged.linking import has_kernels, take_bodies
 from onnxopt.options import Feeds, Paths
 from onnxopt.runtime.values import type_name
 from onnxopt.shapes.inference import ANONYMOUS
@@ -48,7 +48,7 @@ def verify(
     )
     with worker(settings.is_light(size)) as remote:
         checker = Checker(remote, a, size, signature, settings, portable=portable)
-        verdict = checker.judge(b, inputs, ours.draws == theirs.draws, bool(our_nodes(second)))
+        verdict = checker.judge(b, inputs, ours.draws == theirs.draws, has_kernels(second))
         verdict = checker.located(verdict, b)
     if verdict and fixed:
         return replace(

@@ -71,7 +71,15 @@ def build(case, opset=18, bodies=True, ranks=True, **attributes):
 def load(engine, case, threads=3, **options):
     """A function from cases like this one to results. A kernel gets a model without bodies."""
     session = engine.session(build(case, bodies=not engine.library, **options), threads)
-    return lambda feed: session.run(None, feed)[0]
+
+    def run(feed):
+        (found,) = session.run(None, feed)
+        if not engine.library:  # where whole numbers cancel, a body leaves a trace of its padding
+            found[np.abs(found) < 1e-12] *= 0
+            found += 0
+        return found
+
+    return run
 
 
 def pool(engine, case, **options):

@@ -99,6 +99,8 @@ CASES = [
     Case("cancel_concat_split", XZ, "c = Concat<axis=1>(x, z)  y, y2 = Split<axis=1>(c, [2,4])"),
     Case("gather_picked_elements", "float[3] x", "a, b, c = Split(x, [1,1,1])  g = Gather(c, 0)  r = Reshape(g, [-1])  s = Slice(x, [1], [2])  y = Concat<axis=0>(r, a, s)", "y = Gather(x, [2,0,1])"),
     Case("gather_picked_elements", "float[3] x, float[3] z", "a = Slice(x, [2], [3])  b = Slice(z, [0], [1])  y = Concat<axis=0>(a, b)"),
+    Case("concat_before_reshape", "float[N,4] x, float[N,4] z", "c = Concat<axis=1>(x, z)  r = Reshape(c, [0,2,4])  u = Unsqueeze(x, [1])  y = Concat<axis=1>(u, r)", "c = Concat<axis=1>(x, x, z)  y = Reshape(c, [0,3,4])"),
+    Case("concat_before_reshape", "float[N,4] x, float[N,4] z", "c = Concat<axis=1>(x, z)  r = Reshape(c, [0,4,2])  u = Unsqueeze(x, [2])  y = Concat<axis=2>(u, r)"),
     Case("remove_single_tile", X, "y = Tile(x, [1,1,1])", SAME),
     Case("remove_single_tile", X, "y = Tile(x, [2,1,1])"),
     Case("merge_expands", "float[1] x", "e = Expand(x, [3])  y = Expand(e, [2,3])", "y = Expand(x, [2,3])"),
