@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import checking, jagged, real_models, recommenders, runner, scale
+from benchmarks import checking, fitting, jagged, real_models, recommenders, runner, scale
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
-SECTIONS = ("models", "scale", "jagged", "torchrec", "runner", "check")
+SECTIONS = ("models", "scale", "jagged", "torchrec", "runner", "check", "fitting")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", default=SECTIONS)
@@ -38,6 +38,8 @@ if "runner" in arguments.only:
     runner.bench(board)
 if "check" in arguments.only:
     checking.bench(board, peers)
+if "fitting" in arguments.only:
+    fitting.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

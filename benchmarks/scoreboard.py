@@ -31,6 +31,7 @@ class Scoreboard:
         print(f"{workload} ({unit}): {listed}", flush=True)
 
     def at_most(self, what: str, figure: float, limit: float) -> None:
+        figure = float(figure)  # as JSON takes it
         self.targets.append(
             {"what": what, "figure": figure, "limit": limit, "met": figure <= limit}
         )

@@ -1,5 +1,6 @@
 """Times calls against each other on a noisy machine."""
 
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -23,14 +24,23 @@ def cpu_session(source: str | bytes, threads: int, kernels: bool) -> Any:
 def milliseconds(
     calls: dict[str, Callable[[], Any]], rounds: int = 7, burst: float = 0.08
 ) -> dict[str, float]:
-    """The median of each. They take turns in bursts, whose first run only warms the caches."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    """They take turns in bursts, whose first run only warms the caches.
+
+    The machine's speed drifts, so each burst's median counts relative to the first contestant's
+    in the same round.
+    """
+    medians: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS)
             call()
-            deadline = time.perf_counter() + burst
+            times, deadline = [], time.perf_counter() + burst
             while (start := time.perf_counter()) < deadline:
                 call()
-                times[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(found) for name, found in times.items()}
+                times.append(time.perf_counter() - start)
+            medians[name].append(1000 * statistics.median(times))
+    first = next(iter(medians.values()))
+    return {
+        name: statistics.median(first) * statistics.median(map(operator.truediv, found, first))
+        for name, found in medians.items()
+    }

@@ -9,6 +9,7 @@ from onnxopt.errors import (
     OnnxoptError,
     OutputError,
     RunError,
+    TargetError,
     VerificationError,
 )
 
@@ -29,6 +30,7 @@ __all__ = [
     "Result",
     "RunError",
     "Runner",
+    "TargetError",
     "Verdict",
     "VerificationError",
     "jagged",

@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import VerificationError
-from onnxopt.jagged.linking import has_kernels
+from onnxopt.report.notes import some
+from onnxopt.schedule import EXPANSION, FLOAT16
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
 from onnxopt.transform import Output, Transform
@@ -16,9 +17,13 @@ from onnxopt.verification.blame import find_culprit
 from onnxopt.verification.verdict import Verdict
 
 if TYPE_CHECKING:
-    from onnxopt.verification.check import Checker
+    from onnxopt.judging import Judge
 
 _MOST_FAULTS = 3
+_ADVICE = {
+    FLOAT16: "--keep-float32 leaves a node as it is, and --rtol accepts a larger error",
+    EXPANSION: "the op's definition in ONNX is not what onnxruntime computes",
+}
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Delivery:
         default_factory=lambda: Verdict("skipped", "verification was turned off")
     )
     faults: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def unchecked(self, output: Output) -> None:
         if self.target is None:
@@ -44,7 +50,7 @@ class Delivery:
     def checked(
         self,
         output: Output,
-        checker: "Checker",
+        judge: "Judge",
         transform: Transform,
         chosen: set[str],
         required: bool,
@@ -54,12 +60,12 @@ class Delivery:
         def is_wrong_after(steps: int) -> bool:
             partial = transform.run(transform.read(), chosen, lambda _: None, steps)
             with self._staged(partial, lambda _: None) as staged:
-                return _judge(checker, staged, partial).verdict == "differ"
+                return judge.verdict(staged.path, partial).verdict == "differ"
 
         while True:
             with self._staged(output) as staged:
                 self.tell("checking")
-                self.verdict = checker.located(_judge(checker, staged, output), staged.path)
+                self.verdict = judge.located(judge.verdict(staged.path, output), staged.path)
                 # After a difference, only agreement shows that it is gone.
                 if self.verdict.verdict == "not_checked" and (required or self.faults):
                     raise VerificationError(
@@ -68,6 +74,15 @@ class Delivery:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
+            if clamped := frozenset(output.context.clamped) - transform.target.keep_float32:
+                # A row that a mask hides wholly, as left padding does, needs all of its range.
+                kept = transform.target.keep_float32 | clamped
+                transform = replace(transform, target=replace(transform.target, keep_float32=kept))
+                output = transform.run(transform.read(), chosen, self.tell)
+                self.notes.append(
+                    f"clamping {some(sorted(clamped))} changed the results, so it stays float32"
+                )
+                continue
             self.tell("looking for the rule at fault")
             rule = (
                 find_culprit(output.context.steps, is_wrong_after)
@@ -78,6 +93,11 @@ class Delivery:
                 tried = ", ".join(fault["rule"] for fault in self.faults)
                 lead = f", even without {tried}" if tried else ", and no rule is at fault"
                 raise VerificationError(f"nothing was written{lead}: {self.verdict.detail}")
+            if rule in _ADVICE:
+                raise VerificationError(
+                    f"nothing was written, since {rule} changes the results: "
+                    f"{self.verdict.detail}; {_ADVICE[rule]}"
+                )
             found = self.verdict
             self.faults.append(
                 {"rule": rule, "tensor": found.tensor, "node": found.node, "detail": found.detail}
@@ -107,9 +127,3 @@ class Delivery:
             "data_path": data,
             "bytes": staged.size,
         }
-
-
-def _judge(checker: "Checker", staged: Staged, output: Output) -> Verdict:
-    ir = output.source.ir
-    inputs = [value.name for value in ir.graph.inputs]
-    return checker.judge(staged.path, inputs, has_our_ops=has_kernels(ir))

@@ -28,6 +28,14 @@ class BudgetError(InputError):
         self.least = least
 
 
+class TargetError(OnnxoptError):
+    """The result would break --avoid-ops or --require-static. `offenders` describes each place."""
+
+    def __init__(self, message: str, offenders: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.offenders = list(offenders)
+
+
 class VerificationError(OnnxoptError):
     """The result does not compute what the original does. Nothing was written."""
 

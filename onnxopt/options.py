@@ -14,6 +14,7 @@ _Feed = str | os.PathLike[str] | Mapping[str, Any]
 Feeds = _Feed | Sequence[_Feed]
 Size = int | str | None  # fixed, named, or unknown
 Shapes = Names | Mapping[str, Sequence[Size]]
+Values = Names | Mapping[str, Any]
 Dims = Names | Mapping[str, int]
 
 _MOST = 2**63 - 1
@@ -32,9 +33,26 @@ def library_paths(paths: Paths | None) -> tuple[str, ...]:
     return tuple(map(os.path.abspath, listed))
 
 
-def rule_names(names: Names | None) -> list[str]:
+def split_names(names: Names | None) -> list[str]:
     parts = (part.strip() for text in as_list(names) for part in text.split(","))
-    return [part.replace("-", "_") for part in parts if part]
+    return [part for part in parts if part]
+
+
+def parse_values(values: Values | None) -> dict[str, Any]:
+    if isinstance(values, Mapping):
+        return dict(values)
+    parsed: dict[str, Any] = {}
+    for text in as_list(values):
+        name, equals, content = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise InputError(f"cannot read --set-input {text!r}; write it like sr=16000 or x=x.npy")
+        if parsed.setdefault(name, content) != content:
+            raise InputError(f"--set-input gives {name!r} two values")
+    return parsed
+
+
+def rule_names(names: Names | None) -> list[str]:
+    return [name.replace("-", "_") for name in split_names(names)]
 
 
 def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:

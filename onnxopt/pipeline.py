@@ -14,6 +14,8 @@ from onnxopt import options, schedule
 from onnxopt.delivery import Delivery
 from onnxopt.errors import InputError
 from onnxopt.ir.collector import collector_paused
+from onnxopt.passes.context import Target
+from onnxopt.passes.interface import Interface
 from onnxopt.report.notes import advice, warnings
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.files import InputFile, SpillingVault
@@ -25,7 +27,7 @@ from onnxopt.units import parse_size
 from onnxopt.verification.verdict import Settings
 
 if TYPE_CHECKING:
-    from onnxopt.verification.check import Checker
+    from onnxopt.judging import Judge
 
 
 class Result:
@@ -57,9 +59,15 @@ def optimize(
     timeout: float | None = None,
     input_shape: options.Shapes | None = None,
     dim: options.Dims | None = None,
+    set_input: options.Values | None = None,
+    inputs: options.Names | None = None,
     outputs: options.Names | None = None,
     opset: int | None = None,
     custom_ops: bool = False,
+    avoid_ops: options.Names | None = None,
+    require_static: bool = False,
+    float16: bool = False,
+    keep_float32: options.Names | None = None,
     exact: bool = False,
     freeze_inputs: bool = False,
     inline_functions: bool = False,
@@ -72,7 +80,7 @@ def optimize(
     """Optimize `model`, a path or a ModelProto that is never changed, and write it to `output`.
 
     The keywords are the flags of `onnxopt optimize`; `progress` is called with each step's name.
-    Raises InputError, OutputError or VerificationError, and then leaves `output` as it was.
+    Raises an OnnxoptError, and then leaves `output` as it was.
     """
     start, tell = time.perf_counter(), progress or (lambda _: None)
     chosen = schedule.select(
@@ -81,19 +89,23 @@ def optimize(
     settings = Settings(feed, rtol, atol, op_library, timeout)
     if not verify and (require_verified or feed):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
+    if float16 and exact:
+        raise InputError("--float16 changes rounding, so --exact rules it out")
+    if keep_float32 and not float16:
+        raise InputError("--keep-float32 needs --float16")
     target = None if output is None else check_destination(output, external_data)
-    transform = Transform(
-        model,
-        target and target.parent,
+    interface = Interface(
         options.parse_shapes(input_shape),
         options.parse_dims(dim),
+        options.parse_values(set_input),
+        None if inputs is None else options.as_list(inputs),
         None if outputs is None else options.as_list(outputs),
         freeze_inputs,
-        None if max_growth is None else parse_size(max_growth),
-        exact,
-        opset,
-        custom_ops,
     )
+    avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
+    goal = Target(opset, custom_ops, avoided, require_static, float16, kept)
+    growth = None if max_growth is None else parse_size(max_growth)
+    transform = Transform(model, target and target.parent, interface, goal, growth, exact)
 
     with collector_paused(), ExitStack() as stack:
         tell("reading")
@@ -112,7 +124,7 @@ def optimize(
         "output": {**delivery.files, **count_ops(made.source.ir)},
         "passes": [{"name": name, **asdict(tally)} for name, tally in made.tallies.items()],
         "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
-        "notes": advice(made.source.ir, made.context, [value.name for value in source.cut_inputs]),
+        "notes": delivery.notes + advice(made.source.ir, made.context, made.source.change),
         "seconds": time.perf_counter() - start,
     }
     report["warnings"] = warnings(made.source.ir, report["verification"])
@@ -120,21 +132,10 @@ def optimize(
     return Result(report, made.serialized if target is None else InputFile(target))
 
 
-def _checker(
-    stack: ExitStack, transform: Transform, source: Input, settings: Settings
-) -> "Checker":
+def _checker(stack: ExitStack, transform: Transform, source: Input, settings: Settings) -> "Judge":
     # Imported only now: it would add a tenth to an unchecked run on a small model.
-    from onnxopt.verification.check import Checker
+    from onnxopt.judging import Judge
     from onnxopt.verification.isolation import worker
-    from onnxopt.verification.signature import read_signature
 
-    size = source.origin.size
-    return Checker(
-        stack.enter_context(worker(settings.is_light(size))),
-        transform.model,
-        size,
-        read_signature(source.ir, source.cut_inputs),
-        settings,
-        portable=source.portable,
-        retargeted=transform.changes_interface,
-    )
+    remote = stack.enter_context(worker(settings.is_light(source.origin.size)))
+    return Judge(remote, transform, source, settings)

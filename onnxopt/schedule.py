@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Model
 from onnxopt.jagged.linking import functions_to_inline
-from onnxopt.passes import cleanup, constants, cse, folding, inlining, shape_folding
+from onnxopt.passes import avoiding, cleanup, constants, cse, folding, inlining, shape_folding
 from onnxopt.passes.context import Context, Tally
 from onnxopt.passes.driver import Driver, Stage
+from onnxopt.passes.float16 import convert_to_float16
 from onnxopt.passes.opsets import raise_opset
+from onnxopt.passes.precision import names_of
 from onnxopt.rules import RULES
 from onnxopt.shapes.annotate import annotate_outputs, annotate_values
 from onnxopt.shapes.inference import infer_model
 
 Pass = Callable[[Model, Context], int]
+
+# Steps that the user has asked for, which are no passes to choose from or to leave out.
+EXPANSION, FLOAT16 = "--avoid-ops", "--float16"
 
 _FIRST: tuple[Pass, ...] = (inlining.inline_functions, constants.lift_constants)
 # Each of these finishes its own job in one go, but may make work for the others.
@@ -83,13 +88,18 @@ def run_passes(
     progress: Callable[[str], None],
 ) -> dict[str, Tally]:
     run = _Run(model, context, chosen, progress)
-    if holders := functions_to_inline(model):
+    target, nodes = context.target, (n for graph in model.scopes() for n in graph.nodes())
+    names = {name for node in nodes for name in names_of(node)} if target.keep_float32 else set()
+    holders = functions_to_inline(model) | avoiding.functions_with_avoided_ops(model, context)
+    if target.float16 or target.require_static:  # a function's dtypes and shapes vary by call
+        holders = set(model.functions.values())
+    if holders:
         inlining.inline_calls(model, holders)
         cleanup.drop_uncalled_functions(model)
     run.passes(_FIRST)
-    if context.opset is not None:  # only now, because converting a node needs shapes
+    if context.target.opset is not None:  # only now, because converting a node needs shapes
         progress("raising the opset")
-        run.changes += raise_opset(model, context.opset)
+        run.changes += raise_opset(model, context.target.opset)
         run.passes(_FIRST)
     # Later stages match only the forms that the first leaves, so they wait until it is done.
     while True:
@@ -98,14 +108,18 @@ def run_passes(
         run.refresh_facts()
         run.passes(_WITH_SHAPES)
         run.rules(Stage.SIMPLIFY)
+        if run.changes == before and target.avoid_ops:
+            run.asked_for(EXPANSION, lambda: avoiding.expand_avoided_ops(model, context))
         if run.changes == before:
             run.rules(Stage.RECOMPOSE)
         if run.changes == before:
             run.rules(Stage.FUSE)
         if run.changes == before:
             break
+    if target.float16:  # last, so that weights are folded and fused before they are rounded
+        run.asked_for(FLOAT16, lambda: convert_to_float16(model, context, names))
     run.passes(_LAST)
-    run.finish(new_interface)
+    run.finish(new_interface or target.require_static)
     return {entry.name: context.tallies[entry.name] for entry in describe() if entry.name in chosen}
 
 
@@ -135,6 +149,15 @@ class _Run:
                 self.changes += changes
                 self._context.steps += [step.__name__] if changes else []
                 self._ran_at[step] = self.changes, facts
+
+    def asked_for(self, name: str, step: Callable[[], int]) -> None:
+        if not self._context.is_stopped:
+            self._needs_facts = True
+            self.refresh_facts()
+            self._progress(name)
+            if changes := step():
+                self.changes += changes
+                self._context.steps.append(name)
 
     def rules(self, stage: Stage) -> None:
         state = self.changes, self._facts_at

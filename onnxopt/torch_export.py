@@ -210,6 +210,7 @@ def _embedding_bag(
             weight, indices, offsets, False, mode, False, weights, include_last_offset, padding
         )
         return found
+    weights = None if weights is None else op.CastLike(weights, weight)
     if not include_last_offset:
         offsets = op.Concat(offsets, op.CastLike(op.Shape(indices), offsets), axis=0)
     if padding_idx is not None and padding_idx >= 0:  # torch has made it so, and -1 means none

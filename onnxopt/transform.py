@@ -1,16 +1,17 @@
 """From a model's source to the optimized one in memory. A faulty result is made again from here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxopt import options, schedule
-from onnxopt.ir import Model, Value
+from onnxopt import requirements, schedule
+from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
-from onnxopt.passes import interface
-from onnxopt.passes.context import Budget, Context, Tally
+from onnxopt.passes.context import Budget, Context, Tally, Target
+from onnxopt.passes.cutting import drop_unused_inputs
+from onnxopt.passes.interface import Change, Interface, change, refuse_obstacles
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.writer import Serialized
@@ -23,7 +24,7 @@ class Input:
     ir: Model
     origin: Origin
     summary: dict[str, Any]
-    cut_inputs: list[Value]
+    change: Change
     portable: bool  # whether it runs without our op library
 
 
@@ -39,25 +40,17 @@ class Output:
 class Transform:
     model: ModelSource
     scratch: Path | None
-    shapes: Mapping[str, list[options.Size]]
-    dims: Mapping[str, int]
-    outputs: Sequence[str] | None
-    freeze_inputs: bool
+    interface: Interface
+    target: Target
     max_growth: int | None
     exact: bool
-    opset: int | None
-    custom_ops: bool
-
-    @property
-    def changes_interface(self) -> bool:
-        return bool(self.shapes or self.dims or self.outputs)
 
     def read(self) -> Input:
         ir, origin = read_model(self.model, self.scratch)
         summary = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
+        requirements.check_names(self.target, ir)
         portable = linking.take_bodies(ir)
-        cut = interface.change(ir, self.shapes, self.dims, self.outputs, self.freeze_inputs)
-        return Input(ir, origin, summary, cut, portable)
+        return Input(ir, origin, summary, change(ir, self.interface), portable)
 
     def run(
         self,
@@ -66,9 +59,17 @@ class Transform:
         tell: Callable[[str], None],
         most_steps: int | None = None,
     ) -> Output:
+        """Raises TargetError, unless it is to stop after `most_steps`."""
         ir, budget = source.ir, Budget(self.max_growth, source.origin.size)
-        context = Context(budget, self.exact, self.opset, self.custom_ops, most_steps=most_steps)
-        tallies = schedule.run_passes(ir, context, chosen, self.changes_interface, tell)
+        context = Context(budget, self.exact, self.target, most_steps=most_steps)
+        retargeted = self.interface.sets_sizes or self.interface.cuts
+        tallies = schedule.run_passes(ir, context, chosen, retargeted, tell)
+        if self.interface.sets_sizes and not source.change.had_obstacles and most_steps is None:
+            refuse_obstacles(ir)  # folding has made more shapes known
+        if self.interface.cuts:  # the passes may have found another source for an input's shape
+            drop_unused_inputs(ir, source.change.named)
         skeleton = export_model(ir)
         linking.write_bodies(ir, skeleton)
+        if most_steps is None:
+            requirements.enforce(self.target, ir, skeleton)
         return Output(source, Serialized(skeleton, ir.vault), tallies, context)

@@ -4,7 +4,7 @@ from pathlib import Path
 import onnxopt
 
 ROOT = Path(onnxopt.__file__).parent
-LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report transform delivery pipeline torch_export cli"
+LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging delivery pipeline torch_export cli"
 
 
 def test_a_package_imports_only_from_those_before_it():

@@ -25,9 +25,17 @@ from onnxopt.errors import printable
 @check_options
 @option("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
 @option("--custom-ops", is_flag=True, help="Use onnxopt's own ops for bags and jagged permutes.")
+@option("--avoid-ops", multiple=True, metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
+@option("--require-static", is_flag=True, help="Write nothing unless every shape is fixed.")
+@option("--float16", is_flag=True, help="Convert weights and arithmetic to float16.")
+@option(
+    "--keep-float32", multiple=True, metavar="NAMES", help="Ops or nodes that --float16 leaves."
+)
 @option("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
 @option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
 @option("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
+@option("--set-input", multiple=True, metavar="NAME=VALUE", help="Pin an input: sr=16000, x=x.npy.")
+@option("--inputs", multiple=True, metavar="NAMES", help="Start at these tensors.")
 @option("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
 @option("--freeze-inputs", is_flag=True, help="Make constants of inputs that have an initializer.")
 @option(

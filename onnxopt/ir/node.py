@@ -126,6 +126,13 @@ class Node:
             self._attributes = {attribute.name: attribute for attribute in self.proto.attribute}
         return self._attributes
 
+    def set_attribute(self, attribute: AttributeProto) -> None:
+        if attribute.name in self.attributes:
+            self.attributes[attribute.name].CopyFrom(attribute)
+        else:
+            self.proto.attribute.append(attribute)
+            self._attributes = None
+
     def bind_attributes(self, given: dict[str, AttributeProto] | None) -> None:
         """In a function body: let `attributes` show the values of one call, or of none."""
         self._attributes = None

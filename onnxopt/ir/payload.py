@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxopt.units import MIB
 
@@ -111,6 +112,42 @@ class Transposed(Payload):
             for row in range(0, count, _TILE_ROWS):  # in tiles that fit the processor's cache
                 target[:, row : row + _TILE_ROWS] = part[row : row + _TILE_ROWS].T
         return band.reshape(-1).view(np.uint8).data
+
+
+class Halved(Payload):
+    """float32 as float16, converted while it is read. A finite number stays finite."""
+
+    __slots__ = ("_source",)
+    _LARGEST = float(np.finfo(np.float16).max)
+
+    def __init__(self, source: Payload) -> None:
+        self._source, self.size = source, source.size // 2
+
+    def read(self, offset: int, length: int) -> Bytes:
+        first, end = offset // 2, -(-(offset + length) // 2)
+        return self._converted(self._source.read(4 * first, 4 * (end - first)))[offset % 2 :][
+            :length
+        ]
+
+    def chunks(self) -> Iterator[Bytes]:
+        """By the source's own chunks, which for a transpose are far cheaper than reads."""
+        halves = map(self._converted, self._source.chunks())
+        for half in halves:
+            yield half + next(halves, b"")
+
+    def clamps(self) -> bool:
+        source = self._source.source if isinstance(self._source, Transposed) else self._source
+        return any(self._beyond(np.frombuffer(c, np.float32)).any() for c in source.chunks())
+
+    def _beyond(self, numbers: NDArray[np.float32]) -> NDArray[np.bool_]:
+        size = np.abs(numbers)
+        return (size > self._LARGEST) & (size < np.inf)
+
+    def _converted(self, data: Bytes) -> bytes:
+        numbers = np.frombuffer(data, np.float32)
+        if (beyond := self._beyond(numbers)).any():
+            numbers = np.where(beyond, np.copysign(self._LARGEST, numbers), numbers)
+        return numbers.astype(np.float16).tobytes()
 
 
 class Vault:

@@ -36,25 +36,25 @@ PERMUTING = (JAGGED_PERMUTE, "ai.onnxopt::KeyedJaggedIndexSelect")
 JAGGED = (*PERMUTING, EMBEDDING_BAG)
 
 
-def _ops(names: str) -> frozenset[str]:
+def ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
 # Element by element, with one operand.
-UNARY = _ops("""
+UNARY = ops("""
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
 # Element by element, with operands that broadcast against each other.
-BROADCASTING = _ops("""
+BROADCASTING = ops("""
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
     LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor""")
-PREDICATES = _ops("Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual")
+PREDICATES = ops("Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual")
 # Elementwise ops with one right answer, whichever of a kernel's loops an element goes through.
-CORRECTLY_ROUNDED = PREDICATES | _ops("""
+CORRECTLY_ROUNDED = PREDICATES | ops("""
     Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Div Floor Mul Neg Not
     Or Round Sub Xor""")
-REDUCTIONS = _ops("""
+REDUCTIONS = ops("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare""")
 
@@ -76,6 +76,12 @@ def find_schema(op: str, opset: int) -> defs.OpSchema | None:
         return defs.get_schema(op_type, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
+
+
+@cache
+def standard_ops() -> frozenset[str]:
+    """Of every opset, and of every domain that ONNX defines."""
+    return frozenset(found.name for found in defs.get_all_schemas_with_history())
 
 
 def schema(node: Node) -> defs.OpSchema | None:

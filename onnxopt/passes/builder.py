@@ -38,6 +38,15 @@ class Builder:
     def is_empty(self) -> bool:
         return not self.nodes and not self._constants
 
+    @property
+    def is_allowed(self) -> bool:
+        """Whether it adds no op that the target avoids. The root may be rebuilt as what it is."""
+        target = self.context.target
+        if not target.avoid_ops:
+            return True
+        avoided = [node.op for node in self.nodes if target.avoids(node.op)]
+        return avoided in ([], [self.root.op])
+
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
             raise AttributeError(op)

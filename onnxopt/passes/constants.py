@@ -112,7 +112,7 @@ def _can_be_tied(value: Value) -> bool:
 def tie_transposed_weights(model: Model, context: Context) -> int:
     """A matrix that is also stored transposed is stored once, behind a Transpose."""
     tied = 0
-    for root in model.roots():
+    for root in () if context.target.avoids("Transpose") else model.roots():
         matrices = {
             context.catalogue.first_equal(value.const): value
             for value in _constants(root)

@@ -33,12 +33,29 @@ class Tally:
     seconds: float = 0.0
 
 
+@dataclass(frozen=True)
+class Target:
+    """What the user wants of the result, beyond its inputs and outputs."""
+
+    opset: int | None = None  # if the user has asked for one, and so for its ops
+    custom_ops: bool = False  # whether rules may bring in our own ops
+    avoid_ops: frozenset[str] = frozenset()
+    require_static: bool = False
+    float16: bool = False
+    keep_float32: frozenset[str] = frozenset()
+
+    def avoids(self, op: str) -> bool:
+        """An op of another domain goes by its full name or by its bare one."""
+        return bool(self.avoid_ops) and not self.avoid_ops.isdisjoint((op, op.rpartition("::")[2]))
+
+
 @dataclass
 class Context:
     budget: Budget
     exact: bool = False  # results must stay the same bit for bit
-    opset: int | None = None  # if the user has asked for one, and so for its ops
-    custom_ops: bool = False  # whether rules may bring in our own ops
+    target: Target = Target()
+    clamped: list[str] = field(default_factory=list)  # constants beyond float16's range
+    notes: list[str] = field(default_factory=list)  # for the report
     for_custom_ops: dict[Node, None] = field(default_factory=dict)  # that would have become one
     catalogue: Catalogue = field(default_factory=Catalogue)
     # Nodes that could not be computed, or that are there to save space.

@@ -79,7 +79,9 @@ class Driver:
         for rule in rules:
             start, tally = time.perf_counter(), self._context.tallies[rule.name]
             found = rule.apply(node, builder)
-            neighbours = None if found is None else _commit(node, found, builder)
+            neighbours = (
+                None if found is None or not builder.is_allowed else _commit(node, found, builder)
+            )
             tally.seconds += time.perf_counter() - start
             if neighbours is not None:
                 tally.changes += 1

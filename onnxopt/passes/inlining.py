@@ -62,7 +62,7 @@ def inline_calls(model: Model, only: Collection[Graph] | None = None) -> int:
             continue
         for domain, version in function.opsets.items():
             node.graph.opsets.setdefault(domain, version)
-        body = import_body(_instance(template, node), node)
+        body = import_body(instance(template, node), node)
         pending += body.nodes()[::-1]
         node.graph.splice(body, node)
         inlined += 1
@@ -87,7 +87,7 @@ def _fits(function: Graph) -> bool:
     return True
 
 
-def _instance(template: FunctionProto, call: Node) -> FunctionProto:
+def instance(template: FunctionProto, call: Node) -> FunctionProto:
     """A copy of the function with this call's attributes, and without the inputs that it omits."""
     body = FunctionProto()
     body.CopyFrom(template)

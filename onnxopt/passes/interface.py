@@ -1,32 +1,89 @@
 """The changes to inputs and outputs that the user asks for. No other pass makes any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from onnx import GraphProto, TensorShapeProto, ValueInfoProto
+from onnx import TensorShapeProto, ValueInfoProto
 
-from onnxopt.errors import InputError, suggestion
-from onnxopt.ir import Graph, Model, Tensor, Value
-from onnxopt.ir.importer import annotated_names
-from onnxopt.passes.cleanup import sweep
+from onnxopt.errors import InputError
+from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
+from onnxopt.passes.cutting import cut, tensor_names
+from onnxopt.passes.pinning import pin, pinned_arrays
 from onnxopt.shapes.inference import ANONYMOUS
+from onnxopt.shapes.obstacles import described, obstacles
 from onnxopt.shapes.standard import declared_dims
+
+CANNOT_RUN = "the model cannot run with these inputs"
 
 Shape = Sequence[int | str | None]
 
 
-def change(
-    model: Model,
-    shapes: Mapping[str, Shape],
-    dims: Mapping[str, int],
-    outputs: Sequence[str] | None,
-    freeze: bool,
-) -> list[Value]:
-    """Returns the inputs that were cut away."""
-    if freeze:
-        _freeze_inputs(model)
-    if shapes or dims:
-        _set_shapes(model, shapes, dims)
-    return [] if outputs is None else _cut_at_outputs(model, outputs)
+@dataclass(frozen=True)
+class Interface:
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)  # of --set-input
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    freeze: bool = False
+
+    @property
+    def cuts(self) -> bool:
+        return self.inputs is not None or self.outputs is not None
+
+    @property
+    def sets_sizes(self) -> bool:
+        return bool(self.shapes or self.dims or self.values)
+
+
+@dataclass
+class Change:
+    """What `change` has done."""
+
+    before: list[Value]  # the model's own inputs, less those that are constants now
+    order: list[str]  # of all that the original must be fed
+    pinned: dict[str, Array]
+    named: list[str]  # by --inputs
+    sizes: dict[str, int]  # of the named dims that it has fixed
+    had_obstacles: bool
+
+
+def change(model: Model, wanted: Interface) -> Change:
+    """Raises InputError, also for sizes with which some node cannot run."""
+    graph = model.graph
+    inputs = [] if wanted.inputs is None else tensor_names(model, wanted.inputs, "--inputs")
+    outputs = [info.name for info in graph.declared]
+    if wanted.outputs is not None:
+        outputs = tensor_names(model, wanted.outputs, "--outputs")
+    if both := sorted(wanted.values.keys() & {*inputs, *wanted.shapes}):
+        raise InputError(f"{both[0]!r} has a value from --set-input, so it is no input any more")
+    # A node that seems unable to run in the model as it came is no fault of the user's.
+    excused = set(obstacles(model)) if wanted.sets_sizes else set()
+    pinned = pinned_arrays(model, wanted.values)
+    inner = set(inputs) - {value.name for value in graph.inputs}
+    shapes = {name: shape for name, shape in wanted.shapes.items() if name not in inner}
+    stored = {value.name for value in graph.inputs if value.stored is not None}
+    shapes |= {name: array.shape for name, array in pinned.items() if name not in stored}
+    sizes = _set_shapes(model, shapes, wanted.dims) if wanted.sets_sizes else {}
+    order = [value.name for value in graph.inputs if value.stored is None]
+    pin(model, pinned)
+    if wanted.freeze:
+        _freeze_inputs(model, inputs)
+    before = list(graph.inputs)
+    if wanted.cuts:
+        cut(model, inputs, outputs)
+    if shapes := {name: shape for name, shape in wanted.shapes.items() if name in inner}:
+        sizes |= _set_shapes(model, shapes, {})
+    if wanted.sets_sizes:
+        refuse_obstacles(model, excused)
+    return Change(before, order, pinned, inputs, sizes, bool(excused))
+
+
+def refuse_obstacles(model: Model, excused: Collection[Node] = ()) -> None:
+    for node in obstacles(model):
+        if node not in excused:
+            raise InputError(f"{CANNOT_RUN}: {described(node)}")
 
 
 def overridable_inputs(model: Model) -> list[Value]:
@@ -35,64 +92,19 @@ def overridable_inputs(model: Model) -> list[Value]:
     return [v for v in graph.inputs if isinstance(v.stored, Tensor) and v.name not in pinned]
 
 
-def _freeze_inputs(model: Model) -> None:
+def _freeze_inputs(model: Model, but: Sequence[str]) -> None:
     """Inputs that have an initializer become constants."""
     graph = model.graph
-    for value in overridable_inputs(model):
+    for value in (value for value in overridable_inputs(model) if value.name not in but):
         assert isinstance(value.stored, Tensor)
         graph.make_constant(value, value.stored)
     graph.inputs = [value for value in graph.inputs if value.const is None]
 
 
-def _cut_at_outputs(model: Model, names: Sequence[str]) -> list[Value]:
-    """Keep only what `names` depend on. Returns the inputs that this has made needless."""
-    graph = model.graph
-    values = {value.name: value for value in graph.values()}
-    # A name with a comma in it is taken whole.
-    names = [n for text in names for n in ([text] if text in values else text.split(",")) if n]
-    names = list(dict.fromkeys(name if name in values else name.strip() for name in names))
-    if not names:
-        raise InputError("--outputs needs at least one tensor name")
-    for name in names:
-        if name not in values:
-            raise InputError(f"the main graph has no tensor {name!r}{suggestion(name, values)}")
-    if model.proto.training_info:
-        raise InputError("--outputs cannot cut a model that has training graphs")
-    declared = {info.name: info for info in graph.declared}
-    outputs = [values[name] for name in names]
-    graph.declared = [declared.get(value.name) or _declaration(value) for value in outputs]
-    graph.pinned = _prune_annotations(graph, outputs, values)
-    graph.set_inputs(graph.sink, outputs + [values[name] for name in graph.pinned])
-    sweep(graph, lambda _: True)
-    needless = [value for value in graph.inputs if not value.uses]
-    graph.inputs = [value for value in graph.inputs if value.uses]
-    sweep(graph, lambda _: True)
-    return needless
-
-
-def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Value]) -> list[str]:
-    """Drop the annotations of tensors that are cut away. Returns the names in those that stay."""
-    assert isinstance(graph.proto, GraphProto)
-    notes, needed = graph.proto.quantization_annotation, set(outputs)
-    for node in reversed(graph.nodes()):
-        if not needed.isdisjoint(node.outputs):
-            inner = (n for scope in node.nested() for n in (*scope.nodes(), scope.sink))
-            needed.update(value for reader in (node, *inner) for value in reader.operands())
-    kept = [note for note in notes if values.get(note.tensor_name) in needed]
-    del notes[:]
-    notes.extend(kept)
-    return [name for name in annotated_names(graph.proto) if name in values]
-
-
-def _declaration(value: Value) -> ValueInfoProto:
-    info = ValueInfoProto(name=value.name)
-    if value.producer is None and value.const is None and value.info is not None:
-        info.type.CopyFrom(value.info.type)
-    return info
-
-
-def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, int]) -> None:
-    """Give inputs new shapes, and fix the named dims wherever they occur."""
+def _set_shapes(
+    model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, int]
+) -> dict[str, int]:
+    """Give inputs new shapes, and fix the named dims wherever they occur. Returns those."""
     graph = model.graph
     infos = {value.name: value.info for value in graph.inputs if value.info is not None}
     named = {
@@ -112,6 +124,7 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(infos)}")
         if any(value.name == name and value.stored is not None for value in graph.inputs):
             raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")
+        _check_rank(next(value for value in graph.inputs if value.name == name), len(shape))
         for old, size in _reshape(infos[name], shape):
             if old.dim_param not in ANONYMOUS:
                 implied.setdefault(old.dim_param, set()).add(size)
@@ -127,6 +140,17 @@ def _set_shapes(model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, in
                 _set_dim(dim, fixed)
     if overruled:
         _forget_shapes(graph)
+    return {name: size for name, size in {**sizes, **dims}.items() if isinstance(size, int)}
+
+
+def _check_rank(value: Value, rank: int) -> None:
+    assert value.info is not None
+    tensor = value.info.type.tensor_type
+    if tensor.HasField("shape") and len(tensor.shape.dim) != rank:
+        readers = [user for user in value.users() if user.op]
+        reader = next((user for user in readers if user.op != "Shape"), readers and readers[0])
+        why = f", as {reader} expects" if reader else ""
+        raise InputError(f"input {value.name!r} has {len(tensor.shape.dim)} dims{why}, not {rank}")
 
 
 def _reshape(
@@ -139,8 +163,6 @@ def _reshape(
     if not tensor.HasField("shape"):
         tensor.shape.dim.extend(TensorShapeProto.Dimension() for _ in shape)
         tensor.shape.SetInParent()
-    if len(tensor.shape.dim) != len(shape):
-        raise InputError(f"input {info.name!r} has {len(tensor.shape.dim)} dims, not {len(shape)}")
     before = TensorShapeProto(dim=tensor.shape.dim).dim
     changes = []
     for dim, old, size in zip(tensor.shape.dim, before, shape, strict=True):

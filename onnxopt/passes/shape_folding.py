@@ -88,7 +88,8 @@ class _Sharing:
                 builder, final = Builder(node, self._context), value
                 if not node.frozen and node.op != "Identity":
                     final = self._better(value, builder) or value
-                if final is value:
+                if final is value or not builder.is_allowed:
+                    final = value
                     builder.discard()
                 else:
                     builder.commit({value: final})

@@ -8,13 +8,19 @@ from onnx import TensorProto
 from onnxopt.ir import Model, traits
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.passes.context import Context
-from onnxopt.passes.interface import overridable_inputs
+from onnxopt.passes.interface import Change, overridable_inputs
 
 
-def advice(model: Model, context: Context, cut_inputs: list[str]) -> list[str]:
-    notes = []
-    if cut_inputs:
-        notes.append(f"inputs that these outputs don't need were removed: {some(cut_inputs)}")
+def advice(model: Model, context: Context, change: Change) -> list[str]:
+    notes, inputs = list(context.notes), model.graph.inputs
+    if context.clamped:
+        notes.append(f"numbers beyond float16's range were clamped in {some(context.clamped)}")
+    if removed := [value.name for value in change.before if value not in inputs]:
+        notes.append(f"inputs that these outputs don't need were removed: {some(removed)}")
+    if change.named and (kept := [v.name for v in inputs if v.name not in change.named]):
+        notes.append(f"these inputs are still needed beside --inputs, and stay: {', '.join(kept)}")
+    if unused := [value.name for value in inputs if value.name in change.named and not value.uses]:
+        notes.append(f"the outputs do not depend on these --inputs: {some(unused)}")
     if overridable := [value.name for value in overridable_inputs(model)]:
         notes.append(
             f"initializers that are also inputs can be overridden, and were left alone "

@@ -64,7 +64,7 @@ class _Match:
 @rule("Softmax", exact=False, stage=Stage.RECOMPOSE)
 def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Softmax(Q Kᵀ * scale + mask) V = Attention(Q, K, V, mask) (only with --opset 23 or more)"""
-    if graph.opset < 23 or graph.context.opset is None:
+    if graph.opset < 23 or graph.context.target.opset is None:
         return None
     match = _match(node)
     if match is None:

@@ -55,7 +55,7 @@ def fuse_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
         dtype == FLOAT or (dtype == FLOAT16 and graph.opset >= CAST_LIKE_OPSET)
     ):
         return None
-    if not graph.context.custom_ops:
+    if not graph.context.target.custom_ops:
         graph.context.for_custom_ops[node] = None
         return None
     pool = partial(graph.node, traits.EMBEDDING_BAG, mode=found.pool.mode, strict=0)

@@ -1,5 +1,7 @@
 """Jagged permutes and selects whose indices are constant."""
 
+from collections.abc import Hashable
+
 import numpy as np
 from onnx import TensorProto
 
@@ -101,21 +103,29 @@ def _splits_by_key(split: Node, permute: Node, order: list[int]) -> bool:
     if found is None or not len(found) == len(order) == len(split.outputs):
         return False
     old, new = permute.operand(1), permute.output
-    if rank(old) == 1:
+    if (old.shape or ())[1:] in ((), (1,)):
         before = elements_of(old, casts=True)
         return found in (before and [before[key] for key in order], elements_of(new, casts=True))
     return all(
-        (_summed_by_row(sums), position) in ((old, key), (new, place))
+        (_summed_by_row(sums), position) in ((_matrix(old), key), (_matrix(new), place))
         for place, ((sums, position), key) in enumerate(zip(found, order, strict=True))
     )
 
 
-def _summed_by_row(sums: Value) -> Value | None:
+def _matrix(value: Value) -> Hashable:
+    """Equal for Reshapes of one tensor into the same number of rows."""
+    shape = value.shape or ()
+    while len(shape) == 2 and isinstance(shape[0], int) and (node := source(value, "Reshape")):
+        value = node.operand(0)
+    return value, len(shape), shape[:1]
+
+
+def _summed_by_row(sums: Value) -> Hashable:
     node = source(sums, "ReduceSum")
     if node is None or argument(node, "axes") not in ([1], [-1]):
         return None
     cast = source(node.operand(0), "Cast")
-    return cast.operand(0) if cast and cast.get("to") == _INT64 else node.operand(0)
+    return _matrix(cast.operand(0) if cast and cast.get("to") == _INT64 else node.operand(0))
 
 
 @rule("Concat", exact=True, stage=Stage.RECOMPOSE)
@@ -132,7 +142,7 @@ def fuse_jagged_permute(node: Node, graph: Builder) -> Value | None:
         return None
     if x.dtype not in MOVABLE or split.graph is not node.graph or not can_add_our_ops(node.graph):
         return None
-    if not graph.context.custom_ops:
+    if not graph.context.target.custom_ops:
         graph.context.for_custom_ops[node] = None
         return None
     order = graph.integers([places[part] for part in node.inputs])

@@ -100,7 +100,7 @@ def concat_before_reshape(node: Node, graph: Builder) -> Value | None:
     flat = []
     for part in node.operands():
         reshape = private_source(part, *traits.RESHAPING)
-        x = reshape and reshape.operand(0)
+        x = reshape.operand(0) if reshape else None
         if x is None or x.shape is None or part.shape is None or x.shape[:-1] != part.shape[:axis]:
             return None
         if x.shape[-1:] != (dims.product(part.shape[axis:]),):

@@ -21,7 +21,7 @@ from onnxopt.rules.matching import (
     uniform,
 )
 from onnxopt.rules.slices import constant_cuts
-from onnxopt.shapes.facts import known_items
+from onnxopt.shapes.facts import is_static, known_items
 
 INDICES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -198,6 +198,7 @@ class Body:
         if node.op in _MODES and isinstance(first, Rows):
             return _pool(node, first)
         if node.op == "Div" and isinstance(first, Pool) and first.mode == "sum" and not first.fills:
+            need(first.rows.weights is None)
             factor = Call("Div", (_count(first, value.dtype), self.lane(node.operand(1))))
             return Pool(first.rows, "mean", factor)
         raise NoBagError
@@ -258,6 +259,8 @@ class Body:
             rows, column = self.term(a), self.term(b)
             if isinstance(rows, Rows) and isinstance(column, Span) and self.ranks[b] == 2:
                 need(rows.weights is None and (rows.start, rows.end) == (column.start, column.end))
+                sizes = (*(rows.indices.shape or ()), *(column.vector.shape or ()))
+                need(not is_static(sizes) or len(set(sizes)) == 1)
                 return replace(rows, weights=column.vector)
         raise NoBagError
 
@@ -363,5 +366,5 @@ def _count(pool: Pool, dtype: int) -> Lane:
 
 
 def _factor_of_mean(pool: Pool, dtype: int) -> Lane:
-    need(pool.mode != "max")
+    need(pool.mode != "max" and pool.rows.weights is None)
     return _count(pool, dtype) if pool.mode == "sum" else pool.factor or Number(1, dtype)

@@ -13,7 +13,7 @@ from onnxopt.shapes.standard import declared_dims, type_of
 
 def annotate_values(model: Model) -> None:
     """The facts must be fresh. Function bodies are left out, since their types vary by call."""
-    names = _Names(model.graph)
+    names = DimNames(model.graph)
     # Values of one type share a proto, which the exporter names as it writes each.
     shared: dict[object, ValueInfoProto] = {}
     nodes = [node for graph in model.graph.scopes() for node in graph.nodes()]
@@ -80,7 +80,7 @@ def _input_name(dim: Dim) -> str | None:
     return (atom and atom.name) or None
 
 
-class _Names:
+class DimNames:
     """Equal dims get equal names, and no others do: runtimes share buffers by those names."""
 
     def __init__(self, root: Graph) -> None:

@@ -17,6 +17,7 @@ from onnxopt.shapes.facts import (
     CannotRunError,
     Fact,
     fact_of,
+    is_static,
     known_items,
     record,
     record_constant,
@@ -58,6 +59,7 @@ def infer_each_part(model: Model) -> None:
 class Inference:
     def __init__(self, least: dict[object, dims.Bound]) -> None:
         self.taken: dict[Node, Graph] = {}
+        self.failing: set[Node] = set()  # on every input
         self._certain = False  # whether the current node runs whenever the model does
         self._supposing = False
         self._inputs: dict[dims.Atom, object] = {}  # the symbols of input dims, and their keys
@@ -149,6 +151,10 @@ class Inference:
             found, runs = [], False
         except (IndexError, ValueError, TypeError, OverflowError):  # onnxruntime's to report
             found = []
+        if not runs:
+            self.failing.add(node)
+        elif self.failing:
+            self.failing.discard(node)
         facts = [found] if isinstance(found, Fact) else found
         for position, value in enumerate(node.outputs):
             if value is not None:
@@ -222,28 +228,30 @@ class Inference:
         while True:
             if not self._may_revisit(body):
                 carried = [fact._replace(shape=None) for fact in carried]
-            self.body(body, [*(_declared(value) for value in body.inputs[:2]), *carried])
+            self.body(body, [*map(_control, body.inputs[:2]), *carried])
             after = [_stateless(fact_of(value)) for value in body.outputs[1 : 1 + count]]
             weakened = [_common(pair) for pair in zip(carried, after, strict=True)]
             if [fact.shape for fact in weakened] == [fact.shape for fact in carried]:
                 break
             carried = weakened
-        # With no trip at all, the shape of a stacked result is up to the runtime.
-        return [*carried, *(Fact(value.dtype) for value in body.outputs[1 + count :])]
+        trips = _trips(node)
+        return [*carried, *(_stacked(value, trips) for value in body.outputs[1 + count :])]
 
     def _scan(self, node: Node) -> list[Fact]:
         body, operands = node.subgraphs[0], node.operands()
         count = len(operands) - node.get("num_scan_inputs")
         states = [_stateless(fact_of(value)) for value in operands[:count]]
         axes = node.get("scan_input_axes") or [0] * (len(operands) - count)
-        slices = []
+        slices, trips = [], None
         for value, axis in zip(operands[count:], axes, strict=True):
             shape = None if value.shape is None else list(value.shape)
             if shape is not None:
-                del shape[axis]
+                trips = shape.pop(axis)
             slices.append(Fact(value.dtype, shape))
         self.body(body, states + slices)
-        return [*states, *(Fact(value.dtype) for value in body.outputs[count:])]
+        if any(node.get("scan_output_axes", ())):
+            trips = None
+        return [*states, *(_stacked(value, trips) for value in body.outputs[count:])]
 
     def _call(self, node: Node, function: Graph) -> list[Fact]:
         if not self._may_revisit(function):
@@ -275,6 +283,32 @@ def _declared(value: Value) -> Fact:
     if value.info is None or value.graph.lineage()[-1] is not value.graph.model.graph:
         return Fact()
     return _stateless(fact_from_type(value.info.type, lambda _: None))._replace(shape=None)
+
+
+def _control(value: Value) -> Fact:
+    """Of a Loop's counter or condition, which is passed in the shape that the body declares."""
+    declared = fact_from_type(value.info.type, lambda _: None).shape if value.info else None
+    return _declared(value)._replace(shape=declared if declared in ([], [1]) else None)
+
+
+def _trips(loop: Node) -> Dim | None:
+    """If nothing but their number ends the Loop."""
+    body, limit = loop.subgraphs[0], loop.input(0)
+    again = body.outputs[0]
+    if again.producer is not None and again.producer.op == "Identity":
+        again = again.producer.operand(0)
+    for condition in (loop.input(1), None if again is body.inputs[1] else again):
+        items = None if condition is None else known_items(condition)
+        if condition is not None and (items is None or items.reshape(-1).tolist() != [1]):
+            return None
+    items = None if limit is None else known_items(limit)
+    return None if items is None else items.item()
+
+
+def _stacked(value: Value, trips: Dim | None) -> Fact:
+    """With no trip at all, the shape is up to the runtime."""
+    known = isinstance(trips, int) and trips > 0 and is_static(value.shape)
+    return Fact(value.dtype, (trips, *(value.shape or ())) if known else None)
 
 
 def _stateless(fact: Fact) -> Fact:

@@ -174,6 +174,12 @@ def recurrent(node: Node, _: Deduction) -> None:
         raise CannotRunError
 
 
+@infers(*(f"ai.onnx.ml::{op}" for op in ("Binarizer", "Imputer", "Normalizer", "Scaler")))
+def feature_by_feature(node: Node, _: Deduction) -> Fact:
+    x, is_float = node.operand(0), node.op.endswith(("Normalizer", "Scaler"))
+    return Fact(TensorProto.FLOAT if is_float else x.dtype, x.shape)
+
+
 @infers("Attention")
 def attention(node: Node, _: Deduction) -> list[Fact] | None:
     q, k, v = (node.operand(position) for position in range(3))

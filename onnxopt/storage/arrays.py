@@ -33,6 +33,12 @@ def read_arrays(sources: Iterable[str]) -> dict[str, Array]:
     return arrays
 
 
+def read_array(path: str | os.PathLike[str]) -> Array:
+    """Of a .npy file."""
+    (array,) = _read("array", Path(path)).values()
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
 def _read(name: str | None, path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:

@@ -17,6 +17,7 @@ from onnxopt.verification.compare import (
     difference,
     differs_only_at_ties,
     distance,
+    error_and_scale,
     is_integral,
     is_telling,
     kind_of,
@@ -53,7 +54,10 @@ class Checker:
         self._tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
         self._timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
         self._like = Subject(b"", is_large(size), not portable, library_paths(settings.op_library))
-        self._outputs = signature.outputs if retargeted else None
+        self._outputs = (
+            [*signature.outputs, *(i.name for i in signature.inner)] if retargeted else None
+        )
+        self._errors: dict[str, list[tuple[float, float]]] = {}
         self._differing: tuple[Feed, str, bool] | None = None  # and whether it was seeded
 
     @cached_property
@@ -64,18 +68,31 @@ class Checker:
     def _reference(self) -> Reference:
         return Reference(self._worker, self._original, self._signature, self._given, self._timeout)
 
+    def obstacle(self) -> str | None:
+        """Why the original runs on no input, if it loads."""
+        with suppress(RunError):
+            if self._reference.loads and not self._reference.trials:
+                return self._reference.obstacle
+        return None
+
+    @property
+    def has_trials(self) -> bool:
+        return bool(self._reference.trials)
+
     def judge(
         self,
         result: ModelSource,
         inputs: Sequence[str],
         same_draws: bool = True,
         has_our_ops: bool = False,
+        traced: bool = True,
     ) -> Verdict:
         """`inputs` are the result's own. With `same_draws` it has the same random ops.
 
         A result that `has_our_ops` must agree on their kernels, and not just on their functions.
+        If `traced`, the verdict names the original's branches that never ran.
         """
-        self._differing = None
+        self._differing, self._errors = None, {}
         try:
             reference, model = self._reference, replace(self._like, source=binary(result))
         except RunError as error:
@@ -95,7 +112,7 @@ class Checker:
         finally:
             with suppress(OnnxoptError):
                 self._worker.call(self._timeout, subject.load, None)
-        return Verdict("differ", fault) if fault else self._agreement(seeded)
+        return Verdict("differ", fault) if fault else self._agreement(seeded, traced)
 
     def _fault(self, model: Subject, inputs: Sequence[str]) -> str | None:
         doing, found = "onnxruntime loads the original but not the result", []
@@ -104,7 +121,8 @@ class Checker:
             remote = Remote(self._worker, model, timeout := 2 * self._timeout + 1)
             for trial in self._reference.trials:
                 doing = f"the result fails on {describe(trial.feed)}"
-                feed = {name: trial.feed[name] for name in inputs if name in trial.feed}
+                known = trial.feed | trial.inner
+                feed = {name: known[name] for name in inputs if name in known}
                 # A result that takes this much longer than the original is not going to end.
                 limit = min(timeout, 30 + 50 * trial.seconds)
                 found.append(remote.run(self._signature.outputs, feed, limit))
@@ -119,8 +137,9 @@ class Checker:
             for name, expected in (trial.seeded if model.seeded else trial.expected).items():
                 how = difference(expected, actual[name], self._tolerance)
                 if how and (model.seeded or not self._is_excused(number, name, actual[name])):
-                    self._differing = trial.feed, name, model.seeded
+                    self._differing = trial.feed | trial.inner, name, model.seeded
                     return f"on {describe(trial.feed)}, output {name!r} {how}"
+                self._errors.setdefault(name, []).append(error_and_scale(expected, actual[name]))
         return None
 
     def _is_excused(self, number: int, name: str, actual: Any) -> bool:
@@ -140,7 +159,7 @@ class Checker:
         noise = distance(expected, reference.on_nudged_inputs[number][name])
         return not difference(expected, actual, replace(tolerance, noise=noise))
 
-    def _agreement(self, seeded: bool) -> Verdict:
+    def _agreement(self, seeded: bool, traced: bool) -> Verdict:
         reference = self._reference
         trials, outputs = reference.trials, self._signature.outputs
         compared = {name for t in trials for name in (*t.expected, *(t.seeded if seeded else ()))}
@@ -160,18 +179,25 @@ class Checker:
             parts[0] += ", in the runner because of its size"
         if not self._tolerance.is_chosen and self._tolerance.least > 1e-3:
             parts[0] += f", to {self._tolerance.least:.0%} for its narrow dtypes"
+        worst = [tuple(map(max, zip(*found, strict=True))) for found in self._errors.values()]
+        error = max((gap for gap, _ in worst), default=0.0)
+        share = max((gap / scale for gap, scale in worst if scale), default=0.0)
+        if self._tolerance.least > 1e-3:
+            parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
         if dull:
             parts.append(f"empty or NaN on every input: {', '.join(dull)}")
         if random := [name for name in outputs if name not in compared]:
             parts.append(f"not compared because they are random: {', '.join(random)}")
-        if (unrun := reference.unrun_branches) is None:
+        if (unrun := reference.unrun_branches if traced else []) is None:
             parts.append("which If branches ran is not known")
         elif unrun:
             parts.append(
                 f"never ran: {', '.join(unrun[:2])}"
                 + f" and {len(unrun) - 2} more" * (len(unrun) > 2)
             )
-        return Verdict("agree", "; ".join(parts), unrun_branches=unrun or [])
+        return Verdict(
+            "agree", "; ".join(parts), unrun_branches=unrun or [], error=error, relative_error=share
+        )
 
     def located(self, verdict: Verdict, result: ModelSource) -> Verdict:
         """The verdict that `judge` has just given, with the place where the models part."""

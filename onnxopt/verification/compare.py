@@ -11,6 +11,7 @@ from onnxopt.ir.tensor import bits, numpy_dtype
 
 # Relative to the largest finite magnitude in the tensor, by bytes per element.
 _TOLERANCES = {1: 0.13, 2: 2e-2, 4: 1e-4, 8: 1e-7}
+FLOAT16_ROUNDING = _TOLERANCES[2]
 _QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those add up
 _MASKED = -9000
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise
@@ -73,11 +74,11 @@ def nudged(content: Any, random: np.random.Generator) -> Any:
     return np.where(content == np.round(content), content, np.nextafter(content, away))
 
 
-def shaken(content: Any, sign: int) -> Any:
+def shaken(content: Any, sign: int, least: float = 0.0) -> Any:
     """Each float moved by about the tolerance; the other `sign` moves each the other way."""
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
         return content
-    step = sign * max(_TOLERANCES[4], 4 * float(np.finfo(content.dtype).eps))
+    step = sign * max(_TOLERANCES[4], least, 4 * float(np.finfo(content.dtype).eps))
     factors = 1 + step * np.random.default_rng(0).choice([-1, 1], content.shape)
     return np.where(
         content == np.round(content), content, (content * factors).astype(content.dtype)
@@ -118,6 +119,25 @@ def distance(a: Any, b: Any) -> float:
     return max(gaps)
 
 
+def error_and_scale(expected: Any, actual: Any) -> tuple[float, float]:
+    """The largest gap between the floats of two results, and their largest magnitude."""
+    error = scale = 0.0
+    for x, y in zip(_float_arrays(expected), _float_arrays(actual), strict=False):
+        if x.shape == y.shape:
+            wide = np.float64 if x.itemsize == 8 else np.float32
+            x, y = x.astype(wide, copy=False), y.astype(wide, copy=False)
+            with np.errstate(all="ignore"):
+                gaps, counted = np.abs(x - y), _counts(x)
+            error = max(error, float(np.max(gaps, where=counted & np.isfinite(gaps), initial=0)))
+            scale = max(scale, float(np.max(np.abs(x), where=counted, initial=0)))
+    return error, scale
+
+
+def _counts(numbers: Array) -> Array:
+    """What a mask puts in says nothing about the scale of the other elements."""
+    return np.asarray((numbers < 1e30) & (numbers > _MASKED))
+
+
 def _is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name  # also those of ml_dtypes
 
@@ -152,9 +172,7 @@ def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> s
         itemsize = expected.itemsize
         wide = np.float64 if itemsize == 8 else np.float32
         expected, actual = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
-        magnitude = np.abs(expected)
-        # What a mask puts in says nothing about the scale of the other elements.
-        scale = float(magnitude.max(where=(magnitude < 1e30) & (expected > _MASKED), initial=0))
+        scale = float(np.abs(expected).max(where=_counts(expected), initial=0))
         with np.errstate(all="ignore"):
             same = np.isclose(actual, expected, *tolerance.bounds(itemsize, scale), equal_nan=True)
     else:

@@ -35,16 +35,18 @@ def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:
             found = _read_data_set(Path(source), signature)
         else:
             found = read_arrays([os.fspath(source)])
+        # Real data holds the pinned inputs too.
+        found = {name: data for name, data in found.items() if name not in signature.pinned}
         for name in found.keys() - infos.keys():
             hint = suggestion(str(name), infos) or f"; its inputs are {', '.join(infos)}"
             raise InputError(f"cannot feed {name!r}: the model has no such input{hint}")
         if not cases or not cases[-1].keys().isdisjoint(found):
             cases.append({})
-        cases[-1].update((name, _checked(infos[name], data)) for name, data in found.items())
+        cases[-1].update((name, checked(infos[name], data)) for name, data in found.items())
     return cases
 
 
-def _checked(info: ValueInfoProto, content: Any) -> Any:
+def checked(info: ValueInfoProto, content: Any) -> Any:
     value = Value(info.name, None)  # type: ignore[arg-type]
     record(value, fact_from_type(info.type, lambda _: None))
     return accept(info.name, value, content)
@@ -58,7 +60,9 @@ def _read_data_set(folder: Path, signature: Signature) -> Feed:
     files = {int(match[1]): folder / match[0] for match in matches if match}
     if not files:
         raise InputError(f"{folder} has no input_0.pb; give a folder such as test_data_set_0")
-    infos, feed = [*signature.inputs, *signature.optional], {}
+    known = {info.name: info for info in signature.inputs}
+    required = [known.get(name, ValueInfoProto(name=name)) for name in signature.order or known]
+    infos, feed = [*required, *signature.optional], {}
     for position, path in sorted(files.items()):
         if position >= len(infos):
             raise InputError(f"{path}: the model has only {len(infos)} inputs")

@@ -12,7 +12,7 @@ from onnx import TensorProto, TensorShapeProto, TypeProto, ValueInfoProto
 from onnxopt.errors import OnnxoptError
 from onnxopt.ir.tensor import Array, bits, dtype_name, numpy_dtype
 from onnxopt.shapes.inference import ANONYMOUS
-from onnxopt.verification.jagged_inputs import with_fitting_dims
+from onnxopt.verification.jagged_inputs import fixed_batch, with_fitting_dims
 from onnxopt.verification.signature import Hints
 
 Feed = dict[str, Any]
@@ -68,6 +68,8 @@ def make_feed(
     inputs: Sequence[ValueInfoProto], hints: Hints, recipe: Recipe, given: Mapping[str, Any]
 ) -> Feed:
     """What is `given` stays, and its sizes hold for the dims of the same name."""
+    if batch := fixed_batch(inputs, hints.jagged):
+        recipe = recipe._replace(plan=recipe.plan._replace(sizes=(batch, *recipe.plan.sizes[1:])))
     infos = list(inputs) if given else with_fitting_dims(inputs, hints.jagged, recipe.plan.sizes[0])
     maker = _Maker(hints, recipe, any(_CACHE.search(info.name) for info in infos))
     for info in infos:
@@ -76,6 +78,10 @@ def make_feed(
     # Masks and lengths follow from the sizes of the others.
     ordered = sorted(infos, key=lambda info: _is_mask(info.name) or _is_length(info.name))
     feed = {i.name: maker.value(i.name, i.type) for i in ordered if i.name not in given}
+    for name, position, categories in hints.columns:
+        with suppress(IndexError, KeyError, TypeError, ValueError):
+            column = feed[name][...] if position is None else feed[name][..., position]
+            column[...] = maker.random.choice(np.array(categories, object), column.shape)
     feed, filled = {**feed, **given}, set(given)
     for entry in hints.jagged:
         # Where the sizes cannot be made to fit, the original says why.

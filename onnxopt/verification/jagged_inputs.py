@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto
+from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.ir import Array
 from onnxopt.shapes.inference import ANONYMOUS
+from onnxopt.shapes.standard import declared_dims
 
 _ROWS, _ROWS_PER_LIST = 97, 4
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_EMPTY = 0.25  # the share of lists
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ class JaggedInput:
             return feed[self.fed[role]] if role in self.fed else self.constants.get(role)
 
         def shares(total: int, count: int, each: int = 0) -> Array:
-            return each + random.multinomial(total - each * count, random.dirichlet(np.ones(count)))
+            odds = random.dirichlet(np.ones(count))
+            odds[(random.random(count) < _EMPTY) & (odds < odds.max())] = 0
+            odds[odds.argmin()] *= count < 3
+            return each + random.multinomial(total - each * count, odds / odds.sum())
 
         rows = len(get("values"))
         if "offsets" in self.fed:
@@ -95,6 +101,21 @@ class JaggedInput:
         if (order := get("indices")) is not None:
             put("total", sum(groups[index].sum() for index in order))
             put("total_samples", sum(groups[index].size for index in order))
+
+
+def fixed_batch(inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput]) -> int | None:
+    """Where the lengths or a dense input have a fixed size, the others must follow it."""
+    shapes = {info.name: [dim.dim_value for dim in declared_dims(info.type)] for info in inputs}
+    for entry in jagged:
+        keys = entry.layout[0] if entry.layout and entry.layout[0] > 0 else entry.least[0]
+        if entry.layout and min(shapes.get(entry.counter) or [0]) > 0:
+            lists = math.prod(shapes[entry.counter]) - ("offsets" in entry.fed and entry.closed)
+            return max(1, lists // keys)
+    fed = {name for entry in jagged for name in entry.fed.values()}
+    dense = (i for i in inputs if i.name not in fed and i.type.tensor_type.elem_type in _FLOATS)
+    return next(
+        (shapes[i.name][0] for i in dense if jagged and min(shapes[i.name][:1] or [0]) > 0), None
+    )
 
 
 def with_fitting_dims(

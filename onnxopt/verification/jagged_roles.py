@@ -34,7 +34,9 @@ def find_jagged_inputs(model: Model, nodes: Sequence[Node]) -> list[JaggedInput]
     for node in nodes:
         for values, sizes in _cuts(node):
             for value in _parallel_inputs(values, inputs):
-                if value.name not in taken and (entry := _cut(node, value, sizes, inputs)):
+                if value.name not in taken and (
+                    entry := _cut(node, value, sizes, inputs, least[0])
+                ):
                     taken.add(value.name)
                     found.append(entry)
     return found
@@ -87,9 +89,14 @@ def _parallel_inputs(value: Value, inputs: set[Value]) -> Iterator[Value]:
             pending.append(node.operand(1))
 
 
-def _cut(reader: Node, values: Value, sizes: Value, inputs: set[Value]) -> JaggedInput | None:
+def _cut(
+    reader: Node, values: Value, sizes: Value, inputs: set[Value], keys: int
+) -> JaggedInput | None:
+    """`keys` is the number that the permutes show."""
     role = "offsets" if reader.op in ("Slice", traits.EMBEDDING_BAG) else "lengths"
-    keys, layout, closed = len(reader.outputs) if reader.op == "Split" else 1, None, True
+    if not permuting_op(reader):
+        keys = len(reader.outputs) if reader.op == "Split" else 1
+    layout, closed = None, True
     for _ in range(_MOST_STEPS):
         node = sizes.producer
         if node is None or not node.inputs:

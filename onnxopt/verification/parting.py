@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
-from onnxopt.ir import Value, traits
+from onnxopt.ir import Node, Value, traits
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.runner import Runner
@@ -34,9 +35,17 @@ def first_difference(
         batch = shared[start : start + step]
         results = (runner.run(batch, own) for runner, own in zip(runners, feeds, strict=True))
         for name, expected, found in zip(batch, *results, strict=True):
-            if difference(expected, found, tolerance):
+            if difference(*_comparable(expected, found), tolerance):
                 return name, makers[name]
     return None
+
+
+def _comparable(expected: Any, found: Any) -> tuple[Any, Any]:
+    """A tensor keeps its name in float16, where what a mask puts in is clamped."""
+    if (getattr(expected, "dtype", None), getattr(found, "dtype", None)) != ("f4", "f2"):
+        return expected, found
+    masked = np.isfinite(expected) & (expected < -1e8)
+    return np.where(masked, np.finfo("f2").min, expected), found.astype("f4")
 
 
 def _runner(model: Subject) -> Runner:
@@ -46,6 +55,12 @@ def _runner(model: Subject) -> Runner:
         source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
         edits.seed(source)
     return Runner(source, op_library=model.op_libraries, cache_size=1)
+
+
+def _maker(node: Node) -> Node:
+    """An output of a float16 model comes from a Cast, which is not what went wrong."""
+    widens = node.op == "Cast" and node.operand(0).dtype == onnx.TensorProto.FLOAT16
+    return (widens and not node.proto.name and node.operand(0).producer) or node
 
 
 def _makers(program: Program, outputs: Sequence[str], seeded: bool) -> dict[str, str]:
@@ -60,5 +75,5 @@ def _makers(program: Program, outputs: Sequence[str], seeded: bool) -> dict[str,
             random.update(task.writes)
         else:
             names = (program.names.get(value) for value in task.writes)
-            makers.update((name, repr(task.node)) for name in names if name)
+            makers.update((name, repr(_maker(task.node))) for name in names if name)
     return makers

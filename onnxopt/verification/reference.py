@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.errors import OnnxoptError, RunError
+from onnxopt.errors import InputError, OnnxoptError, RunError
 from onnxopt.verification import edits, subject
 from onnxopt.verification.compare import Tolerance, difference, is_telling, kind_of, nudged, shaken
+from onnxopt.verification.given import checked
 from onnxopt.verification.inputs import (
     LEVELS,
     PLANS,
@@ -38,6 +39,7 @@ class Trial:
     expected: Results  # the outputs that are not random
     seconds: float
     kinds: dict[str, str]  # of all outputs
+    inner: Feed  # the tensors at which the result is cut
     seeded: Results = field(default_factory=dict)  # the others, with the draws made repeatable
 
 
@@ -135,8 +137,14 @@ class Reference:
 
     def _trial(self, remote: Remote, feed: Feed) -> Trial:
         signature, start = self._signature, time.monotonic()
-        results = remote.run(signature.outputs, feed)
+        feed, cuts = {**feed, **signature.pinned}, [info.name for info in signature.inner]
+        found = remote.run(list(dict.fromkeys([*signature.outputs, *cuts])), feed)
         seconds = time.monotonic() - start
+        results = {name: found[name] for name in signature.outputs}
+        try:
+            inner = {info.name: checked(info, found[info.name]) for info in signature.inner}
+        except InputError as error:
+            raise RunError(f"at the cut, {error}") from None
         expected = {name: found for name, found in results.items() if name not in signature.drawn}
         for _ in range(_MOST_REPEATS if signature.has_unknown_ops else 0):
             if not expected or time.monotonic() > start + seconds + _REPEAT_SECONDS:
@@ -145,7 +153,7 @@ class Reference:
             expected = {
                 n: x for n, x in expected.items() if not difference(x, again[n], Tolerance())
             }
-        return Trial(feed, expected, seconds, {n: kind_of(x) for n, x in results.items()})
+        return Trial(feed, expected, seconds, {n: kind_of(x) for n, x in results.items()}, inner)
 
     def _all(
         self, model: Subject, names: Sequence[str], feeds: Sequence[Feed] | None = None
@@ -174,8 +182,9 @@ class Reference:
     @cached_property
     def on_shaken_inputs(self) -> list[list[Results]]:
         """Both ways, so that a near tie in a rounding or a ranking falls the other way in one."""
+        step = self._signature.rounding / 16  # about what narrow dtypes inside do to a number
         ways = (
-            [{n: shaken(x, sign) for n, x in t.feed.items()} for t in self.trials]
+            [{n: shaken(x, sign, step) for n, x in t.feed.items()} for t in self.trials]
             for sign in (1, -1)
         )
         return [self._all(self._original, self._signature.outputs, feeds) for feeds in ways]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
-from onnxopt.ir import Model, Node, Tensor, Value, traits
+from onnxopt.ir import Array, Model, Node, Tensor, Value, traits
 from onnxopt.jagged.schemas import permuting_op
 from onnxopt.passes.constants import constant_of
 from onnxopt.runner.tasks import stored_tensor, task_of
+from onnxopt.verification.categories import Column, find_columns
 from onnxopt.verification.compare import coarsest_rounding
 from onnxopt.verification.jagged_inputs import JaggedInput
 from onnxopt.verification.jagged_roles import find_jagged_inputs
@@ -46,6 +47,7 @@ class Hints:
     thresholds: dict[int, list[float]] = field(default_factory=dict)  # of trees, by feature
     takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
     jagged: Sequence[JaggedInput] = ()
+    columns: Sequence[Column] = ()
 
 
 @dataclass
@@ -59,10 +61,13 @@ class Signature:
     drawn: frozenset[str]  # outputs that depend on those
     has_unknown_ops: bool  # which may be random too
     has_branches: bool
+    # For a result with other inputs than the original's:
+    pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
+    order: Sequence[str] = ()  # of the inputs, the pinned ones among them
+    inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
 
 
-def read_signature(model: Model, cut_inputs: Sequence[Value] = ()) -> Signature:
-    """`cut_inputs` are those that only the original still has."""
+def read_signature(model: Model) -> Signature:
     graph, effects = model.graph, traits.Effects()
     nodes = [node for scope in model.scopes() for node in scope.nodes()]
     draws = Counter(node.op.removesuffix("Like") for node in nodes if node.op in traits.RANDOM)
@@ -71,7 +76,7 @@ def read_signature(model: Model, cut_inputs: Sequence[Value] = ()) -> Signature:
         if not effects.is_pure(node) or not drawn.isdisjoint(task_of(node).reads):
             drawn.update(node.results())
     leaves = (node for node in nodes if not node.subgraphs and not model.callee(node))
-    inputs = [value for value in (*graph.inputs, *cut_inputs) if value.info is not None]
+    inputs = [value for value in graph.inputs if value.info is not None]
     hints, rounding = _hints(model, nodes), coarsest_rounding(nodes, set(_dtypes(model, nodes)))
     hints.takes_large_numbers = rounding < 1e-3
     return Signature(
@@ -108,6 +113,8 @@ def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
 
 def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     hints, inputs = Hints(jagged=find_jagged_inputs(model, nodes)), set(model.graph.inputs)
+
+    hints.columns = list(find_columns(model, nodes))
 
     def input_behind(value: Value) -> str | None:
         while (node := value.producer) is not None:

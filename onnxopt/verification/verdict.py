@@ -22,6 +22,9 @@ class Verdict:
     tensor: str | None = None  # the first at which they part, where that could be found
     node: str | None = None  # that makes it in the second model
     unrun_branches: list[str] = field(default_factory=list)
+    # Where they agree: the largest difference of a float, and the largest over its output's scale.
+    error: float | None = None
+    relative_error: float | None = None
 
     def __bool__(self) -> bool:
         return self.verdict == "agree"

@@ -5,6 +5,7 @@ import pytest
 
 import onnxopt
 from tests.jagged.test_optimizing import FIXED, graph
+from tests.rules.harness import parse
 from tests.support import assert_holds, model, ops
 
 SIZES = "sizes = ReduceSum<keepdims=0>(lengths, [1])"
@@ -46,6 +47,20 @@ def test_a_permute_that_is_only_split_by_key_disappears(body):
 )  # fmt: skip
 def test_any_other_permute_stays(body):
     assert optimize(body)["JaggedPermute"] == 1
+
+
+@pytest.mark.parametrize(("lists", "batch"), [("L", "B"), ("3", "B"), ("192", "B"), ("L", "64")])
+def test_lengths_that_are_reshaped_twice_beside_a_dense_input(lists, batch):
+    subject = parse(
+        f"int64[{lists}] lengths, int64[N] values, float[{batch},3] dense",
+        f"""one = Reshape<allowzero=1>(lengths, [3, -1])  other = Reshape(lengths, [3, -1])
+        l, v = ai.onnxopt.JaggedPermute([2, 0, 1], one, values)  {PICKED.replace("lengths", "other")}
+        a, b, c = Split(v, cuts)  y = Neg(a)  t = Transpose(l)  f = Cast<to=1>(t)  y2 = Concat<axis=1>(f, dense)""",
+    )
+    onnxopt.jagged.add_bodies(subject)
+    result = onnxopt.optimize(subject, require_verified=True)
+    assert result.report["verification"]["detail"] == "on 4 generated inputs"
+    assert "JaggedPermute" not in ops(result.model)
 
 
 def test_hundreds_of_keys():

@@ -247,7 +247,7 @@ def test_a_model_with_bodies_is_valid_and_runs_everywhere(engine, opset, dtype, 
     case = bags([3, 0, 9, 1], 5, dtype, weighted)
     model = build(case, opset, mode=mode)
     if dtype == np.float16 and opset < 15 and not engine.library:  # there is no CastLike yet
-        with pytest.raises(Exception, match="[Tt]ype"):
+        with pytest.raises(Exception, match=r"[Tt]ype"):
             engine.session(model)
         return
     if dtype == np.float32 or opset >= 15:

@@ -87,7 +87,7 @@ def test_overridable_initializers_fold_only_when_frozen():
         ({"dim": "bach=1"}, "its inputs have batch, n"),
         ({"dim": "batch=-1"}, "write it like batch=1"),
         ({"input_shape": "y:1,2"}, "its inputs are x, z"),
-        ({"input_shape": "x:1,2,3"}, "has 2 dims, not 3"),
+        ({"input_shape": "x:1,2,3"}, "has 2 dims, as .* node .* expects, not 3"),
         ({"input_shape": "x:1.5,3"}, "not a size"),
         ({"input_shape": "x"}, "write it like"),
         ({"input_shape": "x:1,3", "dim": "batch=2"}, "disagree"),

@@ -68,6 +68,7 @@ MISSES = {
     "another reduction": COUNTED.replace("ReduceSum", "ReduceL1"),
     "rows that are changed": COUNTED.replace("rows = Gather(table, ids)", "raw = Gather(table, ids)  rows = Relu(raw)"),
     "a weighted mean": WEIGHTED.replace("ReduceSum", "ReduceMean"),
+    "a weighted sum that is divided": WEIGHTED.replace("row = ReduceSum<keepdims=0>(scaled, [0])", "sum = ReduceSum<keepdims=0>(scaled, [0])  row = Div(sum, 3.0)"),
     "weights of another bag": WEIGHTED.replace("w = Slice(weights, start, end)", "count = Sub(end, start)  w = Slice(weights, [0], count)"),
     "an early end": COUNTED.replace("again = Identity(going)", "again = Less(i, 2)"),
     "a step of two": WHILE_SUM.replace("next = Add(i, 1)", "next = Add(i, 2)"),
@@ -177,6 +178,16 @@ def test_a_sum_that_stays_wider_than_its_table_is_not_rounded():
     assert ops(assert_holds(narrow, feeds(narrow), options={"custom_ops": True})) == {
         "EmbeddingBag": 1
     }
+
+
+def test_weights_that_are_known_to_be_too_many_stay():
+    original = loop(WEIGHTED, "int64[12] indices, int64[M] offsets, float[15] weights")
+    assert ops(optimized(original, custom_ops=True))["Loop"] == 1
+
+
+def test_the_check_has_empty_bags():
+    original, changed = (loop(WHILE_SUM.replace("[0.0]", fill)) for fill in ("[0.0]", "[7.0]"))
+    assert onnxopt.verify(original, changed).verdict == "differ"
 
 
 def test_the_report_says_when_the_flag_would_help():

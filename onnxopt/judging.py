@@ -1,0 +1,84 @@
+"""The check of an optimized model, whose inputs and outputs may not be the original's any more."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxopt.errors import InputError
+from onnxopt.ir import Model
+from onnxopt.jagged.linking import has_kernels
+from onnxopt.passes.interface import CANNOT_RUN, Interface
+from onnxopt.shapes.facts import is_static
+from onnxopt.shapes.standard import declared_dims, fact_from_type
+from onnxopt.transform import Input, Output, Transform
+from onnxopt.verification.check import Checker
+from onnxopt.verification.compare import FLOAT16_ROUNDING
+from onnxopt.verification.isolation import Worker
+from onnxopt.verification.signature import Signature, read_signature
+from onnxopt.verification.verdict import Settings, Verdict
+
+
+class Judge:
+    """To be made before any pass has run on `source`."""
+
+    def __init__(
+        self, worker: Worker, transform: Transform, source: Input, settings: Settings
+    ) -> None:
+        self._worker, self._transform, self._source = worker, transform, source
+        self._settings, self._same_draws = settings, True
+        interface, signature = transform.interface, read_signature(source.ir)
+        if interface.cuts:
+            signature = self._fed_as_a_whole(signature)
+        if transform.target.float16:
+            signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
+            signature.hints.takes_large_numbers = False
+        signature.pinned, signature.order = source.change.pinned, source.change.order
+        shapes = (fact_from_type(info.type, lambda _: None).shape for info in signature.inputs)
+        self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
+        self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
+        self.located = self._checker.located
+
+    def verdict(self, path: Path, output: Output) -> Verdict:
+        """Raises InputError if the original runs, but not with the user's shapes or values."""
+        if self._is_fixed and not self._settings.feed and (obstacle := self._checker.obstacle()):
+            as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
+            if as_it_came.has_trials:
+                reason = obstacle.partition(": ")[2]
+                raise InputError(f"{CANNOT_RUN}: {reason}")
+        ir = output.source.ir
+        inputs = [value.name for value in ir.graph.inputs]
+        # Branches that fixed inputs have ruled out are no gap in the check.
+        branches = any(node.op == "If" for graph in ir.scopes() for node in graph.nodes())
+        traced = branches or not self._transform.interface.sets_sizes
+        return self._checker.judge(path, inputs, self._same_draws, has_kernels(ir), traced)
+
+    def _checker_for(self, signature: Signature, retargeted: bool) -> Checker:
+        return Checker(
+            self._worker,
+            self._transform.model,
+            self._source.origin.size,
+            signature,
+            self._settings,
+            portable=self._source.portable,
+            retargeted=retargeted,
+        )
+
+    def _read(self, interface: Interface) -> Model:
+        return replace(self._transform, interface=interface).read().ir
+
+    def _fed_as_a_whole(self, part: Signature) -> Signature:
+        """The whole original runs, and the result is fed what that has at the cut."""
+        wanted, change = self._transform.interface, self._source.change
+        own = {value.name for value in change.before}
+        shapes = {name: shape for name, shape in wanted.shapes.items() if name in own}
+        whole = read_signature(
+            self._read(replace(wanted, shapes=shapes, inputs=None, outputs=None))
+        )
+        for dim in (dim for info in whole.inputs for dim in declared_dims(info.type)):
+            if dim.dim_param in change.sizes:
+                dim.dim_value = change.sizes[dim.dim_param]
+        inner = [info for info in part.inputs if info.name not in own]
+        # A seeded copy of the original would draw other numbers in front of the cut.
+        self._same_draws = not inner or whole.draws == part.draws
+        return replace(
+            part, inputs=whole.inputs, optional=whole.optional, hints=whole.hints, inner=inner
+        )

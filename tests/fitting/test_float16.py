@@ -1,0 +1,156 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+
+import onnxopt
+from onnxopt import InputError, VerificationError
+from onnxopt.ir.payload import CHUNK, Halved, Memory, Transposed
+from tests import random_graphs
+from tests.rules.harness import parse, typed
+from tests.support import INF, NAN, f32, interface, model, ops, optimized, rand, session, weights
+
+X = "float[N,4] x"
+HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
+
+
+def converted(original, **options):
+    result = onnxopt.optimize(original, float16=True, require_verified=True, **options)
+    assert interface(result.model) == interface(original)
+    assert [o.type.tensor_type.elem_type for o in result.model.graph.output] == [
+        o.type.tensor_type.elem_type for o in original.graph.output
+    ]
+    onnx.checker.check_model(result.model, full_check=True)
+    return result
+
+
+def in_float32(result):
+    """The ops, but for Cast, that still give float32."""
+    graph = result.model.graph
+    types = {i.name: i.type.tensor_type.elem_type for i in (*graph.value_info, *graph.output)}
+    return [n.op_type for n in graph.node if types[n.output[0]] == FLOAT and n.op_type != "Cast"]
+
+
+def test_weights_and_arithmetic_are_converted_between_two_casts():
+    result = converted(
+        typed(parse(X, "m = MatMul(x, W4x8)  r = Relu(m)  n = MatMul(r, W8x3)  y = Add(n, W3)"))
+    )
+    assert (ops(result.model)["Cast"], in_float32(result)) == (2, [])
+    assert {name: array.dtype for name, array in weights(result.model).items()} == dict.fromkeys(["W4x8", "W8x3", "W3"], np.float16)  # fmt: skip
+    verdict = result.report["verification"]
+    assert 1e-5 < verdict["relative_error"] < 5e-3
+    assert f"the largest error is {verdict['error']:.2g}" in verdict["detail"]
+    assert ops(converted(result.model).model) == ops(result.model)
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("s = Pow(m, 2.0)  v = ReduceMean(s, [1])  e = Add(v, 1.0e-12)  r = Sqrt(e)  d = Div(m, r)  y = Tanh(d)", ["Pow", "ReduceMean", "Add", "Sqrt", "Div"]),
+        ("e = Exp(m)  s = Add(e, 1.0)  l = Log(s)  y = Tanh(l)", ["Exp", "Add", "Log"]),
+        ("a = Abs(m)  e = Add(a, 1.0e-9)  l = Log(e)  y = Tanh(l)", ["Add", "Log"]),
+        ("n = Size(x)  f = Cast<to=1>(n)  s = Sin(f)  y = Mul(m, s)", ["Sin"]),
+        ("u = Unsqueeze(m, [0, 1])  y = Resize(u, , [1.0, 1.0, 1.0, 2.0])", []),
+        ("t = Transpose(x)  y = Det(W2x2)  y2 = Concat<axis=0>(t, t)  y3 = Neg(m)", ["Transpose", "Concat"]),
+        ("q = QuantizeLinear(m, 0.1)  d = DequantizeLinear(q, 0.1)  a = Neg(d)  y = Tanh(a)", ["MatMul", "DequantizeLinear", "Neg"]),
+        ('i = Reshape([0], [1, 1])  y = ScatterND<reduction="add">(m, i, W1x4)', ["ScatterND"]),
+        ("g = com.microsoft.Gelu(m)  y = Identity(g)", ["Gelu"]),
+    ],
+)  # fmt: skip
+def test_what_stays_in_float32(body, kept):
+    original = typed(parse(X, f"m = MatMul(x, W4x4)  {body}", 16 if "Reduce" not in body else 18))
+    assert in_float32(converted(original)) == kept
+
+
+@pytest.mark.parametrize("name", ["Tanh", "squash", "t"])
+def test_keep_float32_takes_an_op_a_node_or_a_tensor(name):
+    original = typed(parse(X, "m = MatMul(x, W4x4)  [squash] t = Tanh(m)  y = MatMul(t, W4x2)"))
+    assert in_float32(converted(original, keep_float32=name)) == ["Tanh"]
+
+
+def test_bad_options():
+    original = typed(parse(X, "[copy] i = Identity(x)  [squash] y = Tanh(i)"))
+    for options, message in [
+        ({"float16": True, "keep_float32": "sqash"}, "did you mean 'squash'"),
+        ({"keep_float32": "Tanh"}, "needs --float16"),
+        ({"float16": True, "exact": True}, "--exact rules it out"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            optimized(original, **options)
+    assert "optimized away" in converted(original, keep_float32="copy").report["notes"][0]
+
+
+MASKED = "hidden = Sub(1.0, mask)  bias = Mul(hidden, lowest)  m = Tanh(x)  s = Add(m, bias)  y = Softmax(s)"
+LOWEST = f32(np.finfo("f").min)
+
+
+def test_a_masks_lowest_float_is_clamped():
+    original = parse("float[N,4] x, float[N,4] mask", MASKED, lowest=LOWEST)
+    result = onnxopt.optimize(original, float16=True, require_verified=True)
+    assert weights(result.model)["lowest"] == -65504
+    assert result.report["notes"] == ["numbers beyond float16's range were clamped in lowest"]
+
+
+def test_a_constant_whose_range_matters_stays_in_float32():
+    result = converted(typed(parse(X, "m = Tanh(x)  y = Mul(m, 1000000.0)")))
+    assert in_float32(result) == ["Mul"]
+    assert "changed the results, so it stays float32" in result.report["notes"][0]
+
+
+def test_too_large_an_error_is_reported_with_its_node():
+    original = typed(parse(X, "a = Tanh(x)  b = Add(a, 5001.5)  [wave] y = Sin(b)"))
+    with pytest.raises(
+        VerificationError, match=r"--float16 changes the results.*'wave'.*--keep-float32"
+    ):
+        onnxopt.optimize(original, float16=True)
+
+
+def test_subgraphs_functions_and_odd_outputs():
+    original = model(
+        """g (float[N,4] x, bool c, float[4] bias) => (float[N,4] y, float[N,4] m, float[N,4] x, float[4,4] w, float[?] filled, float[N,4] z) {
+            m = MatMul(x, w)  f = local.F(m)  size = Shape<end=1>(m)  filled = ConstantOfShape(size)  two = Constant<value_int = 2>()
+            y = If(c) <then_branch = t () => (float[N,4] a) { a = MatMul(f, w) }, else_branch = e () => (float[N,4] b) { b = Add(x, bias) }>
+            z = Loop(two, "", f) <body = l (int64 i, bool p, float[N,4] s) => (bool q, float[N,4] next) { q = Identity(p)  next = Add(s, m) }> }
+        <domain: "local", opset_import: ["": 18]> F (i) => (o) { o = Tanh(i) }""",
+        domains={"local": 1},
+        w=rand(4, 4),
+        bias=rand(4),
+    )
+    result = converted(original)
+    assert sorted(array.dtype.name for array in weights(result.model).values() if array.ndim == 2) == ["float16", "float32"]  # fmt: skip
+    assert "Tanh" not in in_float32(result)
+
+
+def test_weights_are_converted_in_pieces():
+    special = [INF, -INF, NAN, 1e30, -65520, 65504, -0.0, 1e-10]
+    matrix = rand(700, 1001)
+    matrix.flat[: len(special)] = special
+    wanted = np.where(np.isfinite(matrix), matrix.clip(-65504, 65504), matrix).astype("e")
+    source = Memory(matrix.tobytes())
+    for payload, array in ((source, wanted), (Transposed(source, 700, 1001), wanted.T)):
+        half, data = Halved(payload), array.tobytes()
+        chunks = list(half.chunks())
+        assert (b"".join(chunks), len(chunks[0]), half.clamps()) == (data, CHUNK, True)
+        assert half.read(3, 1000) == data[3:1003]
+    assert not Halved(Memory(f32([INF, NAN, 65504]).tobytes())).clamps()
+
+
+def test_a_large_weight_goes_through_files(tmp_path):
+    table = rand(3000, 300)
+    onnx.save(
+        model("(int64[N] i) => (float[N,300] y) { y = Gather(t, i) }", t=table),
+        tmp_path / "in.onnx",
+    )
+    onnxopt.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", float16=True, external_data=True)
+    (tensor,) = onnx.load(tmp_path / "out.onnx").graph.initializer
+    np.testing.assert_array_equal(numpy_helper.to_array(tensor), table.astype("e"), strict=True)
+
+
+@pytest.mark.parametrize("number", range(60))
+def test_a_random_graph_still_loads_and_keeps_its_types(number):
+    original = random_graphs.random_graph(number)
+    result = optimized(original, float16=True)
+    onnx.checker.check_model(result, full_check=True)
+    assert [o.type for o in session(result).get_outputs()] == [
+        o.type for o in session(original).get_outputs()
+    ]

@@ -1,0 +1,106 @@
+"""--avoid-ops and --require-static."""
+
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+from onnxopt import InputError, TargetError
+from tests.rules.harness import parse, typed
+from tests.support import assert_holds, model, ops, optimized
+
+X = "float[N,4] x"
+
+
+@pytest.mark.parametrize(
+    ("body", "op"),
+    [
+        ("m = MatMul(x, W4x3)  y = Add(m, W3)", "Gemm"),
+        ("s = HardSigmoid<alpha=0.16666667, beta=0.5>(x)  y = Mul(x, s)", "HardSwish"),
+        ("a = Slice(x, [0], [1], [1])  b = Slice(x, [1], [4], [1])  y = Mul(a, b)", "Split"),
+    ],
+)
+def test_no_rule_brings_in_an_avoided_op(body, op):
+    original = typed(parse(X, body))
+    assert op in ops(optimized(original))
+    assert op not in ops(assert_holds(original, options={"avoid_ops": op}))
+
+
+@pytest.mark.parametrize(
+    ("body", "avoided", "opset"),
+    [
+        ("y = HardSwish(x)", "HardSwish", 14),
+        ("y = HardSwish(x)", "HardSwish,HardSigmoid", 14),
+        ("y = HardSigmoid<alpha=0.3>(x)", "HardSigmoid", 11),
+        ("y = LeakyRelu(x)", "LeakyRelu", 13),
+        ("y = LayerNormalization<epsilon=0.01>(x, W4, W4a)", "LayerNormalization", 17),
+        ("y = LayerNormalization(x, W4)", "LayerNormalization", 18),
+        ('y = Gelu<approximate="tanh">(x)', "Gelu", 20),
+        ("y = Softmax(x)", "Softmax", 13),
+        ("y = Shrink(x)", "Shrink", 9),
+        ("y = Mish(x)", "Mish", 22),
+        ("y = RMSNormalization(x, W4)", "RMSNormalization", 23),
+    ],
+)
+def test_an_op_becomes_its_definition(body, avoided, opset):
+    result = assert_holds(typed(parse(X, body, opset)), options={"avoid_ops": avoided})
+    assert not set(avoided.split(",")) & set(ops(result))
+
+
+def test_in_subgraphs_and_functions_too():
+    original = model(
+        """g (float[N] x, bool c) => (float[N] y) { f = local.F<slope=0.3>(x)
+            y = If(c) <then_branch = t () => (float[N] a) { a = LeakyRelu(f) }, else_branch = e () => (float[N] b) { b = Neg(f) }> }
+        <domain: "local", opset_import: ["": 18]> F <slope> (i) => (o) { o = LeakyRelu<alpha: float = @slope>(i) }""",
+        domains={"local": 1},
+    )
+    result = assert_holds(original, options={"avoid_ops": ["LeakyRelu"]})
+    assert ("LeakyRelu" in ops(result), list(result.functions)) == (False, [])
+
+
+def test_an_avoided_op_may_still_be_optimized_away():
+    original = typed(parse(X, "t = Transpose(x)  u = Transpose(t)  y = Neg(u)"))
+    assert ops(optimized(original, avoid_ops="Transpose")) == {"Neg": 1}
+
+
+def test_what_cannot_be_met_is_listed_and_nothing_is_written(tmp_path):
+    onnx.save(
+        typed(parse(X, "[a] t = Tanh(x)  [b] u = Tanh(t)  y = NonZero(u)")), tmp_path / "in.onnx"
+    )
+    flags = ["--avoid-ops", "Tanh", "--require-static", "--dim", "N=2"]
+    command = [sys.executable, "-m", "onnxopt", "optimize", "in.onnx", "out.onnx", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (1, ["in.onnx"])
+    assert "Tanh node 'a', Tanh node 'b'" in done.stderr
+    assert "NonZero node 'y', which makes 'y' [2, ?]" in done.stderr
+
+
+def test_a_mistyped_op():
+    with pytest.raises(InputError, match="did you mean 'HardSwish'"):
+        optimized(typed(parse(X, "y = Neg(x)")), avoid_ops="hardswish")
+
+
+def test_only_the_places_where_a_shape_stops_being_fixed_are_listed():
+    original = typed(
+        parse("float[N,4] x, float[3] z", "a = Neg(x)  y = Abs(a)  n = NonZero(z)  y2 = Neg(n)")
+    )
+    with pytest.raises(TargetError, match="--input-shape or --dim") as raised:
+        optimized(original, require_static=True)
+    assert raised.value.offenders == [
+        "input 'x' [N, 4]",
+        "NonZero node 'n', which makes 'n' [1, ?]",
+    ]
+
+
+LOOP = """(float[2] x, int64 n) => (float[?,2] y) { three = Constant<value_int = 3>()
+    y = Loop(TRIPS, "") <body = b (int64 i, bool c) => (bool d, float[2] row) { d = Identity(c)  f = Cast<to=1>(i)  row = Mul(x, f) }> }"""
+
+
+def test_a_loop_is_static_if_its_trips_are():
+    result = assert_holds(model(LOOP.replace("TRIPS", "three")), options={"require_static": True})
+    assert [dim.dim_value for dim in result.graph.output[0].type.tensor_type.shape.dim] == [3, 2]
+    early = LOOP.replace("TRIPS", "three").replace("Identity(c)", "Less(i, n)")
+    for text in (LOOP.replace("TRIPS", "n"), early):
+        with pytest.raises(TargetError, match="Loop node 'y'"):
+            optimized(model(text), require_static=True)
