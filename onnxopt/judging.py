@@ -8,7 +8,7 @@ from onnxopt.ir import Model
 from onnxopt.jagged.linking import has_kernels
 from onnxopt.passes.interface import CANNOT_RUN, Interface
 from onnxopt.shapes.facts import is_static
-from onnxopt.shapes.standard import declared_dims, fact_from_type
+from onnxopt.shapes.standard import declared_dims, fixed_sizes
 from onnxopt.transform import Input, Output, Transform
 from onnxopt.verification.check import Checker
 from onnxopt.verification.compare import FLOAT16_ROUNDING
@@ -32,7 +32,7 @@ class Judge:
             signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
             signature.hints.takes_large_numbers = False
         signature.pinned, signature.order = source.change.pinned, source.change.order
-        shapes = (fact_from_type(info.type, lambda _: None).shape for info in signature.inputs)
+        shapes = (fixed_sizes(info) for info in signature.inputs)
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
         self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
         self.located = self._checker.located

@@ -11,7 +11,7 @@ from onnxopt.jagged.schemas import OPS
 from onnxopt.passes.context import Target
 from onnxopt.shapes.facts import is_static
 from onnxopt.shapes.obstacles import shape_text
-from onnxopt.shapes.standard import fact_from_type
+from onnxopt.shapes.standard import fixed_sizes
 
 _MOST_LISTED = 12
 
@@ -83,7 +83,7 @@ def _is_fixed(value: Value) -> bool:
     if (kind := value.container) is not None:  # a map holds no tensors
         return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
     if value.shape is None and value.info is not None:  # behind a custom op, the file knows more
-        return is_static(fact_from_type(value.info.type, lambda _: None).shape)
+        return is_static(fixed_sizes(value.info))
     return is_static(value.shape)
 
 

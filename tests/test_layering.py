@@ -4,19 +4,30 @@ from pathlib import Path
 import onnxopt
 
 ROOT = Path(onnxopt.__file__).parent
-LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging delivery pipeline torch_export cli"
+LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging delivery pipeline torch_export cli __main__"
+
+
+def imports():
+    """Each part of the package, with the dotted name of something that it imports."""
+    for path in ROOT.rglob("*.py"):
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else ():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                lead = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((own, f"{lead}{alias.name}".split(".")) for alias in node.names)
 
 
 def test_a_package_imports_only_from_those_before_it():
-    order, edges = LAYERS.split(), set()
-    for path in ROOT.rglob("*.py"):
-        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.module.startswith("onnxopt.")
-                and own in order
-            ):
-                edges.add((own, node.module.split(".")[1]))
+    order = LAYERS.split()
+    edges = {(own, name[1]) for own, name in imports() if name[0] == "onnxopt" and name[1:]}
+    edges = {(own, other) for own, other in edges if other != "__version__"}
     assert ("cli", "report") in edges
     assert not [(own, other) for own, other in edges if order.index(other) > order.index(own)]
+
+
+def test_heavy_dependencies_have_one_home():
+    def homes(package):
+        return {own for own, name in imports() if name[0] == package}
+
+    assert homes("onnxruntime") == {"runtime"}
+    assert homes("torch") == homes("onnxscript") == {"torch_export"}

@@ -11,6 +11,7 @@ from onnxopt.shapes.facts import is_static
 
 Element = tuple[Value, int]  # a tensor, and a position in it when flattened
 
+_INDICES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_ELEMENTS, _MOST_STEPS = 4096, 12
 
 
@@ -38,14 +39,16 @@ def _step_back(value: Value, position: int, casts: bool) -> Element | None:
     if node.op in traits.RESHAPING:
         return x, position
     if node.op == "Cast":
-        widens = (x.dtype, value.dtype) == (TensorProto.INT32, TensorProto.INT64)
+        widens = (x.dtype, value.dtype) == _INDICES
         return (x, position) if casts and widens else None
     if (size := _length(x)) is None:
         return None
     if node.op == "Gather":
         indices = node.operand(1).const
         index = (
-            None if indices is None or not indices.is_real else int(indices.numpy().flat[position])
+            None
+            if indices is None or indices.dtype not in _INDICES
+            else int(indices.numpy().flat[position])
         )
         return (x, index % size) if index is not None and -size <= index < size else None
     if node.op == "Slice":

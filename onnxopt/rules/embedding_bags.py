@@ -31,7 +31,7 @@ from onnxopt.rules.loop_terms import (
 from onnxopt.rules.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.facts import known_items
-from onnxopt.shapes.standard import declared_dims
+from onnxopt.shapes.standard import fixed_sizes
 
 _INT64 = TensorProto.INT64
 _MOST_NODES = 200  # in the body, which also bounds the depth of the recursion over it
@@ -93,10 +93,8 @@ def _read_loop(loop: Node) -> _Match:
     carried = range(len(loop.inputs) - 2)
     counters = [i for i in carried if integer(loop.inputs[2 + i]) == 0]
     ranks = {graph.inputs[2 + i]: len(loop.operand(2 + i).shape or ()) for i in counters}
-    declared = graph.inputs[0].info  # onnxruntime passes i as a vector where it is declared so
-    body = Body(
-        graph, {graph.inputs[0]: len([*declared_dims(declared.type)]) if declared else 0, **ranks}
-    )
+    # onnxruntime passes i as a vector where it is declared so.
+    body = Body(graph, {graph.inputs[0]: len(fixed_sizes(graph.inputs[0].info) or ()), **ranks})
     need(all(body.term(graph.outputs[1 + i]) == Step(1) for i in counters))
     count = _trip_count(loop, body)
 

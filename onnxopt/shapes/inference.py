@@ -22,7 +22,7 @@ from onnxopt.shapes.facts import (
     record,
     record_constant,
 )
-from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, without_dims
+from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
 
 # Exporters give these names to unrelated dims.
 ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
@@ -287,7 +287,7 @@ def _declared(value: Value) -> Fact:
 
 def _control(value: Value) -> Fact:
     """Of a Loop's counter or condition, which is passed in the shape that the body declares."""
-    declared = fact_from_type(value.info.type, lambda _: None).shape if value.info else None
+    declared = fixed_sizes(value.info)
     return _declared(value)._replace(shape=declared if declared in ([], [1]) else None)
 
 

@@ -2,7 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from onnx import NodeProto, TensorShapeProto, TypeProto, checker, helper, shape_inference
+from onnx import (
+    NodeProto,
+    TensorShapeProto,
+    TypeProto,
+    ValueInfoProto,
+    checker,
+    helper,
+    shape_inference,
+)
 
 from onnxopt.ir import Node, Value, traits
 from onnxopt.ir.dims import Dim
@@ -87,6 +95,11 @@ def fact_from_type(kind: TypeProto, dim_named: Callable[[str], Dim | None]) -> F
         for dim in tensor.shape.dim
     ]
     return Fact(tensor.elem_type, shape)
+
+
+def fixed_sizes(info: ValueInfoProto | None) -> Sequence[Dim | None] | None:
+    """The shape as declared, with None for each dim that is not a number."""
+    return None if info is None else fact_from_type(info.type, lambda _: None).shape
 
 
 def without_dims(container: TypeProto, keep_fixed: bool = False) -> TypeProto:

@@ -205,7 +205,7 @@ def test_plan_prints_the_order_the_releases_and_the_peak(folder):
         ("run model.onnx --feed in.npz --out weights", "would overwrite"),
         ("run model.onnx --feed in.npz --memory-budget 1MiB", "needs"),
         ("plan model.onnx --dim m=1", "no input dim named 'm'"),
-        ("plan model.onnx --input-shape t0:1,5", "fixed size 1024"),
+        ("plan model.onnx --input-shape t0:1,5", "MatMul node 'layer0' cannot take"),
         ("plan model.onnx --fetch t99", "did you mean"),
     ],
 )
