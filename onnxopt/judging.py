@@ -14,6 +14,7 @@ from onnxopt.verification.check import Checker
 from onnxopt.verification.compare import FLOAT16_ROUNDING
 from onnxopt.verification.isolation import Worker
 from onnxopt.verification.signature import Signature, read_signature
+from onnxopt.verification.subject import is_large
 from onnxopt.verification.verdict import Settings, Verdict
 
 
@@ -25,25 +26,18 @@ class Judge:
     ) -> None:
         self._worker, self._transform, self._source = worker, transform, source
         self._settings, self._same_draws = settings, True
-        interface, signature = transform.interface, read_signature(source.ir)
-        if interface.cuts:
-            signature = self._fed_as_a_whole(signature)
-        if transform.target.float16:
-            signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
-            signature.hints.takes_large_numbers = False
-        signature.pinned, signature.order = source.change.pinned, source.change.order
+        interface, part = transform.interface, read_signature(source.ir)
+        self._part = self._adjusted(part)
+        signature = self._adjusted(self._fed_as_a_whole(part)) if interface.cuts else self._part
         shapes = (fixed_sizes(info) for info in signature.inputs)
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
+        self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
         self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
-        self.located = self._checker.located
 
     def verdict(self, path: Path, output: Output) -> Verdict:
         """Raises InputError if the original runs, but not with the user's shapes or values."""
-        if self._is_fixed and not self._settings.feed and (obstacle := self._checker.obstacle()):
-            as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
-            if as_it_came.has_trials:
-                reason = obstacle.partition(": ")[2]
-                raise InputError(f"{CANNOT_RUN}: {reason}")
+        if not self._settings.feed and (refusal := self._checker.refusal()):
+            self._answer(refusal)
         ir = output.source.ir
         inputs = [value.name for value in ir.graph.inputs]
         # Branches that fixed inputs have ruled out are no gap in the check.
@@ -51,7 +45,31 @@ class Judge:
         traced = branches or not self._transform.interface.sets_sizes
         return self._checker.judge(path, inputs, self._same_draws, has_kernels(ir), traced)
 
-    def _checker_for(self, signature: Signature, retargeted: bool) -> Checker:
+    def located(self, verdict: Verdict, path: Path) -> Verdict:
+        return self._checker.located(verdict, path)
+
+    def _answer(self, refusal: str) -> None:
+        feeds = self._checker.feeds
+        for name, axis, size in self._source.change.freed if feeds else ():
+            if all(name in feed and feed[name].shape[axis] == size for feed in feeds):
+                raise InputError(f"axis {axis} of {name!r} can only be {size}: {refusal}")
+        if not feeds and self._may_cut:  # no input of the whole gives the sizes that the cut has
+            self._checker = self._checker_for(self._part, retargeted=True, cut=True)
+            self._may_cut, self._same_draws = False, True
+        elif not feeds and self._is_fixed:
+            as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
+            if as_it_came.feeds:
+                raise InputError(f"{CANNOT_RUN}: {refusal}")
+
+    def _adjusted(self, signature: Signature) -> Signature:
+        if self._transform.target.float16:
+            signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
+            signature.hints.takes_large_numbers = False
+        return replace(
+            signature, pinned=self._source.change.pinned, order=self._source.change.order
+        )
+
+    def _checker_for(self, signature: Signature, retargeted: bool, cut: bool = False) -> Checker:
         return Checker(
             self._worker,
             self._transform.model,
@@ -60,6 +78,7 @@ class Judge:
             self._settings,
             portable=self._source.portable,
             retargeted=retargeted,
+            cut=cut,
         )
 
     def _read(self, interface: Interface) -> Model:

@@ -103,6 +103,7 @@ def optimize(
         freeze_inputs,
     )
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
+    avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
     goal = Target(opset, custom_ops, avoided, require_static, float16, kept)
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, target and target.parent, interface, goal, growth, exact)
@@ -127,7 +128,7 @@ def optimize(
         "notes": delivery.notes + advice(made.source.ir, made.context, made.source.change),
         "seconds": time.perf_counter() - start,
     }
-    report["warnings"] = warnings(made.source.ir, report["verification"])
+    report["warnings"] = warnings(made.source.ir, report["verification"], interface.cuts)
     # Once there is an output, the input's files may be gone.
     return Result(report, made.serialized if target is None else InputFile(target))
 

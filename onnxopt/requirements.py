@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from onnx import ModelProto
 
 from onnxopt.errors import InputError, TargetError, suggestion
-from onnxopt.ir import Model, Value, traits
+from onnxopt.ir import Graph, Model, Value, traits
 from onnxopt.ir.importer import node_protos, standard_domain
 from onnxopt.jagged.schemas import OPS
 from onnxopt.passes.context import Target
-from onnxopt.shapes.facts import is_static
+from onnxopt.shapes.facts import Fact, is_static, record
+from onnxopt.shapes.inference import Inference
 from onnxopt.shapes.obstacles import shape_text
 from onnxopt.shapes.standard import fixed_sizes
 
@@ -68,6 +69,7 @@ def _has_definition(op: str) -> bool:
 
 def _dynamic(model: Model) -> Iterator[str]:
     """Only where a shape stops being fixed: all that follows would bury those places."""
+    _fill_in_declared_shapes(model.graph)
     for value in model.graph.inputs:
         if not _is_fixed(value):
             yield f"input {value.name!r} {shape_text(value)}"
@@ -79,12 +81,21 @@ def _dynamic(model: Model) -> Iterator[str]:
                 yield f"{node}, which makes {found.name!r} {shape_text(found)}"
 
 
+def _fill_in_declared_shapes(graph: Graph) -> None:
+    """Behind an op of another domain only the file knows, and inference goes on from there."""
+    inference, outputs = Inference({}), dict(zip(graph.outputs, graph.declared, strict=True))
+    for node in graph.nodes():
+        inference.node(node)
+        for value in (value for value in node.results() if value.shape is None):
+            info = outputs.get(value, value.info)
+            if info is not None and is_static(sizes := fixed_sizes(info)):
+                record(value, Fact(value.dtype or info.type.tensor_type.elem_type, sizes))
+
+
 def _is_fixed(value: Value) -> bool:
     if (kind := value.container) is not None:  # a map holds no tensors
         return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
-    if value.shape is None and value.info is not None:  # behind a custom op, the file knows more
-        return is_static(fixed_sizes(value.info))
-    return is_static(value.shape)
+    return is_static(fixed_sizes(value.info) if value.shape is None else value.shape)
 
 
 def _listed(offenders: Sequence[str]) -> str:

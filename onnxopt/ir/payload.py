@@ -135,9 +135,11 @@ class Halved(Payload):
         for half in halves:
             yield half + next(halves, b"")
 
-    def clamps(self) -> bool:
+    def least_clamped(self) -> float | None:
         source = self._source.source if isinstance(self._source, Transposed) else self._source
-        return any(self._beyond(np.frombuffer(c, np.float32)).any() for c in source.chunks())
+        pieces = (np.frombuffer(chunk, np.float32) for chunk in source.chunks())
+        beyond = (np.abs(numbers[self._beyond(numbers)]) for numbers in pieces)
+        return min((float(sizes.min()) for sizes in beyond if sizes.size), default=None)
 
     def _beyond(self, numbers: NDArray[np.float32]) -> NDArray[np.bool_]:
         size = np.abs(numbers)

@@ -2,15 +2,14 @@
 
 from collections.abc import Collection
 
-import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from onnxopt.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.payload import Halved
 from onnxopt.passes.builder import prune
 from onnxopt.passes.context import Context
-from onnxopt.passes.precision import FLOAT, FLOAT16, Precision, names_of
+from onnxopt.passes.precision import FLOAT, FLOAT16, Precision, fill_of, names_of
 
 # They take either dtype, and their result is the same.
 _INDIFFERENT = ("Cast", "Shape", "Size")
@@ -18,23 +17,25 @@ _INDIFFERENT = ("Cast", "Shape", "Size")
 
 def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
     """Facts must be fresh. `known` are the names that nodes had before any pass."""
-    keep = context.target.keep_float32
+    keep = {name.removesuffix("/float16") for name in context.target.keep_float32}
     nodes = list(_in_order(model.graph))
     present = {name for node in nodes for name in names_of(node)}
     for name in (n for n in keep if n not in present and n not in traits.standard_ops()):
         if name not in known:
             hint = suggestion(name, present)
             raise InputError(f"--keep-float32: no op, node or tensor is named {name!r}{hint}")
-        context.notes.append(f"--keep-float32 {name} had no effect, since it was optimized away")
+        context.notes.append(
+            f"--keep-float32 {name} had no effect: it was inlined or optimized away"
+        )
     precision = Precision(keep)
-    chosen = {node: precision.choose(node) for node in nodes}
-    converter = _Converter()
+    chosen, converter = precision.plan(nodes), _Converter(precision)
     for node, positions in chosen.items():
-        if positions is not None:
-            converter.convert(node, positions)
+        converter.convert(node, positions)
     converter.finish()
     context.clamped += converter.clamped
-    return sum(positions is not None for positions in chosen.values())
+    if not chosen:
+        context.notes.append("--float16 found nothing that it could convert")
+    return len(chosen)
 
 
 def _in_order(graph: Graph) -> list[Node]:
@@ -49,7 +50,8 @@ def _in_order(graph: Graph) -> list[Node]:
 class _Converter:
     """Each converted result gets a Cast back, which goes again if no reader is left for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
         self.clamped: list[str] = []
         self._halves: dict[Value, Value] = {}
         self._old: list[Value] = []
@@ -61,9 +63,7 @@ class _Converter:
         if node.op == "Cast":
             node.attributes["to"].i = FLOAT16
         elif node.op == "ConstantOfShape":
-            fill = node.get("value")
-            number = np.zeros(1, np.float32) if fill is None else numpy_helper.to_array(fill)
-            half = self._halved(Tensor.from_array(number, graph.model.vault), node.output.name)
+            half = self._halved(fill_of(node), node.output.name)
             node.set_attribute(helper.make_attribute("value", half.to_proto("")))
         for value in [value for value in node.results() if value.dtype == FLOAT]:
             needless = node.op == "Cast" and node.operand(0).dtype == FLOAT16
@@ -102,10 +102,9 @@ class _Converter:
         return self._halves[value]
 
     def _halved(self, tensor: Tensor, name: str) -> Tensor:
-        payload = Halved(tensor.payload)
-        if payload.clamps():
+        if self._precision.excess(tensor) is not None:
             self.clamped.append(name)
-        return Tensor(FLOAT16, tensor.shape, payload)
+        return Tensor(FLOAT16, tensor.shape, Halved(tensor.payload))
 
     def finish(self) -> None:
         for value in self._old:

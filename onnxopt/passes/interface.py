@@ -12,7 +12,7 @@ from onnxopt.passes.cutting import cut, tensor_names
 from onnxopt.passes.pinning import pin, pinned_arrays
 from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.obstacles import described, obstacles
-from onnxopt.shapes.standard import declared_dims
+from onnxopt.shapes.standard import declared_dims, fixed_sizes
 
 CANNOT_RUN = "the model cannot run with these inputs"
 
@@ -46,6 +46,7 @@ class Change:
     pinned: dict[str, Array]
     named: list[str]  # by --inputs
     sizes: dict[str, int]  # of the named dims that it has fixed
+    freed: list[tuple[str, int, int]]  # an input, an axis, and the size that it had been fixed at
     had_obstacles: bool
 
 
@@ -56,16 +57,25 @@ def change(model: Model, wanted: Interface) -> Change:
     outputs = [info.name for info in graph.declared]
     if wanted.outputs is not None:
         outputs = tensor_names(model, wanted.outputs, "--outputs")
-    if both := sorted(wanted.values.keys() & {*inputs, *wanted.shapes}):
+    if both := sorted(wanted.values.keys() & set(inputs)):
         raise InputError(f"{both[0]!r} has a value from --set-input, so it is no input any more")
     # A node that seems unable to run in the model as it came is no fault of the user's.
     excused = set(obstacles(model)) if wanted.sets_sizes else set()
-    pinned = pinned_arrays(model, wanted.values)
     inner = set(inputs) - {value.name for value in graph.inputs}
     shapes = {name: shape for name, shape in wanted.shapes.items() if name not in inner}
+    freed = [
+        (value.name, axis, old)
+        for value in graph.inputs
+        for axis, (old, new) in enumerate(
+            zip(fixed_sizes(value.info) or (), shapes.get(value.name, ()), strict=False)
+        )
+        if isinstance(old, int) and not isinstance(new, int)
+    ]
+    sizes = _set_shapes(model, shapes, wanted.dims) if shapes or wanted.dims else {}
+    pinned = pinned_arrays(model, wanted.values)
     stored = {value.name for value in graph.inputs if value.stored is not None}
-    shapes |= {name: array.shape for name, array in pinned.items() if name not in stored}
-    sizes = _set_shapes(model, shapes, wanted.dims) if wanted.sets_sizes else {}
+    if shapes := {name: array.shape for name, array in pinned.items() if name not in stored}:
+        sizes |= _set_shapes(model, shapes, {})
     order = [value.name for value in graph.inputs if value.stored is None]
     pin(model, pinned)
     if wanted.freeze:
@@ -77,7 +87,7 @@ def change(model: Model, wanted: Interface) -> Change:
         sizes |= _set_shapes(model, shapes, {})
     if wanted.sets_sizes:
         refuse_obstacles(model, excused)
-    return Change(before, order, pinned, inputs, sizes, bool(excused))
+    return Change(before, order, pinned, inputs, sizes, freed, bool(excused))
 
 
 def refuse_obstacles(model: Model, excused: Collection[Node] = ()) -> None:

@@ -4,48 +4,68 @@ A value is wide if float16 may lack the range for it: a square, a long sum, a si
 Whatever reads a wide value stays in float32 too, up to the node that scales it back.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
-from onnxopt.ir import Node, Value, traits
-from onnxopt.ir.tensor import LARGE
+from onnxopt.ir import Node, Tensor, Value, traits
+from onnxopt.ir.payload import Halved
+from onnxopt.ir.tensor import LARGE, bits
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET
 from onnxopt.units import KIB
 
 FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
 
 _WIDENING = traits.ops("""
-    Cosh CumProd CumSum Det DFT Exp Pow Range ReduceL1 ReduceL2 ReduceProd ReduceSum
-    ReduceSumSquare Sinh STFT""")
+    Cosh CumProd CumSum Det DFT DynamicQuantizeLinear Exp Pow Range ReduceL1 ReduceL2 ReduceProd
+    ReduceSum ReduceSumSquare Sinh STFT""")
 _NARROWING = traits.ops("""
     Atan Cos Erf HardSigmoid InstanceNormalization LayerNormalization Log LogSoftmax
     LpNormalization RMSNormalization Sigmoid Sign Sin Softmax Tanh""")
 _PRODUCTS = traits.ops("Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN")
 # There is nothing to gain from a Cast in front of these.
 _MOVING = traits.RESHAPING | traits.ops("Concat Expand Gather Identity Slice Split Tile Transpose")
-_COUNTING = traits.ops("ArgMax ArgMin CumSum NonZero Range ReduceSum Shape Size")
-# They read the bits, draw other numbers in another dtype, or take a container.
-_UNFIT = traits.RANDOM | traits.QUANTIZATION | traits.ops("BitCast CastLike DynamicQuantizeLinear")
+# They read the bits, draw other numbers in another dtype, or have a float32 definition.
+_UNFIT = (
+    traits.RANDOM | traits.QUANTIZATION | traits.ops("BitCast CastLike MeanVarianceNormalization")
+)
+_MASKING = (
+    _MOVING
+    | traits.PREDICATES
+    | traits.ops("Add Attention Clip ConstantOfShape Max Min Mul Pad Sub Trilu Where")
+)
+_AS_INFINITY = 1e8
 _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}  # operands that are no data
 _HEAVY = 64 * KIB  # of a weight, from which its size counts for more than a wide operand
 _TINY = float(np.finfo(np.float16).smallest_normal)
 
 
 class Precision:
-    """Ask `choose` about every node, in order."""
-
     def __init__(self, keep: Collection[str]) -> None:
         self._keep = keep  # op types, and names of nodes, their results or their constants
         self._wide: set[Value] = set()
         self._half: set[Value] = set()
+        self._excess: dict[Tensor, float | None] = {}
 
-    def choose(self, node: Node) -> list[int] | None:
-        """The positions of the operands to convert. None if the node stays as it is."""
+    def plan(self, nodes: Sequence[Node]) -> dict[Node, list[int]]:
+        """Of nodes in order, those to convert, each with the positions of its operands that are."""
+        exact = _in_front_of_trees(nodes)
+        found = {node: self._choose(node) for node in nodes if node not in exact}
+        chosen = {node: positions for node, positions in found.items() if positions is not None}
+        idle = _idle(chosen)
+        return {node: positions for node, positions in chosen.items() if node not in idle}
+
+    def excess(self, tensor: Tensor) -> float | None:
+        """The least magnitude in it that float16 lacks the range for."""
+        if tensor not in self._excess:
+            self._excess[tensor] = Halved(tensor.payload).least_clamped()
+        return self._excess[tensor]
+
+    def _choose(self, node: Node) -> list[int] | None:
         floats = [value for value in node.operands() if value.dtype == FLOAT]
         wide = not self._wide.isdisjoint(floats) and not _has_heavy_weight(node)
-        if _widens(node) or self._reads_kept_range(node) or (wide and not self._narrows(node)):
+        if _widens(node) or self._needs_its_range(node) or (wide and not self._narrows(node)):
             self._wide.update(node.results())
             return None
         positions = None if wide or self._is_kept(node) else _convertible(node)
@@ -57,11 +77,18 @@ class Precision:
         self._half.update(node.results())
         return positions
 
-    def _reads_kept_range(self, node: Node) -> bool:
-        """Whether it holds or reads a constant that the user does not want clamped."""
-        own = node.results() if node.op == "ConstantOfShape" else []
-        constants = (value for value in node.operands() if value.const)
-        return any(value.name in self._keep for value in (*own, *constants))
+    def _needs_its_range(self, node: Node) -> bool:
+        """Only a number that stands for infinity is clamped, and only if the user lets it be."""
+        constants = {v.name: v.const for v in node.operands() if v.const and v.dtype == FLOAT}
+        if node.op == "ConstantOfShape" and node.output.dtype == FLOAT:
+            constants[node.output.name] = fill_of(node)
+        for name, tensor in constants.items():
+            excess = self.excess(tensor)
+            if excess is not None and (excess < _AS_INFINITY or node.op not in _MASKING):
+                return True
+            if name in self._keep:
+                return True
+        return False
 
     def _is_kept(self, node: Node) -> bool:
         if node.frozen or node.subgraphs or node.op in _UNFIT:
@@ -94,22 +121,54 @@ def names_of(node: Node) -> list[str]:
     ]
 
 
+def fill_of(node: Node) -> Tensor:
+    """Of a ConstantOfShape."""
+    fill = node.get("value")
+    number = np.zeros(1, np.float32) if fill is None else numpy_helper.to_array(fill)
+    return Tensor.from_array(number, node.graph.model.vault)
+
+
 def _widens(node: Node) -> bool:
     if node.op in _WIDENING or (node.op == "Mul" and node.inputs[0] is node.inputs[1]):
         return True
-    if node.op == "Cast":
-        return node.operand(0).dtype not in (FLOAT, FLOAT16) and _is_a_count(node.operand(0))
+    if node.op == "Cast":  # float16 has no odd numbers above 2048
+        x = node.operand(0)
+        return x.dtype != FLOAT and bits(x.dtype) not in (8, 16) and not _is_a_mask(x)
     return node.op not in _PRODUCTS and any(map(_is_tiny, node.operands()))
 
 
-def _is_a_count(value: Value) -> bool:
-    """float16 has no odd numbers above 2048."""
-    for _ in range(16):
-        node = value.producer
-        if node is None or node.op not in (_MOVING | {"Add", "Cast", "Div", "Mul", "Sub"}):
-            return node is not None and node.op in _COUNTING
-        value = next((operand for operand in node.operands() if not operand.const), value)
-    return True
+def _is_a_mask(value: Value) -> bool:
+    while value.producer is not None and value.producer.op in (_MOVING | {"Cast"}) - {"Concat"}:
+        value = value.producer.operand(0)
+    is_input = value.producer is None and value.const is None
+    return value.dtype == TensorProto.BOOL or (is_input and "mask" in value.name.lower())
+
+
+def _in_front_of_trees(nodes: Sequence[Node]) -> set[Node]:
+    """A rounded feature takes another branch."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        if node in found or node.op.startswith("ai.onnx.ml::TreeEnsemble"):
+            found.update(value.producer for value in node.operands() if value.producer)
+    return found
+
+
+def _idle(chosen: Mapping[Node, list[int]]) -> set[Node]:
+    """Those in a connected group that neither computes nor holds a weight."""
+    idle = {
+        node
+        for node, positions in chosen.items()
+        if node.op in _MOVING | {"Cast"} and not any(node.operand(i).const for i in positions)
+    }
+    pending = [node for node in chosen if node not in idle]
+    while pending:
+        node = pending.pop()
+        sources = [v.producer for v in node.operands() if v.dtype == FLOAT]
+        readers = [user for v in node.results() if v.dtype == FLOAT for user, _ in v.uses]
+        reached = idle.intersection([*sources, *readers])
+        idle -= reached
+        pending += reached
+    return idle
 
 
 def _is_tiny(value: Value) -> bool:

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.ir import Model, traits
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.passes.context import Context
 from onnxopt.passes.interface import Change, overridable_inputs
+from onnxopt.shapes.standard import fixed_sizes
 
 
 def advice(model: Model, context: Context, change: Change) -> list[str]:
@@ -41,7 +42,7 @@ def advice(model: Model, context: Context, change: Change) -> list[str]:
     return notes
 
 
-def warnings(model: Model, verification: dict[str, Any]) -> list[str]:
+def warnings(model: Model, verification: dict[str, Any], is_cut: bool) -> list[str]:
     notes = [
         f"{fault['rule']} changed the results, so the model was optimized again without it: "
         f"{fault['detail']}"
@@ -51,12 +52,22 @@ def warnings(model: Model, verification: dict[str, Any]) -> list[str]:
         notes.append(
             "the result could not be checked against the original; --dim or --feed may help"
         )
+    ends = (*(value.info for value in model.graph.inputs), *model.graph.declared) if is_cut else ()
+    if vague := [info.name for info in ends if info and _lacks_rank(info)]:
+        notes.append(
+            f"the rank of {some(vague)} could not be inferred; onnxruntime does without it, but "
+            "onnx.checker does not"
+        )
     if model.graph.opset > traits.NEWEST_OPSET:
         notes.append(
             f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "
             "onnxopt knows here, so no node was rewritten"
         )
     return notes
+
+
+def _lacks_rank(info: ValueInfoProto) -> bool:
+    return info.type.WhichOneof("value") in (None, "tensor_type") and fixed_sizes(info) is None
 
 
 def some(names: list[str]) -> str:

@@ -180,6 +180,17 @@ def feature_by_feature(node: Node, _: Deduction) -> Fact:
     return Fact(TensorProto.FLOAT if is_float else x.dtype, x.shape)
 
 
+@infers("ai.onnx.ml::TreeEnsembleClassifier", "ai.onnx.ml::SVMClassifier")
+def classifier(node: Node, _: Deduction) -> list[Fact]:
+    """A support vector machine may score pairs of classes instead."""
+    shape = node.operand(0).shape
+    rows = shape[0] if shape is not None and len(shape) == 2 else None
+    labels = TensorProto.STRING if node.get("classlabels_strings") else TensorProto.INT64
+    classes = len(node.get("classlabels_strings") or node.get("classlabels_int64s", ()))
+    known = "Tree" in node.op and classes >= 2
+    return [Fact(labels, [rows]), Fact(TensorProto.FLOAT, [rows, classes if known else None])]
+
+
 @infers("Attention")
 def attention(node: Node, _: Deduction) -> list[Fact] | None:
     q, k, v = (node.operand(position) for position in range(3))

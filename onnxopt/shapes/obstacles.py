@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
-from onnxopt.ir import Graph, Model, Node, Value, dims
+from onnxopt.ir import Graph, Model, Node, Value, dims, traits
+from onnxopt.ir.arguments import argument
 from onnxopt.ir.dims import Dim
 from onnxopt.shapes.facts import is_static, known_items, static
 from onnxopt.shapes.inference import Inference
@@ -96,9 +97,25 @@ def _reshape(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
 
 def _gather(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
     size, indices = x[node.get("axis", 0)], node.operand(1).const
+    source = node.operand(1)
+    while source.producer is not None and source.producer.op in traits.RESHAPING:
+        source = source.producer.operand(0)
+    if source.producer is not None and source.producer.op == "Range":  # such as positions
+        start, _limit, step = (known_items(value) for value in source.producer.operands())
+        counts = start is not None and step is not None and (start.item(), step.item()) == (0, 1)
+        return counts and source.shape is not None and dims.at_most(size + 1, source.shape[0])
     if not isinstance(size, int) or indices is None or not 0 < indices.size <= 1 << 16:
         return False
     return not -size <= indices.numpy().min() <= indices.numpy().max() < size
+
+
+def _layer_normalization(node: Node, x: dims.Shape, scale: dims.Shape, *_: dims.Shape) -> bool:
+    return any(b != 1 and _differ(a, b) for a, b in zip(x[::-1], scale[::-1], strict=False))
+
+
+def _top_k(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
+    k = argument(node, "k", None)
+    return isinstance(k, int) and (k < 0 or dims.at_most(x[node.get("axis", -1)] + 1, k))
 
 
 # What inference leaves to the runtime, since it needs none of it to find a shape.
@@ -109,6 +126,8 @@ _CHECKS: dict[str, Callable[..., bool]] = {
     "Concat": _concat,
     "Gather": _gather,
     "Gemm": _gemm,
+    "LayerNormalization": _layer_normalization,
     "Reshape": _reshape,
     "Split": _split,
+    "TopK": _top_k,
 }

@@ -31,6 +31,7 @@ from onnxopt.verification.signature import Signature
 from onnxopt.verification.subject import Subject, binary, is_large
 from onnxopt.verification.verdict import Settings, Verdict
 
+_TINY = 1e-4  # the least scale of an output, below which its error says nothing
 _SECONDS, _SECONDS_PER_GIB = 120, 120
 
 
@@ -47,8 +48,12 @@ class Checker:
         *,
         portable: bool = True,
         retargeted: bool = False,
+        cut: bool = False,
     ) -> None:
-        """Unless `portable`, it needs our op library. `retargeted` is for a new interface."""
+        """Unless `portable`, it needs our op library. `retargeted` is for a new interface.
+
+        With `cut`, only the part of the original from the signature's inputs on is run.
+        """
         self._worker, self._source, self._signature = worker, original, signature
         self._given = read_feeds(settings.feed, signature)
         self._tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
@@ -57,27 +62,31 @@ class Checker:
         self._outputs = (
             [*signature.outputs, *(i.name for i in signature.inner)] if retargeted else None
         )
+        self._cut = ([*signature.inputs, *signature.optional], [*signature.pinned]) if cut else None
         self._errors: dict[str, list[tuple[float, float]]] = {}
         self._differing: tuple[Feed, str, bool] | None = None  # and whether it was seeded
 
     @cached_property
     def _original(self) -> Subject:
-        return replace(self._like, source=binary(self._source), outputs=self._outputs)
+        return replace(
+            self._like, source=binary(self._source), outputs=self._outputs, cut=self._cut
+        )
 
     @cached_property
     def _reference(self) -> Reference:
         return Reference(self._worker, self._original, self._signature, self._given, self._timeout)
 
-    def obstacle(self) -> str | None:
-        """Why the original runs on no input, if it loads."""
+    def refusal(self) -> str | None:
+        """What the original said to the first input that it failed on."""
         with suppress(RunError):
-            if self._reference.loads and not self._reference.trials:
-                return self._reference.obstacle
+            if self._reference.loads:
+                return self._reference.obstacle.partition(": ")[2] or None
         return None
 
     @property
-    def has_trials(self) -> bool:
-        return bool(self._reference.trials)
+    def feeds(self) -> list[Feed]:
+        """Those that the original has taken."""
+        return [trial.feed for trial in self._reference.trials]
 
     def judge(
         self,
@@ -181,7 +190,7 @@ class Checker:
             parts[0] += f", to {self._tolerance.least:.0%} for its narrow dtypes"
         worst = [tuple(map(max, zip(*found, strict=True))) for found in self._errors.values()]
         error = max((gap for gap, _ in worst), default=0.0)
-        share = max((gap / scale for gap, scale in worst if scale), default=0.0)
+        share = max((gap / max(scale, _TINY) for gap, scale in worst), default=0.0)
         if self._tolerance.least > 1e-3:
             parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
         if dull:

@@ -34,6 +34,28 @@ def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
     model.graph.output.extend(ValueInfoProto(name=n) for n in outputs if n not in present)
 
 
+def cut(
+    model: ModelProto,
+    inputs: Sequence[ValueInfoProto],
+    pinned: Sequence[str],
+    outputs: Sequence[str],
+) -> None:
+    """Keep what lies between `inputs`, beside which it is fed the `pinned` ones, and `outputs`."""
+    graph, fed, needed = model.graph, {info.name for info in inputs}, set(outputs)
+    for position in reversed(range(len(graph.node))):
+        node = graph.node[position]
+        node.output[:] = [f"{name}.unused" if name in fed else name for name in node.output]
+        if needed.isdisjoint(node.output):
+            del graph.node[position]
+            continue
+        needed.update(name for inner in node_protos([node]) for name in inner.input if name)
+        needed.update(info.name for inner in _subgraphs([node]) for info in inner.output)
+    stored = {tensor.name for tensor in graph.initializer} - fed
+    kept = [info for info in graph.input if info.name in stored or info.name in pinned]
+    del graph.input[:], graph.output[:]
+    graph.input.extend([*inputs, *kept])
+
+
 def relocate(model: ModelProto, locations: Mapping[str, str]) -> None:
     """Point external data at other files."""
     roots = (model.graph.node, *(function.node for function in model.functions))

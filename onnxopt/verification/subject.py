@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import EncodeError
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto
 
 from onnxopt.errors import RunError
 from onnxopt.ir.payload import Vault
@@ -35,6 +35,7 @@ class Subject:
     literal: bool = False  # without onnxruntime's own rewrites
     # See `edits`.
     outputs: Sequence[str] | None = None
+    cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
     seeded: bool = False
     traced: bool = False
 
@@ -83,6 +84,8 @@ def load(subject: Subject | None) -> list[str]:
         if files:
             folder = Path(os.path.commonpath([path.parent for path in files.values()]))
             edits.relocate(model, {n: str(path.relative_to(folder)) for n, path in files.items()})
+        if subject.outputs is not None and subject.cut is not None:
+            edits.cut(model, *subject.cut, subject.outputs)
         if subject.outputs is not None:
             edits.retarget(model, subject.outputs)
         if subject.seeded:

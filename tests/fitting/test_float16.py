@@ -54,6 +54,9 @@ def test_weights_and_arithmetic_are_converted_between_two_casts():
         ("t = Transpose(x)  y = Det(W2x2)  y2 = Concat<axis=0>(t, t)  y3 = Neg(m)", ["Transpose", "Concat"]),
         ("q = QuantizeLinear(m, 0.1)  d = DequantizeLinear(q, 0.1)  a = Neg(d)  y = Tanh(a)", ["MatMul", "DequantizeLinear", "Neg"]),
         ('i = Reshape([0], [1, 1])  y = ScatterND<reduction="add">(m, i, W1x4)', ["ScatterND"]),
+        ("t = Tanh(m)  y = Div(t, 1000000.0)", ["Div"]),
+        ("t = Tanh(m)  y = BatchNormalization(t, W4, W4, W4, [1.0e9, 1.0, 1.0, 1.0])", ["BatchNormalization"]),
+        ("i = ArgMax(x)  j = Neg(i)  f = Cast<to=1>(j)  a = Mul(f, 0.3)  s = Sin(a)  y = Mul(m, s)", ["Mul", "Sin"]),
         ("g = com.microsoft.Gelu(m)  y = Identity(g)", ["Gelu"]),
     ],
 )  # fmt: skip
@@ -66,6 +69,13 @@ def test_what_stays_in_float32(body, kept):
 def test_keep_float32_takes_an_op_a_node_or_a_tensor(name):
     original = typed(parse(X, "m = MatMul(x, W4x4)  [squash] t = Tanh(m)  y = MatMul(t, W4x2)"))
     assert in_float32(converted(original, keep_float32=name)) == ["Tanh"]
+
+
+def test_nothing_is_converted_for_nothing():
+    result = converted(
+        typed(parse("float[N,4] x, bool[N,1] b", "f = Cast<to=1>(b)  y = Concat<axis=1>(x, f)"))
+    )
+    assert result.report["notes"] == ["--float16 found nothing that it could convert"]
 
 
 def test_bad_options():
@@ -92,7 +102,7 @@ def test_a_masks_lowest_float_is_clamped():
 
 
 def test_a_constant_whose_range_matters_stays_in_float32():
-    result = converted(typed(parse(X, "m = Tanh(x)  y = Mul(m, 1000000.0)")))
+    result = converted(typed(parse(X, "m = Tanh(x)  y = Mul(m, 1.0e9)")))
     assert in_float32(result) == ["Mul"]
     assert "changed the results, so it stays float32" in result.report["notes"][0]
 
@@ -130,9 +140,9 @@ def test_weights_are_converted_in_pieces():
     for payload, array in ((source, wanted), (Transposed(source, 700, 1001), wanted.T)):
         half, data = Halved(payload), array.tobytes()
         chunks = list(half.chunks())
-        assert (b"".join(chunks), len(chunks[0]), half.clamps()) == (data, CHUNK, True)
+        assert (b"".join(chunks), len(chunks[0]), half.least_clamped()) == (data, CHUNK, 65520)
         assert half.read(3, 1000) == data[3:1003]
-    assert not Halved(Memory(f32([INF, NAN, 65504]).tobytes())).clamps()
+    assert Halved(Memory(f32([INF, NAN, 65504]).tobytes())).least_clamped() is None
 
 
 def test_a_large_weight_goes_through_files(tmp_path):

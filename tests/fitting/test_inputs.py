@@ -211,3 +211,51 @@ def test_what_only_a_run_shows_is_refused_by_the_check():
     )
     with pytest.raises(InputError, match=r"cannot run with these inputs: .*top"):
         onnxopt.optimize(original, input_shape="x:3,1")
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "op"),
+    [
+        ("y = LayerNormalization(x, W8)", {"dim": "S=4"}, "LayerNormalization"),
+        (
+            "s = Shape(x)  n = Gather(s, 1)  r = Range(0, n, 1)  y = Gather(W512x2, r)",
+            {"dim": "S=600"},
+            "Gather",
+        ),
+        ("y, y2 = TopK(x, k)", {"dim": "S=4", "set_input": "k=9"}, "TopK"),
+    ],
+)
+def test_sizes_that_cannot_work_beside_a_dynamic_batch(body, options, op):
+    with pytest.raises(InputError, match=f"{op} node"):
+        onnxopt.optimize(parse("float[B,S] x, int64[1] k", body), verify=False, **options)
+
+
+def test_a_dim_becomes_dynamic_only_if_the_model_lets_it():
+    assert inputs(checked(typed(parse("float[1,4] x", "y = Neg(x)")), input_shape="x:n,4")) == {
+        "x": ["n", 4]
+    }
+    with pytest.raises(InputError, match=r"axis 0 of 'x' can only be 1: .*fold"):
+        onnxopt.optimize(
+            parse("float[1,4] x", "[fold] y = Reshape(x, [1, 2, 2])"), input_shape="x:n,4"
+        )
+
+
+def test_one_number_fills_a_shape_that_is_set_too():
+    original = typed(parse("float[N] x, float[N] z", "y = Add(x, z)"))
+    assert weights(checked(original, set_input="x=2", dim="N=3").model)["x"].tolist() == [2, 2, 2]
+
+
+def test_a_cut_whose_size_no_generated_image_gives():
+    original = typed(
+        parse(
+            "float[N,1,H,W] x, float p",
+            "a = Conv<strides=[2,2]>(x, W2x1x1x1)  b = Mul(a, p)  y = Relu(b)",
+        )
+    )
+    result = checked(original, inputs="a", input_shape="a:1,2,19,21", set_input="p=2")
+    assert inputs(result) == {"a": [1, 2, 19, 21]}
+
+
+def test_a_cut_at_an_unknown_rank_gets_a_warning():
+    original = typed(parse("float[N,4] x", "s = Squeeze(x)  y = Neg(s)"))
+    assert "rank of s could not" in onnxopt.optimize(original, outputs="s").report["warnings"][0]

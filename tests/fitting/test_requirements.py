@@ -3,12 +3,13 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
 from onnxopt import InputError, TargetError
 from tests.rules.harness import parse, typed
-from tests.support import assert_holds, model, ops, optimized
+from tests.support import assert_holds, model, ops, optimized, rand, session
 
 X = "float[N,4] x"
 
@@ -104,3 +105,24 @@ def test_a_loop_is_static_if_its_trips_are():
     for text in (LOOP.replace("TRIPS", "n"), early):
         with pytest.raises(TargetError, match="Loop node 'y'"):
             optimized(model(text), require_static=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "offset"),
+    [("y = Softplus(x)", 100), ("y = LayerNormalization<axis=0>(x, W4)", 300)],
+)
+def test_a_definition_holds_for_large_numbers(body, offset):
+    original, x = typed(parse(X, body)), rand(3, 4) + offset
+    result = optimized(original, avoid_ops=f"ai.onnx::{original.graph.node[0].op_type}")
+    assert original.graph.node[0].op_type not in ops(result)
+    np.testing.assert_allclose(
+        *(session(m).run(None, {"x": x})[0] for m in (result, original)), atol=1e-3
+    )
+
+
+def test_inference_goes_on_from_what_the_file_says_of_a_foreign_op():
+    original = typed(parse("float[2,4] x", "g = com.microsoft.Gelu(x)  n = Neg(g)  y = Tanh(n)"))
+    with pytest.raises(TargetError, match="Gelu node"):
+        optimized(original, require_static=True)
+    original.graph.value_info.append(onnx.helper.make_tensor_value_info("g", 1, [2, 4]))
+    assert ops(optimized(original, require_static=True))["Gelu"] == 1
