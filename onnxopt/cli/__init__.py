@@ -8,16 +8,20 @@ import click
 
 from onnxopt import __version__
 from onnxopt.cli.doctor import doctor
+from onnxopt.cli.helptext import Group, layout
 from onnxopt.cli.inspect import inspect
 from onnxopt.cli.optimize import optimize
 from onnxopt.cli.plan import plan
 from onnxopt.cli.rules import rules
 from onnxopt.cli.run import run
 from onnxopt.cli.verify import verify
-from onnxopt.errors import InputError, OnnxoptError, printable
+from onnxopt.errors import InputError, OnnxoptError
+from onnxopt.report.console import complain
 
 
 @click.group(
+    cls=Group,
+    examples=["onnxopt optimize in.onnx out.onnx", "onnxopt optimize --help"],
     commands=[optimize, verify, inspect, rules, plan, run, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -32,9 +36,9 @@ def main() -> None:
     # So that a polite kill removes what was staged, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        commands(prog_name="onnxopt")
+        commands(prog_name="onnxopt", **layout())
     except OnnxoptError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        complain("error", str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         gc.freeze()  # spares the collection at exit

@@ -1,18 +1,15 @@
 import sys
 from pathlib import Path
 
-from click import command
+from onnxopt.cli.flags import json_option
+from onnxopt.cli.helptext import command
+from onnxopt.cli.output import check_json_path, deliver
 
-from onnxopt.cli.output import check_json_path, deliver, json_option
 
-
-@command()
+@command("onnxopt doctor")
 @json_option
 def doctor(json_path: Path | None) -> None:
-    """Show which runtime, providers and kernels this install has, and try them.
-
-    Example: onnxopt doctor
-    """
+    """Show which runtime, providers and kernels this install has, and try them."""
     from onnxopt.report.doctor import examine
     from onnxopt.report.terminal import show_install
 

@@ -1,18 +1,17 @@
 from pathlib import Path
 
-from click import argument, command
+from click import argument
 
-from onnxopt.cli.output import FILE, check_json_path, deliver, json_option
+from onnxopt.cli.flags import FILE, json_option
+from onnxopt.cli.helptext import command
+from onnxopt.cli.output import check_json_path, deliver
 
 
-@command()
+@command("onnxopt inspect model.onnx")
 @argument("model", type=FILE)
 @json_option
 def inspect(model: Path, json_path: Path | None) -> None:
-    """Show a model's interface, ops, weights and duplicates.
-
-    Example: onnxopt inspect model.onnx
-    """
+    """Show a model's interface, ops, weights and duplicates."""
     from onnxopt.report import summary, terminal
     from onnxopt.storage.reader import read_model
 

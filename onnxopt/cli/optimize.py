@@ -1,66 +1,90 @@
-import sys
 from pathlib import Path
 from typing import Any
 
-from click import argument, command, option
+from click import argument
 
 import onnxopt
-from onnxopt.cli.output import (
-    FILE,
-    check_json_path,
-    check_options,
-    deliver,
-    feed_files,
-    json_option,
-    progress,
+from onnxopt.cli.completion import rule_names
+from onnxopt.cli.flags import FILE, FILE_TEXT, check_options, checking, json_option, report_option
+from onnxopt.cli.helptext import command, under
+from onnxopt.cli.output import check_report_paths, deliver, feed_files, progress
+from onnxopt.report.console import complain
+
+interface, target = under("Inputs and outputs"), under("Fitting a target")
+rewrites, storage = under("Choosing rewrites"), under("Storage")
+
+
+@command(
+    "onnxopt optimize in.onnx out.onnx",
+    "onnxopt optimize in.onnx out.onnx --dim batch=1 --report report.html",
+    "onnxopt optimize in.onnx out.onnx --float16 --feed in.npz",
 )
-from onnxopt.errors import printable
-
-
-@command()
 @argument("model", metavar="IN", type=FILE)
-@argument("output", metavar="OUT")
-@option("--verify/--no-verify", default=True, help="Compare with the original first (default).")
-@option("--require-verified", is_flag=True, help="Write nothing that could not be checked.")
-@check_options
-@option("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
-@option("--custom-ops", is_flag=True, help="Use onnxopt's own ops for bags and jagged permutes.")
-@option("--avoid-ops", multiple=True, metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
-@option("--require-static", is_flag=True, help="Write nothing unless every shape is fixed.")
-@option("--float16", is_flag=True, help="Convert weights and arithmetic to float16.")
-@option(
+@argument("output", metavar="OUT", type=FILE_TEXT)
+@interface("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
+@interface("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
+@interface(
+    "--set-input", multiple=True, metavar="NAME=VALUE", help="Pin an input: sr=16000, x=x.npy."
+)
+@interface("--inputs", multiple=True, metavar="NAMES", help="Start at these tensors.")
+@interface("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
+@interface("--freeze-inputs", is_flag=True, help="Make constants of inputs with an initializer.")
+@target("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
+@target("--custom-ops", is_flag=True, help="Use onnxopt's ops for bags and jagged permutes.")
+@target("--avoid-ops", multiple=True, metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
+@target("--require-static", is_flag=True, help="Write nothing unless every shape is fixed.")
+@target("--float16", is_flag=True, help="Convert weights and arithmetic to float16.")
+@target(
     "--keep-float32", multiple=True, metavar="NAMES", help="Ops or nodes that --float16 leaves."
 )
-@option("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
-@option("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
-@option("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
-@option("--set-input", multiple=True, metavar="NAME=VALUE", help="Pin an input: sr=16000, x=x.npy.")
-@option("--inputs", multiple=True, metavar="NAMES", help="Start at these tensors.")
-@option("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
-@option("--freeze-inputs", is_flag=True, help="Make constants of inputs that have an initializer.")
-@option(
-    "--inline-functions", is_flag=True, help="Replace calls of local functions by their bodies."
+@rewrites("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
+@rewrites(
+    "--skip",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=rule_names,
+    help="Leave out a pass or rule; see `onnxopt rules`.",
 )
-@option("--max-growth", metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
-@option(
+@rewrites(
+    "--only",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=rule_names,
+    help="Run only this pass or rule.",
+)
+@rewrites("--inline-functions", is_flag=True, help="Replace calls of functions by their bodies.")
+@checking("--verify/--no-verify", default=True, help="Compare with the original first (default).")
+@checking("--require-verified", is_flag=True, help="Write nothing that could not be checked.")
+@check_options
+@storage("--max-growth", metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
+@storage(
     "--external-data/--no-external-data",
     default=None,
     help="Put the weights in OUT.data. Default: if IN has external data, or past 2 GB.",
 )
-@option("--skip", multiple=True, metavar="NAME", help="Leave out a pass or rule.")
-@option("--only", multiple=True, metavar="NAME", help="Run only this pass or rule.")
 @json_option
-def optimize(model: Path, output: str, json_path: Path | None, **keywords: Any) -> None:
-    """Write a smaller model that computes the same. OUT may be IN.
-
-    Example: onnxopt optimize in.onnx out.onnx --dim batch=1
-    """
+@report_option
+def optimize(
+    model: Path, output: str, json_path: Path | None, page_path: Path | None, **keywords: Any
+) -> None:
+    """Write a smaller model that computes the same. OUT may be IN."""
     from onnxopt.report.terminal import show_optimization
 
-    check_json_path(json_path, model, Path(output), *feed_files(keywords["feed"]))
+    if json_path or page_path:
+        read = feed_files([*keywords["feed"], *keywords["set_input"]])
+        libraries = map(Path, keywords["op_library"])
+        check_report_paths(json_path, page_path, model, Path(output), *read, *libraries)
     given = {name: value for name, value in keywords.items() if value != ()}
     with progress() as tell:
         report = onnxopt.optimize(model, output, progress=tell, **given).report
-    deliver(report, json_path, show_optimization)
-    for warning in report["warnings"]:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+    try:
+        deliver(report, json_path, show_optimization, (page_path, _page) if page_path else None)
+    finally:
+        for warning in report["warnings"]:
+            complain("warning", warning)
+
+
+def _page(report: dict[str, Any]) -> str:
+    from onnxopt.report.pages.optimization import optimization_page
+
+    return optimization_page(report)

@@ -2,93 +2,99 @@
 
 import json
 import os
+import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import click
-
 from onnxopt.errors import InputError, OutputError
+from onnxopt.report.console import is_terminal, write
 
-# The commands check their files themselves, so that the errors are those of the Python API.
-FILE = click.Path(path_type=Path, readable=False)
+Data = dict[str, Any]
+Page = tuple[Path, Callable[[Data], str]]  # where it goes, and what renders it
 
-json_option = click.option(
-    "--json", "json_path", type=FILE, metavar="FILE", help="Write the report as JSON; - is stdout."
-)
-
-
-op_library_option = click.option(
-    "--op-library", multiple=True, metavar="FILE", help="A library of custom ops for onnxruntime."
-)
+_STDOUT = Path("-")
 
 
-def check_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Those that `optimize` and `verify` have in common."""
-    option = click.option
-    for add in (
-        option("--timeout", type=float, metavar="SECONDS", help="For each load or run of a check."),
-        op_library_option,
-        option("--atol", type=float, metavar="X", help="The check's absolute tolerance."),
-        option("--rtol", type=float, metavar="X", help="The check's relative tolerance."),
-        option(
-            "--feed",
-            multiple=True,
-            metavar="FILE",
-            help="Check on these inputs: in.npz, NAME=file.npy or a test_data_set folder.",
-        ),
-    ):
-        command = add(command)
-    return command
-
-
-def feed_files(sources: tuple[str, ...]) -> list[Path]:
-    if not sources:
-        return []
+def feed_files(sources: Iterable[str]) -> list[Path]:
     from onnxopt.storage.arrays import split_source
 
-    return [split_source(source)[1] for source in sources]
+    paths = [split_source(source)[1] for source in sources]
+    return [*paths, *(file for path in paths if os.path.isdir(path) for file in path.glob("*.pb"))]
 
 
-def check_json_path(path: Path | None, *models: Path) -> None:
-    if str(path) != "-":
-        check_side_file(path, "the JSON report", *models)
+def check_json_path(path: Path | None, *kept: Path) -> None:
+    if path != _STDOUT:
+        check_side_file(path, "the JSON report", *kept)
 
 
-def check_side_file(path: Path | None, what: str, *models: Path) -> None:
-    """Before any work is done."""
+def check_report_paths(json_path: Path | None, page_path: Path | None, *kept: Path) -> None:
+    check_json_path(json_path, *kept)
+    if page_path == _STDOUT == json_path:
+        raise InputError("--json and --report cannot both go to stdout; give one a file name")
+    if page_path != _STDOUT:
+        others = [] if json_path is None or json_path == _STDOUT else [json_path]
+        check_side_file(page_path, "the HTML report", *kept, *others)
+
+
+def check_side_file(path: Path | None, what: str, *kept: Path) -> None:
+    """Before any work is done. `kept` are the files that the command reads or also writes."""
     from onnxopt.storage.staging import check_destination, data_files, is_data_of
 
     if path is None:
         return
-    target = os.path.realpath(check_destination(path))
-    for model in models:
-        files = [model, *(data_files(model).values() if path.exists() else ())]
-        if target in map(os.path.realpath, files) or is_data_of(model, path.name):
-            raise InputError(f"{path}: {what} would overwrite {model} or its weights")
+    target = Path(os.path.realpath(check_destination(path)))
+    for other in kept:
+        if target == Path(os.path.realpath(other)):
+            raise InputError(f"{path}: {what} would overwrite {other}")
+        weights = map(os.path.realpath, data_files(other).values() if path.exists() else ())
+        if str(target) in weights or any(is_data_of(other, p.name) for p in (path, target)):
+            raise InputError(f"{path}: {what} would overwrite the weights of {other}")
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise InputError(f"{path}: cannot write in the folder {target.parent}")
 
 
 def deliver(
-    data: dict[str, Any], json_path: Path | None, show: Callable[[dict[str, Any]], None]
+    data: Data, json_path: Path | None, show: Callable[[Data], None], page: Page | None = None
 ) -> None:
-    text = json.dumps(data, indent=2) + "\n"
-    if str(json_path) == "-":
-        sys.stdout.write(text)
-        return
-    show(data)
-    if json_path is not None:
-        try:
-            json_path.write_text(text)
-        except OSError as error:
-            raise OutputError(f"cannot write {json_path}: {error.strerror}") from None
+    """Shows the tables, unless a report takes their place on stdout."""
+    reports = [] if json_path is None else [(json_path, json.dumps(data, indent=2) + "\n")]
+    if page is not None:
+        reports.append((page[0], page[1](data)))
+    piped = [text for path, text in reports if path == _STDOUT]
+    try:  # files first, since a pager may hold up stdout for as long as it likes
+        for path, text in reports:
+            if path != _STDOUT:
+                _write_whole(path, text)
+    finally:  # the work is done, so it is told even if a report could not be stored
+        if piped:
+            write(piped[0], sys.stdout)
+        else:
+            show(data)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    target = Path(os.path.realpath(path))
+    aside = target.with_name(f".onnxopt-{os.urandom(8).hex()}")
+    try:
+        with aside.open("x", encoding="utf-8") as file:
+            file.write(text)
+        if target.exists():
+            shutil.copymode(target, aside)
+        aside.replace(target)
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            aside.unlink()
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None] | None]:
-    """A spinner with the current step, on a terminal only."""
-    if not sys.stderr.isatty():
+    """A spinner with the current step. It would draw over a pager, so stdout counts too."""
+    if not (is_terminal(sys.stderr) and is_terminal(sys.stdout)):
         yield None
         return
     from rich.console import Console

@@ -1,12 +1,9 @@
-from click import command
+from onnxopt.cli.helptext import command
 
 
-@command()
+@command("onnxopt rules")
 def rules() -> None:
-    """List every pass and rule by the name that --skip and --only take.
-
-    Example: onnxopt rules
-    """
+    """List every pass and rule by the name that --skip and --only take."""
     from onnxopt.report.terminal import show_rules
     from onnxopt.schedule import describe
 

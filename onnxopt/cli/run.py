@@ -2,28 +2,22 @@ import gc
 import time
 from pathlib import Path
 
-from click import IntRange, argument, command, option
+from click import IntRange, argument, option
 
-from onnxopt.cli.output import (
-    FILE,
-    check_json_path,
-    check_side_file,
-    deliver,
-    feed_files,
-    json_option,
-    op_library_option,
-)
+from onnxopt.cli.flags import FILE, files_option, json_option, op_library_option
+from onnxopt.cli.helptext import command
+from onnxopt.cli.output import check_json_path, check_side_file, deliver, feed_files
 
 
-@command()
+@command("onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB")
 @argument("model", type=FILE)
-@option("--feed", multiple=True, metavar="FILE", help="Inputs: in.npz, or NAME=file.npy.")
+@files_option(option, "--feed", "Inputs: in.npz, or NAME=file.npy.")
 @option("--fetch", multiple=True, metavar="NAME", help="Any tensor; by default the outputs.")
 @option("--out", type=FILE, metavar="FILE", help="Write the results as .npz.")
 @option("--memory-budget", metavar="SIZE", help="Stay within it, above the imports: 200MiB.")
 @option("--provider", multiple=True, metavar="NAME", help="An onnxruntime provider; default CPU.")
 @option("--threads", type=IntRange(1), metavar="N", help="By default, one for each core.")
-@op_library_option
+@op_library_option(option)
 @json_option
 def run(
     model: Path,
@@ -36,10 +30,7 @@ def run(
     op_library: tuple[str, ...],
     json_path: Path | None,
 ) -> None:
-    """Run a model in little memory, and report the time and the peak.
-
-    Example: onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB
-    """
+    """Run a model in little memory, and report the time and the peak."""
     from onnxopt.report.summary import describe_result
     from onnxopt.report.terminal import show_run
     from onnxopt.runner.runner import Runner
@@ -47,7 +38,7 @@ def run(
     from onnxopt.runtime.session import silence
     from onnxopt.storage import arrays
 
-    kept = [model, *feed_files(feed)]
+    kept = [model, *feed_files(feed), *map(Path, op_library)]
     check_side_file(out, "the results", *kept)
     check_json_path(json_path, *kept, *filter(None, [out]))
     silence()  # which imports onnxruntime, and that is not the run's memory

@@ -1,6 +1,7 @@
 """A plan as plain data, for given sizes of the inputs. The keys are those of `--json`."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxopt.errors import InputError
@@ -46,6 +47,8 @@ def describe_plan(
         "least_budget": budget.least_budget(need, budget.overhead(program)),
         "unknown_sizes": unknown,
         "notes": notes,
+        "path": os.fspath(model) if isinstance(model, str | os.PathLike) else None,
+        "inputs": [{"name": program.name(v), "type": _type_text(v, sizes)} for v in fed],
     }
 
 
@@ -81,10 +84,11 @@ class _Timeline:
     def walk(self, fed: Sequence[Value]) -> tuple[list[Data], Data]:
         name, steps = self._program.name, list[Data]()
         alive = {value: self._sizes(value) for value in fed}
-        total = sum(alive.values())
+        total, weights = sum(alive.values()), 0
         for number, segment in enumerate(self._plan.segments):
             for step in segment.steps:
                 total += self._add(step, alive)
+                weights += self._weights_among({*step.loads, *step.task.writes}, alive)
                 node = step.task.node
                 steps.append(
                     {
@@ -96,8 +100,10 @@ class _Timeline:
                         "loads": [*map(name, step.loads)],
                         "releases": [*map(name, step.releases)],
                         "bytes": total + self._sizes.inside(step.task),
+                        "weight_bytes": weights,
                     }
                 )
+                weights -= self._weights_among(step.releases, alive)
                 total -= sum(alive.pop(value) for value in step.releases)
         at = max(range(len(steps)), key=lambda index: steps[index]["bytes"], default=None)
         size = total if at is None else steps[at]["bytes"]
@@ -125,12 +131,21 @@ class _Timeline:
         return [self._tensor(*entry) for entry in sorted(alive.items(), key=lambda e: -e[1])]
 
     def _tensor(self, value: Value, size: int) -> Data:
-        shape = self._sizes.shape(value)
-        kind = "feed" if value in self._plan.fed else "weight" if weight_of(value) else "result"
-        described = f"{dtype_name(value.dtype)}{'[?]' if shape is None else list(shape)}"
         return {
             "name": self._program.name(value),
-            "kind": kind,
-            "type": described if value.dtype else "?",
+            "kind": self._kind(value),
+            "type": _type_text(value, self._sizes),
             "bytes": size,
         }
+
+    def _kind(self, value: Value) -> str:
+        return "feed" if value in self._plan.fed else "weight" if weight_of(value) else "result"
+
+    def _weights_among(self, values: Iterable[Value], alive: Mapping[Value, int]) -> int:
+        return sum(alive[value] for value in values if self._kind(value) == "weight")
+
+
+def _type_text(value: Value, sizes: Sizes) -> str:
+    shape = sizes.shape(value)
+    described = f"{dtype_name(value.dtype)}{'[?]' if shape is None else list(shape)}"
+    return described if value.dtype else "?"

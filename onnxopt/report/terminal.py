@@ -1,13 +1,9 @@
-"""Reports as tables. Text from a model is shown as text, never as markup or terminal codes."""
+"""Reports as tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from onnxopt.errors import printable
+from onnxopt.report.console import line, table
 from onnxopt.units import MIB, format_size
 
 if TYPE_CHECKING:
@@ -22,7 +18,6 @@ _VERDICTS = {
 
 
 def show_optimization(report: dict[str, Any]) -> None:
-    console = _console()
     before, after = report["input"], report["output"]
     rows = [
         (op, before["ops"].get(op, 0), after["ops"].get(op, 0))
@@ -35,24 +30,24 @@ def show_optimization(report: dict[str, Any]) -> None:
         ("Nodes", before["nodes"], after["nodes"]),
         ("Size", format_size(before["bytes"]), format_size(after["bytes"])),
     ]
-    _table(console, ("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
+    table(("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
     passes = [(p["name"], p["changes"], f"{p['seconds']:.3f}") for p in report["passes"]]
     if passes := [row for row in passes if row[1]]:
-        _table(console, ("Pass", ">Changes", ">Seconds"), passes)
+        table(("Pass", ">Changes", ">Seconds"), passes)
     for note in report["notes"]:
-        console.print(Text(f"Note: {printable(note)}"), soft_wrap=True)
+        line(f"Note: {note}")
     show_verdict(report["verification"])
     files = " and ".join(filter(None, (after["path"], after["data_path"])))
-    console.print(Text(f"Wrote {printable(files)} in {report['seconds']:.2f} s"), soft_wrap=True)
+    line(f"Wrote {files} in {report['seconds']:.2f} s")
 
 
 def show_verdict(verdict: dict[str, Any]) -> None:
     lead, colour = _VERDICTS[verdict["verdict"]]
-    _console().print(Text(f"{lead} {printable(verdict['detail'])}", colour), soft_wrap=True)
+    line(f"{lead} {verdict['detail']}", colour)
 
 
 def show_plan(data: dict[str, Any]) -> None:
-    console, peak = _console(), data["peak"]
+    peak = data["peak"]
     rows = [
         (
             index,
@@ -64,22 +59,21 @@ def show_plan(data: dict[str, Any]) -> None:
         )
         for index, step in enumerate(data["steps"])
     ]
-    _table(console, (">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
+    table((">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
     alive = [(t["name"], t["kind"], t["type"], format_size(t["bytes"])) for t in peak["tensors"]]
-    _table(console, ("Alive at the peak", "Kind", "Type", ">Size"), alive)
+    table(("Alive at the peak", "Kind", "Type", ">Size"), alive)
     where = "" if peak["step"] is None else f" at step {peak['step']}, {rows[peak['step']][3]}"
     lines = [
         *(f"Note: {note}" for note in data["notes"]),
         f"Peak: {format_size(peak['bytes'])} of tensors{where}",
         f"Least --memory-budget: {data['least_budget'] // MIB}MiB",
     ]
-    for line in lines:
-        console.print(Text(printable(line)), soft_wrap=True)
+    for text in lines:
+        line(text)
 
 
 def show_run(data: dict[str, Any]) -> None:
-    console = _console()
-    _table(console, ("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
+    table(("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
     lines = [
         f"Loaded in {data['load_seconds']:.2f} s, compiled and ran in {data['run_seconds']:.2f} s"
     ]
@@ -88,12 +82,12 @@ def show_run(data: dict[str, Any]) -> None:
         lines.append(f"Peak memory: {above}, above {imports} for Python and its imports")
     if data["out"]:
         lines.append(f"Wrote {data['out']}")
-    for line in lines:
-        console.print(Text(printable(line)), soft_wrap=True)
+    for text in lines:
+        line(text)
 
 
 def show_install(data: dict[str, Any]) -> None:
-    console, states = _console(), data["jagged_ops"]
+    states = data["jagged_ops"]
     facts = [
         *data["versions"].items(),
         ("Providers", ", ".join(data["providers"])),
@@ -106,11 +100,10 @@ def show_install(data: dict[str, Any]) -> None:
         *(("Note", note) for note in data["notes"]),
     ]
     for name, fact in facts:
-        console.print(Text(f"{name:25}{printable(fact)}"), soft_wrap=True)
+        line(f"{name:25}{fact}")
 
 
 def show_model(data: dict[str, Any]) -> None:
-    console = _console()
 
     def amount(key: str) -> str:
         return f"{data[key]['count']}, {format_size(data[key]['bytes'])}"
@@ -128,43 +121,21 @@ def show_model(data: dict[str, Any]) -> None:
         ("Transposed duplicates", amount("transposed_duplicates")),
         ("Metadata", ", ".join(data["metadata"]) or "none"),
     ]
-    _table(console, ("Model", data["path"]), facts)
+    table(("Model", data["path"]), facts)
     inputs = [
         (p["name"], p["type"] + " (has a default)" * p["has_default"]) for p in data["inputs"]
     ]
-    _table(console, ("Input", "Type"), inputs)
-    _table(console, ("Output", "Type"), [(port["name"], port["type"]) for port in data["outputs"]])
-    _table(console, ("Op", ">Count"), sorted(data["ops"].items(), key=lambda item: -item[1]))
+    table(("Input", "Type"), inputs)
+    table(("Output", "Type"), [(port["name"], port["type"]) for port in data["outputs"]])
+    table(("Op", ">Count"), sorted(data["ops"].items(), key=lambda item: -item[1]))
     weights = [
         (weight["name"], f"{weight['dtype']}{weight['shape']}", format_size(weight["bytes"]))
         for weight in data["largest_weights"]
     ]
     if weights:
-        _table(console, ("Largest weights", "Type", ">Size"), weights)
+        table(("Largest weights", "Type", ">Size"), weights)
 
 
 def show_rules(entries: "Iterable[Description]") -> None:
     rows = [(entry.name, "yes" if entry.exact else "no", entry.summary) for entry in entries]
-    _table(_console(), ("Name", "Exact", "What it does"), rows)
-
-
-def _console() -> Console:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000  # a pipe gets whole lines
-    return console
-
-
-def _table(
-    console: Console, headers: Sequence[str], rows: Sequence[Sequence[object]], bold_rows: int = 0
-) -> None:
-    """A header that starts with `>` is aligned to the right."""
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        title = Text(printable(header.removeprefix(">")))
-        table.add_column(title, justify="right" if header[0] == ">" else "left", overflow="fold")
-    for index, row in enumerate(rows):
-        style = "bold" if index >= len(rows) - bold_rows else None
-        table.add_row(*(Text(printable(str(cell))) for cell in row), style=style)
-    console.print(table)
-    console.print()
+    table(("Name", "Exact", "What it does"), rows)

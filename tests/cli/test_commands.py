@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-import sys
 
 import onnx
 import pytest
@@ -10,17 +8,6 @@ import onnxopt
 from models.demo import build
 from onnxopt.units import parse_size
 from tests.support import model, ops
-
-
-@pytest.fixture
-def cli(tmp_path):
-    onnx.save(build(), tmp_path / "in.onnx")
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "onnxopt", *arguments]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    return run
 
 
 def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
@@ -114,11 +101,6 @@ def test_names_from_a_model_are_printed_as_text(cli, tmp_path):
 def test_rules_and_version(cli):
     assert "pool_constants" in cli("rules").stdout
     assert cli("--version").stdout == f"onnxopt {onnxopt.__version__}\n"
-
-
-def test_help_does_not_wait_for_the_heavy_imports():
-    code = "import sys, onnxopt.cli; print({'numpy', 'onnx', 'onnxruntime', 'rich'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize(

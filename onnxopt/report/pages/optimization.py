@@ -1,0 +1,120 @@
+"""The page of `onnxopt optimize --report`."""
+
+from pathlib import Path
+from typing import Any
+
+from onnxopt.report.pages import markup
+from onnxopt.report.pages.markup import Html, box, count, join, remark, section, short, tag
+from onnxopt.schedule import describe
+from onnxopt.units import format_size
+
+Data = dict[str, Any]
+
+_VERDICTS = {
+    "agree": ("Agree", "Original and result agree", "good"),
+    "differ": ("Differ", "The models differ:", "bad"),
+    "not_checked": ("Not checked", "Not checked:", "warn"),
+    "skipped": ("Skipped", "Not checked:", "warn"),
+}
+_LONGEST_SENTENCE = 2000
+
+
+def optimization_page(report: Data) -> str:
+    before, after, check = report["input"], report["output"], report["verification"]
+    source = before["path"] or "a model"
+    files = " and ".join(filter(None, (after["path"], after["data_path"]))) or "memory"
+    word, _, tone = _VERDICTS[check["verdict"]]
+    error = "" if check["error"] is None else f"largest error {check['error']:.2g}"
+    sizes, nodes = (before["bytes"], after["bytes"]), (before["nodes"], after["nodes"])
+    return markup.page(
+        f"Optimized {Path(source).name}",
+        f"From {source} to {files} in {report['seconds']:.2f} s",
+        markup.cards(
+            ("Nodes", f"{nodes[1]:,}", f"from {nodes[0]:,}{_change(*nodes)}"),
+            ("Size", format_size(sizes[1]), f"from {format_size(sizes[0])}{_change(*sizes)}"),
+            ("Check", tag("span", word, class_=f"toned {tone}"), error),
+        ),
+        join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
+        join(box("Note:", _sentence(text)) for text in report["notes"]),
+        section("Check", *_check(check)),
+        section("Ops", *_ops(before["ops"], after["ops"])),
+        section("Passes and rules", *_passes(report["passes"])),
+    )
+
+
+def _sentence(text: str) -> str:
+    return short(text, _LONGEST_SENTENCE)
+
+
+def _change(before: int, after: int) -> str:
+    if before == after:
+        return ", unchanged"
+    if before == 0:
+        return ""
+    share = abs(after - before) / before
+    if share < 0.001:
+        return ", about the same"
+    return f", {'down' if after < before else 'up'} {share:.1%}"
+
+
+def _check(check: Data) -> list[Html]:
+    _, lead, tone = _VERDICTS[check["verdict"]]
+    parts = [box(lead, _sentence(check["detail"]), tone)]
+    if check["error"]:
+        relative = check["relative_error"]
+        scaled = "" if relative is None else f", and {relative:.3g} relative to its output's scale"
+        parts.append(tag("p", f"The largest difference found is {check['error']:.3g}{scaled}."))
+    faults = [
+        (f["rule"], short(f["tensor"] or ""), short(f["node"] or ""), _sentence(f["detail"]))
+        for f in check["faults"]
+    ]
+    columns = (
+        ("Rule at fault, left out", "rule"),
+        ("First tensor to differ", "name"),
+        ("Node", "name"),
+        ("Difference", "text"),
+    )
+    unrun = [(short(branch),) for branch in check["unrun_branches"]]
+    return [
+        *parts,
+        markup.table(columns, faults),
+        markup.long_table((("Branches that the check never ran", "name"),), unrun),
+    ]
+
+
+def _ops(before: dict[str, int], after: dict[str, int]) -> list[Html]:
+    pairs = {op: (before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})}
+    most = max(map(max, pairs.values()), default=0)
+    order = sorted(pairs.items(), key=lambda e: (-abs(e[1][0] - e[1][1]), -e[1][0]))
+    rows = [
+        (
+            short(op),
+            f"{old:,}",
+            f"{new:,}",
+            f"{new - old:+,}" if new != old else "",
+            markup.bars(most, old, new),
+        )
+        for op, (old, new) in order
+    ]
+    columns = (("Op", "op"), ("Before", "n"), ("After", "n"), ("Change", "n"), ("", "bars wide"))
+    return [markup.legend("Before", "After"), markup.long_table(columns, rows)] if rows else []
+
+
+def _passes(passes: list[Data]) -> list[Html]:
+    summaries = {entry.name: entry.summary for entry in describe()}
+    columns = (("Name", "rule"), ("Changes", "n"), ("Seconds", "n"), ("What it does", "text"))
+
+    def table(entries: list[Data]) -> Html:
+        rows = (
+            (p["name"], f"{p['changes']:,}", f"{p['seconds']:.3f}", summaries[p["name"]])
+            for p in entries
+        )
+        return markup.table(columns, rows)
+
+    active = sorted((p for p in passes if p["changes"]), key=lambda p: -p["changes"])
+    parts = [table(active) or remark("No pass or rule changed a node.")]
+    if idle := [p for p in passes if not p["changes"]]:
+        seconds = sum(p["seconds"] for p in idle)
+        summary = f"{count(len(idle), 'other')} changed no node, in {seconds:.3f} s"
+        parts.append(markup.fold(summary, table(idle)))
+    return parts

@@ -1,0 +1,111 @@
+"""The page of `onnxopt plan --report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxopt.report.pages import markup
+from onnxopt.report.pages.chart import Step, memory_chart
+from onnxopt.report.pages.markup import Html, count, join, remark, section, short, tag
+from onnxopt.units import MIB, format_size
+
+_NEAR_PEAK = 5  # steps on either side
+_FOLD, _MOST_FOLDS = 250, 12  # which keeps the page to about 1 MB
+_MOST_NAMES = 6
+
+
+def plan_page(data: dict[str, Any]) -> str:
+    steps, peak = data["steps"], data["peak"]
+    at, budget = peak["step"], f"{data['least_budget'] // MIB}MiB"
+    segments = len({step["segment"] for step in steps})
+    inputs = [short(f"{port['name']}: {port['type']}") for port in data["inputs"]]
+    return markup.page(
+        f"Plan for {Path(data['path'] or 'a model').name}",
+        join(["Inputs: ", tag("span", ", ".join(_some(inputs)) or "none", class_="name")]),
+        markup.cards(
+            (
+                "Peak of tensors",
+                format_size(peak["bytes"]),
+                "nothing runs" if at is None else f"at step {at}, {short(steps[at]['op'], 40)}",
+            ),
+            ("Least --memory-budget", budget, "with the runner's own needs"),
+            ("Steps", f"{len(steps):,}", f"in {count(segments, 'segment')}"),
+        ),
+        join(markup.box("Note:", short(note, 2000)) for note in data["notes"]),
+        Html() if at is None else section("Memory over the steps", memory_chart(steps, at)),
+        section("Alive at the peak", *_alive(peak)),
+        Html() if at is None else _steps(steps, at),
+    )
+
+
+def _alive(peak: dict[str, Any]) -> list[Html]:
+    tensors, whole = peak["tensors"], peak["bytes"]
+    columns = (
+        ("Tensor", "name"),
+        ("Kind", ""),
+        ("Type", "name type"),
+        ("Size", "n"),
+        ("Share", "bars"),
+    )
+    rows = [
+        (
+            short(tensor["name"]),
+            tensor["kind"],
+            short(tensor["type"]),
+            format_size(tensor["bytes"]),
+            tag("div", markup.bars(whole, tensor["bytes"]), class_=tensor["kind"]),
+        )
+        for tensor in tensors
+    ]
+    parts = [markup.long_table(columns, rows)]
+    if inside := whole - sum(tensor["bytes"] for tensor in tensors):
+        parts.append(remark(f"Another {format_size(inside)} is inside the step's subgraphs."))
+    return parts
+
+
+def _steps(steps: Sequence[Step], peak: int) -> Html:
+    near = range(max(0, peak - _NEAR_PEAK), min(len(steps), peak + _NEAR_PEAK + 1))
+    if len(steps) <= 6 * _NEAR_PEAK:
+        return section("Steps", _step_table(steps, range(len(steps)), peak))
+    runs = [range(start, min(start + _FOLD, len(steps))) for start in range(0, len(steps), _FOLD)]
+    nearest = sorted(range(len(runs)), key=lambda number: abs(number - peak // _FOLD))
+    kept = sorted([*dict.fromkeys([0, len(runs) - 1, *nearest])][:_MOST_FOLDS])
+    parts, done = [], 0
+    for run in (runs[number] for number in kept):
+        if run.start > done:
+            parts.append(remark(f"Left out: steps {done} to {run.start - 1}, which --json lists."))
+        most = format_size(max(steps[index]["bytes"] for index in run))
+        summary = f"Steps {run.start} to {run[-1]}: up to {most}{', the peak' * (peak in run)}"
+        parts.append(markup.fold(summary, _step_table(steps, run, peak)))
+        done = run.stop
+    return join(
+        [section("Steps around the peak", _step_table(steps, near, peak)), section("Steps", *parts)]
+    )
+
+
+def _step_table(steps: Sequence[Step], run: range, peak: int) -> Html:
+    columns = (
+        ("Step", "n"),
+        ("Segment", "n"),
+        ("Alive", "n"),
+        ("Op", "op"),
+        ("Node", "name node"),
+        ("Releases", "name"),
+    )
+    rows = (
+        (
+            index,
+            step["segment"],
+            format_size(step["bytes"]),
+            short(step["op"]),
+            short(step["node"]),
+            join(tag("div", short(name)) for name in _some(step["releases"])),
+        )
+        for index, step in enumerate(steps[run.start : run.stop], run.start)
+    )
+    return markup.table(columns, rows, marked=[peak - run.start])
+
+
+def _some(names: Sequence[str]) -> list[str]:
+    more = len(names) - _MOST_NAMES
+    return [*names[:_MOST_NAMES], f"and {more:,} more"] if more > 0 else list(names)

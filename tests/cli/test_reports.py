@@ -1,0 +1,83 @@
+import json
+import os
+import resource
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support import model
+
+COMMANDS = [("optimize", "in.onnx", "out.onnx", "--no-verify"), ("plan", "in.onnx")]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_page_is_written_beside_the_json(cli, tmp_path, command):
+    (tmp_path / "r.html").touch(0o600)
+    done = cli(*command, "--report", "r.html", "--json", "-")
+    assert (done.returncode, done.stderr) == (0, "") and "notes" in json.loads(done.stdout)
+    assert "in.onnx</h1>" in (tmp_path / "r.html").read_text()
+    assert (tmp_path / "r.html").stat().st_mode & 0o777 == 0o600
+    piped = cli(*command, "--report", "-").stdout
+    assert piped.startswith("<!DOCTYPE html>") and piped.endswith("</html>\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--report in.onnx", "would overwrite in.onnx"),
+        ("--report link", "would overwrite in.onnx"),
+        ("--report ./out.onnx", "would overwrite out.onnx"),
+        ("--report out.onnx.data", "the weights of out.onnx"),
+        ("--report r --json r", "would overwrite r"),
+        ("--report x.npy --feed ids=x.npy", "would overwrite x.npy"),
+        ("--report x.npy --set-input ids=x.npy", "would overwrite x.npy"),
+        ("--report set/input_0.pb --feed set", "would overwrite set/input_0.pb"),
+        ("--report - --json -", "both go to stdout"),
+        ("--report no/r.html", "does not exist"),
+        ("--report dangling", "cannot write in the folder"),
+        ("--report set", "not a regular file"),
+    ],
+)
+def test_a_bad_path_for_the_page_is_refused_before_any_work(cli, tmp_path, flags, message):
+    np.save(tmp_path / "x.npy", np.zeros((1, 2), np.int64))
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/input_0.pb").write_bytes(b"kept")
+    (tmp_path / "link").symlink_to("in.onnx")
+    (tmp_path / "dangling").symlink_to("no/r.html")
+    before = files(tmp_path)
+    done = cli("optimize", "in.onnx", "out.onnx", *flags.split())
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and message in line and files(tmp_path) == before
+
+
+@pytest.mark.parametrize("flag", ["--report", "--json"])
+def test_a_report_that_does_not_fit_leaves_the_old_one(cli, tmp_path, flag):
+    (tmp_path / "r").write_text("earlier")
+    before = files(tmp_path)
+    done = cli(
+        *("plan", "in.onnx", flag, "r"),
+        env={"PYTHONDONTWRITEBYTECODE": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert (done.returncode, done.stderr) == (1, "error: cannot write r: File too large\n")
+    assert files(tmp_path) == before and "Peak:" in done.stdout
+
+
+def test_a_dim_name_that_is_not_utf8(cli, tmp_path):
+    """The reader refuses such a name for a node, an op or a tensor, but a dim only loses its name."""
+    odd = model("(float[DIMS] x) => (y) { y = Neg(x) }").SerializeToString()
+    (tmp_path / "in.onnx").write_bytes(odd.replace(b"DIMS", b"<b>\xff"))
+    assert cli("plan", "in.onnx", "--report", "r.html", "--json", "r.json").returncode == 0
+    assert "1 was taken for axis 0 of x" in (tmp_path / "r.html").read_text()
+
+
+def test_a_file_name_that_is_not_utf8(cli, tmp_path):
+    name = os.fsdecode(b"<b>\xff.onnx")
+    onnx.save(model("(float x) => (float y) { y = Neg(x) }"), tmp_path / name)
+    assert cli("plan", name, "--report", "r.html").returncode == 0
+    assert r"Plan for &lt;b&gt;\udcff.onnx" in (tmp_path / "r.html").read_text()

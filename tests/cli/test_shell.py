@@ -1,0 +1,165 @@
+"""Help, completion, colour and pipes."""
+
+import os
+import pty
+import re
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import onnx
+import pytest
+
+from onnxopt.cli import commands
+from tests.support import model
+
+OPTIMIZE = ("optimize", "in.onnx", "out.onnx", "--no-verify")
+HEAVY = {"numpy", "onnx", "onnxruntime", "rich", "onnxopt.report.pages"}
+LIST_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
+COLOUR = re.compile(r"\x1b\[(\d+;)*[349]\d")
+
+
+def imported(done):
+    names = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "click" in names
+    return names
+
+
+def on_terminal(cli, arguments, streams=("stdout", "stderr"), **env):
+    """What the terminal got, and the finished process."""
+    ours, theirs = pty.openpty()
+
+    def drain():
+        chunks = []
+        with suppress(OSError):  # how Linux tells that the other end has closed
+            while chunk := os.read(ours, 1 << 16):
+                chunks.append(chunk)
+        os.close(ours)
+        return b"".join(chunks).decode()
+
+    with ThreadPoolExecutor(1) as pool:
+        screen = pool.submit(drain)
+        try:
+            env = {"TERM": "xterm", "COLUMNS": "80", **env}
+            done = cli(*arguments, env=env, **dict.fromkeys(streams, theirs))
+        finally:
+            os.close(theirs)
+        return screen.result(), done
+
+
+@pytest.fixture
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    yield writer
+    os.close(writer)
+
+
+def complete(cli, shell, typed, **env):
+    words = typed.split(" ")
+    position = words[-1] if shell == "fish" else str(len(words))
+    asked = {"COMP_WORDS": f"onnxopt {typed}", "COMP_CWORD": position}
+    return cli(env={"_ONNXOPT_COMPLETE": f"{shell}_complete", **asked, **env})
+
+
+@pytest.mark.parametrize("name", ["", *commands.commands])
+def test_help_is_light_and_has_examples_that_parse(cli, name):
+    done = cli(*name.split(), "--help", env=LIST_IMPORTS)
+    assert not HEAVY & imported(done)
+    examples = re.split(r"\nExamples?:\n", done.stdout)[1].splitlines()
+    assert examples and all(line.startswith(f"  onnxopt {name}") for line in examples)
+    for _, called, *arguments in (shlex.split(line) for line in examples if "--help" not in line):
+        commands.commands[called].make_context(called, arguments)
+
+
+def test_every_option_of_optimize_has_a_heading_and_fits_a_terminal(cli):
+    screen, _ = on_terminal(cli, ["optimize", "--help"])
+    lines = screen.splitlines()
+    assert max(map(len, lines)) <= 80 and not re.search(r" \r?$", screen, re.MULTILINE)
+    assert re.search(r"\nOptions:\s+-h, --help +Show this message and exit.\s+Examples", screen)
+    listed = {line.split()[0] for line in lines if line.startswith("  --")}
+    assert listed == {option.opts[0] for option in commands.commands["optimize"].params[2:]}
+
+
+def test_the_page_code_is_imported_only_for_a_page(cli):
+    for flags, expected in (((), False), (("--report", "r.html"), True)):
+        names = imported(cli("plan", "in.onnx", *flags, env=LIST_IMPORTS))
+        assert ("onnxopt.report.pages" in names) == expected
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_flags_complete_without_onnx(cli, shell):
+    assert "_ONNXOPT_COMPLETE" in cli(env={"_ONNXOPT_COMPLETE": f"{shell}_source"}).stdout
+    done = complete(cli, shell, "optimize --skip fold_shapes --rep", **LIST_IMPORTS)
+    assert "--report" in done.stdout and not HEAVY & imported(done)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["optimize i", "optimize a i", "optimize --feed i", "plan --report i", "run --op-library i"],
+)
+def test_files_complete(cli, typed):
+    assert complete(cli, "bash", typed).stdout == "file,i\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("--skip pool_c", ["pool_constants"]),
+        ("--only pool-c", ["pool-constants"]),
+        ("--skip inline_ifs,pool_c", ["inline_ifs,pool_constants"]),
+        ("--skip pool_constants,pool_c", []),
+    ],
+)
+def test_rule_names_complete(cli, typed, offered):
+    lines = complete(cli, "bash", f"optimize {typed}").stdout.split()
+    assert lines == [f"plain,{name}" for name in offered]
+
+
+def test_a_terminal_gets_colour_unless_it_is_turned_off(cli):
+    assert COLOUR.search(on_terminal(cli, OPTIMIZE)[0])
+    screen, _ = on_terminal(cli, OPTIMIZE, NO_COLOR="1")
+    assert "Not checked" in screen and not COLOUR.search(screen)
+
+
+def test_there_is_no_spinner_if_either_stream_is_a_pipe(cli):
+    hide_cursor = "\x1b[?25l"
+    assert hide_cursor in on_terminal(cli, OPTIMIZE)[0]
+    assert on_terminal(cli, OPTIMIZE, ["stderr"])[0] == ""
+    screen, done = on_terminal(cli, OPTIMIZE, ["stdout"])
+    assert hide_cursor not in screen and done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "arguments", [OPTIMIZE, ("plan", "in.onnx"), ("inspect", "in.onnx"), ("rules",), ("run", "-h")]
+)
+def test_a_pipe_gets_plain_whole_lines(cli, arguments):
+    narrow = cli(*arguments, env={"COLUMNS": "30", "FORCE_COLOR": "1", "TERM": "xterm"}).stdout
+    assert "\x1b" not in narrow and " \n" not in narrow
+    assert narrow.count("\n") == cli(*arguments, env={"COLUMNS": "500"}).stdout.count("\n") > 5
+
+
+def test_a_long_name_is_whole_and_pads_no_other_row(cli, tmp_path):
+    odd = model("(float x, float z) => (float y) { y = Neg(z) }")
+    odd.graph.input[0].name = "é" * 20_000
+    onnx.save(odd, tmp_path / "odd.onnx")
+    done = cli("inspect", "odd.onnx", env={"PYTHONIOENCODING": "ascii"})
+    assert r"\xe9" * 20_000 + "  float[]\nz      float[]\n" in done.stdout
+
+
+def test_a_closed_pipe_changes_neither_the_work_nor_the_status(cli, tmp_path, closed_pipe):
+    done = cli(*OPTIMIZE, "--json", "r.json", stdout=closed_pipe)
+    assert (done.returncode, done.stderr) == (0, "") and (tmp_path / "r.json").exists()
+    for arguments in (("rules",), ("plan", "in.onnx", "--json", "-")):
+        done = cli(*arguments, stdout=closed_pipe)
+        assert (done.returncode, done.stderr) == (0, "")
+    assert cli("--help", stdout=closed_pipe).stderr == ""
+    assert cli("inspect", "missing.onnx", stderr=closed_pipe).returncode == 2
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_behind_stdout_is_an_error(cli):
+    with open("/dev/full", "w") as full:
+        done = cli("rules", stdout=full)
+    assert done.returncode == 1
+    assert done.stderr == "error: cannot write to stdout: No space left on device\n"
