@@ -5,7 +5,6 @@ Pages whose examples need a model of their own have a test beside that feature's
 
 import inspect
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +28,7 @@ def blocks(page, language):
 
 COMMANDS = sorted(
     {
-        line.partition("  #")[0].strip()
+        re.split(r"  #| \| ", line)[0].strip()
         for page in PAGES
         for block in blocks(page, "sh")
         for line in block.splitlines()
@@ -57,9 +56,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command(folder, line):
-    done = subprocess.run(
-        f"{shlex.quote(sys.executable)} -m {line}", shell=True, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-m", *line.split()], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 
