@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
+# Stealing keeps neighbouring tests on one worker, so a module's fixtures are seldom made twice.
+PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test fuzz test-torch test-native test-install gpu-check docs models bench
 
@@ -11,7 +14,7 @@ test: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(PARALLEL)
 
 # The property tests, on many more examples and with new ones each time.
 fuzz: $(VENV)/.with-dev
@@ -19,13 +22,13 @@ fuzz: $(VENV)/.with-dev
 
 # The jagged ops against FBGEMM and TorchRec.
 test-torch: $(VENV)/.with-dev $(VENV)/.fbgemm
-	$(BIN)/pytest -q -m 'torch and not gpu'
+	$(BIN)/pytest -q $(PARALLEL) -m 'torch and not gpu'
 
 # The ABI against onnxruntime's header, the kernels under sanitizers, and nvcc on the GPU check.
 test-native:
 	$(MAKE) -C customops test
 
-# An install with no compiler in reach.
+# The sdist, the wheel, a git URL and the oldest versions. One worker, since the tests share a build.
 test-install: $(VENV)/.with-dev
 	$(BIN)/pytest -q -m install
 

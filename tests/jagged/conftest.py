@@ -44,6 +44,15 @@ class Engine:
         return sized and self.name in ("emulated", "cuda")
 
 
+def _build_emulated():
+    import fcntl  # which Windows lacks
+
+    # Without the lock, one worker could load the library while another's make is writing it.
+    with open(ROOT / "customops/Makefile") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["make", "--silent", "-C", ROOT / "customops", "emulated"], check=True)
+
+
 @cache
 def _engine(name):
     if name == "body":
@@ -51,7 +60,7 @@ def _engine(name):
     if name == "emulated":
         if sys.platform != "linux" or not (shutil.which("make") and shutil.which("g++")):
             pytest.skip("the emulated build needs Linux, make and g++")
-        subprocess.run(["make", "--silent", "-C", ROOT / "customops", "emulated"], check=True)
+        _build_emulated()
         return Engine(name, ROOT / "build/customops/libonnxopt_emulated.so")
     if find_library() is None:
         pytest.skip("the op library was not built")
