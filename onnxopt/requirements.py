@@ -63,6 +63,8 @@ def _avoided(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
 
 
 def _has_definition(op: str) -> bool:
+    if op in traits.JAGGED:
+        return True
     newest = traits.find_schema(op, traits.NEWEST_OPSET)
     return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
 

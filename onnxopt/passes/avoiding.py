@@ -1,15 +1,17 @@
 """Ops that the target lacks are replaced by the functions that ONNX defines them by."""
 
 import numpy as np
-from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, numpy_helper
+from onnx import FunctionProto, NodeProto, TypeProto, defs, helper, numpy_helper
 
 from onnxopt.ir import Graph, Model, Node, traits
 from onnxopt.ir.importer import callees, functions_callees_first, import_body, node_protos
+from onnxopt.jagged import bodies
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET
-from onnxopt.jagged.writing import Writer
+from onnxopt.jagged.schemas import OPS, variant_of
 from onnxopt.passes.constants import lift_constants
 from onnxopt.passes.context import Context
 from onnxopt.passes.inlining import instance
+from onnxopt.passes.stable_forms import FORMS, stable_form
 from onnxopt.shapes.standard import type_of
 
 
@@ -45,10 +47,12 @@ def functions_with_avoided_ops(model: Model, context: Context) -> set[Graph]:
 
 def _definition(node: Node) -> FunctionProto | None:
     schema, opset = traits.schema(node), node.graph.opset
+    if traits.is_jagged(node) and opset >= bodies.FIRST_OPSET:
+        return bodies.function(OPS[node.proto.op_type], variant_of(node), opset)
     if schema is None or schema.domain or node.subgraphs:
         return None
-    if (own := _sound_definition(node)) is not None:
-        return own
+    if node.op in FORMS:
+        return stable_form(node)
     if node.op in traits.UNARY:  # later versions of these have only gained dtypes and a definition
         schema = traits.find_schema(node.op, max(opset, 18)) or schema
     versions = {*schema.function_opset_versions, *schema.context_dependent_function_opset_versions}  # type: ignore[attr-defined]
@@ -63,32 +67,6 @@ def _definition(node: Node) -> FunctionProto | None:
             function.attribute_proto.extend(default for default in defaults if default.name)
             return function
     return None
-
-
-def _sound_definition(node: Node) -> FunctionProto | None:
-    """ONNX's own overflows for Softplus of 90, and cancels in a variance beside a large mean."""
-    if node.op not in ("LayerNormalization", "Softplus"):
-        return None
-    x, body = node.operand(0), Writer(node.graph.opset)
-    if node.op == "Softplus" and x.dtype:
-        zero, one = (body.constant(number, x.dtype) for number in (0.0, 1.0))
-        y = body.Add(
-            body.Max("x", zero), body.Log(body.Add(body.Exp(body.Neg(body.Abs("x"))), one))
-        )
-    elif node.op == "LayerNormalization" and x.dtype and node.results() == node.outputs[:1]:
-        if (axis := node.get("axis", -1)) >= 0 and x.shape is None:
-            return None
-        axes = list(range(axis if axis < 0 else axis - len(x.shape or ()), 0))
-        dtype = x.dtype if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
-        wide = body.Cast("x", to=dtype)
-        centred = body.Sub(wide, body.ReduceMean(wide, axes=axes))
-        variance = body.ReduceMean(body.Mul(centred, centred), axes=axes)
-        deviation = body.Sqrt(body.Add(variance, body.constant(node.get("epsilon", 1e-5), dtype)))
-        y = body.Mul(body.Cast(body.Div(centred, deviation), to=x.dtype), "scale")
-        y = body.Add(y, "bias") if node.input(2) else y
-    else:
-        return None
-    return FunctionProto(name=node.op, input=["x", "scale", "bias"], output=[y], node=body.nodes)
 
 
 def _written_for(node: Node, schema: defs.OpSchema, version: int) -> FunctionProto | None:

@@ -7,9 +7,22 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxopt
 from onnxopt import InputError, TargetError
+from tests.jagged import bag_cases, cases
 from tests.rules.harness import parse, typed
-from tests.support import assert_holds, model, ops, optimized, rand, session
+from tests.support import (
+    INF,
+    assert_holds,
+    assert_same,
+    f32,
+    i64,
+    model,
+    ops,
+    optimized,
+    rand,
+    session,
+)
 
 X = "float[N,4] x"
 
@@ -118,6 +131,68 @@ def test_a_definition_holds_for_large_numbers(body, offset):
     np.testing.assert_allclose(
         *(session(m).run(None, {"x": x})[0] for m in (result, original)), atol=1e-3
     )
+
+
+def log_sum_exp(x, axis=None, keepdims=True):
+    if axis is None:
+        return np.logaddexp.reduce(x.ravel()).reshape([1] * x.ndim * keepdims)
+    return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+
+
+@pytest.mark.parametrize("kind", ["float16", "float", "double"])
+@pytest.mark.parametrize(
+    ("call", "opset", "expected"),
+    [
+        ("(x)", 18, log_sum_exp),
+        ("<keepdims=0>(x)", 18, lambda x: log_sum_exp(x, None, False)),
+        ("<axes=[1]>(x)", 11, lambda x: log_sum_exp(x, 1)),
+        ("<axes=[1], keepdims=0>(x)", 13, lambda x: log_sum_exp(x, 1, False)),
+        ("<keepdims=0>(x, last)", 21, lambda x: log_sum_exp(x, 1, False)),
+        ("<keepdims=0>(x, fed)", 21, lambda x: log_sum_exp(x, 0, False)),
+        ("<noop_with_empty_axes=1>(x)", 21, lambda x: x),
+    ],
+)
+def test_log_sum_exp_neither_overflows_nor_vanishes(kind, call, opset, expected):
+    text = f"({kind}[N,2] x, int64[1] fed) => (y) {{ y = ReduceLogSumExp{call} }}"
+    result = optimized(model(text, opset, last=i64([-1])), avoid_ops="ReduceLogSumExp")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind.upper()))
+    for rows in ([[800, 801]], [[-1e4, -1e4], [-INF, -INF]], [[INF, 900], [-INF, 2]]):
+        x = np.array(rows, dtype)
+        (y,) = session(result).run(None, {"x": x, "fed": i64([0])})
+        assert_same(np.asarray(expected(x.astype(float)), dtype), y)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4")])
+def test_mean_variance_normalization_beside_a_large_mean(kind, dtype):
+    text = f"({kind}[N,4] x) => (y) {{ y = MeanVarianceNormalization<axes=[1]>(x) }}"
+    result = optimized(model(text, 17), avoid_ops="MeanVarianceNormalization")
+    (y,) = session(result).run(None, {"x": np.array([[3998, 4002, 3998, 4002], [7] * 4], dtype)})
+    assert_same(np.array([[-1, 1, -1, 1], [0] * 4], dtype), y)
+
+
+@pytest.mark.parametrize("results", ["y, mean, scale", 'y, "", scale'])
+def test_the_statistics_of_a_layer_normalization_beside_a_large_mean(results):
+    names = results.replace('"", ', "")
+    text = f"(float[N,2] x) => ({names}) {{ {results} = LayerNormalization<epsilon=0.0>(x, w) }}"
+    result = optimized(model(text, w=f32([1, 3])), avoid_ops="LayerNormalization")
+    wanted = {"y": [[-1, 3]], "mean": [[10_000]], "scale": [[2]]}
+    found = session(result).run(None, {"x": f32([[9999.5, 10_000.5]])})
+    assert_same([f32(wanted[name]) for name in names.split(", ")], found)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("form", [*cases.FORMS, "sum", "max"])
+def test_one_of_our_ops_becomes_its_body(form, opset):
+    if form in cases.FORMS:
+        original = cases.build(feed := cases.small_case(form), opset)
+    else:
+        feed = {"table": rand(5, 3), "indices": i64([4, 0, 2]), "offsets": i64([0, 2, 2, 3])}
+        original = bag_cases.build(feed, opset, mode=form)
+    avoided = original.graph.node[0].op_type
+    result = onnxopt.optimize(original, avoid_ops=avoided, feed=feed, require_verified=True).model
+    assert ([entry.domain for entry in result.opset_import], list(result.functions)) == ([""], [])
+    onnx.checker.check_model(result, full_check=True)
+    assert_same(*(session(m).run(None, feed) for m in (original, result)))
 
 
 def test_inference_goes_on_from_what_the_file_says_of_a_foreign_op():
