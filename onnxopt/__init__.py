@@ -52,6 +52,10 @@ _HOMES = {
 }
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> Any:
     if name in ("jagged", "torch_export"):  # the latter is not in __all__, since it needs torch
         return import_module(f"onnxopt.{name}")

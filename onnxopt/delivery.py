@@ -74,10 +74,9 @@ class Delivery:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
-            if clamped := frozenset(output.context.clamped) - transform.target.keep_float32:
+            if transform.target.clamps and (clamped := set(output.context.clamped)):
                 # A row that a mask hides wholly, as left padding does, needs all of its range.
-                kept = transform.target.keep_float32 | clamped
-                transform = replace(transform, target=replace(transform.target, keep_float32=kept))
+                transform = replace(transform, target=replace(transform.target, clamps=False))
                 output = transform.run(transform.read(), chosen, self.tell)
                 self.notes.append(
                     f"clamping {some(sorted(clamped))} changed the results, so it stays float32"

@@ -3,6 +3,7 @@
 import numbers
 import os
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,13 +22,24 @@ _MOST = 2**63 - 1
 
 
 def as_list(names: Names | None) -> list[str]:
-    return [names] if isinstance(names, str) else [] if names is None else list(names)
+    listed = _listed(names, str)
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"expected a text or a list of texts, not {reprlib.repr(names)}")
+    return listed
+
+
+def _listed(given: Any, single: Any) -> list[Any]:
+    if given is None:
+        return []
+    return [given] if isinstance(given, single) or not isinstance(given, Iterable) else list(given)
 
 
 def library_paths(paths: Paths | None) -> tuple[str, ...]:
     """Absolute, since the loader would look a bare name up elsewhere."""
-    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+    listed = _listed(paths or None, str)
     for path in listed:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"an op library is a path, not a {type(path).__name__}")
         if not os.path.isfile(path):
             raise InputError(f"the op library {os.fspath(path)} does not exist")
     return tuple(map(os.path.abspath, listed))
@@ -57,8 +69,8 @@ def rule_names(names: Names | None) -> list[str]:
 
 def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:
     if isinstance(shapes, Mapping):
-        return {name: [_size(size, name) for size in shape] for name, shape in shapes.items()}
-    parsed = {}
+        return {name: _shape(shape, name) for name, shape in shapes.items()}
+    parsed: dict[str, list[Size]] = {}
     for text in as_list(shapes):
         # The last separator counts, since names such as `input:0` contain one.
         match = re.fullmatch(r"(.+)[:=]\s*[\[(]?([^:=\[\]()]*)[\])]?\s*", text)
@@ -67,7 +79,9 @@ def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:
         name, sizes = match.groups()
         separator = "[xX]" if re.fullmatch(r"[-\d?\s]+([xX][-\d?\s]+)+", sizes) else ","
         parts = re.split(separator, sizes.strip().removesuffix(",")) if sizes.strip() else []
-        parsed[name] = [_size(part.strip(), name) for part in parts]
+        shape = _shape(map(str.strip, parts), name)
+        if parsed.setdefault(name, shape) != shape:
+            raise InputError(f"--input-shape gives {name!r} two shapes")
     return parsed
 
 
@@ -77,10 +91,25 @@ def parse_dims(dims: Dims | None) -> dict[str, int]:
     else:
         texts = [part for text in as_list(dims) for part in re.split(r"(?<=\d),(?=.+=)", text)]
         pairs = [(name.strip(), size) for name, _, size in (t.rpartition("=") for t in texts)]
+    parsed: dict[str, int] = {}
     for name, size in pairs:
         if not name or not size.strip().isdecimal() or int(size) > _MOST:
             raise InputError(f"cannot read the dim {name}={size}; write it like batch=1")
-    return {name: int(size) for name, size in pairs}
+        if parsed.setdefault(name, int(size)) != int(size):
+            raise InputError(f"--dim gives {name!r} two sizes")
+    return parsed
+
+
+def _shape(sizes: object, name: str) -> list[Size]:
+    if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
+        raise InputError(f"the shape of {name!r} must be a list of sizes, not {sizes!r}")
+    return [_size(size, name) for size in sizes]
+
+
+def parse_opset(opset: object) -> int | None:
+    if opset is not None and not isinstance(opset, numbers.Integral):
+        raise InputError(f"opset must be a whole number, not {opset!r}")
+    return None if opset is None else int(opset)
 
 
 def _size(size: object, name: str) -> Size:

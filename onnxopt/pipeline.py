@@ -18,9 +18,10 @@ from onnxopt.passes.context import Target
 from onnxopt.passes.interface import Interface
 from onnxopt.report.notes import advice, warnings
 from onnxopt.report.summary import count_ops
+from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, read_skeleton
-from onnxopt.storage.staging import check_destination
+from onnxopt.storage.staging import check_model_destination
 from onnxopt.storage.writer import Serialized
 from onnxopt.transform import Input, Transform
 from onnxopt.units import parse_size
@@ -35,6 +36,12 @@ class Result:
 
     def __init__(self, report: dict[str, Any], serialized: Serialized | InputFile) -> None:
         self.report, self._serialized = report, serialized
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a process pool. A model that was not written may lie in files that only we hold."""
+        if isinstance(self._serialized, InputFile):
+            return {"report": self.report, "_serialized": self._serialized}
+        return {"report": self.report, "model": self.model, "_serialized": None}
 
     @cached_property
     def model(self) -> ModelProto:
@@ -93,7 +100,8 @@ def optimize(
         raise InputError("--float16 changes rounding, so --exact rules it out")
     if keep_float32 and not float16:
         raise InputError("--keep-float32 needs --float16")
-    target = None if output is None else check_destination(output, external_data)
+    if not callable(tell):
+        raise InputError(f"progress must be a function, such as print, not {progress!r}")
     interface = Interface(
         options.parse_shapes(input_shape),
         options.parse_dims(dim),
@@ -102,9 +110,12 @@ def optimize(
         None if outputs is None else options.as_list(outputs),
         freeze_inputs,
     )
+    feeds = feed if isinstance(feed, list | tuple) else [feed]
+    read = source_files([*feeds, *interface.values.values(), *options.library_paths(op_library)])
+    target = None if output is None else check_model_destination(output, external_data, read)
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
-    goal = Target(opset, custom_ops, avoided, require_static, float16, kept)
+    goal = Target(options.parse_opset(opset), custom_ops, avoided, require_static, float16, kept)
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, target and target.parent, interface, goal, growth, exact)
 

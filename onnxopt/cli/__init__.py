@@ -8,7 +8,7 @@ import click
 
 from onnxopt import __version__
 from onnxopt.cli.doctor import doctor
-from onnxopt.cli.helptext import Group, layout
+from onnxopt.cli.helptext import Group, layout, printing
 from onnxopt.cli.inspect import inspect
 from onnxopt.cli.optimize import optimize
 from onnxopt.cli.plan import plan
@@ -25,7 +25,14 @@ from onnxopt.report.console import complain
     commands=[optimize, verify, inspect, rules, plan, run, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(__version__, message="onnxopt %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    expose_value=False,
+    is_eager=True,
+    callback=printing(lambda _: f"onnxopt {__version__}"),
+    help="Show the version and exit.",
+)
 def commands() -> None:
     """Make ONNX models smaller, and check that they compute the same."""
 

@@ -1,26 +1,45 @@
 """The options that several commands take."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 from onnxopt.cli.helptext import Decorator, under
+from onnxopt.errors import InputError
 
 # The commands check their files themselves, so that the errors are those of the Python API.
 FILE = click.Path(path_type=Path, readable=False)
 # Completes as a file, and stays as it was typed: with a final slash, or as NAME=file.
 FILE_TEXT = click.Path(readable=False)
 
+
+class _SideFile(click.Path):
+    """One that is written beside the main result."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if os.fspath(value).endswith(("/", os.sep)):
+            raise InputError(f"{value}: a folder; give a file name")
+        return Path("-" if value == "/dev/stdout" else value)
+
+
+SIDE_FILE = _SideFile()
+
 checking, reports = under("Checking"), under("Reports")
 
 json_option = reports(
-    "--json", "json_path", type=FILE, metavar="FILE", help="Write the report as JSON; - is stdout."
+    "--json",
+    "json_path",
+    type=SIDE_FILE,
+    metavar="FILE",
+    help="Write the report as JSON; - is stdout.",
 )
 report_option = reports(
     "--report",
     "page_path",
-    type=FILE,
+    type=SIDE_FILE,
     metavar="FILE",
     help="Write it as one HTML page, with charts.",
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from onnxopt.report.console import is_terminal
+from onnxopt.report.console import is_terminal, write
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -30,12 +30,28 @@ def under(heading: str) -> Callable[..., Decorator]:
     return partial(click.option, cls=Option, heading=heading)
 
 
+def printing(text: Callable[[click.Context], str]) -> Callable[..., None]:
+    """The callback of a flag such as --help. click's own would fail on a closed pipe."""
+
+    def show(ctx: click.Context, _option: click.Parameter, given: bool) -> None:
+        if given and not ctx.resilient_parsing:
+            write(f"{text(ctx)}\n", sys.stdout)
+            ctx.exit()
+
+    return show
+
+
 class WithExamples(click.Command):
     def __init__(self, *arguments: Any, examples: Sequence[str], **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.examples = examples
         # click would cut a summary that it derives itself, where it could wrap it.
         self.short_help = (self.help or "").partition("\n")[0]
+
+    def get_help_option(self, ctx: click.Context) -> click.Option | None:
+        if (option := super().get_help_option(ctx)) is not None:
+            option.callback = printing(click.Context.get_help)
+        return option
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples" if len(self.examples) > 1 else "Example"):

@@ -7,7 +7,7 @@ import onnxopt
 from onnxopt.cli.completion import rule_names
 from onnxopt.cli.flags import FILE, FILE_TEXT, check_options, checking, json_option, report_option
 from onnxopt.cli.helptext import command, under
-from onnxopt.cli.output import check_report_paths, deliver, feed_files, progress
+from onnxopt.cli.output import check_report_paths, deliver, progress
 from onnxopt.report.console import complain
 
 interface, target = under("Inputs and outputs"), under("Fitting a target")
@@ -69,9 +69,10 @@ def optimize(
 ) -> None:
     """Write a smaller model that computes the same. OUT may be IN."""
     from onnxopt.report.terminal import show_optimization
+    from onnxopt.storage.arrays import source_files
 
     if json_path or page_path:
-        read = feed_files([*keywords["feed"], *keywords["set_input"]])
+        read = source_files([*keywords["feed"], *keywords["set_input"]])
         libraries = map(Path, keywords["op_library"])
         check_report_paths(json_path, page_path, model, Path(output), *read, *libraries)
     given = {name: value for name, value in keywords.items() if value != ()}

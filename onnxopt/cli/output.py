@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,6 @@ Data = dict[str, Any]
 Page = tuple[Path, Callable[[Data], str]]  # where it goes, and what renders it
 
 _STDOUT = Path("-")
-
-
-def feed_files(sources: Iterable[str]) -> list[Path]:
-    from onnxopt.storage.arrays import split_source
-
-    paths = [split_source(source)[1] for source in sources]
-    return [*paths, *(file for path in paths if os.path.isdir(path) for file in path.glob("*.pb"))]
 
 
 def check_json_path(path: Path | None, *kept: Path) -> None:

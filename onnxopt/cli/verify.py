@@ -8,7 +8,7 @@ from click import argument
 import onnxopt
 from onnxopt.cli.flags import FILE, check_options, json_option
 from onnxopt.cli.helptext import command
-from onnxopt.cli.output import check_json_path, deliver, feed_files
+from onnxopt.cli.output import check_json_path, deliver
 
 
 @command("onnxopt verify original.onnx converted.onnx --feed in.npz")
@@ -19,9 +19,10 @@ from onnxopt.cli.output import check_json_path, deliver, feed_files
 def verify(a: Path, b: Path, json_path: Path | None, **keywords: Any) -> None:
     """Tell whether B computes what A does. The exit status is 0 only if they agree."""
     from onnxopt.report.terminal import show_verdict
+    from onnxopt.storage.arrays import source_files
 
     check_json_path(
-        json_path, a, b, *feed_files(keywords["feed"]), *map(Path, keywords["op_library"])
+        json_path, a, b, *source_files(keywords["feed"]), *map(Path, keywords["op_library"])
     )
     verdict = onnxopt.verify(a, b, **keywords)
     deliver(asdict(verdict), json_path, show_verdict)

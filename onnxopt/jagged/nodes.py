@@ -87,6 +87,8 @@ def add_bodies(model: ModelProto) -> None:
     onnxruntime loses the overload of a node in a local function, so functions that hold one of our
     nodes with an overload are inlined.
     """
+    if not isinstance(model, ModelProto):
+        raise InputError(f"add_bodies changes an onnx.ModelProto, not a {type(model).__name__}")
     others = [
         function for function in model.functions if not is_ours(function.domain, function.name)
     ]

@@ -43,6 +43,7 @@ class Target:
     require_static: bool = False
     float16: bool = False
     keep_float32: frozenset[str] = frozenset()
+    clamps: bool = True  # whether a constant that stands for infinity may become 65504
 
     def avoids(self, op: str) -> bool:
         """An op of another domain goes by its full name or by its bare one."""

@@ -27,7 +27,7 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
         context.notes.append(
             f"--keep-float32 {name} had no effect: it was inlined or optimized away"
         )
-    precision = Precision(keep)
+    precision = Precision(keep, context.target.clamps)
     chosen, converter = precision.plan(nodes), _Converter(precision)
     for node, positions in chosen.items():
         converter.convert(node, positions)

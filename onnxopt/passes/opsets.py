@@ -31,10 +31,10 @@ def raise_opset(model: Model, target: int) -> int:
     Raises InputError if one cannot be converted, or onnxruntime could no longer run it.
     """
     current = model.graph.opset
-    if not isinstance(target, int) or not max(current, 1) <= target <= traits.NEWEST_OPSET:
+    if not max(current, 1) <= target <= traits.NEWEST_OPSET:
         raise InputError(
-            f"--opset can only raise the model's opset, {current}, and to {traits.NEWEST_OPSET} "
-            f"at most; {target!r} was given"
+            f"--opset can only raise the model's opset, {current}, and onnxopt knows none above "
+            f"{traits.NEWEST_OPSET}; {target} was given"
         )
     if model.proto.training_info and target != current:
         raise InputError("--opset cannot convert a model that has training graphs")

@@ -42,8 +42,9 @@ _TINY = float(np.finfo(np.float16).smallest_normal)
 
 
 class Precision:
-    def __init__(self, keep: Collection[str]) -> None:
+    def __init__(self, keep: Collection[str], clamps: bool) -> None:
         self._keep = keep  # op types, and names of nodes, their results or their constants
+        self._clamps = clamps
         self._wide: set[Value] = set()
         self._half: set[Value] = set()
         self._excess: dict[Tensor, float | None] = {}
@@ -82,9 +83,10 @@ class Precision:
         constants = {v.name: v.const for v in node.operands() if v.const and v.dtype == FLOAT}
         if node.op == "ConstantOfShape" and node.output.dtype == FLOAT:
             constants[node.output.name] = fill_of(node)
+        clamps = self._clamps and node.op in _MASKING
         for name, tensor in constants.items():
             excess = self.excess(tensor)
-            if excess is not None and (excess < _AS_INFINITY or node.op not in _MASKING):
+            if excess is not None and (excess < _AS_INFINITY or not clamps):
                 return True
             if name in self._keep:
                 return True

@@ -49,9 +49,7 @@ def warnings(model: Model, verification: dict[str, Any], is_cut: bool) -> list[s
         for fault in verification["faults"]
     ]
     if verification["verdict"] == "not_checked":
-        notes.append(
-            "the result could not be checked against the original; --dim or --feed may help"
-        )
+        notes.append(f"the result could not be checked: {verification['detail']}")
     ends = (*(value.info for value in model.graph.inputs), *model.graph.declared) if is_cut else ()
     if vague := [info.name for info in ends if info and _lacks_rank(info)]:
         notes.append(

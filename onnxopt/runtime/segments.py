@@ -42,6 +42,8 @@ class Engine:
         self, providers: Sequence[Provider] | None, threads: int | None, op_libraries: Sequence[str]
     ) -> None:
         self._op_libraries = op_libraries
+        if op_libraries:
+            quiet_options(op_libraries=op_libraries)  # so that a bad one is refused at once
         if not isinstance(providers, Sequence | None):
             raise InputError(f"providers must be a list of names, not a {type(providers).__name__}")
         self._providers = [providers] if isinstance(providers, str) else list(providers or [CPU])

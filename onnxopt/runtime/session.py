@@ -8,11 +8,15 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
 
-from onnxopt.errors import RunError, one_line
+from onnxopt.errors import InputError, RunError, one_line
 from onnxopt.runtime.library import register_library
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
 
 CPU = "CPUExecutionProvider"
+
+
+class LibraryError(InputError):
+    """A file that was given as an op library is none."""
 
 
 def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> Any:
@@ -22,11 +26,15 @@ def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> An
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    with run_errors():
-        if our_ops:
+    if our_ops:
+        with run_errors():
             register_library(options)
-        for path in op_libraries:
-            options.register_custom_ops_library(path)
+    for path in op_libraries:
+        try:
+            with run_errors():
+                options.register_custom_ops_library(path)
+        except RunError as error:
+            raise LibraryError(f"the op library {path} cannot be loaded: {error}") from None
     return options
 
 

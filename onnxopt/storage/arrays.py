@@ -23,6 +23,13 @@ def split_source(source: str) -> tuple[str | None, Path]:
     return source[:cut], Path(source[cut + 1 :])
 
 
+def source_files(sources: Iterable[object]) -> list[Path]:
+    """Those that feeds or pinned values are read from. Anything but a path is passed over."""
+    texts = (os.fspath(source) for source in sources if isinstance(source, str | os.PathLike))
+    paths = [path for _, path in map(split_source, texts) if os.path.exists(path)]
+    return [*paths, *(file for path in paths if os.path.isdir(path) for file in path.glob("*.pb"))]
+
+
 def read_arrays(sources: Iterable[str]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for source in sources:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,13 +15,33 @@ from onnxopt.storage import formats, wire
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
+# A rename would replace the link to a stream, or the file that the shell has opened for it.
+_STREAM = r"/dev/(std(in|out|err)|fd/\d+)|/proc/[^/]+/fd/\d+"
 
-def check_destination(name: str | os.PathLike[str], external_data: bool | None = None) -> Path:
-    """Refuse early what could never be written."""
-    output = Path(name)
+
+def check_model_destination(
+    name: str | os.PathLike[str], external_data: bool | None, read: Iterable[Path]
+) -> Path:
+    """`read` are the run's other files. Of all that it reads, only the model may be replaced."""
+    output = check_destination(name)
     if external_data and (text := formats.output_format(output)):
         raise InputError(f"{output}: the {text} format is written without external data")
+    if output.suffix.lower() == ".ort":
+        raise InputError(f"{output}: onnxruntime would take it for its own format; name it .onnx")
+    for other in read:
+        if os.path.realpath(output) == os.path.realpath(other):
+            raise InputError(f"{output}: the model would overwrite {other}")
+    return output
+
+
+def check_destination(name: str | os.PathLike[str]) -> Path:
+    """Refuse early what could never be written."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"the output must be a path, not a {type(name).__name__}")
+    output = Path(name)
     try:
+        if os.fspath(name) == "-" or re.fullmatch(_STREAM, os.path.abspath(output)):
+            raise InputError(f"{name}: this cannot be written to a stream; give a file name")
         if os.fspath(name).endswith(("/", os.sep)):
             raise InputError(f"{name}: a folder; give the output's file name")
         if not output.name.isprintable():

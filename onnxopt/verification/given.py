@@ -28,13 +28,14 @@ def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:
     cases: list[Feed] = []
     for source in sources:
         if isinstance(source, Mapping):
-            found = dict(source)
+            if not (found := dict(source)):
+                continue
         elif not isinstance(source, str | os.PathLike):
             raise InputError(f"a feed is a path or a dict of arrays, not a {type(source).__name__}")
         elif os.path.isdir(source):
             found = _read_data_set(Path(source), signature)
-        else:
-            found = read_arrays([os.fspath(source)])
+        elif not (found := read_arrays([os.fspath(source)])) and infos:
+            raise InputError(f"{os.fspath(source)}: the feed holds no array")
         # Real data holds the pinned inputs too.
         found = {name: data for name, data in found.items() if name not in signature.pinned}
         for name in found.keys() - infos.keys():

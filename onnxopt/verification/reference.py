@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxopt.errors import InputError, OnnxoptError, RunError
+from onnxopt.runtime.session import LibraryError
 from onnxopt.verification import edits, subject
 from onnxopt.verification.compare import Tolerance, difference, is_telling, kind_of, nudged, shaken
 from onnxopt.verification.given import checked
@@ -28,6 +29,7 @@ from onnxopt.verification.subject import Subject
 
 Results = dict[str, Any]
 
+_HELP = "--dim or --feed may help"
 _MOST_CRASHES = 3
 # A coin toss can come out the same a few times, so a cheap model is asked many times.
 _MOST_REPEATS, _REPEAT_SECONDS = 32, 0.3
@@ -78,10 +80,13 @@ class Reference:
         self._timeout, self._crashes = timeout, 0
         self.trials: list[Trial] = []
         self.obstacle, self.loads = "", False
+        self.refused: list[str] = []  # why the original fails on some of the given inputs
         try:
             remote = Remote(worker, original, timeout)
             self.loads = True
             self.trials += self._given(remote, given) if given else self._generated(remote)
+        except LibraryError:
+            raise
         except OnnxoptError as error:
             lead = "the original fails" if self.loads else "onnxruntime cannot load the original"
             self.obstacle = f"{lead}: {error}"
@@ -90,10 +95,15 @@ class Reference:
             for trial, results in zip(self.trials, seeded, strict=False):
                 trial.seeded = results
 
-    def _given(self, remote: Remote, cases: Sequence[Feed]) -> list[Trial]:
+    def _given(self, remote: Remote, cases: Sequence[Feed]) -> Iterator[Trial]:
         signature, recipe = self._signature, Recipe(PLANS[0], LEVELS[0], 0)
-        feeds = (make_feed(signature.inputs, signature.hints, recipe, case) for case in cases)
-        return [self._trial(remote, feed) for feed in feeds]
+        for number, case in enumerate(cases, 1):
+            try:
+                feed = make_feed(signature.inputs, signature.hints, recipe, case)
+                yield self._trial(remote, feed)
+            except (NoInputError, RunError) as error:
+                self.obstacle = self.obstacle or f"the original fails: {error}"
+                self.refused.append(f"the original fails on given input {number}: {error}")
 
     def _generated(self, remote: Remote) -> Iterator[Trial]:
         used: list[Plan] = []
@@ -123,7 +133,7 @@ class Reference:
                 trial = self._trial(remote, feed)
             except (NoInputError, RunError) as error:
                 ran = isinstance(error, RunError)
-                lead = "the original runs on none of the generated inputs: " * ran
+                lead = f"the original runs on none of the generated inputs ({_HELP}): " * ran
                 self.obstacle = self.obstacle or f"{lead}{error}"
                 if isinstance(error, CrashError):
                     self._crashes += _MOST_CRASHES if error.hung else 1

@@ -4,6 +4,7 @@ import resource
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from tests.support import model
@@ -81,3 +82,42 @@ def test_a_file_name_that_is_not_utf8(cli, tmp_path):
     onnx.save(model("(float x) => (float y) { y = Neg(x) }"), tmp_path / name)
     assert cli("plan", name, "--report", "r.html").returncode == 0
     assert r"Plan for &lt;b&gt;\udcff.onnx" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optimize in.onnx x.npy --feed ids=x.npy", "would overwrite x.npy"),
+        ("optimize in.onnx x.npy --set-input ids=x.npy", "would overwrite x.npy"),
+        ("optimize in.onnx x.npy --op-library x.npy", "would overwrite"),
+        ("optimize in.onnx out.ORT", "its own format"),
+        ("optimize in.onnx -", "a stream"),
+        ("run in.onnx --feed ids=x.npy --out -", "a stream"),
+        ("run in.onnx --feed ids=x.npy --out new/", "a folder"),
+        ("plan in.onnx --report new/", "a folder"),
+        ("inspect in.onnx --json /dev/fd/2", "a stream"),
+    ],
+)
+def test_a_destination_that_would_do_harm_is_refused(cli, tmp_path, arguments, message):
+    np.save(tmp_path / "x.npy", np.zeros((1, 2), np.int64))
+    before, done = files(tmp_path), cli(*arguments.split())
+    assert done.returncode == 2 and message in done.stderr and files(tmp_path) == before
+
+
+def test_dev_stdout_is_appended_to_like_stdout(cli, tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    with log.open("a") as stdout:
+        assert cli("inspect", "in.onnx", "--json", "/dev/stdout", stdout=stdout).returncode == 0
+    earlier, report = log.read_text().split("\n", 1)
+    assert earlier == "earlier" and "ops" in json.loads(report)
+
+
+def test_run_names_a_provider_that_did_not_start(cli, tmp_path):
+    if (cuda := "CUDAExecutionProvider") not in onnxruntime.get_available_providers():
+        pytest.skip("this onnxruntime has no provider that could fail to start")
+    onnx.save(model("(float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path / "neg.onnx")
+    np.save(tmp_path / "x.npy", np.zeros(2, np.float32))
+    flags = "--feed", "x=x.npy", "--provider", cuda, "--json", "-"
+    done = cli("run", "neg.onnx", *flags, env={"CUDA_VISIBLE_DEVICES": "-1"})
+    assert json.loads(done.stdout)["providers"] == ["CPUExecutionProvider"]
+    assert f"warning: {cuda} could not start" in done.stderr

@@ -150,16 +150,22 @@ def test_a_long_name_is_whole_and_pads_no_other_row(cli, tmp_path):
 def test_a_closed_pipe_changes_neither_the_work_nor_the_status(cli, tmp_path, closed_pipe):
     done = cli(*OPTIMIZE, "--json", "r.json", stdout=closed_pipe)
     assert (done.returncode, done.stderr) == (0, "") and (tmp_path / "r.json").exists()
-    for arguments in (("rules",), ("plan", "in.onnx", "--json", "-")):
+    for arguments in (
+        ("rules",),
+        ("plan", "in.onnx", "--json", "-"),
+        ("--help",),
+        ("run", "-h"),
+        ("--version",),
+    ):
         done = cli(*arguments, stdout=closed_pipe)
         assert (done.returncode, done.stderr) == (0, "")
-    assert cli("--help", stdout=closed_pipe).stderr == ""
     assert cli("inspect", "missing.onnx", stderr=closed_pipe).returncode == 2
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_behind_stdout_is_an_error(cli):
+@pytest.mark.parametrize("argument", ["rules", "--help", "--version"])
+def test_a_full_disk_behind_stdout_is_an_error(cli, argument):
     with open("/dev/full", "w") as full:
-        done = cli("rules", stdout=full)
+        done = cli(argument, stdout=full)
     assert done.returncode == 1
     assert done.stderr == "error: cannot write to stdout: No space left on device\n"
