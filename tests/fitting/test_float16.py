@@ -115,6 +115,18 @@ def test_too_large_an_error_is_reported_with_its_node():
         onnxopt.optimize(original, float16=True)
 
 
+def test_a_rule_can_be_left_out_after_its_constant_was_clamped(monkeypatch):
+    culprits = iter(["recompose_attention", "--float16"])
+    monkeypatch.setattr("onnxopt.delivery.find_culprit", lambda *_: next(culprits))
+    body = """k = Transpose<perm=[0,1,3,2]>(x)  s = MatMul(x, k)  m = Add(s, mask)  p = Softmax(m)
+        y = MatMul(p, x)  a = Tanh(x)  b = Add(a, 5001.5)  y2 = Sin(b)"""
+    original = typed(parse("float[1,2,3,4] x, float[1,1,3,3] mask", body))
+    options = {"float16": True, "opset": 23}
+    assert "clamped" in onnxopt.optimize(original, verify=False, **options).report["notes"][0]
+    with pytest.raises(VerificationError, match="--float16 changes the results"):
+        onnxopt.optimize(original, **options)
+
+
 def test_subgraphs_functions_and_odd_outputs():
     original = model(
         """g (float[N,4] x, bool c, float[4] bias) => (float[N,4] y, float[N,4] m, float[N,4] x, float[4,4] w, float[?] filled, float[N,4] z) {
