@@ -71,9 +71,8 @@ class Precision:
             return None
         positions = None if wide or self._is_kept(node) else _convertible(node)
         computed = [value for value in floats if value.const is None]
-        if positions is None or (
-            node.op in _MOVING and computed and self._half.isdisjoint(computed)
-        ):
+        passes_on = node.op in _MOVING or all(value.dtype != FLOAT for value in node.results())
+        if positions is None or (passes_on and computed and self._half.isdisjoint(computed)):
             return None
         self._half.update(node.results())
         return positions
@@ -97,6 +96,8 @@ class Precision:
             return True
         if node.op.startswith("Scatter") and node.get("reduction", "none") != "none":
             return True  # onnxruntime's CPU kernels refuse that, and only once they run
+        if node.op == "Transpose" and _moves_a_products_batch(node):
+            return True  # onnxruntime crashes as it fuses that across a Cast from float16
         # Runtimes recognise a quantized op by the nodes on both sides of it.
         sources = (value.producer for value in node.operands() if value.producer)
         readers = (user for value in node.results() for user, _ in value.uses)
@@ -128,6 +129,16 @@ def fill_of(node: Node) -> Tensor:
     fill = node.get("value")
     number = np.zeros(1, np.float32) if fill is None else numpy_helper.to_array(fill)
     return Tensor.from_array(number, node.graph.model.vault)
+
+
+def _moves_a_products_batch(transpose: Node) -> bool:
+    """Whether it takes the first axis to one of the last two, for a MatMul."""
+    perm = transpose.get("perm", [])
+    if len(perm) < 3 or 0 not in perm[-2:] or [a for a in perm if a] != [*range(1, len(perm))]:
+        return False
+    readers = transpose.output.users()
+    readers += [far for near in readers if near.op in ("Div", "Mul") for far in near.output.users()]
+    return any(reader.op == "MatMul" for reader in readers)
 
 
 def _widens(node: Node) -> bool:

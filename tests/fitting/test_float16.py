@@ -176,3 +176,18 @@ def test_a_random_graph_still_loads_and_keeps_its_types(number):
     assert [o.type for o in session(result).get_outputs()] == [
         o.type for o in session(original).get_outputs()
     ]
+
+
+@pytest.mark.parametrize("scale", ["u = Identity(t)", "u = Mul(t, s)"])
+def test_a_transposed_batch_in_front_of_a_product_does_not_crash_onnxruntime(scale):
+    body = f"""all = LSTM<hidden_size=2>(x, W1x8x4, W1x8x2)  h = Squeeze(all, [1])
+        t = Transpose<perm=[1,0,2]>(h)  {scale}  y = MatMul(u, W2x5)"""
+    result = converted(typed(parse("float[T,N,4] x, float s", body)))
+    assert in_float32(result) == ["Transpose"]
+
+
+def test_reading_a_size_or_a_rank_order_is_no_reason_for_a_cast():
+    body = "y = MatMul(x, W4x3)  y2 = Shape(z)  y3 = ArgMax(z)  y4 = Shape(x)"
+    once = converted(typed(parse(f"{X}, float[M] z", body))).model
+    assert ops(once)["Cast"] == 2
+    assert optimized(once, float16=True) == once
