@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from onnxopt.ir import Node, dims
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.shapes.facts import (
     CannotRunError,
@@ -11,6 +11,7 @@ from onnxopt.shapes.facts import (
     broadcast_shapes,
     infers,
     items_of,
+    known_items,
 )
 
 
@@ -54,6 +55,28 @@ def gemm(node: Node, _: Deduction) -> Fact:
     rows = a.shape[bool(node.get("transA", 0))] if a.shape and len(a.shape) == 2 else None
     columns = b.shape[not node.get("transB", 0)] if b.shape and len(b.shape) == 2 else None
     return Fact(a.dtype or b.dtype, [rows, columns])
+
+
+@infers("STFT")
+def stft(node: Node, _: Deduction) -> Fact:
+    """ONNX's own inference refuses a signal of rank 2, which PyTorch writes and runtimes take."""
+    signal, window = node.operand(0), node.input(2)
+    step, length = (_positive_scalar(node.input(position)) for position in (1, 3))
+    if node.input(3) is None and window is not None and window.shape:
+        length = window.shape[0]
+    batch, samples = signal.shape[:2] if signal.shape and signal.shape[1:] else (None, None)
+    frames = bins = None
+    if length is not None:
+        bins = dims.floordiv(length, 2) + 1 if node.get("onesided", 1) else length
+        if samples is not None and step is not None and dims.at_most(length, samples):
+            frames = dims.floordiv(samples - length, step) + 1
+    return Fact(signal.dtype, [batch, frames, bins, 2])
+
+
+def _positive_scalar(value: Value | None) -> Dim | None:
+    items = None if value is None else known_items(value)
+    size = items.item() if items is not None and items.size == 1 else None
+    return size if size is not None and dims.is_positive(size) else None
 
 
 def _geometry(node: Node, kernel: Shape) -> list[tuple[Dim, int, int]]:

@@ -16,6 +16,7 @@ from tests.support import (
     assert_holds,
     assert_same,
     f32,
+    feeds_for,
     i64,
     model,
     ops,
@@ -201,3 +202,19 @@ def test_inference_goes_on_from_what_the_file_says_of_a_foreign_op():
         optimized(original, require_static=True)
     original.graph.value_info.append(onnx.helper.make_tensor_value_info("g", 1, [2, 4]))
     assert ops(optimized(original, require_static=True))["Gelu"] == 1
+
+
+@pytest.mark.parametrize("signal", ["2,40", "2,40,1"])
+@pytest.mark.parametrize(
+    ("call", "bins"),
+    [("(x, step, w)", 5), ("<onesided=0>(x, step, w)", 8), ('<onesided=1>(x, step, "", n)', 4)],
+)
+def test_a_fourier_transform_of_a_fixed_signal_is_static(signal, call, bins):
+    text = f"(float[{signal}] x) => (float[?,?,?,?] y) {{ s = STFT{call}  y = Neg(s) }}"
+    original = model(text, step=i64(5), n=i64(6), w=rand(8))
+    result = optimized(original, require_static=True)
+    (y,) = session(original).run(None, next(feeds_for(original)))
+    sizes = [dim.dim_value for dim in result.graph.output[0].type.tensor_type.shape.dim]
+    assert sizes == list(y.shape) == [2, 7, bins, 2]
+    if signal.endswith(",1"):  # the checker refuses the other, also in the original
+        onnx.checker.check_model(result, full_check=True)
