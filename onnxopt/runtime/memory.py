@@ -10,6 +10,7 @@ from typing import Any
 from onnxopt.runtime import library
 
 _SAME_AS_REQUESTED = 1
+_M_PERTURB = -6
 _lock = threading.Lock()
 _pooled: bool | None = None  # whether it is our library's page pool; None until one is registered
 
@@ -59,6 +60,13 @@ def trim_heap() -> None:
     if sys.platform == "linux":
         with suppress(AttributeError):  # another C library
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def scramble_heap(on: bool) -> None:
+    """While on, glibc fills what it hands out with floats of about 1e7. For a process of ours."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_PERTURB, 0xB4 * on)
 
 
 def resident_bytes() -> tuple[int, int] | None:

@@ -81,18 +81,21 @@ class Session(Loaded):
         model: Path | bytes,
         *,
         literal: bool = False,
+        fresh_memory: bool = False,
         data_folder: Path | None = None,
         our_ops: bool = False,
         op_libraries: Sequence[str] = (),
     ) -> None:
         """`literal` runs each node as written, without onnxruntime's own rewrites and prepacking.
 
+        With `fresh_memory`, no tensor takes over another's buffer.
         `data_folder` holds the external data of a model that is given as bytes.
         """
         import onnxruntime
 
         options = quiet_options(our_ops, op_libraries)
         options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = options.enable_mem_reuse = not fresh_memory
         if literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.intra_op_num_threads = 1

@@ -143,9 +143,11 @@ class Checker:
             for name, kind in trial.kinds.items():
                 if kind_of(actual[name]) != kind and name not in trial.expected:
                     return f"output {name!r} is {kind_of(actual[name])} instead of {kind}"
-            for name, expected in (trial.seeded if model.seeded else trial.expected).items():
+            for name, expected in list((trial.seeded if model.seeded else trial.expected).items()):
                 how = difference(expected, actual[name], self._tolerance)
                 if how and (model.seeded or not self._is_excused(number, name, actual[name])):
+                    if not model.seeded and self._reference.drops_as_undefined(number, name):
+                        continue
                     self._differing = trial.feed | trial.inner, name, model.seeded
                     return f"on {describe(trial.feed)}, output {name!r} {how}"
                 self._errors.setdefault(name, []).append(error_and_scale(expected, actual[name]))
@@ -183,7 +185,8 @@ class Checker:
         if len(dull) == len(compared):
             return Verdict("not_checked", "the outputs are empty or NaN on every input")
         kind = "given" if self._given else "generated"
-        parts = [f"on {len(trials)} {kind} input{'s' * (len(trials) > 1)}"]
+        count = sum(bool(trial.expected or (seeded and trial.seeded)) for trial in trials)
+        parts = [f"on {count} {kind} input{'s' * (count > 1)}"]
         if self._like.large:
             parts[0] += ", in the runner because of its size"
         if not self._tolerance.is_chosen and self._tolerance.least > 1e-3:

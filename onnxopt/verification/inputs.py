@@ -43,7 +43,7 @@ PLANS = (
     Plan((1, 1), 0),
 )
 # From the most telling to the most likely to be accepted.
-LEVELS = ("varied", "binary", "plain")
+LEVELS = ("varied", "binary", "plain", "zero indices")
 # Each trial has its own turn. Faint numbers show an epsilon, patches wake up an image model,
 # and where there is no image, that turn has large numbers, which show a clip.
 TURNS = ("right", "left and faint", "patches", "right")
@@ -225,6 +225,8 @@ class _Maker:
         if _is_length(name) and len(shape) <= 1 and self._tokens and not hints.jagged:
             short = np.arange(size) + (size == 1 and TURNS[self._turn] == "right")
             return np.maximum(self._tokens - short, 1).reshape(shape)
+        if self._level == "zero indices":
+            return np.zeros(shape)
         if self._level == "binary" or dtype.kind == "b":
             return random.integers(0, 2, shape)
         unknown = 2 if "type" in name.lower() else 256 if dtype == np.uint8 else 32

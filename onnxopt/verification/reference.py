@@ -183,6 +183,21 @@ class Reference:
         return self._all(replace(self._original, literal=True), self._signature.outputs)
 
     @cached_property
+    def _scrambled(self) -> list[Results]:
+        return self._all(replace(self._original, scrambled=True), self._signature.outputs)
+
+    def drops_as_undefined(self, number: int, name: str) -> bool:
+        """Whether an output holds unwritten memory on that trial, where it then counts no more.
+
+        onnxruntime lets a Concat of empty tensors pass whose other dims do not fit, for one.
+        """
+        expected = self.trials[number].expected
+        if not self._scrambled or not difference(expected[name], self._scrambled[number][name]):
+            return False
+        del expected[name]
+        return True
+
+    @cached_property
     def on_nudged_inputs(self) -> list[Results]:
         """With each float moved by one step, to show how the model amplifies rounding."""
         random = np.random.default_rng(0)

@@ -14,6 +14,7 @@ from onnx import ModelProto, ValueInfoProto
 from onnxopt.errors import RunError
 from onnxopt.ir.payload import Vault
 from onnxopt.runner.runner import Runner
+from onnxopt.runtime.memory import scramble_heap
 from onnxopt.runtime.session import Session
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
@@ -33,6 +34,7 @@ class Subject:
     our_ops: bool = False
     op_libraries: tuple[str, ...] = ()
     literal: bool = False  # without onnxruntime's own rewrites
+    scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
     # See `edits`.
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
@@ -67,6 +69,7 @@ _loaded: list[Session | Runner] = []  # only one model is in memory at a time
 def load(subject: Subject | None) -> list[str]:
     """Returns the names of the branches, if they are traced. None only unloads."""
     _loaded.clear()
+    scramble_heap(subject is not None and subject.scrambled)
     if subject is None:
         return []
     source, folder, branches = subject.source, None, []
@@ -98,6 +101,7 @@ def load(subject: Subject | None) -> list[str]:
         Session(
             source,
             literal=subject.literal,
+            fresh_memory=subject.scrambled,
             data_folder=folder,
             our_ops=subject.our_ops,
             op_libraries=subject.op_libraries,

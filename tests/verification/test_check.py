@@ -12,8 +12,8 @@ def linear():
     return model("(float[N,8] x) => (float[N,8] y) { t = MatMul(x, w)  y = Tanh(t) }", w=rand(8, 8))
 
 
-def verdict(original):
-    return onnxopt.optimize(original).report["verification"]
+def verdict(original, **options):
+    return onnxopt.optimize(original, **options).report["verification"]
 
 
 def change_a_row(proto):
@@ -128,3 +128,26 @@ def test_a_mask_over_cache_and_new_tokens_is_fitted():
         all = Concat<axis = 1>(old, x)  y = Mul(all, mask) }"""
     )
     assert verdict(original)["verdict"] == "agree"
+
+
+def test_unwritten_memory_in_the_original_is_no_difference():
+    """At a height of 1 the odd rows are empty, and onnxruntime joins them all the same."""
+    text = """(float[N,H,8] x) => (float[N,?,16] y) { t = Tanh(x)  even = Slice(t, zero, end, one, two)
+        odd = Slice(t, one, end, one, two)  both = Concat<axis=2>(even, odd)  y = LAST }"""
+    steps = {
+        name: np.array([n]) for name, n in {"zero": 0, "one": 1, "two": 2, "end": 99999}.items()
+    }
+    original = model(text.replace("LAST", "Neg(both)"), **steps)
+    feed = [{"x": np.ones((64, height, 8), np.float32)} for height in (1, 2)]
+    # Where there is garbage, this one has a number that no garbage is.
+    fill = """Identity(filled)  size = Shape<start=1, end=2>(x)  short = Equal(size, one)
+        mark = Constant<value_float = 777.0>()  n = Neg(both)  filled = Where(short, mark, n)"""
+    found = onnxopt.verify(original, model(text.replace("LAST", fill), **steps), feed=feed)
+    assert found and "on 1 given input" in found.detail
+    wrong = model(text.replace("LAST", "Abs(both)"), **steps)
+    assert onnxopt.verify(original, wrong, feed=feed).verdict == "differ"
+
+
+def test_an_axis_of_one_takes_only_the_index_zero():
+    text = "(float[N] x, int64[E] i, float[E] u) => (float[N] y) { y = ScatterElements(x, i, u) }"
+    assert verdict(model(text), dim={"N": 1, "E": 40})["verdict"] == "agree"
