@@ -216,5 +216,6 @@ def test_a_fourier_transform_of_a_fixed_signal_is_static(signal, call, bins):
     (y,) = session(original).run(None, next(feeds_for(original)))
     sizes = [dim.dim_value for dim in result.graph.output[0].type.tensor_type.shape.dim]
     assert sizes == list(y.shape) == [2, 7, bins, 2]
-    if signal.endswith(",1"):  # the checker refuses the other, also in the original
+    # The checker refuses a signal of rank 2, and the oldest has the wrong default for `onesided`.
+    if signal.endswith(",1") and "onesided" in call:
         onnx.checker.check_model(result, full_check=True)
