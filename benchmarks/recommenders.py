@@ -82,7 +82,7 @@ def _optimized(source: Path, target: Path, custom_ops: bool = False) -> Path:
 
 
 def _bound(session: Any, feed: Feed) -> Callable[[], Any]:
-    """A run without the conversions to and from numpy, which take a fifth of a single bag's."""
+    """A run without the conversions to and from numpy, up to a quarter of a single bag's."""
     binding = session.io_binding()
     for name, array in feed.items():
         binding.bind_cpu_input(name, array)

@@ -28,6 +28,10 @@ def as_list(names: Names | None) -> list[str]:
     return listed
 
 
+def feed_sources(feeds: Feeds | None) -> list[_Feed]:
+    return _listed(feeds, str | Mapping)
+
+
 def _listed(given: Any, single: Any) -> list[Any]:
     if given is None:
         return []

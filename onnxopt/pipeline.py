@@ -93,7 +93,8 @@ def optimize(
     chosen = schedule.select(
         options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
-    settings = Settings(feed, rtol, atol, op_library, timeout)
+    libraries = options.library_paths(op_library)
+    settings = Settings(feed, rtol, atol, libraries, timeout)
     if not verify and (require_verified or feed):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
     if float16 and exact:
@@ -110,8 +111,7 @@ def optimize(
         None if outputs is None else options.as_list(outputs),
         freeze_inputs,
     )
-    feeds = feed if isinstance(feed, list | tuple) else [feed]
-    read = source_files([*feeds, *interface.values.values(), *options.library_paths(op_library)])
+    read = source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
     target = None if output is None else check_model_destination(output, external_data, read)
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)

@@ -63,6 +63,7 @@ def test_a_file_that_is_no_op_library_does_not_turn_the_check_off(tmp_path):
     (library := tmp_path / "ops.so").write_text("no library")
     for call in (
         lambda: onnxopt.optimize(SMALL, tmp_path / "out.onnx", op_library=library),
+        lambda: onnxopt.optimize(SMALL, tmp_path / "out.onnx", op_library=iter([library])),
         lambda: onnxopt.verify(SMALL, SMALL, op_library=library),
         lambda: onnxopt.Runner(SMALL, op_library=library),
     ):

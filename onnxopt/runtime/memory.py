@@ -57,16 +57,18 @@ def trim_pool(size: int = 0) -> None:
 
 def trim_heap() -> None:
     """glibc keeps what onnxruntime has freed after loading a model."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).malloc_trim(0)
+    _call_glibc("malloc_trim", 0)
 
 
 def scramble_heap(on: bool) -> None:
     """While on, glibc fills what it hands out with floats of about 1e7. For a process of ours."""
+    _call_glibc("mallopt", _M_PERTURB, 0xB4 * on)
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
     if sys.platform == "linux":
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_PERTURB, 0xB4 * on)
+        with suppress(AttributeError):  # another C library
+            getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def resident_bytes() -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ from onnx import ValueInfoProto, numpy_helper
 
 from onnxopt.errors import InputError, one_line, suggestion
 from onnxopt.ir import Value
-from onnxopt.options import Feeds
+from onnxopt.options import Feeds, feed_sources
 from onnxopt.runner.feeds import accept
 from onnxopt.shapes.facts import record
 from onnxopt.shapes.standard import fact_from_type
@@ -23,10 +23,9 @@ from onnxopt.verification.signature import Signature
 
 def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:
     """Sources add to one case, until an input comes again and starts the next."""
-    sources = [feeds] if isinstance(feeds, str | os.PathLike | Mapping) else list(feeds or ())
     infos = {info.name: info for info in (*signature.inputs, *signature.optional)}
     cases: list[Feed] = []
-    for source in sources:
+    for source in feed_sources(feeds):
         if isinstance(source, Mapping):
             if not (found := dict(source)):
                 continue
