@@ -77,6 +77,7 @@ def optimize(
     keep_float32: options.Names | None = None,
     exact: bool = False,
     freeze_inputs: bool = False,
+    trust_dim_names: bool = False,
     inline_functions: bool = False,
     max_growth: int | str | None = None,
     external_data: bool | None = None,
@@ -110,6 +111,7 @@ def optimize(
         None if inputs is None else options.as_list(inputs),
         None if outputs is None else options.as_list(outputs),
         freeze_inputs,
+        trust_dim_names,
     )
     read = source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
     target = None if output is None else check_model_destination(output, external_data, read)

@@ -30,6 +30,9 @@ class Model:
         # given out again, so a name that survives still means the same value.
         self.names: dict[str, bool] = {}
         self._suffixes: dict[str, int] = {}
+        # Whether the user promises that inputs are fed as declared. onnxruntime does not check
+        # that dims of one name are equal, nor that a scalar is one.
+        self.trusts_dim_names = False
 
     def roots(self) -> "list[Graph]":
         return [self.graph, *self.functions.values()]

@@ -27,6 +27,7 @@ class Interface:
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
     freeze: bool = False
+    trust_dim_names: bool = False
 
     @property
     def cuts(self) -> bool:
@@ -52,7 +53,7 @@ class Change:
 
 def change(model: Model, wanted: Interface) -> Change:
     """Raises InputError, also for sizes with which some node cannot run."""
-    graph = model.graph
+    graph, model.trusts_dim_names = model.graph, wanted.trust_dim_names
     inputs = [] if wanted.inputs is None else tensor_names(model, wanted.inputs, "--inputs")
     outputs = [info.name for info in graph.declared]
     if wanted.outputs is not None:
