@@ -1,5 +1,6 @@
 """The check of an optimized model, whose inputs and outputs may not be the original's any more."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from onnxopt.shapes.standard import declared_dims, fixed_sizes
 from onnxopt.transform import Input, Output, Transform
 from onnxopt.verification.check import Checker
 from onnxopt.verification.compare import FLOAT16_ROUNDING
+from onnxopt.verification.inputs import Feed
 from onnxopt.verification.isolation import Worker
 from onnxopt.verification.signature import Signature, read_signature
 from onnxopt.verification.subject import is_large
@@ -33,6 +35,17 @@ class Judge:
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
         self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
         self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
+
+    def feeds(self) -> Iterator[Feed]:
+        """The user's inputs and generated ones, as far as the original accepts them, one at a time.
+
+        They fit the model that `Transform.read` returns. There are none if the original cannot run.
+        """
+        if not self._settings.feed and (refusal := self._checker.refusal()):
+            self._answer(refusal)
+        names = [info.name for info in (*self._part.inputs, *self._part.optional)]
+        for feed in self._checker.samples():
+            yield {name: feed[name] for name in names if name in feed}
 
     def verdict(self, path: Path, output: Output) -> Verdict:
         """Raises InputError if the original runs, but not with the user's shapes or values."""

@@ -1,6 +1,6 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -87,6 +87,15 @@ class Checker:
     def feeds(self) -> list[Feed]:
         """Those that the original has taken."""
         return [trial.feed for trial in self._reference.trials]
+
+    def samples(self) -> Iterator[Feed]:
+        """The inputs that the original accepts: generated ones too, if the user gave some."""
+        with suppress(RunError):
+            trials = self._reference.trials
+            if self._given:
+                other = Reference(self._worker, self._original, self._signature, [], self._timeout)
+                trials = trials + other.trials
+            yield from (trial.feed | trial.inner for trial in trials)
 
     def judge(
         self,
