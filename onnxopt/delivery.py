@@ -3,12 +3,11 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.errors import VerificationError
-from onnxopt.report.notes import some
 from onnxopt.schedule import EXPANSION, FLOAT16
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
@@ -37,7 +36,6 @@ class Delivery:
         default_factory=lambda: Verdict("skipped", "verification was turned off")
     )
     faults: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
     def unchecked(self, output: Output) -> None:
         if self.target is None:
@@ -74,14 +72,6 @@ class Delivery:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
-            if transform.target.clamps and (clamped := set(output.context.clamped)):
-                # A row that a mask hides wholly, as left padding does, needs all of its range.
-                transform = replace(transform, target=replace(transform.target, clamps=False))
-                output = transform.run(transform.read(), chosen, self.tell)
-                self.notes.append(
-                    f"clamping {some(sorted(clamped))} changed the results, so it stays float32"
-                )
-                continue
             self.tell("looking for the rule at fault")
             rule = (
                 find_culprit(output.context.steps, is_wrong_after)

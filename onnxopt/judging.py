@@ -1,8 +1,9 @@
 """The check of an optimized model, whose inputs and outputs may not be the original's any more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onnxopt.errors import InputError
 from onnxopt.ir import Model
@@ -46,6 +47,9 @@ class Judge:
         names = [info.name for info in (*self._part.inputs, *self._part.optional)]
         for feed in self._checker.samples():
             yield {name: feed[name] for name in names if name in feed}
+
+    def run(self, path: Path, output: str, feeds: Sequence[Feed]) -> list[Any]:
+        return self._checker.run(path, output, feeds)
 
     def verdict(self, path: Path, output: Output) -> Verdict:
         """Raises InputError if the original runs, but not with the user's shapes or values."""

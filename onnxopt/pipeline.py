@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,7 @@ def optimize(
     )
     libraries = options.library_paths(op_library)
     settings = Settings(feed, rtol, atol, libraries, timeout)
-    if not verify and (require_verified or feed):
+    if not verify and (require_verified or (feed and not float16)):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
     if float16 and exact:
         raise InputError("--float16 changes rounding, so --exact rules it out")
@@ -126,9 +126,13 @@ def optimize(
         source = transform.read()
         external = bool(source.origin.data_files) if external_data is None else external_data
         delivery = Delivery(target, external, tell)
-        checker = _checker(stack, transform, source, settings) if verify else None
+        checker = _checker(stack, transform, source, settings) if verify or float16 else None
+        if checker is not None and float16:
+            from onnxopt.measuring import Meter
+
+            transform = replace(transform, measure=Meter(checker, transform.scratch))
         made = transform.run(source, chosen, tell)
-        if checker is None:
+        if checker is None or not verify:
             delivery.unchecked(made)
         else:
             made = delivery.checked(made, checker, transform, chosen, require_verified)
@@ -138,7 +142,7 @@ def optimize(
         "output": {**delivery.files, **count_ops(made.source.ir)},
         "passes": [{"name": name, **asdict(tally)} for name, tally in made.tallies.items()],
         "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
-        "notes": delivery.notes + advice(made.source.ir, made.context, made.source.change),
+        "notes": advice(made.source.ir, made.context, made.source.change),
         "seconds": time.perf_counter() - start,
     }
     report["warnings"] = warnings(made.source.ir, report["verification"], interface.cuts)

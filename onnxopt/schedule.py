@@ -10,9 +10,9 @@ from onnxopt.jagged.linking import functions_to_inline
 from onnxopt.passes import avoiding, cleanup, constants, cse, folding, inlining, shape_folding
 from onnxopt.passes.context import Context, Tally
 from onnxopt.passes.driver import Driver, Stage
-from onnxopt.passes.float16 import convert_to_float16
+from onnxopt.passes.float16.choosing import names_of
+from onnxopt.passes.float16.converting import convert_to_float16
 from onnxopt.passes.opsets import raise_opset
-from onnxopt.passes.precision import names_of
 from onnxopt.rules import RULES
 from onnxopt.shapes.annotate import annotate_outputs, annotate_values
 from onnxopt.shapes.inference import infer_model

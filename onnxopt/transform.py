@@ -11,6 +11,7 @@ from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
 from onnxopt.passes.context import Budget, Context, Tally, Target
 from onnxopt.passes.cutting import drop_unused_inputs
+from onnxopt.passes.float16.ranges import Measure
 from onnxopt.passes.interface import Change, Interface, change, refuse_obstacles
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.reader import ModelSource, Origin, read_model
@@ -44,6 +45,7 @@ class Transform:
     target: Target
     max_growth: int | None
     exact: bool
+    measure: Measure | None = None
 
     def read(self) -> Input:
         ir, origin = read_model(self.model, self.scratch)
@@ -61,7 +63,7 @@ class Transform:
     ) -> Output:
         """Raises TargetError, unless it is to stop after `most_steps`."""
         ir, budget = source.ir, Budget(self.max_growth, source.origin.size)
-        context = Context(budget, self.exact, self.target, most_steps=most_steps)
+        context = Context(budget, self.exact, self.target, self.measure, most_steps=most_steps)
         retargeted = self.interface.sets_sizes or self.interface.cuts
         tallies = schedule.run_passes(ir, context, chosen, retargeted, tell)
         if self.interface.sets_sizes and not source.change.had_obstacles and most_steps is None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnxopt.units import MIB
 
@@ -115,10 +114,9 @@ class Transposed(Payload):
 
 
 class Halved(Payload):
-    """float32 as float16, converted while it is read. A finite number stays finite."""
+    """float32 as float16, converted while it is read."""
 
     __slots__ = ("_source",)
-    _LARGEST = float(np.finfo(np.float16).max)
 
     def __init__(self, source: Payload) -> None:
         self._source, self.size = source, source.size // 2
@@ -135,21 +133,8 @@ class Halved(Payload):
         for half in halves:
             yield half + next(halves, b"")
 
-    def least_clamped(self) -> float | None:
-        source = self._source.source if isinstance(self._source, Transposed) else self._source
-        pieces = (np.frombuffer(chunk, np.float32) for chunk in source.chunks())
-        beyond = (np.abs(numbers[self._beyond(numbers)]) for numbers in pieces)
-        return min((float(sizes.min()) for sizes in beyond if sizes.size), default=None)
-
-    def _beyond(self, numbers: NDArray[np.float32]) -> NDArray[np.bool_]:
-        size = np.abs(numbers)
-        return (size > self._LARGEST) & (size < np.inf)
-
     def _converted(self, data: Bytes) -> bytes:
-        numbers = np.frombuffer(data, np.float32)
-        if (beyond := self._beyond(numbers)).any():
-            numbers = np.where(beyond, np.copysign(self._LARGEST, numbers), numbers)
-        return numbers.astype(np.float16).tobytes()
+        return np.frombuffer(data, np.float32).astype(np.float16).tobytes()
 
 
 class Vault:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from onnxopt.ir import Graph, Node, Tensor, dims
 from onnxopt.passes.catalogue import Catalogue
+from onnxopt.passes.float16.ranges import Measure
 from onnxopt.units import KIB
 
 # Without a stated budget, no single fold may add more than this. The total is then seldom
@@ -43,7 +44,6 @@ class Target:
     require_static: bool = False
     float16: bool = False
     keep_float32: frozenset[str] = frozenset()
-    clamps: bool = True  # whether a constant that stands for infinity may become 65504
 
     def avoids(self, op: str) -> bool:
         """An op of another domain goes by its full name or by its bare one."""
@@ -55,7 +55,7 @@ class Context:
     budget: Budget
     exact: bool = False  # results must stay the same bit for bit
     target: Target = Target()
-    clamped: list[str] = field(default_factory=list)  # constants beyond float16's range
+    measure: Measure | None = None  # for --float16
     notes: list[str] = field(default_factory=list)  # for the report
     for_custom_ops: dict[Node, None] = field(default_factory=dict)  # that would have become one
     catalogue: Catalogue = field(default_factory=Catalogue)

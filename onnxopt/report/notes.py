@@ -14,8 +14,6 @@ from onnxopt.shapes.standard import fixed_sizes
 
 def advice(model: Model, context: Context, change: Change) -> list[str]:
     notes, inputs = list(context.notes), model.graph.inputs
-    if context.clamped:
-        notes.append(f"numbers beyond float16's range were clamped in {some(context.clamped)}")
     if removed := [value.name for value in change.before if value not in inputs]:
         notes.append(f"inputs that these outputs don't need were removed: {some(removed)}")
     if change.named and (kept := [v.name for v in inputs if v.name not in change.named]):

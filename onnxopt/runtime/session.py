@@ -98,6 +98,7 @@ class Session(Loaded):
         options.enable_mem_pattern = options.enable_mem_reuse = not fresh_memory
         if literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the file's
             options.intra_op_num_threads = 1
             options.add_session_config_entry("session.disable_prepacking", "1")
         if data_folder is not None:

@@ -97,6 +97,15 @@ class Checker:
                 trials = trials + other.trials
             yield from (trial.feed | trial.inner for trial in trials)
 
+    def run(self, model: ModelSource, output: str, feeds: Sequence[Feed]) -> list[Any]:
+        """One output of another model for each feed, run node by node. Raises RunError."""
+        try:
+            literal = replace(self._like, source=binary(model), literal=True)
+            remote = Remote(self._worker, literal, 2 * self._timeout)
+            return [remote.run([output], feed)[output] for feed in feeds]
+        finally:
+            self._worker.call(self._timeout, subject.load, None)
+
     def judge(
         self,
         result: ModelSource,

@@ -8,7 +8,7 @@ from onnxopt import InputError, VerificationError
 from onnxopt.ir.payload import CHUNK, Halved, Memory, Transposed
 from tests import random_graphs
 from tests.rules.harness import parse, typed
-from tests.support import INF, NAN, f32, interface, model, ops, optimized, rand, session, weights
+from tests.support import INF, NAN, interface, model, ops, optimized, rand, session, weights
 
 X = "float[N,4] x"
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -54,10 +54,10 @@ def test_weights_and_arithmetic_are_converted_between_two_casts():
         ("t = Transpose(x)  y = Det(W2x2)  y2 = Concat<axis=0>(t, t)  y3 = Neg(m)", ["Transpose", "Concat"]),
         ("q = QuantizeLinear(m, 0.1)  d = DequantizeLinear(q, 0.1)  a = Neg(d)  y = Tanh(a)", ["MatMul", "DequantizeLinear", "Neg"]),
         ('i = Reshape([0], [1, 1])  y = ScatterND<reduction="add">(m, i, W1x4)', ["ScatterND"]),
-        ("t = Tanh(m)  y = Div(t, 1000000.0)", ["Div"]),
+        ("t = Tanh(m)  y = Div(t, 1000000.0)", ["MatMul", "Tanh", "Div"]),
         ("t = Tanh(m)  y = BatchNormalization(t, W4, W4, W4, [1.0e9, 1.0, 1.0, 1.0])", ["BatchNormalization"]),
         ("i = ArgMax(x)  j = Neg(i)  f = Cast<to=1>(j)  a = Mul(f, 0.3)  s = Sin(a)  y = Mul(m, s)", ["Mul", "Sin"]),
-        ("g = com.microsoft.Gelu(m)  y = Identity(g)", ["Gelu"]),
+        ("g = com.microsoft.Gelu(m)  y = Identity(g)", ["MatMul", "Gelu"]),
     ],
 )  # fmt: skip
 def test_what_stays_in_float32(body, kept):
@@ -90,41 +90,58 @@ def test_bad_options():
     assert "optimized away" in converted(original, keep_float32="copy").report["notes"][0]
 
 
-MASKED = "hidden = Sub(1.0, mask)  bias = Mul(hidden, lowest)  m = Tanh(x)  s = Add(m, bias)  y = Softmax(s)"
-LOWEST = f32(np.finfo("f").min)
-
-
-def test_a_masks_lowest_float_is_clamped():
-    original = parse("float[N,4] x, float[N,4] mask", MASKED, lowest=LOWEST)
-    result = onnxopt.optimize(original, float16=True, require_verified=True)
-    assert weights(result.model)["lowest"] == -65504
-    assert result.report["notes"] == ["numbers beyond float16's range were clamped in lowest"]
-
-
-def test_a_constant_whose_range_matters_stays_in_float32():
-    result = converted(typed(parse(X, "m = Tanh(x)  y = Mul(m, 1.0e9)")))
-    assert in_float32(result) == ["Mul"]
-    assert "changed the results, so it stays float32" in result.report["notes"][0]
-
-
 def test_too_large_an_error_is_reported_with_its_node():
-    original = typed(parse(X, "a = Tanh(x)  b = Add(a, 5001.5)  [wave] y = Sin(b)"))
+    original = typed(parse(X, "[first] m = MatMul(x, W4x4)  y = Tanh(m)"))
     with pytest.raises(
-        VerificationError, match=r"--float16 changes the results.*'wave'.*--keep-float32"
+        VerificationError, match=r"--float16 changes the results.*'first'.*--keep-float32"
     ):
-        onnxopt.optimize(original, float16=True)
+        onnxopt.optimize(original, float16=True, rtol=1e-6)
 
 
-def test_a_rule_can_be_left_out_after_its_constant_was_clamped(monkeypatch):
+def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):
     culprits = iter(["recompose_attention", "--float16"])
     monkeypatch.setattr("onnxopt.delivery.find_culprit", lambda *_: next(culprits))
-    body = """k = Transpose<perm=[0,1,3,2]>(x)  s = MatMul(x, k)  m = Add(s, mask)  p = Softmax(m)
-        y = MatMul(p, x)  a = Tanh(x)  b = Add(a, 5001.5)  y2 = Sin(b)"""
-    original = typed(parse("float[1,2,3,4] x, float[1,1,3,3] mask", body))
-    options = {"float16": True, "opset": 23}
-    assert "clamped" in onnxopt.optimize(original, verify=False, **options).report["notes"][0]
+    body = """q = MatMul(x, W4x4)  k = Transpose<perm=[0,1,3,2]>(q)  s = MatMul(q, k)  p = Softmax(s)
+        y = MatMul(p, q)"""
+    original = typed(parse("float[1,2,3,4] x", body))
     with pytest.raises(VerificationError, match="--float16 changes the results"):
-        onnxopt.optimize(original, **options)
+        onnxopt.optimize(original, float16=True, opset=23, rtol=1e-6)
+
+
+def test_a_weight_keeps_its_notes():
+    original = typed(parse(X, "m = MatMul(x, W4x4)  y = MatMul(m, W4x300)"))
+    for tensor in original.graph.initializer:
+        tensor.doc_string = f"about {tensor.name}"
+        tensor.metadata_props.add(key="source", value=tensor.name)
+        original.graph.value_info.add(name=tensor.name, doc_string="declared")
+    graph = converted(original).model.graph
+    assert {(t.data_type, t.doc_string, t.metadata_props[0].value) for t in graph.initializer} == {
+        (HALF, f"about {name}", name) for name in ("W4x4", "W4x300")
+    }
+    assert {i.name for i in graph.value_info if i.doc_string} == {"W4x4", "W4x300"}
+
+
+def test_a_cast_goes_on_the_devices_of_its_neighbour():
+    original = typed(parse(X, "m = MatMul(x, W4x4)  y = Tanh(m)", 21))
+    original.ir_version = 11
+    original.configuration.add(name="two", num_devices=2)
+    for stage, node in enumerate(original.graph.node):
+        placed = node.device_configurations.add(configuration_id="two", pipeline_stage=stage)
+        placed.sharding_spec.add(tensor_name=("x", "y")[stage], device=[0, 1])
+    nodes = converted(original).model.graph.node
+    assert [(n.op_type, n.device_configurations[0].pipeline_stage) for n in nodes] == [
+        ("Cast", 0), ("MatMul", 0), ("Tanh", 1), ("Cast", 1)
+    ]  # fmt: skip
+    for node in nodes:
+        sharded = {spec.tensor_name for spec in node.device_configurations[0].sharding_spec}
+        names = {*node.input, *node.output}
+        assert sharded == names if node.op_type == "Cast" else len(sharded & names) == 1
+
+
+def test_an_opset_whose_cast_cannot_run_is_refused():
+    original = model("g (float[2,4] x) => (float[2,4] y) { y = MatMul(x, w) }", 5, w=rand(4, 4))
+    with pytest.raises(InputError, match="needs opset 6 or later"):
+        optimized(original, float16=True)
 
 
 def test_subgraphs_functions_and_odd_outputs():
@@ -144,17 +161,16 @@ def test_subgraphs_functions_and_odd_outputs():
 
 
 def test_weights_are_converted_in_pieces():
-    special = [INF, -INF, NAN, 1e30, -65520, 65504, -0.0, 1e-10]
+    special = [INF, -INF, NAN, -65504, -0.0, 1e-10]
     matrix = rand(700, 1001)
     matrix.flat[: len(special)] = special
-    wanted = np.where(np.isfinite(matrix), matrix.clip(-65504, 65504), matrix).astype("e")
+    wanted = matrix.astype("e")
     source = Memory(matrix.tobytes())
     for payload, array in ((source, wanted), (Transposed(source, 700, 1001), wanted.T)):
         half, data = Halved(payload), array.tobytes()
         chunks = list(half.chunks())
-        assert (b"".join(chunks), len(chunks[0]), half.least_clamped()) == (data, CHUNK, 65520)
+        assert (b"".join(chunks), len(chunks[0])) == (data, CHUNK)
         assert half.read(3, 1000) == data[3:1003]
-    assert Halved(Memory(f32([INF, NAN, 65504]).tobytes())).least_clamped() is None
 
 
 def test_a_large_weight_goes_through_files(tmp_path):
@@ -178,11 +194,11 @@ def test_a_random_graph_still_loads_and_keeps_its_types(number):
     ]
 
 
-@pytest.mark.parametrize("scale", ["u = Identity(t)", "u = Mul(t, s)"])
+@pytest.mark.parametrize("scale", ["u = Identity(t)", "u = Mul(t, 0.3)"])
 def test_a_transposed_batch_in_front_of_a_product_does_not_crash_onnxruntime(scale):
     body = f"""all = LSTM<hidden_size=2>(x, W1x8x4, W1x8x2)  h = Squeeze(all, [1])
         t = Transpose<perm=[1,0,2]>(h)  {scale}  y = MatMul(u, W2x5)"""
-    result = converted(typed(parse("float[T,N,4] x, float s", body)))
+    result = converted(typed(parse("float[T,N,4] x", body)))
     assert in_float32(result) == ["Transpose"]
 
 

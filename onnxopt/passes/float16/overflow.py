@@ -1,0 +1,91 @@
+"""The measured analysis: which nodes meet a number near either end of float16's range.
+
+A measurement vouches for a tensor only as far as other inputs leave it about as large. That does
+not hold for an *open* tensor: a raw input, a square, a sum of any length, or whatever a mask or
+an epsilon enters. What reads one stays in float32, up to the node that scales it back.
+"""
+
+import math
+from collections.abc import Sequence, Set
+
+from onnx import TensorProto
+
+from onnxopt.ir import Node, Value, traits
+from onnxopt.passes.float16.layers import MOVING, NORMALIZING, PRODUCTS, factors_of, weights_of
+from onnxopt.passes.float16.ranges import FLOAT16, LARGEST, SMALLEST, Ranges, floats
+
+# Their results grow faster than their operands, or with the size of those.
+_GROWING = traits.ops("""
+    Cosh CumProd CumSum Det DFT DynamicQuantizeLinear Exp Pow ReduceL1 ReduceL2 ReduceProd ReduceSum
+    ReduceSumSquare Sinh STFT""")
+# Their results are as open as their operands.
+_PROPORTIONAL = (MOVING | traits.BROADCASTING | traits.REDUCTIONS) | traits.ops("""
+    Abs AveragePool Cast Clip GatherElements GatherND GlobalAveragePool MaxPool Neg Pad Range
+    Reciprocal Relu Resize ScatterElements ScatterND Sqrt Trilu""")
+# No probe sees the squares or exponentials inside these, so their operand has narrower bounds.
+_SQUARING = NORMALIZING | {"Attention"}
+_LEAST_SQUARED, _MOST_SQUARED = math.sqrt(SMALLEST), math.sqrt(LARGEST)
+
+
+def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
+    """Those that must compute in float32. Their weights may still be stored in float16."""
+    found, opened = set(), set[Value]()
+    for node in order:
+        operands, results = floats(node.inputs), floats(node.outputs)
+        opened.update(v for v in operands if v.producer is None and v.const is None)
+        # What meets a weight goes by the measurement alone, or hardly a layer would be converted.
+        exempt = factors_of(node) if weights_of(node) else []
+        reads_open = any(value in opened and value not in exempt for value in operands)
+        if _opens(node) or _stays_open(node, opened, ranges):
+            opened.update(results)
+            found.add(node)
+        elif reads_open or any(is_unfit(v, ranges) for v in (*operands, *results) if v.uses):
+            found.add(node)
+    return found
+
+
+def is_unfit(value: Value, ranges: Ranges) -> bool:
+    """Whether float16 lacks the range for the value. One that was never measured is unfit too."""
+    if not ranges.of(value):
+        return value.const is None
+    if any(node.op in _SQUARING and position == 0 for node, position in value.uses):
+        return not _LEAST_SQUARED < ranges.largest(value) < _MOST_SQUARED
+    # A bias may well be next to nothing.
+    is_bias = all(node.op in PRODUCTS and value not in factors_of(node) for node in value.users())
+    return ranges.is_too_large(value) or (not is_bias and ranges.is_too_small(value))
+
+
+def _stays_open(node: Node, opened: Set[Value], ranges: Ranges) -> bool:
+    if node.op not in _PROPORTIONAL:  # but for a bias, which may be a mask
+        return node.op == "Gemm" and any(
+            bias in opened or ranges.is_too_large(bias) for bias in node.operands()[2:]
+        )
+    operands = floats(node.inputs)
+    if any(ranges.is_too_large(v) or (v.const and ranges.is_too_small(v)) for v in operands):
+        return True
+    if node.op in ("Div", "Mul") and all(value.const is None for value in operands):
+        # A computed divisor or an ordinary factor scales it back, as in a normalization.
+        return node.op == "Mul" and opened >= set(operands)
+    return not opened.isdisjoint(operands)
+
+
+def _opens(node: Node) -> bool:
+    if node.op in _GROWING or node.subgraphs or (traits.domain_of(node) and not weights_of(node)):
+        return True
+    if node.op == "Mul":
+        return node.inputs[0] is node.inputs[1]
+    if node.op == "MatMul" and not weights_of(node):
+        return _sums_any_number_of_terms(node)
+    if node.op in ("Cast", "SequenceAt", "ConcatFromSequence"):
+        return node.operand(0).dtype not in (TensorProto.BOOL, TensorProto.FLOAT, FLOAT16)
+    return False
+
+
+def _sums_any_number_of_terms(product: Node) -> bool:
+    """Attention does too, but its weights add up to 1."""
+    left = product.operand(0)
+    if left.shape and isinstance(left.shape[-1], int):
+        return False
+    while left.producer is not None and left.producer.op in (*MOVING, "Cast", "Where"):
+        left = left.producer.operand(-1 if left.producer.op == "Where" else 0)
+    return left.producer is None or left.producer.op != "Softmax"

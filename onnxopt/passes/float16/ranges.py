@@ -1,0 +1,96 @@
+"""The numbers that tensors were seen to hold, as plain data and as the analyses ask for them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.ir import Model, Tensor, Value
+from onnxopt.ir.payload import Transposed
+
+DOUBLE, FLOAT, FLOAT16 = TensorProto.DOUBLE, TensorProto.FLOAT, TensorProto.FLOAT16
+
+# Other inputs than the measured ones may take a tensor this much further.
+_HEADROOM = 8
+LARGEST = float(np.finfo(np.float16).max) / _HEADROOM
+SMALLEST = float(np.finfo(np.float16).smallest_normal) * _HEADROOM
+
+# The operands of which even one element near zero decides a result.
+_DIVISORS = {"BatchNormalization": 4, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    least: float  # the smallest magnitude, which is measured only for divisors
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+
+# One run's ranges, by the position of a tensor's graph in `Graph.scopes` and the tensor's name.
+# A tensor that was empty, or lies in a subgraph that did not run, is left out.
+Measurement = Mapping[tuple[int, str], Range]
+Measure = Callable[[Model], Sequence[Measurement]]  # which runs a model and leaves it as it is
+
+
+def is_divisor(value: Value) -> bool:
+    return any(_DIVISORS.get(node.op) == position for node, position in value.uses)
+
+
+def floats(values: Sequence[Value | None]) -> list[Value]:
+    return [value for value in values if value is not None and value.dtype == FLOAT]
+
+
+class Ranges:
+    def __init__(self, model: Model, runs: Sequence[Measurement]) -> None:
+        self._scopes = {graph: number for number, graph in enumerate(model.graph.scopes())}
+        self._runs = runs
+        self._constants: dict[Tensor, Range | None] = {}
+
+    def together(self, *values: Value) -> Iterator[tuple[Range, ...]]:
+        """The ranges of the values, for each run that gave all of them one."""
+        for run in self._runs or [{}]:
+            found = [seen for value in values if (seen := self._in_run(run, value))]
+            if len(found) == len(values):
+                yield tuple(found)
+
+    def of(self, value: Value) -> list[Range]:
+        return [seen for (seen,) in self.together(value)]
+
+    def largest(self, value: Value) -> float:
+        return max((seen.largest for seen in self.of(value)), default=0.0)
+
+    def is_too_large(self, value: Value) -> bool:
+        return self.largest(value) > LARGEST
+
+    def is_too_small(self, value: Value) -> bool:
+        """Whether the whole tensor would lose digits, or one element of a divisor."""
+        if is_divisor(value):
+            return any(seen.least < SMALLEST for seen in self.of(value))
+        # A computed term, such as a mean near 0, counts only as much as the sums that it enters.
+        is_term = value.const is None and all(n.op in ("Add", "Sub") for n in value.users())
+        judged = [node.output for node in value.users()] if is_term else []
+        return any(
+            0 < own.largest < SMALLEST and (not sums or any(s.largest < SMALLEST for s in sums))
+            for own, *sums in self.together(value, *judged)
+        )
+
+    def _in_run(self, run: Measurement, value: Value) -> Range | None:
+        if value.const is None or value.dtype != FLOAT:
+            return run.get((self._scopes[value.graph], value.name))
+        if value.const not in self._constants:
+            self._constants[value.const] = _range_of(value.const)
+        return self._constants[value.const]
+
+
+def _range_of(tensor: Tensor) -> Range | None:
+    payload = tensor.payload.source if isinstance(tensor.payload, Transposed) else tensor.payload
+    low, high, least = np.inf, -np.inf, np.inf
+    for chunk in payload.chunks():
+        numbers = np.frombuffer(chunk, np.float32)
+        low, high = np.fmin.reduce(numbers, initial=low), np.fmax.reduce(numbers, initial=high)
+        least = np.fmin.reduce(np.abs(numbers), initial=least)
+    return Range(float(low), float(high), float(least)) if low <= high else None
