@@ -7,14 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import onnxopt
+from benchmarks.run_memory import run_mebibytes
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.turns import cpu_session, milliseconds
 from models.feeds import Feed
 
 _BATCH, _MEAN_LENGTH, _WIDTH = 512, 20, 64
 _LEVEL = 1.05  # two runs of one contestant differ by this much
+_LENGTHS = {
+    "short lists": [*range(2 * _MEAN_LENGTH + 1)] * 100,
+    "long lists": [1000] * 1024,
+    "skewed lists": [100_000] + [1] * 4095,
+    "one list": [_MEAN_LENGTH],
+}
 
 
 def bench(board: Scoreboard) -> None:
@@ -23,6 +31,8 @@ def bench(board: Scoreboard) -> None:
         folder = Path(name)
         for rows in (10_000, 1_000_000):
             _bag(board, folder, rows)
+        for dynamo in (False, True):
+            _standard_ops(board, folder, dynamo)
         _dlrm(board, folder)
         _variable_batch(board, folder)
 
@@ -50,6 +60,39 @@ def _bag(board: Scoreboard, folder: Path, rows: int) -> None:
         )
         ratio = times["portable"] / times["dynamo Loop"]
         board.at_most(f"{label}: portable form over the Loop", ratio, 1 / 2)
+
+
+def _standard_ops(board: Scoreboard, folder: Path, dynamo: bool) -> None:
+    """Time and memory of an exported Loop, and of the standard ops in its place, at one thread."""
+    import torch
+
+    rows, names, loop = 10_000, ["input", "offsets"], folder / "loop.onnx"
+    bag = torch.nn.EmbeddingBag(rows, _WIDTH, mode="sum", include_last_offset=True).eval()
+    example = torch.arange(9), torch.tensor([0, 2, 5, 9])
+    axes = {name: {0: f"{name}_size"} for name in names}
+    dynamic: dict[str, Any] = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
+    torch.onnx.export(
+        bag, example, loop, input_names=names, dynamo=dynamo, verbose=False, **dynamic
+    )
+    files = {"Loop": loop, "standard ops": _optimized(loop, folder / "portable.onnx")}
+    sessions = {name: cpu_session(str(path), 1, kernels=False) for name, path in files.items()}
+    for kind, lengths in _LENGTHS.items():
+        offsets, label = (
+            np.cumsum([0, *lengths]),
+            f"{kind}, {'dynamo' if dynamo else 'TorchScript'}",
+        )
+        feed = {
+            "input": np.random.default_rng(0).integers(0, rows, offsets[-1]),
+            "offsets": offsets,
+        }
+        times = milliseconds({name: partial(s.run, None, feed) for name, s in sessions.items()})
+        peaks = {name: run_mebibytes(onnx.load(path), feed) for name, path in files.items()}
+        board.note(label, "ms", times)
+        board.note(label, "MiB", peaks)
+        if len(lengths) > 1:  # a single list shows the fixed cost
+            ratio = times["standard ops"] / times["Loop"]
+            board.at_most(f"{label}: standard ops' time over the Loop's", ratio, 1.25)
+        board.at_most(f"{label}: MiB beyond the Loop's", peaks["standard ops"] - peaks["Loop"], 4)
 
 
 def _dlrm(board: Scoreboard, folder: Path) -> None:

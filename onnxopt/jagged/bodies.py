@@ -20,11 +20,12 @@ def overload(variant: Sequence[str]) -> str:
     return ",".join(variant)
 
 
-def function(op: Op, variant: Sequence[str], opset: int) -> FunctionProto:
+def function(op: Op, variant: Sequence[str], opset: int, dtype: int | None = None) -> FunctionProto:
+    """`dtype` is that of `PoolingBody`."""
     body = (
         PermutingBody(op, variant, opset)
         if isinstance(op, Permuting)
-        else PoolingBody(variant, opset)
+        else PoolingBody(variant, opset, dtype)
     )
     outputs = body.write()
     # No more than it reads, so that it cannot take a call that was meant for another overload.

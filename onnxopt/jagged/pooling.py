@@ -1,28 +1,33 @@
-"""EmbeddingBag in standard ops, without a Loop.
+"""EmbeddingBag in standard ops, which hold about a MiB of the table's rows at a time.
 
-Each bag is cut into chunks of one width. The chunks are pooled, and then each bag's chunks are.
-Padding whole bags instead would take bags * longest rows. A scatter is no way out in onnxruntime:
+Many short bags are padded to one size and pooled a block at a time. All others are pooled one by
+one, as an exported Loop does it, and a long one in chunks. A scatter is no way out in onnxruntime:
 ScatterND loses updates when two threads add to one row, and ScatterElements is slower than a Loop.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 from onnx import TensorProto
 
 from onnxopt.jagged.schemas import LENIENT, MODES
 from onnxopt.jagged.writing import END, INT64, Writer, tensor
 
-FLOAT, DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
+BOOL, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE
 CAST_LIKE_OPSET = 15
 
-# A short chunk is padded with its first row, at a weight that rounding then swallows. A weight of
-# 0 would make NaN of an infinity.
-_PADDING_WEIGHT = {FLOAT: 2.0**-60, DOUBLE: 2.0**-120}
-_WIDTH = 2.0  # of a chunk, times the root of the longest bag's size
+# These three count entries of the table, and stand for time and memory alike.
+_ROW_COST = 32  # what a row costs beyond its own entries
+_TRIP_COST = 2**13  # a bag that is padded beyond this is slower than a trip of its own
+_BLOCK_COST = 2**18  # of the rows of one trip
+FEWEST_BAGS = 8  # fewer are pooled faster one by one
 
 
 class PoolingBody(Writer):
-    """With `dtype`, it stands in for one node whose operands are known to have the right shapes."""
+    """With `dtype`, it stands in for one node whose operands have the right ranks.
+
+    The table of a maximum must then hold no NaN.
+    """
 
     def __init__(self, variant: Collection[str], opset: int, dtype: int | None = None) -> None:
         super().__init__(opset)
@@ -32,23 +37,26 @@ class PoolingBody(Writer):
         self._widens = dtype != self._wide if dtype else opset >= CAST_LIKE_OPSET
 
     def write(self) -> list[str]:
+        """Returns the name of the output."""
         starts, sizes = self._bags()
-        width = self._chunk_width(sizes)
-        counts = self.Div(self.Add(sizes, self.Sub(width, 1)), width)
-        places = self.Range(0, self._longest(counts), 1)
-        live = self.Less(places, self._column(counts))  # [bags, places], true for each chunk
-
-        chunks = self.NonZero(live)
-        bag, place = self.Gather(chunks, 0), self.Gather(chunks, 1)
-        # Chunks end where their bag does, so the padding comes first.
-        padding = self.Sub(self.Mul(counts, width), sizes)
-        first = self.Add(self.Gather(self.Sub(starts, padding), bag), self.Mul(place, width))
-        positions = self.Add(self._column(first), self.Range(0, width, 1))
-        parts = self._pool_chunks(positions, self._column(self.Gather(starts, bag)))
-
-        pooled = self._pool_bags(parts, counts, places, live)
+        bags, columns = self.Shape(sizes), self.size("table", 1)
+        # onnxruntime is slow to reduce an axis of one, and misses a largest int64 just past 2^31.
+        floats = self.Cast(self.Concat(sizes, [2], axis=0), to=FLOAT)
+        width = self.Cast(self.ReduceMax(floats), to=INT64)
+        row_cost = self.Add(columns, _ROW_COST)
+        bag_cost = self.Mul(width, row_cost)
+        pays = self.And(self.Less(bag_cost, _TRIP_COST), self.Greater(bags, FEWEST_BAGS - 1))
+        pooled = self._choose(
+            self.Or(pays, self.Equal(bags, 0)),  # a Scan needs a trip, and there is always a block
+            lambda: self._in_blocks(starts, sizes, width, bag_cost),
+            lambda: self._one_by_one(starts, sizes, row_cost),
+        )
+        pooled = self.Reshape(pooled, self.Concat(bags, columns, axis=0))  # for shape inference
         if self._mode == "mean":
             pooled = self.Div(pooled, self._column(self.Cast(self.larger(sizes, 1), to=self._wide)))
+        if self._mode == "max":
+            empty = self._column(self.Equal(sizes, 0))
+            pooled = self.Where(empty, self.constant(0, self._wide), pooled)
         if not self._widens:
             return [pooled]
         return [
@@ -56,15 +64,15 @@ class PoolingBody(Writer):
         ]
 
     def _bags(self) -> tuple[str, str]:
-        """Where each bag starts, and its size."""
+        """Returns where each bag starts, and its size."""
         count = self.size("indices")
         if self._dtype is None:
             names = ("indices", "offsets", *["weights"] * self._weighted)
             self.refuse_ranks({"table": (2, 2), **dict.fromkeys(names, (1, 1))})
             self.refuse(self.Equal(self.Size("offsets"), 0), "offsets must not be empty")
-            if self._weighted:
-                unequal = self.differ(self.size("weights"), count)
-                self.refuse(unequal, "weights must be as long as indices")
+        if self._weighted:
+            unequal = self.differ(self.size("weights"), count)
+            self.refuse(unequal, "weights must be as long as indices")
         offsets = self.Cast("offsets", to=INT64)
         if not self._strict:
             offsets = self.Where(self.Less(offsets, 0), self.Add(offsets, count), offsets)
@@ -74,53 +82,90 @@ class PoolingBody(Writer):
             return starts, self.after_guards(self.larger(self.Sub(ends, starts), 0))
         outside = self.Or(self.Less(starts, 0), self.Greater(ends, count))
         self.refuse(self.Or(outside, self.Less(ends, starts)), "offsets are out of range or order")
+        read = self.Slice("indices", self.Slice(offsets, [0], [1]), self.last(offsets))
+        # Gather refuses those that are too large.
+        self.refuse(self.Less(self.Cast(read, to=INT64), 0), "an entry of indices is out of range")
         return starts, self.after_guards(self.Sub(ends, starts))
 
-    def _chunk_width(self, sizes: str) -> str:
-        longest = self._longest(sizes)
-        root = self.Mul(self.Sqrt(self.Cast(longest, to=FLOAT)), self.constant(_WIDTH, FLOAT))
-        return self.smaller(self.Cast(root, to=INT64), longest)
+    def _in_blocks(self, starts: str, sizes: str, width: str, bag_cost: str) -> str:
+        """Pools the bags in equal blocks, the last of which is filled up with empty bags."""
+        bags = self.Shape(sizes)
+        blocks = self.Add(self.Div(self.Mul(bags, bag_cost), _BLOCK_COST), 1)
+        block_size = self.Add(self.Div(bags, blocks), 1)
+        pads = self.Concat([0], self.Sub(self.Mul(blocks, block_size), bags), axis=0)
+        # Each reduction gets the axis along which onnxruntime is fastest at it.
+        axis, layout = (1, (block_size, [1])) if self._mode == "max" else (0, ([1], block_size))
+        shape = self.Concat(blocks, *layout, axis=0)
+        places = self.Unsqueeze(self.Range(0, self.scalar(width), 1), axes=[1 - axis])
+        neutral = self._neutral_row()
 
-    def _pool_chunks(self, positions: str, starts: str) -> str:
-        """Returns [chunks, 1, columns]."""
-        inside = self.larger(positions, starts)
-        indices = self.Gather("indices", inside)
-        if self._strict:  # Gather refuses those that are too large
-            indices = self.Cast(indices, to=INT64)
-            self.refuse(self.Less(indices, 0), "an entry of indices is out of range")
-            indices = self.after_guards(indices)
-        rows = self._widened(self.Gather("table", indices))
-        if self._mode == "max":
-            return self._maximum(rows, axes=[1], keepdims=1)
-        faint, full = (self.constant(w, self._wide) for w in (_PADDING_WEIGHT[self._wide], 1.0))
-        weights = self.Where(self.Less(positions, starts), faint, full)
-        if self._weighted:
-            weights = self.Mul(weights, self._widened(self.Gather("weights", inside)))
-        return self.MatMul(self.Unsqueeze(weights, axes=[1]), rows)
+        def block(starts: str, sizes: str) -> str:
+            live = self.Less(places, sizes)
+            flat = self.Reshape(live, [-1])
+            positions = self.Compress(self.Add(starts, places), flat)
+            rows = self.Concat(neutral, self._rows(lambda x: self.Gather(x, positions)), axis=0)
+            # Row 0 pads. A weight of 0 would make NaN of an infinity.
+            ones = self.Cast(flat, to=INT64)
+            slots = self.Reshape(self.Mul(self.CumSum(ones, 0), ones), self.Shape(live))
+            return self._reduced(self.Gather(rows, slots), axis, keepdims=0)
 
-    def _pool_bags(self, parts: str, counts: str, places: str, live: str) -> str:
-        shape = self.Concat([1, 1], self.size("table", 1), axis=0)
-        zeros = self.ConstantOfShape(shape, value=tensor([0], self._wide))
-        parts = self.Concat(parts, zeros, axis=0)  # so that -1 is a row of zeros
-        first = self._column(self.CumSum(counts, 0, exclusive=1))
-        if self._mode == "max":
-            filler = self.Where(self._column(self.Greater(counts, 0)), first, -1)
-        else:
-            filler = self.constant(-1)
-        grid = self.Gather(parts, self.Where(live, self.Add(first, places), filler))
-        reduce = self._maximum if self._mode == "max" else self.ReduceSum
-        return reduce(grid, axes=[1, 2], keepdims=0)
+        scanned = [self.Reshape(self.Pad(x, pads), shape) for x in (starts, sizes)]
+        body = self.subgraph(block, [INT64, INT64], self._wide)
+        pooled = self.Scan(*scanned, body=body, num_scan_inputs=2)
+        return self.Slice(self.Flatten(pooled, axis=2), [0], bags)
 
-    def _maximum(self, rows: str, axes: list[int], keepdims: int) -> str:
-        """ReduceMax passes over some NaNs in onnxruntime. A sum of magnitudes shows them all."""
-        norm = self.ReduceL1(rows, axes=axes, keepdims=keepdims)
-        return self.Where(
-            self.IsNaN(norm), norm, self.ReduceMax(rows, axes=axes, keepdims=keepdims)
+    def _one_by_one(self, starts: str, sizes: str, row_cost: str) -> str:
+        chunk_size = self.Add(self.Div(_BLOCK_COST, row_cost), 1)
+
+        def bag(start: str, end: str, is_long: str) -> str:
+            chunked = partial(self._in_chunks, start, end, chunk_size)
+            return self._choose(is_long, chunked, partial(self._at_once, start, end))
+
+        bounds = map(self._column, (starts, self.Add(starts, sizes)))
+        body = self.subgraph(bag, [INT64, INT64, BOOL], self._wide)
+        pooled = self.Scan(*bounds, self.Greater(sizes, chunk_size), body=body, num_scan_inputs=3)
+        return self.Flatten(pooled, axis=2)
+
+    def _in_chunks(self, start: str, end: str, chunk_size: str) -> str:
+        def chunk(before: str, first: str) -> str:
+            part = self._at_once(first, self.smaller(self.Add(first, chunk_size), end))
+            return self._reduced(self.Concat(before, part, axis=0))
+
+        firsts = self._column(self.Range(*map(self.scalar, (start, end, chunk_size))))
+        body = self.subgraph(chunk, [self._wide, INT64], self._wide)
+        return self.Scan(self._neutral_row(), firsts, body=body, num_scan_inputs=1)
+
+    def _at_once(self, start: str, end: str) -> str:
+        return self._reduced(self._rows(lambda x: self.Slice(x, start, end)))
+
+    def _rows(self, select: Callable[[str], str]) -> str:
+        """Returns the weighted rows for those entries that `select` takes from a vector."""
+        rows = self._widened(self.Gather("table", select("indices")))
+        if not self._weighted:
+            return rows
+        return self.Mul(rows, self._column(self._widened(select("weights"))))
+
+    def _reduced(self, rows: str, axis: int = 0, keepdims: int = 1) -> str:
+        if self._mode != "max":
+            return self.ReduceSum(rows, axes=[axis], keepdims=keepdims)
+        largest = self.ReduceMax(rows, axes=[axis], keepdims=keepdims)
+        if self._dtype is not None:
+            return largest
+        # ReduceMax passes over some NaNs in onnxruntime. A sum of magnitudes shows them all.
+        norm = self.ReduceSum(self.Abs(rows), axes=[axis], keepdims=keepdims)
+        return self.Where(self.IsNaN(norm), norm, largest)
+
+    def _neutral_row(self) -> str:
+        number = float("-inf") if self._mode == "max" else 0
+        shape = self.Concat([1], self.size("table", 1), axis=0)
+        return self.ConstantOfShape(shape, value=tensor([number], self._wide))
+
+    def _choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
+        return self.If(
+            condition,
+            then_branch=self.subgraph(then, [], self._wide),
+            else_branch=self.subgraph(otherwise, [], self._wide),
         )
-
-    def _longest(self, sizes: str) -> str:
-        """A scalar, and at least 1."""
-        return self.ReduceMax(self.Concat(sizes, [1], axis=0), keepdims=0)
 
     def _column(self, vector: str) -> str:
         return self.Unsqueeze(vector, axes=[1])

@@ -1,10 +1,11 @@
 """Writes the nodes of a function body, for any opset from 11 on. Sizes are 1-D int64 tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
-from onnx import NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnxopt.ir.arguments import operand_names
 
@@ -12,8 +13,8 @@ INT64, END = TensorProto.INT64, 2**63 - 1
 Operand = str | int | list[int]
 
 
-def tensor(value: float | list[int], dtype: int = INT64) -> TensorProto:
-    if isinstance(value, list):
+def tensor(value: float | Sequence[float], dtype: int = INT64) -> TensorProto:
+    if isinstance(value, Sequence):
         return helper.make_tensor("", dtype, [len(value)], value)
     return helper.make_tensor("", dtype, [], [value])
 
@@ -27,6 +28,7 @@ class Writer:
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.nodes: list[NodeProto] = []
+        self._names = (f"t{number}" for number in count())
         self._constants: dict[str, str] = {}
         self._guard: str | None = None  # a [0] that exists only if the checks so far pass
 
@@ -37,7 +39,7 @@ class Writer:
         if "axes" in attributes and operand_names(op, self.opset):
             operands = (*operands, attributes.pop("axes"))
         inputs = [name if isinstance(name, str) else self.constant(name) for name in operands]
-        result = f"t{len(self.nodes)}"
+        result = next(self._names)
         self.nodes.append(helper.make_node(op, inputs, [result], **attributes))
         return result
 
@@ -45,6 +47,17 @@ class Writer:
         if (key := f"{value} {dtype}") not in self._constants:
             self._constants[key] = self.Constant(value=tensor(value, dtype))
         return self._constants[key]
+
+    def subgraph(self, write: Callable[..., str], inputs: Iterable[int], output: int) -> GraphProto:
+        """`write` goes from the names of inputs of these dtypes to that of one matrix."""
+        outer = self.nodes, self._constants
+        self.nodes, self._constants = [], {}
+        infos = [helper.make_tensor_value_info(next(self._names), dtype, None) for dtype in inputs]
+        result = write(*(info.name for info in infos))
+        nodes, (self.nodes, self._constants) = self.nodes, outer
+        # onnxruntime's Scan fails unless it knows the rank of a result.
+        matrix = helper.make_tensor_value_info(result, output, [None, None])
+        return helper.make_graph(nodes, result, infos, [matrix])
 
     def refuse(self, faults: str, message: str) -> None:
         """ONNX has no assertion. This is a Reshape that fails, and its name says why."""
@@ -65,6 +78,9 @@ class Writer:
     def size(self, name: str, axis: int = 0) -> str:
         return self.Gather(self.Shape(name), [axis])
 
+    def scalar(self, size: str) -> str:
+        return self.Squeeze(size, axes=[0])
+
     def offsets(self, sizes: str) -> str:
         return self.CumSum(self.Concat([0], sizes, axis=0), 0)
 
@@ -77,9 +93,9 @@ class Writer:
     def differ(self, a: str, b: str) -> str:
         return self.Not(self.Equal(a, b))
 
-    # Max and Min take integers only from opset 12 on.
+    # onnxruntime's Max and Min take an int64 between 2^31 and 2^32 for negative.
     def larger(self, a: Operand, b: Operand) -> str:
-        return self.Max(a, b) if self.opset >= 12 else self.Where(self.Less(a, b), b, a)
+        return self.Where(self.Less(a, b), b, a)
 
     def smaller(self, a: Operand, b: Operand) -> str:
-        return self.Min(a, b) if self.opset >= 12 else self.Where(self.Less(a, b), a, b)
+        return self.Where(self.Less(a, b), a, b)

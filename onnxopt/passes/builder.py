@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, helper
 
 from onnxopt.ir import Node, Tensor, Value, traits
 from onnxopt.ir.arguments import operand_names
+from onnxopt.ir.importer import import_body
 from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.passes.constants import constant_of
 from onnxopt.passes.context import Context
 from onnxopt.shapes.facts import Fact, fact_of, record
 from onnxopt.shapes.inference import Inference
@@ -44,7 +46,8 @@ class Builder:
         target = self.context.target
         if not target.avoid_ops:
             return True
-        avoided = [node.op for node in self.nodes if target.avoids(node.op)]
+        inner = [n for node in self.nodes for graph in node.nested() for n in graph.nodes()]
+        avoided = [node.op for node in (*self.nodes, *inner) if target.avoids(node.op)]
         return avoided in ([], [self.root.op])
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
@@ -79,18 +82,22 @@ class Builder:
             node.inherit_notes(like)
         return node
 
-    def expand(self, protos: Iterable[NodeProto], given: Mapping[str, Value]) -> dict[str, Value]:
-        """Add standard nodes that are written for this opset. Returns all values by name."""
-        values = dict(given)
-        for proto in protos:
-            if proto.op_type == "Constant" and proto.attribute[0].name == "value":
-                tensor = Tensor.from_proto(proto.attribute[0].t, self.graph.model.vault)
-                values[proto.output[0]] = self.store(tensor)
-            else:
-                operands = [values[name] if name else None for name in proto.input]
-                node = self._add(proto.op_type, operands, len(proto.output), proto.attribute)
-                values.update(zip(proto.output, node.results(), strict=True))
-        return values
+    def expand(self, function: FunctionProto, *operands: Operand) -> Value:
+        """Add the body of a function of one output, which is written for this opset."""
+        call = self.graph.add_node("Identity", operands, [self._hint(function.name)], self.before)
+        body = import_body(function, call)
+        for graph in body.scopes():
+            for node in graph.nodes():
+                if node.op == "Constant" and (tensor := constant_of(node.output)):
+                    graph.make_constant(node.output, tensor)
+                    graph.remove(node)
+        self._constants += body.initializers
+        nodes, (result,) = body.nodes(), body.outputs
+        self.graph.splice(body, call)
+        self.nodes += nodes
+        for node in nodes:
+            Inference({}).node(node)
+        return result
 
     def _add(
         self, op: str, operands: list[Operand], results: int, attributes: Iterable[AttributeProto]

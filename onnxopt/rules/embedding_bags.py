@@ -8,10 +8,12 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims, traits
-from onnxopt.jagged.bodies import FIRST_OPSET
+from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.jagged import bodies
 from onnxopt.jagged.linking import can_add_our_ops
-from onnxopt.jagged.pooling import CAST_LIKE_OPSET, PoolingBody
+from onnxopt.jagged.pooling import CAST_LIKE_OPSET, FEWEST_BAGS
 from onnxopt.jagged.schemas import EMBEDDING_BAG, LENIENT
+from onnxopt.jagged.writing import END
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.driver import Stage
 from onnxopt.rules.loop_terms import (
@@ -35,7 +37,6 @@ from onnxopt.shapes.standard import fixed_sizes
 
 _INT64 = TensorProto.INT64
 _MOST_NODES = 200  # in the body, which also bounds the depth of the recursion over it
-_FEWEST_BAGS = 8  # below this, onnxruntime runs the Loop faster than the nodes in its place
 
 
 @dataclass
@@ -64,19 +65,14 @@ def fuse_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
 
 @rule("Loop", exact=False, stage=Stage.RECOMPOSE)
 def vectorize_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
-    """The same Loop = standard ops over all bags at once, unless there are known to be few"""
-    found = _match(node) if graph.opset >= FIRST_OPSET else None
-    if found is None or (found.trips is not None and dims.bounds(found.trips)[1] < _FEWEST_BAGS):
+    """The same Loop = standard ops that pool bags in blocks, unless there are known to be few"""
+    found = _match(node) if graph.opset >= bodies.FIRST_OPSET else None
+    if found is None or (found.trips is not None and dims.bounds(found.trips)[1] < FEWEST_BAGS):
         return None
-
-    def pool(*operands: Value | None) -> Value:
-        given = {name: v for name, v in zip(EMBEDDING_BAG.inputs, operands, strict=True) if v}
-        variant = {*given, found.pool.mode, LENIENT}
-        body = PoolingBody(variant, graph.opset, found.pool.rows.table.dtype)
-        (output,) = body.write()
-        return graph.expand(body.nodes, given)[output]
-
-    return _Lowering(found, graph).replacement(pool)
+    rows = found.pool.rows
+    variant = [*["weights"] * (rows.weights is not None), found.pool.mode, LENIENT]
+    function = bodies.function(EMBEDDING_BAG, variant, graph.opset, rows.table.dtype)
+    return _Lowering(found, graph).replacement(partial(graph.expand, function))
 
 
 def _match(loop: Node) -> _Match | None:
@@ -116,7 +112,16 @@ def _read_loop(loop: Node) -> _Match:
         raise NoBagError
     if row.dtype != (narrow := pool.rows.table.dtype):  # the op rounds to it, so the model must too
         need((cast := sole_user(result, "Cast")) and cast.get("to") == narrow)
+    # A NaN is the op's maximum, where onnxruntime's ReduceMax keeps it only in a bag's first row.
+    need(pool.mode != "max" or _lacks_nan(pool.rows.table))
     return _Match(result, pool, count, body.trips)
+
+
+def _lacks_nan(table: Value) -> bool:
+    if table.const is None:
+        return False
+    dtype = numpy_dtype(table.dtype)
+    return not any(np.isnan(np.frombuffer(c, dtype)).any() for c in table.const.payload.chunks())
 
 
 def _trip_count(loop: Node, body: Body) -> Lane:
@@ -184,6 +189,14 @@ class _Lowering:
         if self._rows.broadcasts:
             indices = graph.Expand(indices, shape=graph.Shape(weights))
             weights = graph.Expand(weights, shape=graph.Shape(indices))
+        elif weights.shape != indices.shape:
+            # The op takes one weight for each index, so the longer vector is cut. It stays longer,
+            # and is refused, if an offset would mean another place in each of the two.
+            offsets = graph.Cast(self._offsets, to=_INT64)
+            shorter = self._smaller(graph.Shape(indices), graph.Shape(weights))
+            outside = graph.Or(graph.Less(offsets, graph.integers(0)), graph.Less(shorter, offsets))
+            end = graph.Add(shorter, graph.Size(graph.NonZero(outside)))
+            indices, weights = (graph.Slice(x, starts=[0], ends=end) for x in (indices, weights))
         return indices, weights
 
     @cached_property
@@ -273,9 +286,12 @@ class _Lowering:
         offsets, size = graph.Cast(self._offsets, to=_INT64), graph.Shape(self._entries[0])
         negative = graph.Less(offsets, graph.integers(0))
         offsets = self._not_negative(graph.Where(negative, graph.Add(offsets, size), offsets))
-        offsets = graph.Where(graph.Less(offsets, size), offsets, size)
-        ends = graph.Slice(offsets, starts=[1], ends=[2**63 - 1])
+        offsets = self._smaller(offsets, size)
+        ends = graph.Slice(offsets, starts=[1], ends=[END])
         return self._not_negative(graph.Sub(ends, graph.Slice(offsets, starts=[0], ends=[-1])))
+
+    def _smaller(self, a: Value, b: Value) -> Value:
+        return self._graph.Where(self._graph.Less(a, b), a, b)
 
     def _not_negative(self, value: Value) -> Value:
         zero = self._graph.integers(0)

@@ -3,6 +3,7 @@
 Terms are equal if they compute the same, whatever the names and the order of the nodes.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -259,6 +260,7 @@ class Body:
             rows, column = self.term(a), self.term(b)
             if isinstance(rows, Rows) and isinstance(column, Span) and self.ranks[b] == 2:
                 need(rows.weights is None and (rows.start, rows.end) == (column.start, column.end))
+                need(column.vector.dtype == rows.table.dtype)
                 sizes = (*(rows.indices.shape or ()), *(column.vector.shape or ()))
                 need(not is_static(sizes) or len(set(sizes)) == 1)
                 return replace(rows, weights=column.vector)
@@ -354,6 +356,7 @@ def _filled(pool: Pool, condition: Lane, number: Any, dtype: int) -> Pool:
     need(isinstance(condition, Call) and condition.op == "Equal")
     assert isinstance(condition, Call)
     need(any({start, one} == set(condition.arguments) for one in ends))
+    need(number != 0 or math.copysign(1, number) > 0)  # onnxruntime's Where would make 0.0 of -0.0
     if number != 0 or pool.fills or len(ends) > 1:
         return replace(pool, fills=(*pool.fills, (condition, number)))
     return replace(
@@ -362,6 +365,7 @@ def _filled(pool: Pool, condition: Lane, number: Any, dtype: int) -> Pool:
 
 
 def _count(pool: Pool, dtype: int) -> Lane:
+    need(dtype != FLOAT16)  # which rounds a count above 2,048, and overflows on a long bag
     return Call("Cast", (Count(pool.rows),), dtype)
 
 

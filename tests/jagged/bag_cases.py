@@ -10,6 +10,15 @@ from onnxopt import jagged
 
 # The mode, and whether there are weights.
 KINDS = [("sum", False), ("sum", True), ("mean", False), ("max", False)]
+# The standard ops pool these in one block, in several, one by one, and in chunks.
+LENGTHS = {
+    "short": [3, 0, 1, 7] * 5,
+    "ones": [1] * 50,
+    "all empty": [0] * 20,
+    "many": [*range(41)] * 13,
+    "long": [300, 0, 500] * 3,
+    "skewed": [2, 0, 20_000, 1] + [1] * 20,
+}
 
 
 def reference(case, mode="sum"):
@@ -71,15 +80,7 @@ def build(case, opset=18, bodies=True, ranks=True, **attributes):
 def load(engine, case, threads=3, **options):
     """A function from cases like this one to results. A kernel gets a model without bodies."""
     session = engine.session(build(case, bodies=not engine.library, **options), threads)
-
-    def run(feed):
-        (found,) = session.run(None, feed)
-        if not engine.library:  # where whole numbers cancel, a body leaves a trace of its padding
-            found[np.abs(found) < 1e-12] *= 0
-            found += 0
-        return found
-
-    return run
+    return lambda feed: session.run(None, feed)[0]
 
 
 def pool(engine, case, **options):

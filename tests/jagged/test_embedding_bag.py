@@ -8,8 +8,11 @@ import onnx
 import pytest
 from onnx import helper
 
+import onnxopt
+from benchmarks.run_memory import run_mebibytes
 from tests.jagged.bag_cases import (
     KINDS,
+    LENGTHS,
     assert_same_numbers,
     bags,
     build,
@@ -18,7 +21,7 @@ from tests.jagged.bag_cases import (
     reference,
     small_bags,
 )
-from tests.support import I64_MAX
+from tests.support import I64_MAX, assert_same
 
 EVERY_KIND = pytest.mark.parametrize(("mode", "weighted"), KINDS)
 EVERY_DTYPE = pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -138,6 +141,7 @@ def test_loose_offsets_and_indices_are_read_as_slice_and_gather_read_them(engine
         [0, -1, 700, 701],
         [5, 2, 9, 9, -695, 3],
         [I64_MIN, I64_MAX, I64_MIN, -701, 1],
+        [0, 3 * 10**9, 5, 2**31, -3 * 10**9, 9] * 3,
         [0, 700] * 8,  # more pieces than the GPU sets room aside for
         np.random.default_rng(0).integers(-800, 800, 40),
     ]:
@@ -296,3 +300,57 @@ def test_the_best_variant_for_this_cpu_is_chosen(cpu_kernel):
     variant = ctypes.CDLL(str(cpu_kernel.library)).OnnxoptCpuVariant
     variant.restype = ctypes.c_char_p
     assert variant().decode() == wanted
+
+
+@EVERY_KIND
+@EVERY_DTYPE
+@pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
+def test_every_distribution_of_lengths(engine, lengths, mode, weighted, dtype):
+    case = bags(lengths, 40, dtype, weighted)
+    case["table"][:3, ::2] = [[np.nan], [np.inf], [-np.inf]]
+    case["table"][:, 1] = -0.0 if mode == "max" else 0.0
+    case["table"][:3, 0] = 1
+    assert_same_numbers(pool(engine, case, mode=mode), reference(case, mode))
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("opset", [11, 12, 13, 18])
+def test_every_distribution_at_every_opset_with_unknown_ranks(engine, opset, mode, weighted):
+    run = load(engine, bags([], 1, weighted=weighted), opset=opset, ranks=False, mode=mode)
+    for lengths in ([], *LENGTHS.values()):
+        case = bags(lengths, 4, weighted=weighted)
+        assert_same_numbers(run(case), reference(case, mode))
+
+
+def test_rows_wider_than_a_block(engine):
+    for lengths in ([], [3, 0, 1] * 3):
+        case = bags(lengths, 2**18 + 1, rows=4)
+        assert_same_numbers(pool(engine, case), reference(case))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize(
+    ("lengths", "width", "mode", "weighted"),
+    [
+        ([30] * 20_000, 32, "sum", True),
+        ([1000] * 500, 64, "mean", False),
+        ([500_000] + [1] * 2000, 64, "max", False),
+        ([2000, 5] * 8, 8192, "sum", False),
+    ],
+    ids=["short", "long", "skewed", "wide"],
+)
+def test_the_body_holds_few_rows_at_a_time(lengths, width, mode, weighted):
+    """All the rows together take 60 MiB or more."""
+    case = bags(lengths, width, weighted=weighted)
+    assert run_mebibytes(build(case, mode=mode), case) < 24
+
+
+def test_a_model_with_the_body_of_the_first_release(engine):
+    case = bags([3, 0, 9, 1] * 3, 5)
+    stored = build(case, mode="mean", strict=False)
+    body = Path(__file__).with_name("released_mean_bag.txt").read_text()
+    stored.functions[0].CopyFrom(onnx.parser.parse_function(body))
+    result = onnxopt.optimize(stored, feed=case, require_verified=True).model
+    assert result.functions == build(case, mode="mean", strict=False).functions != stored.functions
+    for subject in (stored, result):
+        assert_same([reference(case, "mean")], engine.session(subject).run(None, case))

@@ -1,13 +1,19 @@
 """Loops over bags, as PyTorch's two exporters write them and as others might."""
 
+import sys
+
 import numpy as np
 import pytest
+from onnx.helper import make_tensor_value_info
 
 import onnxopt
+from benchmarks.run_memory import run_mebibytes
 from onnxopt.runtime.library import find_library
+from tests.jagged.bag_cases import LENGTHS
 from tests.rules.harness import parse
-from tests.support import INF, assert_holds, assert_same, f32, ops, optimized, rand, session
+from tests.support import INF, NAN, assert_holds, assert_same, f32, ops, optimized, rand, session
 
+CPU = ["CPUExecutionProvider"]
 INPUTS = "int64[N] indices, int64[M] offsets, float[N] weights"
 TABLE = rand(9, 4)
 TABLE[1, :2] = INF, -INF
@@ -96,7 +102,8 @@ def loop(text, inputs=INPUTS, opset=18, table=TABLE):
 def feeds(original):
     """Also offsets and indices that PyTorch refuses, as long as the Loop takes them."""
     random, loaded, found = np.random.default_rng(0), session(original), []
-    for offsets in ([0, 3, 3, 4, 50, 60], [0, 0, 0, 60], [2, 5, 9, 12], [9, 3, -4, 99, -99, 7, 7]):
+    loose = [9, 3, -4, 99, -99, 7, 7]
+    for offsets in ([0, 3, 3, 4, 50, 60], [0, 0, 0, 60], [2, 5, 9, 12], loose, loose * 3):
         feed = {
             "indices": random.integers(-9, 9, 60),
             "offsets": np.array(offsets),
@@ -117,14 +124,14 @@ def feeds(original):
 def test_a_loop_over_bags_goes(name, custom_ops):
     original = loop(LOOPS[name])
     valid = list(feeds(original))
-    assert len(valid) == 5
+    assert len(valid) == 6
     result = assert_holds(original, valid, options={"custom_ops": custom_ops})
     assert (ops(result)["Loop"], ops(result)["EmbeddingBag"]) == (0, custom_ops)
     assert [entry.domain for entry in result.opset_import] == ["", *["ai.onnxopt"] * custom_ops]
     for feed in valid:
         assert_same(
             session(original).run(None, feed),
-            onnxopt.session(result, providers=["CPUExecutionProvider"]).run(None, feed),
+            onnxopt.session(result, providers=CPU).run(None, feed),
         )
 
 
@@ -217,3 +224,108 @@ def test_the_check_runs_the_kernels_too():
     (mode,) = (a for a in result.graph.node[0].attribute if a.name == "mode")
     mode.s = b"max"
     assert onnxopt.verify(original, result).verdict == "differ"
+
+
+def lists(lengths, rows=9):
+    offsets = np.cumsum([0, *lengths])
+    indices = np.random.default_rng(0).integers(0, rows, offsets[-1])
+    return {"indices": indices, "offsets": offsets, "weights": np.ones(len(indices), "f")}
+
+
+def assert_same_with_either_flag(original, feed, exact=False):
+    """With onnxruntime's own optimizations, and on the kernels too. Returns the results' ops."""
+    expected, found = session(original).run(None, feed), []
+    for custom_ops in (False, True):
+        result = optimized(original, custom_ops=custom_ops)
+        for loaded in (session(result), onnxopt.session(result, providers=CPU)):
+            assert_same(expected, loaded.run(None, feed), exact)
+        found.append(ops(result))
+    return found
+
+
+@pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
+@pytest.mark.parametrize(
+    ("name", "opset"),
+    [("counted weighted", 13), ("counted max", 18), ("while mean", 18), ("while max", 21)],
+)
+def test_every_distribution_of_lengths(name, opset, lengths):
+    table = np.round(8 * rand(9, 4))  # whose sums are exact in any order
+    table[1, :2] = INF, -INF
+    assert_same_with_either_flag(loop(LOOPS[name], opset=opset, table=table), lists(lengths))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("lengths", [[1000] * 500, [500_000] + [1] * 2000], ids=["long", "skewed"])
+def test_the_standard_ops_hold_few_rows_at_a_time(lengths):
+    result = optimized(loop(COUNTED.replace("float[4]", "float[64]"), table=rand(9, 64)))
+    assert not ops(result)["Loop"]
+    assert run_mebibytes(result, lists(lengths)) < 16  # of 122 for all the rows
+
+
+@pytest.mark.parametrize("lengths", [[200] * 50, [300_000, 1000]], ids=["short", "long"])
+def test_rounding_stays_at_the_level_of_the_loop(lengths):
+    table, feed = 1000 + rand(9, 4), lists(lengths)
+    original = loop(COUNTED, table=table)
+    exact = np.add.reduceat(table[feed["indices"]].astype("d"), feed["offsets"][:-1])
+    before, after = (
+        np.abs(session(subject).run(None, feed)[0] - exact).max()
+        for subject in (original, optimized(original))
+    )
+    assert after <= 2 * before
+
+
+@pytest.mark.parametrize("name", ["counted max", "while max"])
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_a_maximum_that_may_meet_a_nan_stays(name, is_fed):
+    table = rand(100_000, 4)
+    table[77_777] = NAN
+    feed = lists([3, 1, 0] * 4) | {"indices": np.tile([1, 77_777, 2, 77_777], 4)}
+    original = loop(LOOPS[name], table=rand(100_000, 4) if is_fed else table)
+    if is_fed:
+        original.graph.input.append(make_tensor_value_info("table", 1, table.shape))
+        feed["table"] = table
+    assert [found["Loop"] for found in assert_same_with_either_flag(original, feed)] == [1, 1]
+
+
+def test_an_empty_bag_keeps_its_negative_zero():
+    original = loop(WHILE_SUM.replace("Expand([0.0]", "Expand([-0.0]"))
+    assert_same_with_either_flag(original, lists([1, 0, 1]), exact=True)
+
+
+def test_a_long_float16_bag_is_not_counted_in_float16():
+    text = COUNTED.replace("float[4]", "float16[4]").replace(
+        "row = ReduceSum<keepdims=0>(rows, [0])",
+        "sum = ReduceSum<keepdims=0>(rows, [0])  by = Cast<to=10>(4.0)  row = Div(sum, by)",
+    )
+    assert_same_with_either_flag(loop(text, table=np.full((9, 4), 0.25, "e")), lists([70_000, 2]))
+
+
+def test_float_weights_on_a_float16_table_stay():
+    text = WHILE.replace("Mul(gathered, column)", "Cast<to=1>(gathered)").replace(
+        "POOL",
+        """rows = Slice(matrix, start, end)  w = Slice(weights, start, end)  by = Unsqueeze(w, [1])
+        scaled = Mul(rows, by)  pooled = ReduceSum(scaled, [0])""",
+    )
+    text = text.replace(" y =", " joined =") + "  y = Cast<to=10>(joined)"
+    assert_same_with_either_flag(loop(text, table=TABLE.astype("e")), lists([3, 0, 2]))
+
+
+@pytest.mark.parametrize("count", [24, 27, 40])
+def test_weights_need_only_reach_to_the_last_bag(count):
+    feed = lists([3, 0] * 8) | {"indices": np.arange(30) % 9, "weights": rand(count)}
+    original = loop(WEIGHTED, INPUTS.replace("float[N]", "float[K]"))
+    assert [found["Loop"] for found in assert_same_with_either_flag(original, feed)] == [0, 0]
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_offsets_just_past_int32(opset):
+    """onnxruntime's Min, Max and ReduceMax take such an int64 for negative."""
+    feed = lists([60]) | {"offsets": np.array([0, 3 * 10**9, 5, 2**31, -3 * 10**9, 9] * 3)}
+    original = loop(WEIGHTED, INPUTS.replace("float[N]", "float[K]"), opset)
+    assert_same_with_either_flag(original, feed)
+
+
+@pytest.mark.parametrize(("avoided", "loops"), [("Loop", 0), ("Scan", 1), ("Compress", 1)])
+def test_the_loop_stays_where_an_op_in_its_place_is_avoided(avoided, loops):
+    result = assert_holds(loop(COUNTED), [lists([2, 0, 1])], options={"avoid_ops": avoided})
+    assert ops(result)["Loop"] == loops
