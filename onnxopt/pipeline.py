@@ -19,7 +19,7 @@ from onnxopt.passes.interface import Interface
 from onnxopt.report.notes import advice, warnings
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.arrays import source_files
-from onnxopt.storage.files import InputFile, SpillingVault
+from onnxopt.storage.files import InputFile, SpillingVault, check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import check_model_destination
 from onnxopt.storage.writer import Serialized
@@ -48,9 +48,12 @@ class Result:
         """The optimized model with all its weights in memory, built when first asked for."""
         if isinstance(self._serialized, Serialized):
             return self._serialized.to_proto()
-        self._serialized.open().close()  # raises if something else has been written there since
-        vault = SpillingVault()
-        return Serialized(read_skeleton(self._serialized.path, vault)[0], vault).to_proto()
+        file, vault = self._serialized, SpillingVault()
+        try:
+            skeleton, _ = read_skeleton(file.path, vault)
+        finally:
+            file.open().close()  # raises if something else has been written there since
+        return Serialized(skeleton, vault).to_proto()
 
 
 def optimize(
@@ -123,7 +126,11 @@ def optimize(
 
     with collector_paused(), ExitStack() as stack:
         tell("reading")
+        files = [InputFile(p) for p in source_files(interface.values.values()) if p.is_file()]
         source = transform.read()
+        files += source.origin
+        stack.enter_context(suspecting_changes(files))
+        tell = _watching(files, tell)
         external = bool(source.origin.data_files) if external_data is None else external_data
         delivery = Delivery(target, external, tell)
         checker = _checker(stack, transform, source, settings) if verify or float16 else None
@@ -136,6 +143,8 @@ def optimize(
             delivery.unchecked(made)
         else:
             made = delivery.checked(made, checker, transform, chosen, require_verified)
+        if target is None:  # a commit has made this check
+            check_unchanged(files)
 
     report: dict[str, Any] = {
         "input": source.summary,
@@ -146,8 +155,17 @@ def optimize(
         "seconds": time.perf_counter() - start,
     }
     report["warnings"] = warnings(made.source.ir, report["verification"], interface.cuts)
-    # Once there is an output, the input's files may be gone.
-    return Result(report, made.serialized if target is None else InputFile(target))
+    return Result(report, made.serialized.committed or made.serialized)
+
+
+def _watching(files: list[InputFile], progress: Callable[[str], None]) -> Callable[[str], None]:
+    """The check and the search for a fault read the input again, so it must stay the same."""
+
+    def tell(step: str) -> None:
+        progress(step)
+        check_unchanged(files)
+
+    return tell
 
 
 def _checker(stack: ExitStack, transform: Transform, source: Input, settings: Settings) -> "Judge":

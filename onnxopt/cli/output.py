@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxopt.errors import InputError, OutputError
+from onnxopt.errors import InputError
 from onnxopt.report.console import is_terminal, write
 
 Data = dict[str, Any]
@@ -69,19 +68,10 @@ def deliver(
 
 
 def _write_whole(path: Path, text: str) -> None:
-    target = Path(os.path.realpath(path))
-    aside = target.with_name(f".onnxopt-{os.urandom(8).hex()}")
-    try:
-        with aside.open("x", encoding="utf-8") as file:
-            file.write(text)
-        if target.exists():
-            shutil.copymode(target, aside)
-        aside.replace(target)
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            aside.unlink()
+    from onnxopt.storage.workspace import replacing
+
+    with replacing(path) as staged:
+        staged.write_text(text, encoding="utf-8")
 
 
 @contextmanager

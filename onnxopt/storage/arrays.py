@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,10 @@ import numpy as np
 
 from onnxopt.errors import InputError, OutputError, one_line
 from onnxopt.ir import Array
+from onnxopt.storage.workspace import replacing
+
+# What an archiver adds when the arrays are zipped again: folders, and macOS's notes on files.
+_ARCHIVER_ENTRY = r"(?s)__MACOSX/.*|(.*/)?\.DS_Store|.*/"
 
 
 def split_source(source: str) -> tuple[str | None, Path]:
@@ -32,55 +36,71 @@ def source_files(sources: Iterable[object]) -> list[Path]:
 
 def read_arrays(sources: Iterable[str]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
-    for source in sources:
-        for name, array in _read(*split_source(source)).items():
+    for given, path in map(split_source, sources):
+        content = _read(path)
+        if isinstance(content, np.ndarray) and not given:
+            raise InputError(f"{path} holds one array without a name; write NAME={path}")
+        if isinstance(content, list) and given:
+            raise InputError(f"{path} names its arrays itself; give it without {given}=")
+        for name, array in content if isinstance(content, list) else [(given or "", content)]:
             if name in arrays:
                 raise InputError(f"{name!r} is fed twice")
-            arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
+            arrays[name] = array
     return arrays
 
 
 def read_array(path: str | os.PathLike[str]) -> Array:
-    """Of a .npy file."""
-    (array,) = _read("array", Path(path)).values()
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    """Read the one array of a .npy file."""
+    content = _read(Path(path))
+    if isinstance(content, list):
+        raise InputError(f"{path}: a .npz archive; save the one array with numpy.save")
+    return content
 
 
-def _read(name: str | None, path: Path) -> dict[str, Array]:
+def _read(path: Path) -> Array | list[tuple[str, Array]]:
+    """Read the array of a .npy file, or the named arrays of a .npz file."""
     try:
         with path.open("rb") as file:
+            # numpy takes any other file for a pickle, and advises to load it as one.
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
                 raise InputError(f"{path}: neither a .npz nor a .npy file")
             file.seek(0)
             content = np.load(file, allow_pickle=False)
-            arrays = {name or "": content} if isinstance(content, np.ndarray) else dict(content)
+            if isinstance(content, np.ndarray):
+                return _native(content)
+            members = [(name, content[name]) for name in content]
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # those of numpy, zipfile and each compression share no base
         hint = "; save strings with dtype=str" if "allow_pickle" in str(error) else ""
         raise InputError(f"{path}: cannot read it: {one_line(error)}{hint}") from None
-    if isinstance(content, np.ndarray) and not name:
-        raise InputError(f"{path} holds one array without a name; write NAME={path}")
-    if not isinstance(content, np.ndarray) and name:
-        raise InputError(f"{path} names its arrays itself; give it without {name}=")
-    return arrays
+    for name, member in members:
+        if not isinstance(member, np.ndarray) and not re.fullmatch(_ARCHIVER_ENTRY, name):
+            raise InputError(
+                f"{path}: a zip archive whose entry {name!r} is no array; "
+                "save the arrays with numpy.savez"
+            )
+    return [(name, _native(member)) for name, member in members if isinstance(member, np.ndarray)]
+
+
+def _native(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_arrays(path: Path, results: Mapping[str, Any]) -> None:
-    """As a .npz file, which takes the place of an earlier one only when it is whole."""
-    target = Path(os.path.realpath(path))
-    aside = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        with zipfile.ZipFile(aside, "x") as archive:  # np.savez would take a name such as `file`
-            for name, result in results.items():
-                for key, array in _flattened(name, result):
-                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-        aside.replace(target)
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        aside.unlink(missing_ok=True)
+    """Write a .npz file, which takes the place of an earlier one only when it is whole."""
+    written = set()
+    # np.savez would take a name such as `file` for one of its own arguments.
+    with replacing(path) as staged, zipfile.ZipFile(staged, "x") as archive:
+        for name, result in results.items():
+            for key, array in _flattened(name, result):
+                if key in written:
+                    raise OutputError(f"cannot write {path}: two results would be named {key!r}")
+                written.add(key)
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
 
 
 def _flattened(name: str, result: Any) -> Iterator[tuple[str, Array]]:

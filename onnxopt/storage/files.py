@@ -5,6 +5,8 @@ import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,13 +24,26 @@ class InputFile:
     def __init__(self, path: Path) -> None:
         status = path.stat()
         self.path = path.resolve()
-        self.size, self._stamp = status.st_size, _stamp(status)
+        self.size, self._stamp = status.st_size, stamp(status)
+        self._name, self._status_time = path.absolute(), status.st_ctime_ns
         self._held: IO[bytes] | None = None
 
     def hold(self) -> None:
         """Keep it open, so that its content outlasts its name."""
         self._held = self.open()
         weakref.finalize(self, self._held.close)
+
+    def check_unchanged(self) -> None:
+        """Raise InputError unless the file's name still leads to the content that was first seen.
+
+        This is stricter than a read, which goes on after a link is redirected or a mode is changed.
+        The status time shows even a copy that has kept the size and the modification time.
+        """
+        with suppress(OSError):
+            status = self._name.stat()
+            if (stamp(status), status.st_ctime_ns) == (self._stamp, self._status_time):
+                return
+        raise InputError(f"{self._name} has changed while it was in use; try again")
 
     def open(self) -> IO[bytes]:
         try:
@@ -42,7 +57,7 @@ class InputFile:
             raise
 
     def _unchanged(self, file: IO[bytes]) -> IO[bytes]:
-        if _stamp(os.fstat(file.fileno())) != self._stamp:
+        if stamp(os.fstat(file.fileno())) != self._stamp:
             raise InputError(f"{self.path} has changed since it was opened; load it again")
         return file
 
@@ -53,13 +68,30 @@ class InputFile:
             return bytes(self.map(offset, length)) if length else b""
         with self.open() as file:
             file.seek(offset)
-            return file.read(length)
+            data = file.read(length)
+            self._unchanged(file)  # it may have been written to during the read
+            return data
 
     def map(self, offset: int, length: int) -> Bytes:
         if self._held is not None:
             return _map(self._unchanged(self._held), offset, length)
         with self.open() as file:
             return _map(file, offset, length)
+
+
+def check_unchanged(files: Iterable[InputFile]) -> None:
+    for file in files:
+        file.check_unchanged()
+
+
+@contextmanager
+def suspecting_changes(files: Iterable[InputFile]) -> Iterator[None]:
+    """If the block fails and one of the files has changed, report that change as the cause."""
+    try:
+        yield
+    except Exception:
+        check_unchanged(files)
+        raise
 
 
 class SpillingVault(Vault):
@@ -99,7 +131,8 @@ class SpillingVault(Vault):
         return _map(self._file, offset, length)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+def stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """Identify one version of a file, under whichever name it has."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 

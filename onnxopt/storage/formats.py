@@ -1,15 +1,14 @@
-"""Files that are not binary ONNX: its text formats, and what people mistake for a model."""
+"""Tell a binary model from other files, and name those that people mistake for a model."""
 
-import codecs
+import mmap
 import re
-import warnings
-from itertools import accumulate
 from pathlib import Path
 
-from onnx import ModelProto, serialization
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
-from onnxopt.errors import InputError, one_line
-from onnxopt.ir.importer import MOST_NESTING, TOO_DEEP
+from onnxopt.errors import InputError
+from onnxopt.storage import wire
 
 LFS_POINTER = "a Git LFS pointer, not the file itself; run `git lfs pull`"
 
@@ -30,11 +29,6 @@ _OTHERS = {
     rb"GGUF": f"a GGUF model; {_EXPORT}",
     rb"\x89HDF": f"an HDF5 file, such as a Keras model; {_EXPORT}",
 }
-_TEXTS = {
-    r"\{": "json",
-    r"<\s*\w+\s*:": "onnxtxt",
-    r"(ir_version|producer_name|opset_import|graph)\s*[:{]": "textproto",
-}
 
 
 def _head(path: Path) -> bytes:
@@ -54,44 +48,14 @@ def is_lfs_pointer(path: Path) -> bool:
     return _head(path).startswith(_LFS)
 
 
-def _decode(data: bytes) -> str:
-    """Windows adds a byte order mark, and its shell redirects as UTF-16."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
-
-
-def _text_format(path: Path) -> str | None:
-    """By content, since a binary model starts with none of these."""
-    start = re.sub(r"\A(\s|#[^\n]*\n)*", "", _decode(_head(path)))
-    return next((name for pattern, name in _TEXTS.items() if re.match(pattern, start)), None)
-
-
 def is_text_model(path: Path) -> bool:
-    return _text_format(path) is not None
-
-
-def read_text_model(path: Path) -> ModelProto:
-    name, text = _text_format(path), _decode(path.read_bytes())
-    assert name is not None
-    marks = re.findall(r"[{}()]", re.sub(r'"(?:[^"\\]|\\.)*+"', "", text))
-    # The parsers recurse, and ONNX's own would overflow the stack.
-    if max(accumulate(1 if mark in "{(" else -1 for mark in marks), default=0) > 4 * MOST_NESTING:
-        raise InputError(TOO_DEEP)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # that the format is experimental
-            return serialization.registry.get(name).deserialize_proto(text, ModelProto())
-    except Exception as error:  # the three parsers' errors share no narrower base
-        raise InputError(
-            f"not an ONNX model in the {name} format: {one_line(error, 200)}"
-        ) from None
-
-
-def output_format(path: Path) -> str | None:
-    """The text format that `onnx.load` would expect under this name."""
-    name = serialization.registry.get_format_from_file_extension(path.suffix.lower())
-    return None if name == "protobuf" else name
-
-
-def as_text(model: ModelProto, name: str) -> bytes:
-    with warnings.catch_warnings(action="ignore"):
-        return bytes(serialization.registry.get(name).serialize_proto(model))
+    """Whether a file lacks the outermost fields of a binary model, whatever its name."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            found = {field[:2] for field in wire.fields(data, 0, len(data))}
+        except DecodeError:
+            return True
+    return not found >= {
+        (ModelProto.IR_VERSION_FIELD_NUMBER, 0),
+        (ModelProto.GRAPH_FIELD_NUMBER, wire.LENGTH_DELIMITED),
+    }

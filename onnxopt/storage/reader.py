@@ -16,8 +16,8 @@ from onnxopt.ir import Model
 from onnxopt.ir.importer import TOO_DEEP, import_model
 from onnxopt.ir.payload import Memory, Payload, Region, Vault
 from onnxopt.ir.tensor import LARGE, bits, byte_size, canonical_bytes, clear_data
-from onnxopt.storage import formats, wire
-from onnxopt.storage.files import InputFile, SpillingVault
+from onnxopt.storage import formats, text, wire
+from onnxopt.storage.files import InputFile, SpillingVault, check_unchanged, suspecting_changes
 
 ModelSource = str | os.PathLike[str] | ModelProto
 
@@ -25,11 +25,6 @@ _EXTERNAL_KEY = b"\x0a\x08location"  # the key of an external_data entry, as ser
 _RAW = TensorProto.RAW_DATA_FIELD_NUMBER
 # Packed, these fields have the very layout of raw_data.
 _RAW_ALIKE = (TensorProto.FLOAT_DATA_FIELD_NUMBER, TensorProto.DOUBLE_DATA_FIELD_NUMBER)
-_DATA_FIELDS = {
-    member.number
-    for member in TensorProto.DESCRIPTOR.fields
-    if member.name.endswith("_data") and member.name != "external_data"
-}
 
 
 @dataclass
@@ -40,6 +35,10 @@ class Origin:
     size: int = 0  # of the model and its external data
     data_files: dict[str, InputFile] = field(default_factory=dict)  # by location
     file: InputFile | None = None
+
+    def __iter__(self) -> Iterator[InputFile]:
+        """Go through the model's file and its data files."""
+        yield from filter(None, [self.file, *self.data_files.values()])
 
 
 def read_model(source: ModelSource, scratch: Path | None = None) -> tuple[Model, Origin]:
@@ -54,7 +53,7 @@ def read_skeleton(source: ModelSource, vault: Vault) -> tuple[ModelProto, Origin
     if not isinstance(source, str | os.PathLike | ModelProto):
         raise InputError(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
     origin = Origin(None if isinstance(source, ModelProto) else Path(source))
-    with _blaming(origin.path):
+    with suspecting_changes(origin), _blaming(origin.path):
         if isinstance(source, ModelProto):
             skeleton = _strip_proto(source, vault, origin)
         else:
@@ -64,6 +63,7 @@ def read_skeleton(source: ModelSource, vault: Vault) -> tuple[ModelProto, Origin
         # Exporters write the opset imports last, so a file cut just before them still parses.
         if not skeleton.opset_import and skeleton.ir_version >= 3:
             raise InputError("the model imports no opset; the file may be truncated")
+    check_unchanged(origin)  # or the data files could be those of the next model under this name
     origin.size += sum({file.path: file.size for file in origin.data_files.values()}.values())
     return skeleton, origin
 
@@ -90,17 +90,17 @@ def _strip_file(path: Path, vault: Vault, origin: Origin) -> ModelProto:
         raise InputError("a folder, not a model file" if path.is_dir() else "not a regular file")
     if file.size == 0:
         raise InputError("the file is empty")
-    if formats.is_text_model(path):
-        skeleton = _strip_proto(formats.read_text_model(path), vault, origin)
-        origin.size = file.size
-        return skeleton
     skeleton = ModelProto()
     try:
-        with file.open() as handle, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            skeleton = ModelProto.FromString(_Stripper(data, file, vault, origin).strip(ModelProto))
+        if formats.is_text_model(path) and (model := text.read_text_model(path)) is not None:
+            skeleton = _strip_proto(model, vault, origin)
+        else:
+            with file.open() as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                skeleton.ParseFromString(_Stripper(data, file, vault, origin).strip(ModelProto))
     finally:
         if not skeleton.HasField("graph"):
             formats.refuse_other_kinds(path)
+    origin.size = file.size
     return skeleton
 
 
@@ -155,7 +155,7 @@ class _Stripper:
         """A tensor's description, and its data unless that is better left in the proto."""
         buffer, data = self.buffer, None
         for number, wire_type, head, content, stop in wire.fields(buffer, start, end):
-            if number in _DATA_FIELDS and (content < stop or number != _RAW):
+            if number in wire.DATA_FIELDS and (content < stop or number != _RAW):
                 if data or wire_type != wire.LENGTH_DELIMITED or number not in (_RAW, *_RAW_ALIKE):
                     return self._decode(start, end)
                 data = head, content, stop
@@ -219,9 +219,9 @@ def _locate(location: str, model: Path) -> Path:
     """
     folders = (model.parent.resolve(), model.resolve().parent)
     for folder in folders:
-        if location and "\0" not in location and (folder / location).is_file():
-            path = (folder / location).resolve()
-            if not any(path.is_relative_to(allowed) for allowed in folders):
+        path = Path(os.path.normpath(folder / location))  # as onnx.load does
+        if "\0" not in location and path.is_file():
+            if not any(path.resolve().is_relative_to(allowed) for allowed in folders):
                 raise InputError(f"external data {location!r} lies outside the model's folder")
             return path
     raise InputError(f"external data file {location!r} is missing; it belongs beside the model")

@@ -4,15 +4,16 @@ import itertools
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxopt.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
-from onnxopt.storage import formats, wire
+from onnxopt.storage import text, wire
+from onnxopt.storage.files import InputFile, check_unchanged, stamp
 from onnxopt.storage.reader import Origin, read_skeleton
+from onnxopt.storage.workspace import Workspace, workspace
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
 # A rename would replace the link to a stream, or the file that the shell has opened for it.
@@ -24,8 +25,8 @@ def check_model_destination(
 ) -> Path:
     """`read` are the run's other files. Of all that it reads, only the model may be replaced."""
     output = check_destination(name)
-    if external_data and (text := formats.output_format(output)):
-        raise InputError(f"{output}: the {text} format is written without external data")
+    if external_data and (text_format := text.format_of(output)):
+        raise InputError(f"{output}: the {text_format} format is written without external data")
     if output.suffix.lower() == ".ort":
         raise InputError(f"{output}: onnxruntime would take it for its own format; name it .onnx")
     for other in read:
@@ -58,82 +59,141 @@ def check_destination(name: str | os.PathLike[str]) -> Path:
 class Staged:
     """A model written in a hidden folder beside `output`, to be checked and then committed."""
 
-    def __init__(self, folder: Path, output: Path, model: Serialized, origin: Origin) -> None:
-        self.path = folder / output.name
+    def __init__(self, space: Workspace, output: Path, model: Serialized, origin: Origin) -> None:
+        self.path = space.folder / output.name
         self.data: Path | None = None
         self.size = 0
-        self._output, self._model, self._origin = output, model, origin
+        self._space, self._output, self._model, self._origin = space, output, model, origin
+        self._usual = output.with_name(f"{output.name}.data")
 
     def write(self, external: bool) -> None:
         pieces = self._model.embedded()
-        if text := formats.output_format(self._output):
+        if text_format := text.format_of(self._output):
             if wire.size_of(pieces) > PROTOBUF_LIMIT:
                 raise OutputError(
-                    f"{self._output}: too large for the {text} format; write a .onnx file"
+                    f"{self._output}: too large for the {text_format} format; write a .onnx file"
                 )
-            pieces = [formats.as_text(self._model.to_proto(), text)]
+            pieces = [text.as_text(self._model.to_proto(), self._output, text_format)]
         elif external or wire.size_of(pieces) > PROTOBUF_LIMIT:
-            names = (f"{self._output.name}.{n}.data" for n in itertools.count(1))
-            name = next(filter(self._is_free, itertools.chain([self._usual_name], names)))
-            pieces, data = self._model.external(name)
+            pieces, data = self._model.external(self._usual.name)
             if data:
-                self.data = self.path.with_name(name)
+                self.data = self.path.with_name(self._usual.name)
                 write_pieces(self.data, data)
                 self.size = wire.size_of(data)
         write_pieces(self.path, pieces)
         self.size += wire.size_of(pieces)
 
     def commit(self) -> None:
-        """Two renames are not atomic, so new data goes under a free name until it is in use."""
-        replaced = self._replaced_data()
-        if self.data is not None:
-            self.data = self._install(self.data, self._output.with_name(self.data.name))
-        self._install(self.path, self._output)
-        with suppress(OSError):  # the output is whole by now; the rest is tidying
-            for path in replaced:
-                path.unlink()
-            if self.data is not None and self._is_free(self._usual_name):
-                self._rename_data(self.data)
+        """Replace the output. The one rename of the model's file switches from old to new."""
+        with self._space.output_lock() as locked:
+            self._space.take_over_killed_runs()
+            self._remove_unused_data(locked)
+            self._space.record([_identity(path) for path in self._data_of_output()])
+            try:
+                if self.data is None:
+                    check_unchanged(self._origin)
+                    self._space.install(self.path, self._output)
+                else:
+                    self._install_with_data(self.data)
+                # Without a lock, another run might yet remove what it saw under the usual name.
+                if locked and self.data is not None and self.data != self._usual:
+                    with suppress(OSError):  # the output is whole by now; the rest is tidying
+                        self._move_data_to_usual_name(self.data)
+                self._model.committed = InputFile(self._output)
+            finally:
+                if self._remove_unused_data(locked):
+                    self._space.forget()
 
-    @property
-    def _usual_name(self) -> str:
-        return f"{self._output.name}.data"
+    def _install_with_data(self, data: Path) -> None:
+        """The new data goes under a free name, since the old model must keep its own."""
+        numbered = (self._usual.with_suffix(f".{n}.data") for n in itertools.count(1))
+        target = next(filter(self._claim, itertools.chain([self._usual], numbered)))
+        model = self.path
+        if target != self._usual:
+            model = self.path.with_name(f"{self.path.name}.new")
+            write_pieces(model, self._model.external(target.name)[0])
+        check_unchanged(self._origin)
+        self._install_pair(model, data, target)
 
-    def _is_free(self, name: str) -> bool:
-        return not os.path.lexists(self._output.with_name(name))
+    def _move_data_to_usual_name(self, data: Path) -> None:
+        """A rerun should give the same files. It takes a copy: onnx.load refuses hard links."""
+        self._remove_unused_data(locked=True)
+        if self._claim(self._usual):
+            copy = shutil.copyfile(data, self.path.with_name(self._usual.name))
+            self._install_pair(self.path, copy, self._usual)
 
-    def _rename_data(self, data: Path) -> None:
-        """Move the data to its usual name, so that a rerun gives the same files."""
-        usual = data.with_name(self._usual_name)
-        pieces = self._model.external(usual.name)[0]
-        write_pieces(self.path, pieces)
-        os.link(data, usual)
-        self.size += wire.size_of(pieces) - self._output.stat().st_size
-        self._install(self.path, self._output)
-        data.unlink()
-        self.data = usual
+    def _claim(self, path: Path) -> bool:
+        """Reserve a name with an empty file, which needs neither locks nor links."""
+        if os.path.lexists(path):
+            return False
+        self._space.record([_claim_entry(path)])  # in case of a kill before the next record
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        self._space.record([_identity(path)])
+        return True
 
-    def _install(self, staged: Path, target: Path) -> Path:
-        if self._output.exists():
-            # Without this, a power cut could leave the new name on blocks never written. A new
-            # output has no earlier content to lose, and is spared the wait.
-            with staged.open("rb+") as file:
-                os.fsync(file.fileno())
-            if not self._output.is_symlink():
-                shutil.copymode(self._output, staged)
-        return staged.replace(target)
+    def _install_pair(self, model: Path, data: Path, target: Path) -> None:
+        self._space.record([_identity(data)])
+        size = model.stat().st_size + data.stat().st_size
+        self._space.install(data, target)
+        self._space.install(model, self._output)
+        self.data, self.size = target, size
 
-    def _replaced_data(self) -> list[Path]:
-        """The data files that belong to the old output, and to no model that we know of."""
-        output, source = self._output, self._origin.path
-        if not any(is_data_of(output, name) for name in os.listdir(output.parent)):
+    def _data_named_files(self) -> list[Path]:
+        folder = self._output.parent
+        paths = (folder / name for name in os.listdir(folder) if is_data_of(self._output, name))
+        return [path for path in paths if path.is_file()]
+
+    def _data_of_output(self) -> list[Path]:
+        """The data files that the present output uses, if they have one of our names."""
+        paths = self._data_named_files()
+        used = set(map(os.path.normpath, data_files(self._output) if paths else ()))
+        return [path for path in paths if path.name in used]
+
+    def _remove_unused_data(self, locked: bool) -> bool:
+        """Remove the journal's data files that no model uses. Returns whether that has worked.
+
+        Their use is read from the disk, so this is safe wherever a commit was cut short.
+        """
+        try:
+            journal = self._space.entries()
+            ours = [
+                path
+                for path in self._data_named_files()
+                if _identity(path) in journal
+                or (locked and _claim_entry(path) in journal and not path.stat().st_size)
+            ]
+            for path in self._unused(ours):
+                path.unlink(missing_ok=True)
+        except (OSError, InputError):
+            return False
+        return True
+
+    def _unused(self, paths: list[Path]) -> list[Path]:
+        """Raises InputError if the output cannot be read, since it might then use any of them."""
+        output = self._output
+        used = set()
+        if paths and output.exists():
+            used = {file.path for file in read_skeleton(output, Vault())[1]}
+        if used.issuperset(path.resolve() for path in paths):
             return []
-        old = {name: path for name, path in data_files(output).items() if is_data_of(output, name)}
         # A copy that was made as a backup still reads the original's data file.
         others = [path for path in output.parent.glob("*.onnx*") if path.suffix != ".data"]
-        others = [path for path in (*others, source) if path and not _is_replaced(path, output)]
-        needed = {file for path in others for file in data_files(path).values()}
-        return [output.with_name(name) for name, path in old.items() if path not in needed]
+        for other in (*others, self._origin.path):
+            if other and not _is_replaced(other, output):
+                used.update(data_files(other).values())
+        return [path for path in paths if path.resolve() not in used]
+
+
+def _identity(path: Path) -> str:
+    """A file's entry in a journal. Another file that takes its name has another."""
+    return str(stamp(path.stat()))
+
+
+def _claim_entry(path: Path) -> str:
+    return f"claim {path.name}"
 
 
 def is_data_of(output: Path, name: str) -> bool:
@@ -160,13 +220,10 @@ def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> It
     given = {_entry(origin.path.parent / name) for name in origin.data_files if origin.path}
     if _entry(output) in given | {file.path for file in origin.data_files.values()}:
         raise InputError(f"{output} holds the input's weights; choose another name for the output")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=output.parent) as folder:
-            staged = Staged(Path(folder), output, model, origin)
-            staged.write(external)
-            yield staged
-    except OSError as error:
-        raise OutputError(f"cannot write {output}: {error.strerror}") from None
+    with workspace(output) as space:
+        staged = Staged(space, output, model, origin)
+        staged.write(external)
+        yield staged
 
 
 def _entry(path: Path) -> Path:

@@ -14,7 +14,13 @@ Buffer = bytes | mmap.mmap
 Piece = bytes | Payload
 Descriptor = Any  # of a message; each protobuf backend has its own class
 
-LENGTH_DELIMITED = 2
+LENGTH_DELIMITED, _GROUP_START, _GROUP_END = 2, 3, 4
+# The numbers of the fields in which a tensor can hold its elements.
+DATA_FIELDS = {
+    member.number
+    for member in TensorProto.DESCRIPTOR.fields
+    if member.name.endswith("_data") and member.name != "external_data"
+}
 # Protobuf's own limit on nesting; a subgraph takes three levels.
 _MAX_DEPTH = 100
 _TENSOR: Descriptor = TensorProto.DESCRIPTOR
@@ -23,7 +29,7 @@ _INITIALIZER = (GraphProto.DESCRIPTOR, GraphProto.INITIALIZER_FIELD_NUMBER)
 
 def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
     """(number, wire type, start of the field, start of its content, end) for a message's fields."""
-    position = start
+    position, groups = start, 0
     try:
         while position < end:
             head = position
@@ -36,11 +42,15 @@ def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int
                 position = _read_varint(buffer, position)[1]
             elif wire_type in (1, 5):
                 position += 8 if wire_type == 1 else 4
+            elif wire_type == _GROUP_START or (wire_type == _GROUP_END and groups):
+                groups += 1 if wire_type == _GROUP_START else -1
+                continue  # ONNX has no groups, so this is an unknown field, as is all inside it
             else:
                 raise DecodeError("unknown wire type")
             if position > end:
                 raise DecodeError("a field runs past the end")
-            yield key >> 3, wire_type, head, content, position
+            if not groups:
+                yield key >> 3, wire_type, head, content, position
     except IndexError:
         raise DecodeError("a field runs past the end") from None
 

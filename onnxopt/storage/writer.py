@@ -9,6 +9,7 @@ from onnxopt.errors import OutputError
 from onnxopt.ir.payload import Bytes, Memory, Payload, Vault
 from onnxopt.ir.tensor import LARGE, canonical_bytes, clear_data
 from onnxopt.storage import wire
+from onnxopt.storage.files import InputFile
 from onnxopt.units import GIB, KIB, MIB
 
 PROTOBUF_LIMIT = 2 * GIB - 1
@@ -22,6 +23,8 @@ class Serialized:
 
     def __init__(self, skeleton: ModelProto, vault: Vault) -> None:
         self._buffer, self._vault = skeleton.SerializeToString(), vault
+        # Once the model is committed, the files behind the vault may be gone; this one holds it.
+        self.committed: InputFile | None = None
 
     def embedded(self) -> list[wire.Piece]:
         return wire.swap_tensors(self._buffer, self._has_ticket, self._embed)

@@ -18,9 +18,8 @@ from onnx import helper
 import onnxopt
 from tests.support import assert_same, model, ops, rand, session
 
-GOOD = model(
-    "(float[N,32] x) => (float[N,32] y) { i = Identity(x)  y = MatMul(i, w) }", w=rand(32, 32)
-)
+GOOD_TEXT = "(float[N,32] x) => (float[N,32] y) { i = Identity(x)  y = MatMul(i, w) }"
+GOOD = model(GOOD_TEXT, w=rand(32, 32))
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
 
 
@@ -172,14 +171,15 @@ def test_a_newer_opset_passes_through_with_a_warning(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("suffix", ["json", "textproto", "onnxtxt"])
 def test_text_formats_in_and_out(tmp_path, suffix, encoding):
-    onnx.save(GOOD, path := tmp_path / f"in.{suffix}")
+    source = model(GOOD_TEXT, w=np.round(rand(32, 32) * 8) / 8)  # onnx 1.21 prints six digits
+    onnx.save(source, path := tmp_path / f"in.{suffix}")
     (odd := tmp_path / "IN.TXT").write_bytes(
         path.read_text().replace("\n", "\r\n").encode(encoding)
     )
     report = onnxopt.optimize(odd, out := tmp_path / f"out.{suffix}").report
     assert (report["verification"]["verdict"], ops(onnx.load(out))) == ("agree", {"MatMul": 1})
     feed = {"x": rand(2, 32)}
-    assert_same(session(GOOD).run(None, feed), session(onnx.load(out)).run(None, feed))
+    assert_same(session(source).run(None, feed), session(onnx.load(out)).run(None, feed))
 
 
 @pytest.mark.parametrize("shape", ["in:0/x[1]:2,32", "in:0/x[1]:2x32", "in:0/x[1]=[2, 32]"])

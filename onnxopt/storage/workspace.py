@@ -1,0 +1,137 @@
+"""A hidden folder beside an output, and the locks that keep two runs out of each other's way."""
+
+import os
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from onnxopt.errors import OutputError
+
+if sys.platform != "win32":
+    import fcntl
+
+
+class Workspace:
+    """Where one run writes the files that are to replace `output`.
+
+    Its journal lists the files outside the folder that the run may have to remove. The run holds a
+    lock on the journal, so one that can be locked is a killed run's, for the next to take over.
+    """
+
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        # A digest, since the output's own name may be as long as a name can be.
+        self._prefix = f".onnxopt-{zlib.crc32(os.fsencode(output.name.lower())):08x}"
+        self.folder = output.with_name(f"{self._prefix}-{os.urandom(8).hex()}")
+        self._journal = _LockFile(self.folder.with_suffix(".journal"))
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._journal.close(remove=not self.entries())
+
+    def entries(self) -> list[str]:
+        return self._journal.read().splitlines()
+
+    def record(self, entries: list[str]) -> None:
+        self._journal.file.write("".join(f"{entry}\n" for entry in entries).encode())
+
+    def forget(self) -> None:
+        self._journal.file.truncate(0)
+
+    def take_over_killed_runs(self) -> None:
+        """Remove the folders of killed runs that wrote this output, and adopt their journals."""
+        if not self._journal.is_held:  # without locks, a killed run looks like any other
+            return
+        for path in self._output.parent.glob(f"{self._prefix}-*.journal"):
+            if path == self._journal.path:
+                continue
+            with suppress(OSError), closing(_LockFile(path, wait=False)) as journal:
+                if journal.is_held:
+                    self.record(journal.read().splitlines())
+                    shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+                    path.unlink()
+
+    @contextmanager
+    def output_lock(self) -> Iterator[bool]:
+        """Wait for any other run that holds it. Yields False on a file system without locks."""
+        lock = _LockFile(self._output.with_name(f"{self._prefix}.lock"))
+        try:
+            yield lock.is_held
+        finally:
+            lock.close(remove=True)
+
+    def install(self, staged: Path, target: Path) -> None:
+        """Rename a file of the folder into place, with the permissions of the earlier output."""
+        if self._output.exists():
+            # Without this, a power cut could leave the new name on blocks never written. A new
+            # output has no earlier content to lose, and is spared the wait.
+            with staged.open("rb+") as file:
+                os.fsync(file.fileno())
+            if not self._output.is_symlink():
+                with suppress(OSError):  # some file systems have one mode for all files
+                    shutil.copymode(self._output, staged)
+        staged.replace(target)
+
+
+@contextmanager
+def workspace(output: Path) -> Iterator[Workspace]:
+    """The folder is gone after the block, and an OSError inside it becomes an OutputError."""
+    try:
+        with closing(Workspace(output)) as space:
+            space.take_over_killed_runs()
+            space.folder.mkdir(0o700)
+            yield space
+    except OSError as error:
+        raise OutputError(f"cannot write {output}: {error.strerror}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. That file replaces `path`, or a link's target, after the block."""
+    target = Path(os.path.realpath(path)) if os.path.islink(path) else path
+    with workspace(target) as space:
+        yield (staged := space.folder / target.name)
+        space.install(staged, target)
+
+
+class _LockFile:
+    """A file whose lock the system releases when its process dies. Only its holder removes it."""
+
+    def __init__(self, path: Path, wait: bool = True) -> None:
+        self.path = path
+        while True:
+            try:
+                self.file = path.open("a+b", buffering=0)
+            except PermissionError:
+                if not path.exists():
+                    raise
+                self.file = path.open("rb", buffering=0)  # another user's
+            self.is_held = self._lock(wait)
+            with suppress(FileNotFoundError):  # the holder before us may have removed it
+                if not self.is_held or os.path.samestat(os.fstat(self.file.fileno()), path.stat()):
+                    return
+            self.file.close()
+
+    def _lock(self, wait: bool) -> bool:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                fcntl.flock(self.file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                return True
+        return False
+
+    def read(self) -> str:
+        self.file.seek(0)
+        return self.file.readall().decode(errors="replace")
+
+    def close(self, remove: bool = False) -> None:
+        if not self.is_held:
+            self.file.close()  # Windows removes no open file
+        if remove:
+            with suppress(OSError):
+                self.path.unlink()
+        if sys.platform != "win32" and self.is_held:
+            fcntl.flock(self.file, fcntl.LOCK_UN)  # or a forked child would keep the lock
+        self.file.close()
