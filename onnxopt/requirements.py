@@ -85,7 +85,7 @@ def _dynamic(model: Model) -> Iterator[str]:
 
 def _fill_in_declared_shapes(graph: Graph) -> None:
     """Behind an op of another domain only the file knows, and inference goes on from there."""
-    inference, outputs = Inference({}), dict(zip(graph.outputs, graph.declared, strict=True))
+    inference, outputs = Inference(), dict(zip(graph.outputs, graph.declared, strict=True))
     for node in graph.nodes():
         inference.node(node)
         for value in (value for value in node.results() if value.shape is None):

@@ -170,7 +170,8 @@ class _Run:
         """Facts stay true through every change, but a change may let more be known."""
         if self._needs_facts and self._facts_at != self.changes:
             self._progress("inferring shapes")
-            self._context.only_branches = infer_model(self._model, self._context.least)
+            context = self._context
+            context.only_branches = infer_model(self._model, context.input_dims, for_rewriting=True)
             self._facts_at = self.changes
 
     def finish(self, new_interface: bool) -> None:
@@ -183,7 +184,13 @@ class _Run:
             return
         start = time.perf_counter()
         # From the final graph alone, so that a second run writes the same.
-        if bound or self._context.least or self._facts_at != self.changes:
+        doubted = any(value.single for value in model.graph.inputs)
+        if (
+            bound
+            or doubted
+            or self._context.input_dims.has_learned
+            or self._facts_at != self.changes
+        ):
             infer_model(model)
         annotate_outputs(model)
         if annotating:

@@ -114,6 +114,19 @@ def feeds_for(original, sizes=((2, 3, 5, 4), (1, 1, 1, 1), (4, 1, 2, 3))):
         yield feed
 
 
+def untied_feeds(original):
+    """Dims of one name differ: each in turn is 1 where the others are 3, and the reverse."""
+    untied = onnx.ModelProto(graph=onnx.GraphProto(input=original.graph.input))
+    untied.graph.initializer.extend(TensorProto(name=t.name) for t in original.graph.initializer)
+    dims = [d for i in untied.graph.input for d in i.type.tensor_type.shape.dim if d.dim_param]
+    for position, dim in enumerate(dims):
+        dim.dim_param = f"d{position}"
+    places = range(len(dims))
+    return feeds_for(
+        untied, [[a if i == k else b for i in places] for k in places for a, b in ((1, 3), (3, 1))]
+    )
+
+
 def assert_same(expected, actual, exact=False):
     if isinstance(expected, dict):
         assert list(expected) == list(actual)

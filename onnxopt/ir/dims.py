@@ -6,16 +6,29 @@ Equal expressions have equal values. Unequal ones may have too: `==` means "prov
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from functools import reduce
 from weakref import WeakValueDictionary
 
 MOST = 2**62  # no tensor has a longer axis
+_MOST_SPELLED = 4  # levels of functions; their text can double with each
 Bound = int | float  # an integer, or an infinity
 
 
 class Atom:
     """A symbol, or a function (`kind`) of other dims. Equal atoms are one object."""
 
-    __slots__ = ("__weakref__", "arguments", "high", "kind", "low", "name", "serial")
+    __slots__ = (
+        "__weakref__",
+        "arguments",
+        "depth",
+        "high",
+        "kind",
+        "low",
+        "name",
+        "nonempty",
+        "serial",
+        "yields_to",
+    )
     _serials = itertools.count()
 
     def __init__(
@@ -23,9 +36,13 @@ class Atom:
     ) -> None:
         self.kind, self.arguments, self.low, self.high, self.name = kind, arguments, low, high, name
         self.serial = next(self._serials)
+        inner = (atom for dim in arguments for atoms in _terms(dim) for atom in atoms)
+        self.depth: int = max((atom.depth + 1 for atom in inner), default=0)
+        self.yields_to: tuple[Dim, ...] = ()  # dims that it is known to equal, unless it is 1
+        self.nonempty: Dim | None = None  # a simpler form, which holds where no tensor is empty
 
     def __repr__(self) -> str:
-        if self.kind == "symbol":
+        if self.kind == "symbol" or self.depth > _MOST_SPELLED:
             return self.name or f"?{self.serial}"
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
 
@@ -48,8 +65,11 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __repr__(self) -> str:
+        return self.spelled(repr)
+
+    def spelled(self, name: Callable[[Atom], str]) -> str:
         products = (
-            "*".join([str(factor)] * (factor != 1 or not atoms) + list(map(repr, atoms)))
+            "*".join([str(factor)] * (factor != 1 or not atoms) + list(map(name, atoms)))
             for atoms, factor in sorted(self.terms.items(), key=lambda term: not term[0])
         )
         return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ")
@@ -116,7 +136,20 @@ def _function(kind: str, arguments: tuple[Dim, ...], low: Bound, high: Bound) ->
     atom = _atoms.get(key)
     if atom is None:
         atom = _atoms[key] = Atom(kind, arguments, low, high)
+        if kind in ("nonzero_or", "unless_empty"):
+            atom.nonempty = if_nonempty(arguments[-2])
+        elif kind == "broadcast" and (simpler := tuple(map(if_nonempty, arguments))) != arguments:
+            atom.nonempty = reduce(broadcast, simpler)
     return Polynomial({(atom,): 1})
+
+
+def if_nonempty(dim: Dim) -> Dim:
+    """Returns `dim` without the corners that only an empty operand of a Reshape or Concat meets."""
+    total: Dim = 0
+    for atoms, factor in _terms(dim).items():
+        sizes = (Polynomial({(a,): 1}) if a.nonempty is None else a.nonempty for a in atoms)
+        total = total + factor * product(sizes)
+    return total
 
 
 def atom_of(dim: Dim) -> Atom | None:
@@ -203,6 +236,7 @@ _FUNCTIONS: dict[str, Callable[..., int | None]] = {
     "max": max,
     "min": min,
     "nonzero_or": lambda size, fallback: size or fallback,
+    "unless_empty": lambda count, size, fallback: size if count else fallback,
 }
 
 
@@ -306,6 +340,13 @@ def nonzero_or(size: Dim, fallback: Dim) -> Dim:
     return _function("nonzero_or", (size, fallback), low, max(bounds(size)[1], bounds(fallback)[1]))
 
 
+def unless_empty(count: Dim, size: Dim, fallback: Dim) -> Dim:
+    """Returns `size`, or `fallback` where a tensor of `count` elements is empty."""
+    if size == fallback or is_positive(count):
+        return size
+    return fallback if count == 0 else _choice("unless_empty", (count, size, fallback))
+
+
 def _vanishes_with(dim: Dim, zero: Dim) -> bool:
     """Whether `dim` is 0 whenever `zero` is."""
     if isinstance(zero, Polynomial) and len(zero.terms) == 1:
@@ -330,6 +371,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
             return this
         # Where n is 0, whatever stood in for it gives way to that 0.
         if arguments_of(other, "nonzero_or")[:1] == (this,):
+            return this
+        if (atom := atom_of(other)) is not None and this in atom.yields_to:
             return this
     for this in (a, b):
         if bounds(this)[0] > 1:

@@ -206,6 +206,7 @@ class Graph:
     def _store(self, value: Value, tensor: Tensor) -> Value:
         value.const = tensor
         value.dtype, value.shape, value.items = tensor.dtype, tensor.shape, None
+        value.single = False
         self.initializers[value] = None
         if self.owner is not None and self.model.proto.ir_version < 4:
             # An initializer must be an input there, and a subgraph's inputs are positional.

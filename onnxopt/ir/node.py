@@ -25,6 +25,7 @@ class Value:
         "name",
         "producer",
         "shape",
+        "single",
         "stored",
         "uses",
     )
@@ -42,6 +43,7 @@ class Value:
         self.shape: Shape | None = None
         self.items: Array | None = None
         self.container: TypeProto | None = None
+        self.single = False
 
     def __repr__(self) -> str:
         return f"Value({self.name!r})"

@@ -9,6 +9,7 @@ from onnxopt.ir.node import Node
 
 # The newest standard opset that these tables and the rules were checked against.
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
+BATCHED_GEMM_OPSET = 29  # from which Gemm takes a first operand of any rank
 
 RANDOM = frozenset(
     {

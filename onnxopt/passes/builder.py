@@ -105,7 +105,7 @@ class Builder:
         names = [self._hint(op.rpartition("::")[2])] * results
         node = self.graph.add_node(op, operands, names, self.before, attributes)
         self.nodes.append(node)
-        Inference({}).node(node)
+        Inference().node(node)
         return node
 
     def _as_operand(self, given: Any, data: Operand) -> Value:

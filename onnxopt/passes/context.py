@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from onnxopt.ir import Graph, Node, Tensor, dims
+from onnxopt.ir import Graph, Node, Tensor
 from onnxopt.passes.catalogue import Catalogue
 from onnxopt.passes.float16.ranges import Measure
+from onnxopt.shapes.input_dims import InputDims
 from onnxopt.units import KIB
 
 # Without a stated budget, no single fold may add more than this. The total is then seldom
@@ -63,8 +64,8 @@ class Context:
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.
     transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)
-    # From inference: lower bounds of input dims, and Ifs that can take only one branch.
-    least: dict[object, dims.Bound] = field(default_factory=dict)
+    # From inference: what is known of the input dims, and Ifs that can take only one branch.
+    input_dims: InputDims = field(default_factory=InputDims)
     only_branches: dict[Node, Graph] = field(default_factory=dict)
     tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     # The name behind each rewrite, and each run of a pass that changed something. Stopping after

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from onnx import GraphProto, ValueInfoProto
 
 from onnxopt.errors import InputError, suggestion
-from onnxopt.ir import Graph, Model, Value
+from onnxopt.ir import Graph, Model, Value, dims
+from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import annotated_names
 from onnxopt.passes.cleanup import sweep
 from onnxopt.passes.constants import lift_constants
@@ -61,7 +62,7 @@ def _as_input(old: Value, names: DimNames) -> Value:
     graph = old.graph
     if old in graph.inputs:
         return old
-    kind = type_of(old, names.of)
+    kind = type_of(old, lambda dim: _declared_name(dim) or names.of(dim))
     if old.shape is None and old.info is not None and old.info.HasField("type"):
         kind = old.info.type  # as behind a custom op, where only the exporter knows
     if kind is None:
@@ -71,6 +72,13 @@ def _as_input(old: Value, names: DimNames) -> Value:
     graph.replace(old, new)
     old.name = graph.model.fresh_name(old.name)  # its node may stay, for another of its results
     return new
+
+
+def _declared_name(dim: Dim) -> str:
+    """A new input takes the name that the model's own have for a dim, as --dim expects."""
+    atoms = map(dims.atom_of, dims.arguments_of(dim, "broadcast") or [dim])
+    name, *others = {atom.name if atom else "" for atom in atoms}
+    return "" if others else name
 
 
 def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Value]) -> list[str]:

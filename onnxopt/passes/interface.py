@@ -1,6 +1,6 @@
 """The changes to inputs and outputs that the user asks for. No other pass makes any."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,8 @@ from onnxopt.errors import InputError
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.passes.cutting import cut, tensor_names
 from onnxopt.passes.pinning import pin, pinned_arrays
-from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.obstacles import described, obstacles
-from onnxopt.shapes.standard import declared_dims, fixed_sizes
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims, fixed_sizes
 
 CANNOT_RUN = "the model cannot run with these inputs"
 
@@ -145,13 +144,14 @@ def _set_shapes(
     for name, size in dims.items():
         if any(isinstance(other, int) and other != size for other in implied.get(name, ())):
             raise InputError(f"--dim and --input-shape disagree on the size of {name!r}")
-    for info in (*infos.values(), *graph.declared):
+    sizes |= dims
+    for info in (*infos.values(), *_inner_declarations(graph)):
         for dim in declared_dims(info.type):
-            if (fixed := {**sizes, **dims}.get(dim.dim_param)) is not None:
+            if (fixed := sizes.get(dim.dim_param)) is not None:
                 _set_dim(dim, fixed)
     if overruled:
         _forget_shapes(graph)
-    return {name: size for name, size in {**sizes, **dims}.items() if isinstance(size, int)}
+    return {name: size for name, size in sizes.items() if isinstance(size, int)}
 
 
 def _check_rank(value: Value, rank: int) -> None:
@@ -193,8 +193,13 @@ def _set_dim(dim: TensorShapeProto.Dimension, size: int | str | None) -> None:
 
 def _forget_shapes(root: Graph) -> None:
     """Sizes that were derived from a fixed input size are wrong once that is overruled."""
+    for info in _inner_declarations(root):
+        for dim in declared_dims(info.type):
+            dim.ClearField("value")
+
+
+def _inner_declarations(root: Graph) -> Iterator[ValueInfoProto]:
+    """Yields every declared type but those of the model's inputs and initializers."""
     for graph in root.scopes():
         inner = [v for v in graph.values() if v.producer or (graph.owner and v in graph.inputs)]
-        for info in (*graph.declared, *(value.info for value in inner if value.info)):
-            for dim in declared_dims(info.type):
-                dim.ClearField("value")
+        yield from (*graph.declared, *(value.info for value in inner if value.info))

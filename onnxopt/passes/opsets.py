@@ -45,7 +45,7 @@ def raise_opset(model: Model, target: int) -> int:
         for node in _changed_nodes(model, target):
             if _refers_to_changed(node, target):
                 raise InputError(f"--opset cannot convert {node} in a function that must stay")
-    infer_model(model)
+    infer_model(model, for_rewriting=True)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
     samples = {signature: node for node, signature in nodes.items()}
     _check_kernels(list(samples.values()), model, target)

@@ -11,6 +11,7 @@ from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.driver import Stage
 from onnxopt.rules.algebra import peel
+from onnxopt.rules.broadcasts import expanded
 from onnxopt.rules.matching import (
     FLOAT,
     FLOAT16,
@@ -34,7 +35,7 @@ _HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
 
 def _sizes(value: Value) -> Shape:
     """Its shape, given that no size is 0: the kernel refuses those. Empty if it is unknown."""
-    return tuple((*dims.arguments_of(size, "nonzero_or"), size)[0] for size in value.shape or ())
+    return tuple(map(dims.if_nonempty, value.shape or ()))
 
 
 class _View(NamedTuple):
@@ -98,11 +99,11 @@ def _match(softmax: Node) -> _Match | None:
     scale *= q_scale * k_scale
     if axis_of(softmax, weights, -1) != order[-1] or not 1e-12 < scale < 1e12:
         return None
-    if not (q.shape and k.shape and v.shape) or q.shape[:-1] != shape[:-1]:
+    if not (q.shape and k.shape and v.shape) or q.shape[1:-2] != shape[1:-2]:
         return None
-    # Keys and values may have one head for all, but nothing else may broadcast.
+    # Keys and values may have one head for all.
     heads = {q.shape[1:-2], (1,) * (len(shape) - 3)}
-    if k.shape[:-1] != v.shape[:-1] or k.shape[0] != q.shape[0] or k.shape[1:-2] not in heads:
+    if k.shape[1:-2] != v.shape[1:-2] or k.shape[1:-2] not in heads:
         return None
     return _Match(mixing.output, q, k, v, scale, maskings, guard is not None)
 
@@ -194,7 +195,8 @@ def _strip_cache(match: _Match) -> None:
     if between is None or joins[0] is joins[1] or any(v.producer in between for v in needed):
         return
     k, v = (_View(*before_transpose(node.operand(1), _HEADS_FIRST)) for node in joins)
-    if k.shape and v.shape and k.shape[2] == v.shape[2] == match.q.shape[2]:
+    sizes = _sizes(match.result)[::2]  # the batch and the steps
+    if sizes and k.shape[::2] == v.shape[::2] == match.q.shape[::2] == sizes:
         match.k, match.v, match.cache = k, v, joins
 
 
@@ -223,9 +225,14 @@ def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
         counts = [view.shape[1] if flat else 1 for view in views[:2]]
         attributes.update(q_num_heads=counts[0], kv_num_heads=counts[1])
     past = [node.operand(0) for node in match.cache]
-    mask = _mask(graph, match, q, k, past) if match.maskings else None
+    mask = _mask(graph, match) if match.maskings else None
     if match.maskings and mask is None:
         return None
+    if not past:
+        if (aligned := _broadcast_operands(graph, q, k, v, mask)) is None:
+            return None
+        q, k, v = aligned
+    mask = mask and _in_full(graph, mask, match, q, k, past)
     y, *present = graph.node(
         "Attention", q, k, v, mask, *past, results=1 + len(past), **attributes
     ).results()
@@ -280,8 +287,26 @@ def _merge_heads(graph: Builder, view: _View) -> Value:
     )
 
 
-def _mask(graph: Builder, match: _Match, q: Value, k: Value, past: list[Value]) -> Value | None:
-    """What masking does to scores of 0, in the form that onnxruntime's kernel needs."""
+def _broadcast_operands(
+    graph: Builder, q: Value, k: Value, v: Value, mask: Value | None
+) -> list[Value] | None:
+    """The nodes broadcast where the kernel does not, so sizes that may differ are made equal."""
+    masks = [mask] if mask else []
+    batch = [(value, 0) for value in (q, k, v, *masks)]
+    wanted = [(q, [(m, -2) for m in masks]), (k, [(m, -1) for m in masks]), (v, [])]
+    if _sizes(k)[-2] == _sizes(v)[-2]:  # then more keys would outnumber the values
+        wanted[1] = k, []
+    found = [expanded(graph, x, {0: batch, -2: steps}) for x, steps in wanted]
+    grown = [x for x, result in zip((q, k, v), found, strict=True) if result is not x]
+    # Copies cost more than the op saves where a batch of 1 is meant to be broadcast, or where
+    # stored keys serve a few new queries.
+    if any(_sizes(x)[0] == 1 for x in grown if any(_sizes(v)[0] != 1 for v, _ in batch)):
+        return None
+    return None if q.producer and any(x.producer is None for x in grown) else found
+
+
+def _mask(graph: Builder, match: _Match) -> Value | None:
+    """What masking does to scores of 0, at the rank that onnxruntime's kernel needs."""
     dtype, mask = match.result.dtype, None
     for node, scores in match.maskings:
         if node.op == "Where":
@@ -296,11 +321,16 @@ def _mask(graph: Builder, match: _Match, q: Value, k: Value, past: list[Value]) 
     shape = shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
     narrow = reshaped_from(mask)
     raised = None if narrow is None else reshape_to(graph, _above_lowest(graph, narrow), shape)
-    mask = raised or reshape_to(graph, _above_lowest(graph, mask), shape)
-    keys = match.cache[0].output.shape if match.cache else match.k.shape
-    if mask is None or (keys is not None and shape[2:] == (match.q.shape[-2], keys[-2])):
+    return raised or reshape_to(graph, _above_lowest(graph, mask), shape)
+
+
+def _in_full(
+    graph: Builder, mask: Value, match: _Match, q: Value, k: Value, past: list[Value]
+) -> Value:
+    """The kernel broadcasts a mask over batch and heads only."""
+    keys = _sizes(match.cache[0].output if match.cache else k)
+    if _sizes(mask)[2:] == (_sizes(q)[-2], *keys[-2:-1]):
         return mask
-    # The kernel broadcasts a mask over batch and heads only.
     rows, columns, *earlier = (graph.Shape(value, start=-2, end=-1) for value in (q, k, *past[:1]))
     columns = graph.Add(earlier[0], columns) if earlier else columns
     return graph.Expand(mask, graph.Concat(rows, columns, axis=0))

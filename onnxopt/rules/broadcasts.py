@@ -1,10 +1,30 @@
 """Ops that enlarge a tensor: where they do not, or where the reader broadcasts anyway."""
 
-from onnxopt.ir import Node, Value, traits
+from collections.abc import Mapping, Sequence
+
+from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.rules.arithmetic import keeps_zero_sign
 from onnxopt.rules.matching import broadcast, private_source, same_shape, source, uniform
 from onnxopt.rules.registry import rule
+
+
+def expanded(graph: Builder, x: Value, others: Mapping[int, Sequence[tuple[Value, int]]]) -> Value:
+    """Broadcasts axes of `x` against axes of other tensors, none of them empty (opset 15)."""
+    assert x.shape is not None
+    target: list[Value | None] = [None] * len(x.shape)
+    for axis, sources in others.items():
+        own, missing = dims.if_nonempty(x.shape[axis]), {}
+        for value, position in sources:
+            assert value.shape is not None
+            size, start = dims.if_nonempty(value.shape[position]), position % len(value.shape)
+            if dims.broadcast(own, size) != own and size not in missing:
+                missing[size] = graph.Shape(value, start=start, end=start + 1)
+        if missing:
+            target[axis] = graph.Max(*missing.values())
+    if not any(target):
+        return x
+    return graph.Expand(x, graph.Concat(*(size or graph.integers([1]) for size in target), axis=0))
 
 
 @rule("Tile", exact=True)

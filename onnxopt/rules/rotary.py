@@ -10,6 +10,7 @@ from onnxopt.rules.matching import (
     axis_of,
     other_operand,
     private_source,
+    rank,
     same_shape,
     scalar,
     sole_user,
@@ -31,14 +32,23 @@ def recompose_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value]
     if shape is None or len(shape) != 4 or axis_of(node, node.output) != 3:
         return None
     found = _by_rotated_copy(node) or _by_halves(node)
-    if found is None or not same_shape(found[0], found[1]):
+    if found is None or rank(found[0]) != 4 or rank(found[1]) != 4:
         return None
     result, x, cos, sin = found
-    assert result.producer is not None and x.shape is not None
+    assert result.producer is not None and x.shape is not None and result.shape is not None
     graph.before = result.producer
+    if any(a != b and isinstance(a, int) for a, b in zip(x.shape, result.shape, strict=True)):
+        return None  # the tables are meant to enlarge x
+    if x.shape != result.shape:  # they may do so, if the positions are an input of their own
+        if not same_shape(cos, sin):
+            return None
+        lead = graph.Concat(graph.Shape(cos, end=-1), graph.integers([1]), axis=0)
+        x = graph.Expand(x, lead)
+        if x.shape != result.shape:
+            return None
     # The tables are the same for all heads, which come second or third.
     for heads, steps in ((1, 2), (2, 1)):
-        count, size = x.shape[heads], x.shape[3]
+        count, size = result.shape[heads], result.shape[3]
         if not isinstance(count, int) or not isinstance(size, int) or not count:
             continue
         tables = [_table(graph, table, x, heads, size // 2) for table in (cos, sin)]

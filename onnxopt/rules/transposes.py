@@ -180,6 +180,12 @@ def _transpose_leaf(graph: Builder, leaf: Value, perm: list[int]) -> Value:
     return graph.constant(full.transpose(perm), leaf.dtype, leaf.name)
 
 
+def _is_enlarged(operand: Value, result: Value) -> bool:
+    if operand.shape is None or result.shape is None:
+        return True
+    return any(a == 1 != b for a, b in zip(operand.shape, result.shape, strict=True))
+
+
 @rule(*sorted(_EXACT & traits.BROADCASTING), "Concat", exact=True)
 def share_transpose(node: Node, graph: Builder) -> Value | None:
     """Add(Transpose(x, p), Transpose(y, p)) = Transpose(Add(x, y), p); Concat alike"""
@@ -196,6 +202,6 @@ def share_transpose(node: Node, graph: Builder) -> Value | None:
             return None
         return graph.Transpose(graph.Concat(*operands, like=node, axis=perm[axis]), perm=perm)
     # A broadcast result could be much larger, and so slower to transpose, than the operands.
-    if not any(same_shape(value, node.output) for value in node.operands()):
+    if all(_is_enlarged(value, node.output) for value in node.operands()):
         return None
     return graph.Transpose(graph.node(node.op, *operands, like=node).output, perm=perm)

@@ -1,14 +1,14 @@
 """Write the inferred facts into the model, as `value_info` and on its outputs."""
 
 import copy
+from collections import Counter
 
-from onnx import ValueInfoProto
+from onnx import TypeProto, ValueInfoProto
 
 from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.dims import Dim
 from onnxopt.shapes.facts import is_static
-from onnxopt.shapes.inference import ANONYMOUS
-from onnxopt.shapes.standard import declared_dims, type_of
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims, type_of
 
 
 def annotate_values(model: Model) -> None:
@@ -52,36 +52,48 @@ def _new_residual(add: Node) -> Value | None:
 
 
 def annotate_outputs(model: Model) -> None:
+    names = _unambiguous_names(model.graph)
     for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
         if value not in model.graph.inputs or not info.HasField("type"):
-            _sharpen(info, value)
+            _sharpen(info, type_of(value, names.get))
 
 
-def _sharpen(info: ValueInfoProto, value: Value) -> None:
+def _sharpen(info: ValueInfoProto, inferred: TypeProto | None) -> None:
     """An output keeps the names of its dims, unless a dim turns out to be fixed."""
-    inferred = type_of(value, _input_name)
     if inferred is None:
         return
-    declared = info.type.tensor_type
+    declared, found = info.type.tensor_type, inferred.tensor_type
     if not info.HasField("type") or (
         info.type.HasField("tensor_type") and not declared.HasField("shape")
     ):
         info.type.MergeFrom(inferred)
-    elif value.shape is not None and len(declared.shape.dim) == len(value.shape):
-        for dim, found in zip(declared.shape.dim, declared_dims(inferred), strict=False):
-            if found.HasField("dim_value"):
-                dim.dim_value = found.dim_value
-            elif found.dim_param and dim.dim_param in ANONYMOUS and dim.dim_value <= 0:
-                dim.dim_param = found.dim_param
+    elif found.HasField("shape") and len(declared.shape.dim) == len(found.shape.dim):
+        for dim, size in zip(declared.shape.dim, found.shape.dim, strict=True):
+            if size.HasField("dim_value"):
+                dim.dim_value = size.dim_value
+            elif size.dim_param and dim.dim_param in ANONYMOUS and dim.dim_value <= 0:
+                dim.dim_param = size.dim_param
+    elif found.HasField("shape") and info.type.HasField("tensor_type"):  # the rank was wrong
+        declared.shape.CopyFrom(found.shape)
 
 
-def _input_name(dim: Dim) -> str | None:
-    atom = dims.atom_of(dim)
-    return (atom and atom.name) or None
+def _named_input_dims(root: Graph) -> dict[Dim, str]:
+    sizes = (dim for value in root.inputs for dim in value.shape or ())
+    return {dim: atom.name for dim in sizes if (atom := dims.atom_of(dim)) and atom.name}
+
+
+def _unambiguous_names(root: Graph) -> dict[Dim, str]:
+    """Returns the input dims that are alone in having their name."""
+    named = _named_input_dims(root)
+    counts = Counter(named.values())
+    return {dim: name for dim, name in named.items() if counts[name] == 1}
 
 
 class DimNames:
-    """Equal dims get equal names, and no others do: runtimes share buffers by those names."""
+    """Equal dims get equal names, and no others do: runtimes share buffers by those names.
+
+    Input dims that share the name `batch`, and so may differ, become `batch_1` and `batch_2`.
+    """
 
     def __init__(self, root: Graph) -> None:
         inputs = [value.info for graph in root.scopes() for value in graph.inputs]
@@ -89,20 +101,23 @@ class DimNames:
         kept = [v.info for graph in root.scopes() for v in graph.values() if v.shape is None]
         infos = (info for info in (*inputs, *outputs, *kept) if info is not None)
         self._taken = {dim.dim_param for info in infos for dim in declared_dims(info.type)}
-        self._names: dict[Dim, str] = {}
-        self._count = 0
+        self._names, self._counts = _unambiguous_names(root), Counter[str]()
+        for dim, name in _named_input_dims(root).items():
+            if dim not in self._names:
+                self._add(dim, name, name)
+        self._symbols = {dims.atom_of(dim): name for dim, name in self._names.items()}
 
     def of(self, dim: Dim) -> str:
         if dim not in self._names:
-            self._names[dim] = _input_name(dim) or self._new(dim)
+            assert not isinstance(dim, int)
+            labels = (self._symbols.get(atom, "") for atoms in dim.terms for atom in atoms)
+            readable = all(label.isidentifier() for label in labels)
+            self._add(dim, dim.spelled(self._symbols.__getitem__) if readable else "", "dim")
         return self._names[dim]
 
-    def _new(self, dim: Dim) -> str:
-        assert not isinstance(dim, int)
-        readable = all(atom.name.isidentifier() for atoms in dim.terms for atom in atoms)
-        name = repr(dim) if readable else ""
+    def _add(self, dim: Dim, name: str, stem: str) -> None:
         while not name or name in self._taken:
-            self._count += 1
-            name = f"dim_{self._count}"
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
-        return name
+        self._names[dim] = name

@@ -119,7 +119,7 @@ def _items(node: Node, dtype: int, shape: Any) -> Array | None:
 def unary(node: Node, _: Deduction) -> Fact:
     x = node.operand(0)
     dtype = BOOL if node.op in traits.PREDICATES else x.dtype
-    return Fact(dtype, x.shape, _items(node, dtype, x.shape))
+    return Fact(dtype, x.shape, _items(node, dtype, x.shape), single=x.single)
 
 
 @infers(*traits.BROADCASTING)
@@ -129,7 +129,9 @@ def broadcasting(node: Node, _: Deduction) -> Fact | None:
     operands = node.operands()
     typed = operands[1:] if node.op == "Where" else operands[:1] if node.op == "Pow" else operands
     dtype = BOOL if node.op in traits.PREDICATES else typed[0].dtype or typed[-1].dtype
-    shape = broadcast_shapes(*[value.shape for value in operands])
+    shape = broadcast_shapes(*[value.shape for value in operands if not value.single])
+    if shape == () and any(value.single for value in operands):
+        return Fact(dtype, single=True)
     return Fact(dtype, shape, _items(node, dtype, shape))
 
 
@@ -146,7 +148,7 @@ def cast(node: Node, _: Deduction) -> Fact | None:
         return None
     items = known_items(x) if x.dtype in ITEM_DTYPES else _whole_number(x)
     if items is None or dtype not in ITEM_DTYPES:
-        return Fact(dtype, x.shape)
+        return Fact(dtype, x.shape, single=x.single)
     if dtype == BOOL and x.dtype != BOOL:
         return Fact(dtype, x.shape, map_items(lambda item: 1 - _equal(item, 0), dtype, items))
     if dtype == TensorProto.INT32 and x.dtype == TensorProto.INT64:

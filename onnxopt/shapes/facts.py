@@ -21,6 +21,7 @@ class Fact(NamedTuple):
     shape: Sequence[Dim | None] | None = None  # each None gets a symbol of its own
     items: Array | None = None  # of Dim objects, in the tensor's shape
     container: TypeProto | None = None  # the type of a sequence, map or optional
+    single: bool = False  # in place of a shape: it is either [] or [1]
 
 
 class CannotRunError(Exception):
@@ -30,6 +31,9 @@ class CannotRunError(Exception):
 class Deduction(Protocol):
     def require(self, dim: Dim, least: int) -> None:
         """Note that the node being inferred fails unless dim >= least."""
+
+    def require_equal(self, a: Dim, b: Dim) -> None:
+        """Note that the node being inferred fails unless a == b."""
 
 
 # A rule returns a fact for each result that it knows, or None to leave the node to ONNX's own
@@ -47,11 +51,11 @@ def infers(*ops: str) -> Callable[[Rule], Rule]:
 
 
 def fact_of(value: Value) -> Fact:
-    return Fact(value.dtype, value.shape, known_items(value), value.container)
+    return Fact(value.dtype, value.shape, known_items(value), value.container, value.single)
 
 
 def record(value: Value, fact: Fact) -> None:
-    value.dtype, shape, value.items, value.container = fact
+    value.dtype, shape, value.items, value.container, value.single = fact
     if shape is not None and None in shape:
         shape = [dims.symbol() if dim is None else dim for dim in shape]
     value.shape = None if shape is None else tuple(shape)  # type: ignore[arg-type]

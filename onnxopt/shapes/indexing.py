@@ -1,5 +1,6 @@
 """Ops that cut, join, pick from or reduce tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from onnx import TensorProto, helper
 
 from onnxopt.ir import Node, dims, traits
 from onnxopt.ir.arguments import from_front
-from onnxopt.ir.dims import Dim
+from onnxopt.ir.dims import Dim, Shape
 from onnxopt.shapes.elementwise import map_items
 from onnxopt.shapes.facts import (
     CannotRunError,
@@ -97,14 +98,28 @@ def concat(node: Node, _: Deduction) -> Fact:
         if index == axis:
             shape.append(sum(sizes) if len(shapes) == len(operands) else None)
         else:
-            # onnxruntime lets the other dims of an empty operand be anything.
-            filled = [size for size, s in zip(sizes, shapes, strict=True) if s[axis] != 0] or sizes
-            fixed = {size for size in filled if isinstance(size, int)}
-            shape.append(None if len(fixed) > 1 else fixed.pop() if fixed else filled[0])
+            shape.append(_shared_size(sizes, shapes, axis))
     if not can_have_items(dtype, shape) or all(known_items(v) is None for v in operands):
         return Fact(dtype, shape)
     parts = [items for value in operands if (items := items_of(value)) is not None]
     return Fact(dtype, shape, np.concatenate(parts, axis) if len(parts) == len(operands) else None)
+
+
+def _shared_size(sizes: Sequence[Dim], shapes: Sequence[Shape], axis: int) -> Dim | None:
+    """onnxruntime lets the other dims of a Concat's empty operand be anything."""
+    parts = list(zip(sizes, shapes, strict=True))
+    parts = [(size, shape) for size, shape in parts if shape[axis] != 0] or parts
+    if fixed := {size for size, _ in parts if isinstance(size, int)}:
+        return fixed.pop() if len(fixed) == 1 else None
+    if len({size for size, _ in parts}) == 1:
+        return parts[0][0]
+    for size, shape in parts:
+        if all(map(dims.is_positive, shape)):
+            return size
+    if len(parts) > 2:
+        return None
+    (first, _), (second, shape) = parts
+    return dims.unless_empty(dims.product(shape), second, first)
 
 
 @infers("Split")

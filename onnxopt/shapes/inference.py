@@ -1,17 +1,18 @@
 """One walk over a model that gives every value its dtype, its shape and, if small, its items.
 
-Only the dims of the main graph's inputs are trusted. All else is derived, since exporters leave
-stale `value_info` behind. A fact holds for every input on which the model runs at all.
+Only what onnxruntime enforces is trusted: the ranks and fixed dims of the main graph's inputs. All
+else is derived, since exporters leave stale `value_info` behind and reuse the names of dims. A fact
+holds for every input on which the model runs at all.
 """
 
 from collections.abc import Iterable, Sequence
 
 from onnx import AttributeProto
 
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims, traits
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
-from onnxopt.shapes import elementwise, indexing, jagged, layers, layout  # noqa: F401 (they register)
+from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, standard  # noqa: F401 (they register)
 from onnxopt.shapes.facts import (
     RULES,
     CannotRunError,
@@ -22,29 +23,31 @@ from onnxopt.shapes.facts import (
     record,
     record_constant,
 )
+from onnxopt.shapes.input_dims import InputDims
 from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
 
-# Exporters give these names to unrelated dims.
-ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
-
+ANONYMOUS = standard.ANONYMOUS
 _DTYPES = range(2**31)
-_MOST_RESTARTS = 4
+_MOST_RESTARTS = 6
 _LOOKAHEAD = 100  # nodes
 _MOST_REVISITS = 500_000  # of nodes in loop bodies and called functions; after that, less is known
 
 
 class _LearnedError(Exception):
-    """An input dim has a higher lower bound now, which may simplify what came before."""
+    """More is known of an input dim now, which may simplify what came before."""
 
 
-def infer_model(model: Model, least: dict[object, dims.Bound] | None = None) -> dict[Node, Graph]:
+def infer_model(
+    model: Model, inputs: InputDims | None = None, *, for_rewriting: bool = False
+) -> dict[Node, Graph]:
     """Returns the If nodes that can only ever take one branch, with that branch.
 
-    `least` keeps the lower bounds of input dims from one walk to the next, since a rewrite may
-    remove the node that showed them.
+    `inputs` keeps what is known of the input dims from one walk to the next, since a rewrite may
+    remove the node that showed it. Facts `for_rewriting` also hold where an input that is
+    declared a scalar is fed as [1], which onnxruntime allows and no declared type could express.
     """
-    inference = Inference({} if least is None else least)
-    inference.main_graph(model.graph)
+    inference = Inference(inputs)
+    inference.main_graph(model.graph, for_rewriting and not model.trusts_dim_names)
     # Calls leave their own facts in a body, so those that hold for every call are put there last.
     for function in reversed(functions_callees_first(model)):
         inference.body(function, [])
@@ -53,24 +56,23 @@ def infer_model(model: Model, least: dict[object, dims.Bound] | None = None) -> 
 
 def infer_each_part(model: Model) -> None:
     """Facts that also hold where only a part of the main graph runs: none rests on a later node."""
-    Inference({}).parts_of(model.graph)
+    Inference().parts_of(model.graph)
 
 
 class Inference:
-    def __init__(self, least: dict[object, dims.Bound]) -> None:
+    def __init__(self, inputs: InputDims | None = None) -> None:
         self.taken: dict[Node, Graph] = {}
         self.failing: set[Node] = set()  # on every input
         self._certain = False  # whether the current node runs whenever the model does
         self._supposing = False
-        self._inputs: dict[dims.Atom, object] = {}  # the symbols of input dims, and their keys
-        self._least = least
+        self._inputs = inputs or InputDims()
         self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
 
-    def main_graph(self, graph: Graph) -> None:
+    def main_graph(self, graph: Graph, doubts_scalars: bool) -> None:
         while True:
-            self._inputs, self._certain = {}, True
-            symbols: dict[object, Dim] = {}
-            facts = [self._input_fact(value, symbols) for value in graph.inputs]
+            self._certain, facts = True, self._inputs.facts(graph)
+            if doubts_scalars:
+                facts = [Fact(f.dtype, single=True) if f.shape == [] else f for f in facts]
             try:
                 self._graph(graph, facts)
             except _LearnedError:
@@ -79,45 +81,19 @@ class Inference:
             return
 
     def parts_of(self, graph: Graph) -> None:
-        symbols: dict[object, Dim] = {}
         self._supposing = True
-        self._graph(graph, [self._input_fact(value, symbols) for value in graph.inputs])
-
-    def _input_fact(self, value: Value, symbols: dict[object, Dim]) -> Fact:
-        def dim_named(name: str) -> Dim:
-            key = len(symbols) if name in ANONYMOUS else name
-            if key not in symbols:
-                symbol = dims.symbol("" if name in ANONYMOUS else name, self._least.get(key, 0))
-                symbols[key] = symbol
-                self._inputs[next(iter(symbol.terms))[0]] = key
-            return symbols[key]
-
-        return Fact() if value.info is None else fact_from_type(value.info.type, dim_named)
+        self._graph(graph, self._inputs.facts(graph))
 
     def require(self, dim: Dim, least: int) -> None:
-        if not self._certain or isinstance(dim, int) or dims.bounds(dim)[0] >= least:
-            return
-        offset = dim.terms.get((), 0)
-        terms = [term for term in dim.terms.items() if term[0]]
-        (atoms, factor), least = terms[0], least - offset
-        if len(terms) > 1 or factor < 0:
-            return
-        least = -(-least // factor)
-        if len(atoms) > 1:  # of a product, only that no factor is 0
-            if least < 1 or any(atom.low < 0 for atom in atoms):
-                return
-            least = 1
-        raised = [atom for atom in atoms if atom.low < least]
-        for atom in raised:
-            atom.low = least
-            if atom in self._inputs:
-                self._least[self._inputs[atom]] = least
-            elif atom.kind == "floordiv" and isinstance(atom.arguments[1], int):
-                self.require(atom.arguments[0], least * atom.arguments[1])
-            elif atom.kind == "min":
-                for argument in atom.arguments:
-                    self.require(argument, least)
-        if self._restarts and any(atom in self._inputs for atom in raised):
+        if self._certain:
+            self._restart_if(self._inputs.raise_bound(dim, least))
+
+    def require_equal(self, a: Dim, b: Dim) -> None:
+        if self._certain and a != b:
+            self._restart_if(self._inputs.equate(a, b))
+
+    def _restart_if(self, learned: bool) -> None:
+        if learned and self._restarts:
             self._restarts -= 1
             raise _LearnedError
 

@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, dims
+from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.shapes.facts import (
     CannotRunError,
@@ -16,7 +16,7 @@ from onnxopt.shapes.facts import (
 
 
 @infers("MatMul", "MatMulInteger")
-def matmul(node: Node, _: Deduction) -> Fact:
+def matmul(node: Node, deduction: Deduction) -> Fact:
     a, b = node.operand(0), node.operand(1)
     dtype = TensorProto.INT32 if node.op == "MatMulInteger" else a.dtype or b.dtype
     if not a.shape or not b.shape:
@@ -24,6 +24,7 @@ def matmul(node: Node, _: Deduction) -> Fact:
     inner = a.shape[-1], b.shape[-2:][0]
     if inner[0] != inner[1] and all(isinstance(size, int) for size in inner):
         raise CannotRunError
+    deduction.require_equal(*inner)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) or ()
     return Fact(dtype, batch + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ()))
 
@@ -52,8 +53,11 @@ def einsum(node: Node, _: Deduction) -> Fact:
 @infers("Gemm")
 def gemm(node: Node, _: Deduction) -> Fact:
     a, b = node.operand(0), node.operand(1)
-    rows = a.shape[bool(node.get("transA", 0))] if a.shape and len(a.shape) == 2 else None
     columns = b.shape[not node.get("transB", 0)] if b.shape and len(b.shape) == 2 else None
+    if node.graph.opset >= traits.BATCHED_GEMM_OPSET and (a.shape is None or len(a.shape) != 2):
+        known = a.shape and not node.get("transA", 0)
+        return Fact(a.dtype or b.dtype, [*a.shape[:-1], columns] if a.shape and known else None)
+    rows = a.shape[bool(node.get("transA", 0))] if a.shape and len(a.shape) == 2 else None
     return Fact(a.dtype or b.dtype, [rows, columns])
 
 

@@ -71,6 +71,9 @@ def reshape(node: Node, deduction: Deduction) -> Fact:
             shape[axis] = _left_over(x.shape, others, copies)
     if is_static(x.shape) and is_static(shape) and math.prod(x.shape) != math.prod(shape):
         raise CannotRunError
+    known = [size for size in shape if size is not None]
+    if x.shape is not None and len(known) == len(shape) and -1 not in target:
+        deduction.require_equal(dims.product(x.shape), dims.product(known))
     return _reshaped(x, shape)
 
 

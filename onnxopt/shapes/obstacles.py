@@ -12,7 +12,7 @@ from onnxopt.shapes.inference import Inference
 
 def obstacles(model: Model) -> Iterator[Node]:
     """In order, those that every run meets. There may be others that only a run would show."""
-    inference = Inference({})
+    inference = Inference()
     inference.parts_of(model.graph)
     return _within(model.graph, inference.failing)
 

@@ -17,6 +17,9 @@ from onnxopt.ir.dims import Dim
 from onnxopt.ir.tensor import LARGE
 from onnxopt.shapes.facts import Fact
 
+# Exporters give these names to unrelated dims.
+ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
+
 # TypeError is for a number that does not fit the bindings, such as a damaged opset version.
 _REFUSALS = (
     shape_inference.InferenceError,

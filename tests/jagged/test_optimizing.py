@@ -89,7 +89,7 @@ def test_permutes_merge_or_go(inputs, body, left):
 )
 def test_shapes_are_inferred(body, shapes):
     subject, feed = graph(FIXED, body)
-    result = assert_holds(subject, [feed], exact=True)
+    result = assert_holds(subject, [feed], exact=True, options={"trust_dim_names": True})
     found = [
         [
             d.dim_value or (d.dim_param if d.dim_param in ("B", "N") else None)

@@ -17,7 +17,17 @@ from onnx import helper, numpy_helper
 import onnxopt
 from onnxopt.schedule import describe
 from tests.random_graphs import SPECIALS
-from tests.support import I64_MAX, assert_holds, feeds_for, model, rand, session
+from tests.support import (
+    I64_MAX,
+    assert_holds,
+    assert_same,
+    feeds_for,
+    model,
+    optimized,
+    rand,
+    session,
+    untied_feeds,
+)
 
 EXACT = {entry.name: entry.exact for entry in describe()}
 SIZES = ((2, 3, 5, 4), (1, 1, 1, 1), (4, 1, 2, 3), (0, 3, 2, 2), (2, 0, 3, 3))
@@ -85,8 +95,12 @@ def _masked(found, wanted):
 
 
 def valid_feeds(original, specials=False, sizes=SIZES):
+    return accepted(original, feeds_for(original, sizes), specials)
+
+
+def accepted(original, feeds, specials=False):
     loaded = session(original)
-    for feed in feeds_for(original, sizes):
+    for feed in feeds:
         for array in feed.values() if specials else ():
             if array.dtype.kind == "f":
                 array.flat[: 2 * len(SPECIALS) : 2] = SPECIALS[: (array.size + 1) // 2]
@@ -99,7 +113,10 @@ def valid_feeds(original, specials=False, sizes=SIZES):
 
 @dataclass
 class Case:
-    """With `after`, the rule must turn `before` into it. Without, it is a near miss."""
+    """With `after`, the rule must turn `before` into it. Without, it is a near miss.
+
+    That is with dim names trusted. By default, the result must also hold where they differ.
+    """
 
     rule: str
     inputs: str
@@ -111,7 +128,8 @@ class Case:
 
     def check(self):
         original = typed(parse(self.inputs, self.before, self.opset, **self.constants))
-        report = onnxopt.optimize(original, verify=False).report
+        trusting = {"trust_dim_names": True}
+        report = onnxopt.optimize(original, verify=False, **trusting).report
         fired = {entry["name"] for entry in report["passes"] if entry["changes"]}
         assert (self.rule in fired) == (self.after is not None), fired
         exact = all(EXACT[name] for name in fired)
@@ -119,8 +137,12 @@ class Case:
             original,
             valid_feeds(original, specials=exact),
             exact=exact,
+            options=trusting,
             fusions_hold=self.fusions_hold,
         )
+        before, after = session(original), session(optimized(original))
+        for feed in accepted(original, untied_feeds(original)):
+            assert_same(before.run(None, feed), after.run(None, feed))
         if self.after is not None:
             wanted = structure(parse(self.inputs, self.after, self.opset))
             found = list(map(_masked, structure(result), wanted))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.rules.harness import parse, typed
-from tests.support import INF, NAN, assert_holds, f32, feeds_for, ops
+from tests.rules.harness import accepted, parse, typed
+from tests.support import INF, NAN, assert_holds, f32, feeds_for, ops, untied_feeds
 
 LOWEST = np.finfo(np.float32).min
 CONSTANTS = {"lowest": f32(LOWEST), "never": f32(-INF)}
@@ -117,11 +117,36 @@ def test_grouped_heads_and_a_cache_are_absorbed(guard):
     assert not {"Concat", "Expand", "Transpose"} & set(found)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        (PLAIN + ", float[B,1,S,T] mask", f"{SCORES}  m = Add(s, mask)  {MIX}"),
+        (
+            TOKENS,
+            f"""{heads("q", 4)}  {heads("k", 4, "0,2,3,1")}  {heads("v", 4)}  {PADDING}
+            s = MatMul(q, k)  m = Add(s, mask)  w = Softmax(m)  {merged()}""",
+        ),
+    ],
+)
+def test_dims_of_one_name_may_broadcast(inputs, body):
+    original = typed(parse(inputs, body, 23, **CONSTANTS))
+    feeds = list(accepted(original, untied_feeds(original)))
+    assert len(feeds) > 4
+    assert recomposed(inputs, body, feeds)["Attention"] == 1
+
+
+def test_stored_keys_are_not_copied_for_a_few_queries():
+    inputs = "float[B,S,32] x, float[B,4,T,8] k, float[B,4,T,8] v"
+    body = f"{heads('q', 4)}  {SCORES}  m = Identity(s)  {MIX}"
+    assert "Attention" not in recomposed(inputs, body)
+    assert recomposed(inputs, body, trust_dim_names=True)["Attention"] == 1
+
+
 def test_heads_that_are_tiled_instead_of_repeated_are_not_taken_for_groups():
     inputs = "float[B,4,3,8] q, float[B,2,3,8] old"
     body = f"""u = Unsqueeze(old, [1])  e = Expand(u, [1,2,1,1,1])  k = Reshape(e, [0,4,3,8])  v = Identity(k)
         {SCORES}  m = Identity(s)  {MIX}"""
-    assert recomposed(inputs, body)["Expand"] == 1
+    assert recomposed(inputs, body, trust_dim_names=True)["Expand"] == 1
 
 
 @pytest.mark.parametrize("poisoned", [None, "q", "k", "v"])

@@ -23,6 +23,7 @@ FUNCTIONS = {
     "max": max,
     "min": min,
     "nonzero_or": lambda size, fallback: size or fallback,
+    "unless_empty": lambda count, size, fallback: size if count else fallback,
 }
 
 
