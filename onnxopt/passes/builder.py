@@ -96,7 +96,7 @@ class Builder:
         self.graph.splice(body, call)
         self.nodes += nodes
         for node in nodes:
-            Inference({}).node(node)
+            Inference().node(node)
         return result
 
     def _add(

@@ -24,7 +24,7 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     if 0 < model.graph.opset < _FIRST_OPSET:
         raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
-        infer_model(model, context.least)
+        infer_model(model, context.input_dims)
     nodes = _in_order(model.graph)
     keep = _names_to_keep(nodes, context, known)
     runs = context.measure(model) if context.measure else []
