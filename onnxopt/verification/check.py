@@ -100,7 +100,7 @@ class Checker:
     def run(self, model: ModelSource, output: str, feeds: Sequence[Feed]) -> list[Any]:
         """One output of another model for each feed, run node by node. Raises RunError."""
         try:
-            literal = replace(self._like, source=binary(model), literal=True)
+            literal = replace(self._like, source=binary(model), literal=True, outputs=[output])
             remote = Remote(self._worker, literal, 2 * self._timeout)
             return [remote.run([output], feed)[output] for feed in feeds]
         finally:

@@ -57,6 +57,7 @@ def computes_in_float16(result):
         "s = MatMul(x, one)  d = Sub(s, 3001.0)  y = Tanh(d)",
         "s = Gemm(x, one, [-3001.0])  y = Tanh(s)",
         "s = MatMul(x, one)  k = ReduceMax(s)  n = Cast<to=7>(k)  l = Reshape(n, [1])  y = Expand(1.0, l)",
+        "s = MatMul(x, one)  m = ReduceMean(s)  y = Sub(s, m)",
         "s = MatMul(x, one)  d = Cast<to=11>(s)  y = Sin(d)",
         "s = MatMul(x, one)  q = SequenceConstruct(s)  t = SequenceAt(q, 0)  y = Sin(t)",
     ],
@@ -98,6 +99,7 @@ def test_a_phase_is_followed_through_subgraphs(body):
         "y = ArgMax<axis=1>(h)",
         "y, y2 = TopK(h, [3])",
         "s = Sin(h)  p = Pow(s, 2.0)  y = Add(h, p)",
+        "k = Mul(h, 50.0)  s = Sin(k)  p = Pow(s, 2.0)  y = Add(h, p)",
         "y, y2, y3 = DynamicQuantizeLinear(h)",
         "c = Greater(h, 0.5)  y = Where(c, h, 0.0)",
         "k = Mul(h, 255.0)  c = Clip(k, 0.0, 255.0)  y = Cast<to=2>(c)",
@@ -108,6 +110,11 @@ def test_layers_are_converted_whatever_follows_them(head):
     result = optimized(typed(parse(X, f"{LAYERS}  {head}", **WEIGHTS)), float16=True)
     assert [w.dtype for w in weights(result).values() if w.ndim == 2] == [np.float16] * 2
     assert computes_in_float16(result)[:3] == ["MatMul", "Relu", "MatMul"]
+
+
+def test_layers_that_make_a_large_phase_stay():
+    original = typed(parse(X, f"{LAYERS}  k = Mul(h, 50.0)  y = Sin(k)", **WEIGHTS))
+    assert not halved(assert_close(original, {"x": rand(4, 32)}))
 
 
 def test_layers_that_decide_a_size_stay():
@@ -214,6 +221,21 @@ def test_a_model_that_cannot_run_has_only_its_weights_converted():
     result = onnxopt.optimize(original, float16=True, verify=False)
     assert (halved(result.model), computes_in_float16(result.model)) == ({"first", "second"}, [])
     assert "could not run the model" in result.report["notes"][0]
+
+
+def test_a_table_is_never_cast_as_a_whole():
+    text = "g (int64[N] i) => (float[N,64] y) { e = Gather(table, i)  y = acme.Thing(e) }"
+    result = optimized(model(text, domains={"acme": 1}, table=rand(32, 64)), float16=True)
+    assert [node.op_type for node in result.graph.node] == ["Gather", "Cast", "Thing"]
+
+
+def test_a_model_too_large_for_a_session_is_measured_in_the_runner(monkeypatch):
+    large = {name: 200 * array for name, array in WEIGHTS.items()}
+    original = typed(parse(X, f"{LAYERS}  y = Softsign(h)", **large))
+    monkeypatch.setattr("onnxopt.verification.subject._MOST_PLAIN", 0)
+    result = onnxopt.optimize(original, float16=True)
+    assert "in the runner" in result.report["verification"]["detail"]
+    assert computes_in_float16(result.model) == ["MatMul", "Relu"]
 
 
 def test_the_check_makes_no_difference_to_the_bytes():

@@ -29,6 +29,15 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
     """`keep` has op types, and names of nodes, of their results or of their constants."""
     exact, overflowing = Exactness(order, ranges), overflowing_nodes(order, ranges)
     kept = {node for node in order if _is_kept(node, keep)}
+    weights = {
+        value: None
+        for node in order
+        for value, tensor in weights_of(node).items()
+        if value.const and tensor.dtype == FLOAT and tensor.nbytes >= LARGE
+        if value not in exact.values and not is_unfit(value, ranges) and not value.is_output
+    }
+    # A lookup makes no new number, and a Cast of its whole table might run every time.
+    overflowing -= {node for node in order if node.op == "Gather" and node.operand(0) in weights}
     chosen, halves = {}, set[Value]()
     for node in order:
         if node in kept or node in exact.nodes or node in overflowing:
@@ -42,13 +51,6 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
             chosen[node] = positions
             halves.update(node.results())
     idle = _idle(chosen)
-    weights = {
-        value: None
-        for node in order
-        for value, tensor in weights_of(node).items()
-        if value.const and tensor.dtype == FLOAT and tensor.nbytes >= LARGE
-        if value not in exact.values and not is_unfit(value, ranges) and not value.is_output
-    }
     return Choice(
         {node: positions for node, positions in chosen.items() if node not in idle},
         [

@@ -111,10 +111,12 @@ class Exactness:
         if node.op.startswith("ai.onnx.ml::TreeEnsemble"):  # a rounded feature takes another branch
             return _Reach.THROUGH_LAYERS
         if node.op in _PERIODIC:
-            is_large = ranges.largest(operands[0]) > _LARGE_PHASE
+            is_large = ranges.largest(operands[0]) > _LARGE_PHASE and not _is_summed(operands[0])
             return _Reach.THROUGH_LAYERS if is_large else _Reach.TO_LAYERS
         if self._takes_off_an_offset(node, operands):
             return _Reach.THROUGH_FIRST_LAYERS
+        if node.op == "Sub" and not self._is_deep(node):  # a raw input may have any offset
+            return _Reach.TO_LAYERS
         constants = (value for value in operands if value.const and node.op in ("Div", "Mul"))
         if any(ranges.is_too_large(value) or ranges.is_too_small(value) for value in constants):
             return _Reach.THROUGH_FIRST_LAYERS  # it may bring out numbers that float16 flushes
@@ -147,6 +149,13 @@ class Exactness:
 
     def _is_mask(self, constant: Value) -> bool:
         return any(seen.high == 0 for seen in self._ranges.of(constant))
+
+
+def _is_summed(phase: Value) -> bool:
+    """Whether it is a term as well, as in x + sin(ax)², where x then dwarfs the wave's error."""
+    scaled = phase.producer.operands() if phase.producer and phase.producer.op == "Mul" else []
+    terms = (value for value in (phase, *scaled) if value.const is None)
+    return any(node.op == "Add" for value in terms for node in value.users())
 
 
 def _is_integral(value: Value) -> bool:

@@ -37,7 +37,12 @@ Measure = Callable[[Model], Sequence[Measurement]]  # which runs a model and lea
 
 
 def is_divisor(value: Value) -> bool:
-    return any(_DIVISORS.get(node.op) == position for node, position in value.uses)
+    readers = (node for node, position in value.uses if _DIVISORS.get(node.op) == position)
+    return any(node.op != "Pow" or _may_take_a_root(node.operand(1).const) for node in readers)
+
+
+def _may_take_a_root(exponent: Tensor | None) -> bool:
+    return exponent is None or exponent.size != 1 or exponent.numpy().item() < 1
 
 
 def floats(values: Sequence[Value | None]) -> list[Value]:
