@@ -1,6 +1,5 @@
 """Tell a binary model from other files, and name those that people mistake for a model."""
 
-import mmap
 import re
 from pathlib import Path
 
@@ -50,7 +49,8 @@ def is_lfs_pointer(path: Path) -> bool:
 
 def is_text_model(path: Path) -> bool:
     """Whether a file lacks the outermost fields of a binary model, whatever its name."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file:
+        data = wire.FileBuffer(file)
         try:
             found = {field[:2] for field in wire.fields(data, 0, len(data))}
         except DecodeError:

@@ -1,6 +1,5 @@
 """Open a model. Only the skeleton is parsed; large tensors stay where they are."""
 
-import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -95,8 +94,9 @@ def _strip_file(path: Path, vault: Vault, origin: Origin) -> ModelProto:
         if formats.is_text_model(path) and (model := text.read_text_model(path)) is not None:
             skeleton = _strip_proto(model, vault, origin)
         else:
-            with file.open() as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                skeleton.ParseFromString(_Stripper(data, file, vault, origin).strip(ModelProto))
+            with file.open() as raw:
+                data = wire.FileBuffer(raw)
+                skeleton.ParseFromString(_Stripper(data, vault, origin).strip(ModelProto))
     finally:
         if not skeleton.HasField("graph"):
             formats.refuse_other_kinds(path)
@@ -106,7 +106,7 @@ def _strip_file(path: Path, vault: Vault, origin: Origin) -> ModelProto:
 
 def _strip_proto(model: ModelProto, vault: Vault, origin: Origin) -> ModelProto:
     def strip(message: ModelProto | GraphProto) -> bytes:
-        return _Stripper(message.SerializeToString(), None, vault, origin).strip(type(message))
+        return _Stripper(message.SerializeToString(), vault, origin).strip(type(message))
 
     try:
         return ModelProto.FromString(strip(model))
@@ -123,10 +123,8 @@ def _strip_proto(model: ModelProto, vault: Vault, origin: Origin) -> ModelProto:
 class _Stripper:
     """Moves the large and the external tensors of a serialized message into the vault."""
 
-    def __init__(
-        self, buffer: wire.Buffer, file: InputFile | None, vault: Vault, origin: Origin
-    ) -> None:
-        self.buffer, self.file, self.vault, self.origin = buffer, file, vault, origin
+    def __init__(self, buffer: wire.Buffer, vault: Vault, origin: Origin) -> None:
+        self.buffer, self.vault, self.origin = buffer, vault, origin
 
     def strip(self, kind: type[ModelProto] | type[GraphProto]) -> bytes:
         self.origin.size += len(self.buffer)
@@ -134,12 +132,10 @@ class _Stripper:
         return b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
     def _worth_entering(self, start: int, end: int) -> bool:
-        return end - start >= LARGE or self.buffer.find(_EXTERNAL_KEY, start, end) >= 0
+        return end - start >= LARGE or _EXTERNAL_KEY in self.buffer[start:end]
 
     def _swap(self, start: int, end: int, _is_initializer: bool) -> list[wire.Piece] | None:
         header, payload = self._split(start, end)
-        if isinstance(self.buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self.buffer.madvise(mmap.MADV_DONTNEED)  # each touch maps up to 2 MiB around it
         if header.data_location == TensorProto.EXTERNAL:
             payload = self._external(header)
         elif payload is None or payload.size < LARGE:
@@ -163,9 +159,10 @@ class _Stripper:
             return TensorProto.FromString(buffer[start:end]), None
         head, content, stop = data
         header = TensorProto.FromString(buffer[start:head] + buffer[stop:end])
-        if self.file is None:
+        if isinstance(buffer, bytes):
             return header, Memory(memoryview(buffer)[content:stop])
-        return header, Region(self.file, content, stop - content)
+        assert self.origin.file is not None
+        return header, Region(self.origin.file, content, stop - content)
 
     def _decode(self, start: int, end: int) -> tuple[TensorProto, Payload | None]:
         proto = TensorProto.FromString(self.buffer[start:end])

@@ -1,16 +1,16 @@
 """Swap the tensors in a serialized model without parsing, or even touching, their data."""
 
-import mmap
+import os
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import IO, Any, overload
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxopt.ir.payload import Payload
+from onnxopt.units import KIB
 
-Buffer = bytes | mmap.mmap
 Piece = bytes | Payload
 Descriptor = Any  # of a message; each protobuf backend has its own class
 
@@ -25,6 +25,39 @@ DATA_FIELDS = {
 _MAX_DEPTH = 100
 _TENSOR: Descriptor = TensorProto.DESCRIPTOR
 _INITIALIZER = (GraphProto.DESCRIPTOR, GraphProto.INITIALIZER_FIELD_NUMBER)
+_BLOCK = 16 * KIB
+
+
+class FileBuffer:
+    """An open file, indexed like bytes. A mapping would crash if the file were cut short."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._size = file, file.seek(0, os.SEEK_END)
+        self._block, self._start, self._end = b"", 0, 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> bytes: ...
+
+    def __getitem__(self, index: int | slice) -> int | bytes:
+        if isinstance(index, int):
+            if not self._start <= index < self._end:
+                self._block = self[index : index + _BLOCK]
+                self._start, self._end = index, index + len(self._block)
+            return self._block[index - self._start]
+        start, end, _ = index.indices(self._size)
+        if self._start <= start and end <= self._end:
+            return self._block[start - self._start : end - self._start]
+        self._file.seek(start)
+        return self._file.read(end - start)
+
+
+Buffer = bytes | FileBuffer
 
 
 def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:

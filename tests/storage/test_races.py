@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import onnxopt
+from onnxopt.storage import wire
 from onnxopt.storage.arrays import write_arrays
 from onnxopt.storage.workspace import Workspace
 from tests.storage.stepping import Run
@@ -213,6 +214,18 @@ def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, 
     with pytest.raises(onnxopt.InputError, match=r"in\.onnx has changed"):
         onnxopt.optimize(source, output and tmp_path / output, require_verified=True)
     assert os.listdir(tmp_path) == ["in.onnx"]
+
+
+def test_a_file_that_is_emptied_while_it_is_parsed_is_bad_input(tmp_path, monkeypatch):
+    source, swap_tensors = save("a", tmp_path / "in.onnx", external=False), wire.swap_tensors
+
+    def emptying(*arguments):
+        source.write_bytes(b"")
+        return swap_tensors(*arguments)
+
+    monkeypatch.setattr(wire, "swap_tensors", emptying)
+    with pytest.raises(onnxopt.InputError, match=r"in\.onnx has changed"):
+        onnxopt.optimize(source, verify=False)
 
 
 def test_a_pinned_value_that_changes_during_the_run_is_bad_input(tmp_path):
