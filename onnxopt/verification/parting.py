@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 from onnxopt.ir import Node, Value, traits
@@ -41,11 +40,10 @@ def first_difference(
 
 
 def _comparable(expected: Any, found: Any) -> tuple[Any, Any]:
-    """A tensor keeps its name in float16, where what a mask puts in is clamped."""
+    """A tensor keeps its name in float16."""
     if (getattr(expected, "dtype", None), getattr(found, "dtype", None)) != ("f4", "f2"):
         return expected, found
-    masked = np.isfinite(expected) & (expected < -1e8)
-    return np.where(masked, np.finfo("f2").min, expected), found.astype("f4")
+    return expected, found.astype("f4")
 
 
 def _runner(model: Subject) -> Runner:

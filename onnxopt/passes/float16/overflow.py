@@ -30,6 +30,8 @@ _LEAST_SQUARED, _MOST_SQUARED = math.sqrt(SMALLEST), math.sqrt(LARGEST)
 def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
     """Those that must compute in float32. Their weights may still be stored in float16."""
     found, opened = set(), set[Value]()
+    values = {value for node in order for value in floats([*node.inputs, *node.outputs])}
+    unfit = {value for value in values if value.uses and is_unfit(value, ranges)}
     for node in order:
         operands, results = floats(node.inputs), floats(node.outputs)
         opened.update(v for v in operands if v.producer is None and v.const is None)
@@ -39,7 +41,7 @@ def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
         if _opens(node) or _stays_open(node, opened, ranges):
             opened.update(results)
             found.add(node)
-        elif reads_open or any(is_unfit(v, ranges) for v in (*operands, *results) if v.uses):
+        elif reads_open or not unfit.isdisjoint([*operands, *results]):
             found.add(node)
     return found
 
@@ -48,8 +50,9 @@ def is_unfit(value: Value, ranges: Ranges) -> bool:
     """Whether float16 lacks the range for the value. One that was never measured is unfit too."""
     if not ranges.of(value):
         return value.const is None
-    if any(node.op in _SQUARING and position == 0 for node, position in value.uses):
-        return not _LEAST_SQUARED < ranges.largest(value) < _MOST_SQUARED
+    is_squared = any(node.op in _SQUARING and position == 0 for node, position in value.uses)
+    if is_squared and not _LEAST_SQUARED < ranges.largest(value) < _MOST_SQUARED:
+        return True
     # A bias may well be next to nothing.
     is_bias = all(node.op in PRODUCTS and value not in factors_of(node) for node in value.users())
     return ranges.is_too_large(value) or (not is_bias and ranges.is_too_small(value))

@@ -1,6 +1,7 @@
 """The numbers that tensors were seen to hold, as plain data and as the analyses ask for them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class Ranges:
         self._scopes = {graph: number for number, graph in enumerate(model.graph.scopes())}
         self._runs = runs
         self._constants: dict[Tensor, Range | None] = {}
+        self.is_too_small = cache(self._is_too_small)  # it looks at all of a value's readers
 
     def together(self, *values: Value) -> Iterator[tuple[Range, ...]]:
         """The ranges of the values, for each run that gave all of them one."""
@@ -71,7 +73,7 @@ class Ranges:
     def is_too_large(self, value: Value) -> bool:
         return self.largest(value) > LARGEST
 
-    def is_too_small(self, value: Value) -> bool:
+    def _is_too_small(self, value: Value) -> bool:
         """Whether the whole tensor would lose digits, or one element of a divisor."""
         if is_divisor(value):
             return any(seen.least < SMALLEST for seen in self.of(value))
