@@ -1,5 +1,6 @@
 import ctypes
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from benchmarks.run_memory import run_mebibytes
 from onnxopt.ir.tensor import onnx_dtype
 from tests.jagged.cases import (
     DTYPES,
@@ -100,6 +102,15 @@ def test_work_that_spans_many_tasks(engine, form):
     choices = shape[1] if form == "select" else len(case.get("batch_sizes", lengths))
     case["indices" if form == "select" else "permute"] = random.permutation(choices)
     assert_same_bits(engine.run(case), reference(case))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("indices", ["permute", "indices"])
+def test_a_body_takes_two_integers_for_each_row_however_skewed_the_lists(indices):
+    lengths = np.ones((64, 64), int)
+    lengths[3, 5] = 2**21
+    case = {indices: np.arange(64)[::-1], "lengths": lengths, "values": np.arange(lengths.sum())}
+    assert run_mebibytes(build(case), case) < 2 * 16 + 8
 
 
 def test_one_session_serves_several_threads(engine):

@@ -313,7 +313,7 @@ def test_float_weights_on_a_float16_table_stay():
 @pytest.mark.parametrize("count", [24, 27, 40])
 def test_weights_need_only_reach_to_the_last_bag(count):
     feed = lists([3, 0] * 8) | {"indices": np.arange(30) % 9, "weights": rand(count)}
-    original = loop(WEIGHTED, INPUTS.replace("float[N]", "float[K]"))
+    original = loop(WEIGHTED)  # where one name stands for both sizes
     assert [found["Loop"] for found in assert_same_with_either_flag(original, feed)] == [0, 0]
 
 
@@ -321,7 +321,7 @@ def test_weights_need_only_reach_to_the_last_bag(count):
 def test_offsets_just_past_int32(opset):
     """onnxruntime's Min, Max and ReduceMax take such an int64 for negative."""
     feed = lists([60]) | {"offsets": np.array([0, 3 * 10**9, 5, 2**31, -3 * 10**9, 9] * 3)}
-    original = loop(WEIGHTED, INPUTS.replace("float[N]", "float[K]"), opset)
+    original = loop(WEIGHTED, opset=opset)
     assert_same_with_either_flag(original, feed)
 
 
