@@ -56,26 +56,25 @@ class Judge:
         if not self._settings.feed and (refusal := self._checker.refusal()):
             self._answer(refusal)
         ir = output.source.ir
-        inputs = [value.name for value in ir.graph.inputs]
         # Branches that fixed inputs have ruled out are no gap in the check.
         branches = any(node.op == "If" for graph in ir.scopes() for node in graph.nodes())
         traced = branches or not self._transform.interface.sets_sizes
-        return self._checker.judge(path, inputs, self._same_draws, has_kernels(ir), traced)
+        return self._checker.judge(path, self._same_draws, has_kernels(ir), traced)
 
     def located(self, verdict: Verdict, path: Path) -> Verdict:
         return self._checker.located(verdict, path)
 
     def _answer(self, refusal: str) -> None:
-        feeds = self._checker.feeds
+        feeds = self._checker.shapes
         for name, axis, size in self._source.change.freed if feeds else ():
-            if all(name in feed and feed[name].shape[axis] == size for feed in feeds):
+            if all(name in feed and feed[name][axis] == size for feed in feeds):
                 raise InputError(f"axis {axis} of {name!r} can only be {size}: {refusal}")
         if not feeds and self._may_cut:  # no input of the whole gives the sizes that the cut has
             self._checker = self._checker_for(self._part, retargeted=True, cut=True)
             self._may_cut, self._same_draws = False, True
         elif not feeds and self._is_fixed:
             as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
-            if as_it_came.feeds:
+            if as_it_came.shapes:
                 raise InputError(f"{CANNOT_RUN}: {refusal}")
 
     def _adjusted(self, signature: Signature) -> Signature:

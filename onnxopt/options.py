@@ -71,7 +71,7 @@ def rule_names(names: Names | None) -> list[str]:
     return [name.replace("-", "_") for name in split_names(names)]
 
 
-def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:
+def parse_shapes(shapes: Shapes | None, flag: str = "--input-shape") -> dict[str, list[Size]]:
     if isinstance(shapes, Mapping):
         return {name: _shape(shape, name) for name, shape in shapes.items()}
     parsed: dict[str, list[Size]] = {}
@@ -85,7 +85,7 @@ def parse_shapes(shapes: Shapes | None) -> dict[str, list[Size]]:
         parts = re.split(separator, sizes.strip().removesuffix(",")) if sizes.strip() else []
         shape = _shape(map(str.strip, parts), name)
         if parsed.setdefault(name, shape) != shape:
-            raise InputError(f"--input-shape gives {name!r} two shapes")
+            raise InputError(f"{flag} gives {name!r} two shapes")
     return parsed
 
 

@@ -63,6 +63,7 @@ def optimize(
     verify: bool = True,
     require_verified: bool = False,
     feed: options.Feeds | None = None,
+    check_shape: options.Shapes | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     op_library: options.Paths | None = None,
@@ -98,9 +99,11 @@ def optimize(
         options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
     libraries = options.library_paths(op_library)
-    settings = Settings(feed, rtol, atol, libraries, timeout)
+    settings = Settings(feed, rtol, atol, libraries, timeout, check_shape)
     if not verify and (require_verified or (feed and not float16)):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
+    if check_shape and not (verify or float16):
+        raise InputError("--no-verify leaves nothing for --check-shape to do")
     if float16 and exact:
         raise InputError("--float16 changes rounding, so --exact rules it out")
     if keep_float32 and not float16:

@@ -53,6 +53,12 @@ def op_library_option(option: Callable[..., Decorator]) -> Decorator:
     return files_option(option, "--op-library", "A library of custom ops for onnxruntime.")
 
 
+def trust_option(option: Callable[..., Decorator]) -> Decorator:
+    return option(
+        "--trust-dim-names", is_flag=True, help="Take input dims of one name to be equal."
+    )
+
+
 def check_options(command: Callable[..., None]) -> Callable[..., None]:
     """Those that `optimize` and `verify` have in common."""
     for add in (
@@ -62,6 +68,9 @@ def check_options(command: Callable[..., None]) -> Callable[..., None]:
         op_library_option(checking),
         checking("--atol", type=float, metavar="X", help="The check's absolute tolerance."),
         checking("--rtol", type=float, metavar="X", help="The check's relative tolerance."),
+        checking(
+            "--check-shape", multiple=True, metavar="NAME:SIZES", help="Check at a size: x:1,512."
+        ),
         files_option(
             checking, "--feed", "Check on in.npz, NAME=file.npy or a test_data_set folder."
         ),

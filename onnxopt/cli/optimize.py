@@ -5,7 +5,15 @@ from click import argument
 
 import onnxopt
 from onnxopt.cli.completion import rule_names
-from onnxopt.cli.flags import FILE, FILE_TEXT, check_options, checking, json_option, report_option
+from onnxopt.cli.flags import (
+    FILE,
+    FILE_TEXT,
+    check_options,
+    checking,
+    json_option,
+    report_option,
+    trust_option,
+)
 from onnxopt.cli.helptext import command, under
 from onnxopt.cli.output import check_report_paths, deliver, progress
 from onnxopt.report.console import complain
@@ -29,7 +37,7 @@ rewrites, storage = under("Choosing rewrites"), under("Storage")
 @interface("--inputs", multiple=True, metavar="NAMES", help="Start at these tensors.")
 @interface("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
 @interface("--freeze-inputs", is_flag=True, help="Make constants of inputs with an initializer.")
-@interface("--trust-dim-names", is_flag=True, help="Take input dims of one name to be equal.")
+@trust_option(interface)
 @target("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
 @target("--custom-ops", is_flag=True, help="Use onnxopt's ops for bags and jagged permutes.")
 @target("--avoid-ops", multiple=True, metavar="OPS", help="Leave none of these: Gemm,HardSwish.")

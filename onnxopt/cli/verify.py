@@ -6,7 +6,7 @@ from typing import Any
 from click import argument
 
 import onnxopt
-from onnxopt.cli.flags import FILE, check_options, json_option
+from onnxopt.cli.flags import FILE, check_options, checking, json_option, trust_option
 from onnxopt.cli.helptext import command
 from onnxopt.cli.output import check_json_path, deliver
 
@@ -15,6 +15,7 @@ from onnxopt.cli.output import check_json_path, deliver
 @argument("a", type=FILE)
 @argument("b", type=FILE)
 @check_options
+@trust_option(checking)
 @json_option
 def verify(a: Path, b: Path, json_path: Path | None, **keywords: Any) -> None:
     """Tell whether B computes what A does. The exit status is 0 only if they agree."""

@@ -1,9 +1,10 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from onnxopt.errors import OnnxoptError, RunError
@@ -13,26 +14,30 @@ from onnxopt.storage.reader import ModelSource
 from onnxopt.units import GIB
 from onnxopt.verification import subject
 from onnxopt.verification.compare import (
+    Errors,
     Tolerance,
     difference,
-    differs_only_at_ties,
-    distance,
-    error_and_scale,
-    is_integral,
+    errors,
     is_telling,
     kind_of,
 )
-from onnxopt.verification.given import read_feeds
+from onnxopt.verification.evidence import find_doubt, first_mismatch
+from onnxopt.verification.excuses import drops_as_chaotic, is_excused, only_seems_accepted
+from onnxopt.verification.given import read_feeds, read_shapes
 from onnxopt.verification.inputs import Feed
 from onnxopt.verification.isolation import CrashError, Worker
 from onnxopt.verification.parting import first_difference
-from onnxopt.verification.reference import Reference, Remote, describe
+from onnxopt.verification.reference import Reference
+from onnxopt.verification.remote import Remote
+from onnxopt.verification.search import Trial
+from onnxopt.verification.shelf import Shelf, Shelved
 from onnxopt.verification.signature import Signature
+from onnxopt.verification.sizes import Asked, Shapes
 from onnxopt.verification.subject import Subject, binary, is_large
 from onnxopt.verification.verdict import Settings, Verdict
 
-_TINY = 1e-4  # the least scale of an output, below which its error says nothing
 _SECONDS, _SECONDS_PER_GIB = 120, 120
+_UNTIED = "these shapes defy the declared ones, which --trust-dim-names rules out"
 
 
 class Checker:
@@ -55,7 +60,8 @@ class Checker:
         With `cut`, only the part of the original from the signature's inputs on is run.
         """
         self._worker, self._source, self._signature = worker, original, signature
-        self._given = read_feeds(settings.feed, signature)
+        self._given = list(map(Shelf().put, read_feeds(settings.feed, signature)))
+        self._asked = read_shapes(settings.check_shape, signature)
         self._tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
         self._timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
         self._like = Subject(b"", is_large(size), not portable, library_paths(settings.op_library))
@@ -63,8 +69,10 @@ class Checker:
             [*signature.outputs, *(i.name for i in signature.inner)] if retargeted else None
         )
         self._cut = ([*signature.inputs, *signature.optional], [*signature.pinned]) if cut else None
-        self._errors: dict[str, list[tuple[float, float]]] = {}
-        self._differing: tuple[Feed, str, bool] | None = None  # and whether it was seeded
+        # Of the result that was judged last:
+        self._errors: dict[str, list[Errors]] = {}
+        self._found: dict[Trial, Shelved] = {}
+        self._differing: tuple[Trial, str, bool] | None = None  # and whether it was seeded
 
     @cached_property
     def _original(self) -> Subject:
@@ -74,7 +82,10 @@ class Checker:
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self._worker, self._original, self._signature, self._given, self._timeout)
+        return self._reference_on(self._given, self._asked)
+
+    def _reference_on(self, given: list[Shelved], asked: Asked) -> Reference:
+        return Reference(self._worker, self._original, self._signature, given, asked, self._timeout)
 
     def refusal(self) -> str | None:
         """What the original said to the first input that it failed on."""
@@ -84,18 +95,17 @@ class Checker:
         return None
 
     @property
-    def feeds(self) -> list[Feed]:
-        """Those that the original has taken."""
-        return [trial.feed for trial in self._reference.trials]
+    def shapes(self) -> list[Shapes]:
+        """Of the inputs that the original has taken."""
+        return [trial.layout.shapes for trial in self._reference.trials]
 
-    def samples(self) -> Iterator[Feed]:
+    def samples(self) -> Iterator[Mapping[str, Any]]:
         """The inputs that the original accepts: generated ones too, if the user gave some."""
         with suppress(RunError):
             trials = self._reference.trials
             if self._given:
-                other = Reference(self._worker, self._original, self._signature, [], self._timeout)
-                trials = trials + other.trials
-            yield from (trial.feed | trial.inner for trial in trials)
+                trials = trials + self._reference_on([], {}).trials
+            yield from (trial.feed for trial in trials if not trial.is_odd)
 
     def run(self, model: ModelSource, output: str, feeds: Sequence[Feed]) -> list[Any]:
         """One output of another model for each feed, run node by node. Raises RunError."""
@@ -109,17 +119,16 @@ class Checker:
     def judge(
         self,
         result: ModelSource,
-        inputs: Sequence[str],
         same_draws: bool = True,
         has_our_ops: bool = False,
         traced: bool = True,
     ) -> Verdict:
-        """`inputs` are the result's own. With `same_draws` it has the same random ops.
+        """With `same_draws`, the result has the same random ops.
 
         A result that `has_our_ops` must agree on their kernels, and not just on their functions.
         If `traced`, the verdict names the original's branches that never ran.
         """
-        self._differing, self._errors = None, {}
+        self._differing, self._errors, self._found = None, {}, {}
         try:
             reference, model = self._reference, replace(self._like, source=binary(result))
         except RunError as error:
@@ -131,7 +140,12 @@ class Checker:
         if has_our_ops and not (model.our_ops or model.large) and find_library():
             ways.append(replace(model, our_ops=True))
         try:
-            fault = next(filter(None, (self._fault(way, inputs) for way in ways)), None)
+            if fault := next(filter(None, map(self._fault, ways)), None):
+                return Verdict("differ", fault)
+            look = partial(self._worker.call, 4 * self._timeout, first_mismatch, self._original)
+            doubt = find_doubt(
+                reference, self._found, self._tolerance, partial(look, model, self._tolerance)
+            )
         except CrashError as error:
             return Verdict(
                 "not_checked", f"the check was killed, perhaps for lack of memory: {error}"
@@ -139,54 +153,82 @@ class Checker:
         finally:
             with suppress(OnnxoptError):
                 self._worker.call(self._timeout, subject.load, None)
-        return Verdict("differ", fault) if fault else self._agreement(seeded, traced)
+        if doubt is None:
+            return self._agreement(seeded, traced)
+        if doubt.verdict == "differ":
+            self._differing = doubt.trial, doubt.output, False
+        return Verdict(doubt.verdict, doubt.detail)
 
-    def _fault(self, model: Subject, inputs: Sequence[str]) -> str | None:
-        doing, found = "onnxruntime loads the original but not the result", []
+    def _fault(self, model: Subject) -> str | None:
+        reference, faults = self._reference, {}
         try:
-            # With leeway, since the original may have only just made it.
-            remote = Remote(self._worker, model, timeout := 2 * self._timeout + 1)
-            for trial in self._reference.trials:
-                doing = f"the result fails on {describe(trial.feed)}"
-                known = trial.feed | trial.inner
-                feed = {name: known[name] for name in inputs if name in known}
-                # A result that takes this much longer than the original is not going to end.
-                limit = min(timeout, 30 + 50 * trial.seconds)
-                found.append(remote.run(self._signature.outputs, feed, limit))
-        except OnnxoptError as error:
+            trials = [trial for trial in reference.trials if not (model.seeded and trial.is_odd)]
+            found = self._results(model, trials)
+        except RunError as error:
             if isinstance(error, CrashError) and error.killed:
                 raise
-            return f"{doing}: {error}"
-        for number, (trial, actual) in enumerate(zip(self._reference.trials, found, strict=True)):
-            for name, kind in trial.kinds.items():
-                if kind_of(actual[name]) != kind and name not in trial.expected:
-                    return f"output {name!r} is {kind_of(actual[name])} instead of {kind}"
-            for name, expected in list((trial.seeded if model.seeded else trial.expected).items()):
-                how = difference(expected, actual[name], self._tolerance)
-                if how and (model.seeded or not self._is_excused(number, name, actual[name])):
-                    if not model.seeded and self._reference.drops_as_undefined(number, name):
-                        continue
-                    self._differing = trial.feed | trial.inner, name, model.seeded
-                    return f"on {describe(trial.feed)}, output {name!r} {how}"
-                self._errors.setdefault(name, []).append(error_and_scale(expected, actual[name]))
+            return f"onnxruntime loads the original but not the result: {error}"
+        for trial, actual in found.items():
+            if trial.is_void or not (fault := self._fault_on(trial, actual, model.seeded)):
+                continue
+            if only_seems_accepted(reference, trial, self._tolerance):
+                trial.is_void, trial.expected, trial.seeded = True, Shelved({}), Shelved({})
+            elif not trial.is_odd or model.large:
+                return f"{fault}; {_UNTIED}" if trial.defies_declaration else fault
+            else:
+                faults[trial] = fault
+        # Which buffers onnxruntime shares for the names of their dims is an accident in any model.
+        again = self._results(replace(model, undeclared=True), list(faults)) if faults else {}
+        for trial, actual in again.items():
+            if fault := self._fault_on(trial, actual, model.seeded):
+                return f"{fault}; {_UNTIED}"
+        self._differing = None
+        if not self._found:
+            self._found = {t: x for t, x in found.items() if isinstance(x, Shelved)}
         return None
 
-    def _is_excused(self, number: int, name: str, actual: Any) -> bool:
-        """Whether the original, run another way, is as far from its own result."""
-        reference, tolerance = self._reference, self._tolerance
-        if any(
-            not difference(r[name], actual, tolerance)
-            for r in reference.as_written[number : number + 1]
-        ):
-            return True
-        if tolerance.is_chosen or not reference.on_nudged_inputs:
-            return False
-        expected = reference.trials[number].expected[name]
-        if is_integral(expected):
-            others = [way[number][name] for way in reference.on_shaken_inputs if way]
-            return differs_only_at_ties(expected, actual, others)
-        noise = distance(expected, reference.on_nudged_inputs[number][name])
-        return not difference(expected, actual, replace(tolerance, noise=noise))
+    def _results(self, model: Subject, trials: list[Trial]) -> dict[Trial, Shelved | str]:
+        """For each trial, the model's outputs or why it fails. It ends at a plain failure."""
+        # With leeway, since the original may have only just made it.
+        remote, shelf = Remote(self._worker, model, 2 * self._timeout + 1), Shelf()
+        found: dict[Trial, Shelved | str] = {}
+        for trial in trials:
+            try:
+                # A result that takes this much longer than the original is not going to end.
+                limit = 30 + 50 * trial.seconds
+                found[trial] = shelf.put(remote.run(self._signature.outputs, trial.feed, limit))
+            except RunError as error:
+                if isinstance(error, CrashError) and error.killed:
+                    raise
+                found[trial] = f"the result fails on {trial.label}: {error}"
+                if not trial.defies_declaration:
+                    break
+        return found
+
+    def _fault_on(self, trial: Trial, found: Shelved | str, seeded: bool) -> str | None:
+        reference, tolerance, self._differing = self._reference, self._tolerance, None
+        if isinstance(found, str):
+            return found
+        for name, kind in trial.kinds.items():
+            if name not in trial.expected and (other := kind_of(found[name])) != kind:
+                return f"output {name!r} is {other} instead of {kind}"
+        results, gaps = trial.seeded if seeded else trial.expected, {}
+        for name in list(results):
+            expected, actual = results[name], found[name]
+            how, gaps[name] = difference(expected, actual, tolerance), errors(expected, actual)
+            del expected
+            if not how or is_excused(reference, trial, name, actual, tolerance):
+                continue
+            if not (
+                reference.drops_as_undefined(trial, name)
+                or drops_as_chaotic(reference, trial, name, actual, tolerance)
+            ):
+                self._differing = trial, name, seeded
+                return f"on {trial.label}, output {name!r} {how}"
+            del gaps[name]
+        for name, gap in gaps.items():
+            self._errors.setdefault(name, []).append(gap)
+        return None
 
     def _agreement(self, seeded: bool, traced: bool) -> Verdict:
         reference = self._reference
@@ -196,22 +238,24 @@ class Checker:
             return Verdict("not_checked", f"the result loads, but {reference.obstacle}")
         if not compared:
             return Verdict("not_checked", "the result runs, but all outputs are random")
-        seen = [results for t in trials for results in (t.expected, t.seeded)]
-        dull = [
-            n for n in outputs if n in compared and not is_telling([r[n] for r in seen if n in r])
-        ]
+        telling = {name for trial in trials for name in trial.telling if name in trial.expected}
+        telling |= {name for t in trials for name in t.seeded if is_telling(t.seeded[name])}
+        dull = [name for name in outputs if name in compared - telling]
         if len(dull) == len(compared):
             return Verdict("not_checked", "the outputs are empty or NaN on every input")
-        kind = "given" if self._given else "generated"
-        count = sum(bool(trial.expected or (seeded and trial.seeded)) for trial in trials)
-        parts = [f"on {count} {kind} input{'s' * (count > 1)}"]
+        counted = [trial for trial in trials if trial.expected or (seeded and trial.seeded)]
+        kinds = Counter("given" if t.is_given else "generated" for t in counted if not t.is_odd)
+        counts = (f"{count} {kind} input{'s' * (count > 1)}" for kind, count in kinds.items())
+        parts = [f"on {' and '.join(counts)}"]
+        if self._asked:
+            parts[0] += "".join(f", with {trial.label}" for trial in counted if trial.is_large)
         if self._like.large:
             parts[0] += ", in the runner because of its size"
         if not self._tolerance.is_chosen and self._tolerance.least > 1e-3:
             parts[0] += f", to {self._tolerance.least:.0%} for its narrow dtypes"
-        worst = [tuple(map(max, zip(*found, strict=True))) for found in self._errors.values()]
-        error = max((gap for gap, _ in worst), default=0.0)
-        share = max((gap / max(scale, _TINY) for gap, scale in worst), default=0.0)
+        worst = [Errors(*map(max, Errors(), *found)) for found in self._errors.values()]
+        error = max((each.largest for each in worst), default=0.0)
+        share = max((each.share for each in worst), default=0.0)
         if self._tolerance.least > 1e-3:
             parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
         parts += reference.refused
@@ -234,13 +278,18 @@ class Checker:
         """The verdict that `judge` has just given, with the place where the models part."""
         if self._differing is None:
             return verdict
-        feed, output, seeded = self._differing
+        trial, output, seeded = self._differing
         place = None
         with suppress(OnnxoptError):
             sources = self._original.source, binary(result)
             models = [replace(self._like, source=source, seeded=seeded) for source in sources]
             place = self._worker.call(
-                4 * self._timeout, first_difference, *models, [output], feed, self._tolerance
+                4 * self._timeout,
+                first_difference,
+                *models,
+                [output],
+                dict(trial.feed),
+                self._tolerance,
             )
         if place is None:
             return replace(verdict, tensor=output)

@@ -1,8 +1,8 @@
 """Whether two results are the same, up to the rounding that their dtype allows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,10 @@ FLOAT16_ROUNDING = _TOLERANCES[2]
 _QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those add up
 _MASKED = -9000
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise
+_TINY = 1e-4  # the least scale of an output, below which its error says nothing
+RESPONSE = 16  # times an error, what the inputs must move an output by for agreement to count
+_WIDEST = 0.25
+_CHUNK = 1 << 18  # elements that are worked on at once
 
 
 # A model rounds at every node, and the noise was measured by rounding only its inputs. Even so, it
@@ -28,6 +32,7 @@ class Tolerance:
     rtol: float | None = None  # the user's
     atol: float | None = None
     noise: float = 0.0  # how far rounding moves the original's own result
+    slack: float = 1.0  # widens both bounds
 
     @property
     def is_chosen(self) -> bool:
@@ -40,6 +45,8 @@ class Tolerance:
         narrow = self.least < _QUANTIZED and rtol > _TOLERANCES[4]
         scale = max(scale, _FLOOR * (_TOLERANCES[4] / rtol if narrow else 1))
         atol = rtol * scale if self.atol is None else self.atol
+        slack = max(1, min(self.slack, _WIDEST / rtol)) if rtol else self.slack
+        rtol, atol = slack * rtol, slack * atol
         return rtol, max(atol, min(_NOISE_FACTOR * self.noise, _MOST_WIDENING * atol, scale / 20))
 
 
@@ -52,37 +59,53 @@ def coarsest_rounding(nodes: Iterable[Node], dtypes: Iterable[int]) -> float:
 
 
 def _float_arrays(result: Any) -> list[Array]:
+    if isinstance(result, dict):
+        result = _as_array(list(result.values()))
     if isinstance(result, list):
         return [array for item in result for array in _float_arrays(item)]
     return [result] if isinstance(result, np.ndarray) and _is_float(result.dtype) else []
 
 
-def is_telling(results: list[Any]) -> bool:
-    """Whether anything is there but empty tensors and NaN."""
-    return any(
-        not isinstance(x, np.ndarray)
-        or (x.size > 0 and not (_is_float(x.dtype) and np.isnan(x).all()))
-        for x in results
-    )
+def _chunks(*arrays: Array) -> Iterator[list[Array]]:
+    """Matching parts of arrays of one size. Floats are made wide enough to compute with."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _CHUNK):
+        parts = (array[start : start + _CHUNK] for array in flat)
+        yield [x.astype(np.float32) if x.itemsize < 4 and _is_float(x.dtype) else x for x in parts]
+
+
+def is_telling(result: Any) -> bool:
+    """Whether it is more than an empty tensor or NaN."""
+    if not isinstance(result, np.ndarray):
+        return True
+    return any(not (_is_float(x.dtype) and np.isnan(x).all()) for (x,) in _chunks(result))
 
 
 def nudged(content: Any, random: np.random.Generator) -> Any:
-    if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
-        return content
-    away = random.choice([-np.inf, np.inf], content.shape).astype(content.dtype)
-    # Whole numbers may be flags, masks or counts.
-    return np.where(content == np.round(content), content, np.nextafter(content, away))
+    """Each float moved by one step."""
+    return _moved(content, random, lambda x, signs: np.nextafter(x, signs * np.inf))
 
 
 def shaken(content: Any, sign: int, least: float = 0.0) -> Any:
     """Each float moved by about the tolerance; the other `sign` moves each the other way."""
+
+    def shake(x: Array, signs: Array) -> Array:
+        step = sign * max(_TOLERANCES[4], least, 4 * float(np.finfo(x.dtype).eps))
+        return np.asarray(x * (1 + step * signs.astype(float)))
+
+    return _moved(content, np.random.default_rng(0), shake)
+
+
+def _moved(content: Any, random: np.random.Generator, move: Callable[[Array, Array], Array]) -> Any:
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
         return content
-    step = sign * max(_TOLERANCES[4], least, 4 * float(np.finfo(content.dtype).eps))
-    factors = 1 + step * np.random.default_rng(0).choice([-1, 1], content.shape)
-    return np.where(
-        content == np.round(content), content, (content * factors).astype(content.dtype)
-    )
+    moved = content.copy(order="C")
+    for start in range(0, moved.size, _CHUNK):
+        x = moved.reshape(-1)[start : start + _CHUNK]
+        signs = random.choice([-1, 1], x.size).astype(x.dtype)
+        # Whole numbers may be flags, masks or counts.
+        x[:] = np.where(x == np.round(x), x, move(x, signs))
+    return moved
 
 
 def differs_only_at_ties(expected: Any, actual: Any, others: list[Any]) -> bool:
@@ -110,27 +133,36 @@ def kind_of(result: Any) -> str:
 
 def distance(a: Any, b: Any) -> float:
     """The largest finite gap between the floats of two results."""
-    gaps = [0.0]
-    for x, y in zip(_float_arrays(a), _float_arrays(b), strict=False):
-        if x.shape == y.shape:
-            with np.errstate(all="ignore"):
-                gap = np.abs(x.astype(float) - y.astype(float))
-            gaps.append(float(np.max(gap, where=np.isfinite(gap), initial=0)))
-    return max(gaps)
+    return errors(a, b).largest
 
 
-def error_and_scale(expected: Any, actual: Any) -> tuple[float, float]:
-    """The largest gap between the floats of two results, and their largest magnitude."""
-    error = scale = 0.0
-    for x, y in zip(_float_arrays(expected), _float_arrays(actual), strict=False):
-        if x.shape == y.shape:
-            wide = np.float64 if x.itemsize == 8 else np.float32
-            x, y = x.astype(wide, copy=False), y.astype(wide, copy=False)
+class Errors(NamedTuple):
+    largest: float = 0.0
+    unmasked: float = 0.0  # the largest among the elements that count for the scale
+    scale: float = 0.0  # the largest magnitude of those
+    peak: float = 0.0  # and of all finite ones
+
+    @property
+    def share(self) -> float:
+        return max(self.unmasked / max(self.scale, _TINY), self.largest / max(self.peak, _TINY))
+
+
+def errors(expected: Any, actual: Any) -> Errors:
+    """The finite gaps between the floats of two results."""
+    found = Errors()
+    for whole, other in zip(_float_arrays(expected), _float_arrays(actual), strict=False):
+        for x, y in _chunks(whole, other) if whole.shape == other.shape else ():
             with np.errstate(all="ignore"):
-                gaps, counted = np.abs(x - y), _counts(x)
-            error = max(error, float(np.max(gaps, where=counted & np.isfinite(gaps), initial=0)))
-            scale = max(scale, float(np.max(np.abs(x), where=counted, initial=0)))
-    return error, scale
+                gaps = np.abs(x - y)
+            gaps, sizes = (np.where(np.isfinite(z), z, 0) for z in (gaps, np.abs(x)))
+            counted = _counts(x)
+            own = (float(z.max()) for z in (gaps, gaps * counted, sizes * counted, sizes))
+            found = Errors(*map(max, found, own))
+    return found
+
+
+def _scale(numbers: Array) -> float:
+    return float(np.where(_counts(numbers), np.abs(numbers), 0).max())
 
 
 def _counts(numbers: Array) -> Array:
@@ -160,6 +192,11 @@ def difference(expected: Any, actual: Any, tolerance: Tolerance = Tolerance()) -
     return _array_difference(expected, actual, tolerance)
 
 
+def responds(ours: Any, theirs: Any, rounding: float) -> bool:
+    """Whether the results of two inputs are so far apart that the tolerance hides little."""
+    return difference(ours, theirs, Tolerance(rounding, slack=RESPONSE)) is not None
+
+
 def _as_array(values: list[Any]) -> Array:
     """A map's values; onnxruntime hands out its float32 ones as Python floats."""
     return np.array(values, np.float32 if values and isinstance(values[0], float) else None)
@@ -168,23 +205,22 @@ def _as_array(values: list[Any]) -> Array:
 def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return f"is {_describe(actual)} instead of {_describe(expected)}"
-    if _is_float(expected.dtype):
-        itemsize = expected.itemsize
-        wide = np.float64 if itemsize == 8 else np.float32
-        expected, actual = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
-        scale = float(np.abs(expected).max(where=_counts(expected), initial=0))
-        with np.errstate(all="ignore"):
-            same = np.isclose(actual, expected, *tolerance.bounds(itemsize, scale), equal_nan=True)
-    else:
-        same = expected == actual
-    wrong = np.flatnonzero(~np.asarray(same))
-    if not wrong.size:
-        return None
-    first = wrong[0]
-    return (
-        f"differs in {wrong.size} of {expected.size} elements, "
-        f"such as {actual.flat[first]!s} instead of {expected.flat[first]!s}"
-    )
+    bounds, count, first = None, 0, ""
+    for x, y in _chunks(expected, actual):
+        if (same := x == y).all():
+            continue
+        if _is_float(expected.dtype):
+            if bounds is None:
+                scale = max(_scale(part) for (part,) in _chunks(expected))
+                bounds = tolerance.bounds(expected.itemsize, scale)
+            with np.errstate(all="ignore"):
+                same = np.isclose(y, x, *bounds, equal_nan=True)
+        if (wrong := np.flatnonzero(~same)).size:
+            count, first = (
+                count + wrong.size,
+                first or f"{y[wrong[0]]!s} instead of {x[wrong[0]]!s}",
+            )
+    return f"differs in {count} of {expected.size} elements, such as {first}" if count else None
 
 
 def _describe(array: Array) -> str:

@@ -3,7 +3,7 @@
 They are made with protobuf alone, so that a fault in our IR cannot be on both sides.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
@@ -32,6 +32,15 @@ def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
                 dim.Clear()
     present = {info.name for info in model.graph.output}
     model.graph.output.extend(ValueInfoProto(name=n) for n in outputs if n not in present)
+
+
+def forget_declarations(model: ModelProto) -> None:
+    """So that onnxruntime believes neither the names of dims nor that an input is a scalar."""
+    for info in (*model.graph.input, *model.graph.output):
+        for dim in (dim for dim in info.type.tensor_type.shape.dim if dim.dim_param):
+            dim.Clear()
+        if info.type.HasField("tensor_type") and not info.type.tensor_type.shape.dim:
+            info.type.tensor_type.ClearField("shape")
 
 
 def cut(
@@ -79,54 +88,69 @@ def trace_branches(model: ModelProto) -> list[str]:
     """Adds an output that counts the runs of each If's branches, and returns their names."""
     if any(_is(node, "If") for function in model.functions for node in node_protos(function.node)):
         model.CopyFrom(inliner.inline_local_functions(model))
-    tracer = _Tracer(2 * sum(_is(node, "If") for node in node_protos(model.graph.node)))
-    counts = tracer.graph(model.graph, [])
-    model.graph.node.append(helper.make_node("Identity", [counts], [BRANCHES]))
-    model.graph.output.append(tracer.info(BRANCHES))
+    tracer = _Tracer()
+    model.graph.output.append(tracer.join(model.graph, tracer.graph(model.graph), BRANCHES))
     return tracer.labels
 
 
 class _Tracer:
-    def __init__(self, size: int) -> None:
+    """Each If and each loop returns the counts of only the branches inside it, in their order."""
+
+    def __init__(self) -> None:
         self.labels: list[str] = []
-        self._size, self._names = size, 0
+        self._names = 0
 
-    def info(self, name: str) -> ValueInfoProto:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [self._size])
-
-    def graph(self, graph: GraphProto, terms: list[str], own: int | None = None) -> str:
-        """The name of the sum of `terms`, the counts of the graph's nodes, and its `own` run."""
-        zeros, here = self._name(), self._name()
+    def graph(self, graph: GraphProto) -> list[str]:
+        """The names of the counts of the graph's nodes."""
+        parts, starts = [], list[NodeProto]()
         for node in graph.node:
             if _is(node, "If"):
-                terms.append(self._if(node))
+                parts.append(self._if(node))
             elif _is(node, "Loop", "Scan") and any(_is(n, "If") for n in node_protos([node])):
-                terms.append(self._loop(node, zeros))
-        for name, one in ((zeros, None), (here, own)):
-            counts = [float(position == one) for position in range(self._size)]
-            tensor = helper.make_tensor(name, TensorProto.FLOAT, [self._size], counts)
-            graph.node.insert(0, helper.make_node("Constant", [], [name], value=tensor))
-        graph.node.append(helper.make_node("Sum", [here, *terms], [total := self._name()]))
-        return total
+                parts.append(self._loop(node, starts))
+        for start in starts:
+            graph.node.insert(0, start)
+        return parts
+
+    def join(self, graph: GraphProto, parts: list[str], name: str = "") -> ValueInfoProto:
+        name, parts = name or self._name(), parts or [self._counts(graph.node, [])]
+        graph.node.append(helper.make_node("Concat", parts, [name], axis=0))
+        return self._info(name)
 
     def _if(self, node: NodeProto) -> str:
-        name = node.name or next(iter(node.output), "")
+        name, first, traced = node.name or next(iter(node.output), ""), len(self.labels), []
         for branch in (attribute for attribute in node.attribute if attribute.HasField("g")):
             self.labels.append(f"{branch.name} of If node {name!r}")
-            branch.g.output.append(self.info(self.graph(branch.g, [], len(self.labels) - 1)))
+            traced.append((branch.g, len(self.labels), self.graph(branch.g), len(self.labels)))
+        for graph, start, parts, end in traced:
+            head = self._counts(graph.node, [0] * (start - first - 1) + [1])
+            rest = len(self.labels) - end
+            tail = [self._counts(graph.node, [0] * rest)] if rest else []
+            graph.output.append(self.join(graph, [head, *parts, *tail]))
         node.output.append(self._name())
         return node.output[-1]
 
-    def _loop(self, node: NodeProto, zeros: str) -> str:
+    def _loop(self, node: NodeProto, starts: list[NodeProto]) -> str:
         """The counts become its first carried value."""
         (body,) = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-        before, after, lead = self._name(), self._name(), int(node.op_type == "Loop")
+        before, total, after = self._name(), self._name(), self._name()
+        first, lead = len(self.labels), int(node.op_type == "Loop")
+        counts = self.join(body, self.graph(body)).name
+        body.node.append(helper.make_node("Sum", [before, counts], [total]))
         node.input.extend([""] * (2 * lead - len(node.input)))
-        node.input.insert(2 * lead, zeros)
+        node.input.insert(2 * lead, self._counts(starts, [0] * (len(self.labels) - first)))
         node.output.insert(0, after)
-        body.input.insert(2 * lead, self.info(before))
-        body.output.insert(lead, self.info(self.graph(body, [before])))
+        body.input.insert(2 * lead, self._info(before))
+        body.output.insert(lead, self._info(total))
         return after
+
+    def _counts(self, nodes: MutableSequence[NodeProto], counts: list[int]) -> str:
+        tensor = helper.make_tensor("", TensorProto.FLOAT, [len(counts)], counts)
+        nodes.append(helper.make_node("Constant", [], [name := self._name()], value=tensor))
+        return name
+
+    def _info(self, name: str) -> ValueInfoProto:
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
 
     def _name(self) -> str:
         self._names += 1

@@ -2,29 +2,31 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, numpy_helper
 
 from onnxopt.errors import InputError, one_line, suggestion
 from onnxopt.ir import Value
-from onnxopt.options import Feeds, feed_sources
+from onnxopt.options import Feeds, Shapes, feed_sources, parse_shapes
 from onnxopt.runner.feeds import accept
 from onnxopt.shapes.facts import record
-from onnxopt.shapes.standard import fact_from_type
+from onnxopt.shapes.standard import fact_from_type, fixed_sizes
 from onnxopt.storage.arrays import read_arrays
 from onnxopt.verification.inputs import Feed
 from onnxopt.verification.signature import Signature
+from onnxopt.verification.sizes import Asked
 
 
-def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:
+def read_feeds(feeds: Feeds | None, signature: Signature) -> Iterator[Feed]:
     """Sources add to one case, until an input comes again and starts the next."""
     infos = {info.name: info for info in (*signature.inputs, *signature.optional)}
-    cases: list[Feed] = []
+    case: Feed | None = None
     for source in feed_sources(feeds):
         if isinstance(source, Mapping):
             if not (found := dict(source)):
@@ -38,18 +40,47 @@ def read_feeds(feeds: Feeds | None, signature: Signature) -> list[Feed]:
         # Real data holds the pinned inputs too.
         found = {name: data for name, data in found.items() if name not in signature.pinned}
         for name in found.keys() - infos.keys():
-            hint = suggestion(str(name), infos) or f"; its inputs are {', '.join(infos)}"
-            raise InputError(f"cannot feed {name!r}: the model has no such input{hint}")
-        if not cases or not cases[-1].keys().isdisjoint(found):
-            cases.append({})
-        cases[-1].update((name, checked(infos[name], data)) for name, data in found.items())
-    return cases
+            raise InputError(f"cannot feed {name!r}: {_no_such_input(name, infos)}")
+        if case is not None and not case.keys().isdisjoint(found):
+            yield case
+            case = None
+        case = (case or {}) | {name: checked(infos[name], data) for name, data in found.items()}
+    if case is not None:
+        yield case
+
+
+def read_shapes(shapes: Shapes | None, signature: Signature) -> Asked:
+    """Those of --check-shape. A dim name or a `?` leaves a size to the check."""
+    infos, asked = {info.name: info for info in signature.inputs}, {}
+    for name, shape in parse_shapes(shapes, "--check-shape").items():
+        lead = f"cannot check {name!r} at {shape}"
+        if name in signature.pinned or any(info.name == name for info in signature.optional):
+            raise InputError(f"{lead}: it has a value of its own")
+        if name not in infos:
+            raise InputError(f"{lead}: {_no_such_input(name, infos)}")
+        if not infos[name].type.HasField("tensor_type"):
+            raise InputError(f"{lead}: it is not a tensor")
+        asked[name] = [size if isinstance(size, int) else None for size in shape]
+        if (fixed := fixed_sizes(infos[name])) is not None and len(fixed) != len(shape):
+            raise InputError(f"{lead}: it has {len(fixed)} dims, not {len(shape)}")
+        for axis, (own, size) in enumerate(zip(fixed or (), asked[name], strict=False)):
+            if isinstance(own, int) and size not in (None, own):
+                raise InputError(f"{lead}: its axis {axis} is fixed at {own}")
+    return asked
+
+
+def _no_such_input(name: object, infos: Mapping[str, ValueInfoProto]) -> str:
+    hint = suggestion(str(name), infos) or f"; its inputs are {', '.join(infos)}"
+    return f"the model has no such input{hint}"
 
 
 def checked(info: ValueInfoProto, content: Any) -> Any:
     value = Value(info.name, None)  # type: ignore[arg-type]
     record(value, fact_from_type(info.type, lambda _: None))
-    return accept(info.name, value, content)
+    accepted = accept(info.name, value, content)
+    # A scalar that is fed as [1] reaches the nodes with that shape.
+    both = isinstance(accepted, np.ndarray) and isinstance(content, np.ndarray | list | tuple)
+    return accepted.reshape(np.shape(content)) if both and value.shape == () else accepted
 
 
 def _read_data_set(folder: Path, signature: Signature) -> Feed:

@@ -8,12 +8,13 @@ import onnx
 from onnxopt.ir import Node, Value, traits
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
-from onnxopt.runner.runner import Runner
-from onnxopt.verification import edits, subject
+from onnxopt.units import MIB
+from onnxopt.verification import subject
 from onnxopt.verification.compare import Tolerance, difference
+from onnxopt.verification.shelf import size_of
 from onnxopt.verification.subject import Subject
 
-_AT_ONCE = 256  # tensors
+_MOST_TENSORS, _MOST_BYTES = 256, 64 * MIB  # at once
 
 
 def first_difference(
@@ -21,38 +22,29 @@ def first_difference(
 ) -> tuple[str, str] | None:
     """The tensor's name, and the node of `b` that makes it. Tensors are matched by name."""
     subject.load(None)
-    runners = [_runner(a), _runner(b)]
+    runners = [subject.runner_for(a), subject.runner_for(b)]
     first, second = (runner._program for runner in runners)
     makers = _makers(second, outputs, b.seeded)
     shared = [name for name in makers if name in first.values]
-    feeds = [
-        {n: x for n, x in feed.items() if p.values.get(n) in p.inputs} for p in (first, second)
-    ]
-    # A second run would draw other numbers, and perhaps not as many in both models.
-    step = len(shared) + 1 if b.seeded else _AT_ONCE
-    for start in range(0, len(shared), step):
-        batch = shared[start : start + step]
-        results = (runner.run(batch, own) for runner, own in zip(runners, feeds, strict=True))
+    # The first batch guesses that a tensor is as large as the inputs.
+    largest = 1 + sum(map(size_of, feed.values()))
+    while shared:
+        # A second run would draw other numbers, and perhaps not as many in both models.
+        step = len(shared) if b.seeded else min(1 + _MOST_BYTES // largest, _MOST_TENSORS)
+        batch, shared = shared[:step], shared[step:]
+        results = (subject.run_in(runner, batch, feed) for runner in runners)
         for name, expected, found in zip(batch, *results, strict=True):
-            if difference(*_comparable(expected, found), tolerance):
+            if difference(*comparable(expected, found), tolerance):
                 return name, makers[name]
+            largest = max(largest, size_of(expected))
     return None
 
 
-def _comparable(expected: Any, found: Any) -> tuple[Any, Any]:
+def comparable(expected: Any, found: Any) -> tuple[Any, Any]:
     """A tensor keeps its name in float16."""
     if (getattr(expected, "dtype", None), getattr(found, "dtype", None)) != ("f4", "f2"):
         return expected, found
     return expected, found.astype("f4")
-
-
-def _runner(model: Subject) -> Runner:
-    source: Any = model.source
-    if model.seeded:
-        is_bytes = isinstance(source, bytes)
-        source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
-        edits.seed(source)
-    return Runner(source, op_library=model.op_libraries, cache_size=1)
 
 
 def _maker(node: Node) -> Node:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
-from onnxopt.ir import Array, Model, Node, Tensor, Value, traits
+from onnxopt.ir import Array, Graph, Model, Node, Value, traits
 from onnxopt.jagged.schemas import permuting_op
 from onnxopt.passes.constants import constant_of
 from onnxopt.runner.tasks import stored_tensor, task_of
@@ -14,22 +14,10 @@ from onnxopt.verification.categories import Column, find_columns
 from onnxopt.verification.compare import coarsest_rounding
 from onnxopt.verification.jagged_inputs import JaggedInput
 from onnxopt.verification.jagged_roles import find_jagged_inputs
+from onnxopt.verification.roles import CARRIERS, Roles, find_roles
 
-# They pass on some of their first operand's elements as they are.
-_CARRIERS = traits.RESHAPING | {
-    "Cast",
-    "Compress",
-    "Concat",
-    "Expand",
-    "SequenceAt",
-    "SplitToSequence",
-    "Identity",
-    "Slice",
-    "Split",
-    "Tile",
-    "Transpose",
-}
 _SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
+_CONVOLVING = ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Resize", "STFT")
 _MOST_WORDS = 1000
 
 
@@ -37,15 +25,16 @@ _MOST_WORDS = 1000
 class Hints:
     """By input name: values that the model accepts, or that make a difference to it."""
 
-    tables: dict[str, list[Tensor]] = field(default_factory=dict)  # whose rows it chooses
-    limits: dict[str, int] = field(default_factory=dict)  # that it must stay below, as an index
+    roles: Roles = field(default_factory=Roles)
     choices: dict[str, list[int]] = field(default_factory=dict)  # that it is compared with
-    rows: dict[str, list[int]] = field(default_factory=dict)  # of tables, that it must reach
+    rows: dict[str, list[int]] = field(default_factory=dict)  # that ids must reach, by table
     words: list[str] = field(default_factory=list)  # the model's own strings
     widths: dict[str, tuple[int, int]] = field(default_factory=dict)  # an axis, and its only size
     ranks: dict[str, int] = field(default_factory=dict)
     thresholds: dict[int, list[float]] = field(default_factory=dict)  # of trees, by feature
     takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
+    convolves: bool = False  # so that its inputs may be images or sounds
+    trusts_dim_names: bool = False
     jagged: Sequence[JaggedInput] = ()
     columns: Sequence[Column] = ()
 
@@ -59,8 +48,10 @@ class Signature:
     rounding: float  # the least tolerance, whatever the dtype of an output
     draws: Mapping[str, int]  # standard random ops, by kind
     drawn: frozenset[str]  # outputs that depend on those
+    varying: frozenset[str]  # outputs that depend on the contents of the inputs
     has_unknown_ops: bool  # which may be random too
     has_branches: bool
+    weights: int  # in bytes
     # For a result with other inputs than the original's:
     pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
@@ -79,6 +70,8 @@ def read_signature(model: Model) -> Signature:
     inputs = [value for value in graph.inputs if value.info is not None]
     hints, rounding = _hints(model, nodes), coarsest_rounding(nodes, set(_dtypes(model, nodes)))
     hints.takes_large_numbers = rounding < 1e-3
+    varying = varying_values(graph)
+    tensors = (constant_of(value) for scope in model.scopes() for value in scope.values())
     return Signature(
         inputs=[_copy(value) for value in inputs if value.stored is None],
         optional=[_copy(value) for value in inputs if value.stored is not None],
@@ -87,9 +80,33 @@ def read_signature(model: Model) -> Signature:
         rounding=rounding,
         draws=draws,
         drawn=frozenset(value.name for value in graph.outputs if value in drawn),
+        varying=frozenset(
+            info.name for info, v in zip(graph.declared, graph.outputs, strict=True) if v in varying
+        ),
         has_unknown_ops=any(n.op not in traits.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
+        weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
     )
+
+
+def varying_values(graph: Graph) -> set[Value]:
+    """Those that are computed from the contents of the inputs, and not just from their shapes."""
+    varying = {value for value in graph.inputs if value.stored is None}
+    for node in graph.nodes():
+        if not varying.isdisjoint(data_operands(node)):
+            varying.update(node.results())
+    return varying
+
+
+def data_operands(node: Node) -> Sequence[Value]:
+    """Those on whose contents the node's results depend."""
+    reads = task_of(node).reads
+    if node.op in ("Shape", "Size") or (node.op in ("Sub", "Xor") and len(reads) == 1):
+        return ()
+    factors = (constant_of(value) for value in reads if node.op == "Mul")
+    if any(t is not None and t.size == 1 and t.is_real and not t.numpy().any() for t in factors):
+        return ()
+    return reads
 
 
 def _copy(value: Value) -> ValueInfoProto:
@@ -113,14 +130,15 @@ def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
 
 def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     hints, inputs = Hints(jagged=find_jagged_inputs(model, nodes)), set(model.graph.inputs)
-
-    hints.columns = list(find_columns(model, nodes))
+    hints.columns, hints.roles = list(find_columns(model, nodes)), find_roles(model)
+    hints.convolves = any(node.op.endswith(_CONVOLVING) for node in nodes)
+    hints.trusts_dim_names = model.trusts_dim_names
 
     def input_behind(value: Value) -> str | None:
         while (node := value.producer) is not None:
             if permuting_op(node):
                 value = node.operand(1 + node.outputs.index(value))
-            elif node.op in _CARRIERS:
+            elif node.op in CARRIERS:
                 value = node.operand(0)
             else:
                 break
@@ -128,21 +146,7 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
 
     words: dict[bytes, None] = {}
     for node in nodes:
-        looks_up = node.op == "Gather" or (
-            node.op == traits.EMBEDDING_BAG and traits.is_jagged(node)
-        )
-        if looks_up and (name := input_behind(node.operand(1))):
-            table, axis = constant_of(node.operand(0)), node.get("axis", 0)
-            if (
-                table is not None
-                and isinstance(axis, int)
-                and -len(table.shape) <= axis < len(table.shape)
-            ):
-                hints.limits[name] = min(
-                    table.shape[axis], hints.limits.get(name, table.shape[axis])
-                )
-                hints.tables.setdefault(name, []).extend([table] * (axis == 0))
-        elif node.op in ("Conv", "Gemm", "MatMul"):
+        if node.op in ("Conv", "Gemm", "MatMul"):
             _note_width(node, inputs, hints)
         elif node.op == "Equal":
             for value, other in (node.operands(), node.operands()[::-1]):

@@ -1,8 +1,9 @@
 """A model under test, and the functions that the worker process runs on it."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from onnx import ModelProto, ValueInfoProto
 from onnxopt.errors import RunError
 from onnxopt.ir.payload import Vault
 from onnxopt.runner.runner import Runner
-from onnxopt.runtime.memory import scramble_heap
+from onnxopt.runtime.memory import resident_bytes, scramble_heap
 from onnxopt.runtime.session import Session
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
@@ -40,6 +41,7 @@ class Subject:
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
     seeded: bool = False
     traced: bool = False
+    undeclared: bool = False
 
 
 def binary(source: ModelSource) -> Path | bytes:
@@ -63,23 +65,31 @@ def is_large(size: int) -> bool:
     return size > _MOST_PLAIN or min(free) < size * _LOADING
 
 
-_loaded: list[Session | Runner] = []  # only one model is in memory at a time
+_loaded: list[Session | Runner] = []  # only one model is in memory at a time, but in both forms
 
 
-def load(subject: Subject | None) -> list[str]:
-    """Returns the names of the branches, if they are traced. None only unloads."""
+def load(subject: Subject | None) -> tuple[list[str], list[str]]:
+    """Returns the names of any traced branches, and of the inputs. None only unloads."""
     _loaded.clear()
     scramble_heap(subject is not None and subject.scrambled)
     if subject is None:
-        return []
+        return [], []
     source, folder, branches = subject.source, None, []
     if subject.large:
-        _loaded.append(Runner(source, op_library=subject.op_libraries))
-        return []
+        _loaded.append(runner := Runner(source, op_library=subject.op_libraries))
+        return [], [
+            port.name for port in runner.get_inputs() + runner.get_overridable_initializers()
+        ]
     files = {} if isinstance(source, bytes) else data_files(source)
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
     linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
-    if subject.outputs is not None or subject.seeded or subject.traced or linked:
+    if (
+        subject.outputs is not None
+        or subject.seeded
+        or subject.traced
+        or subject.undeclared
+        or linked
+    ):
         if isinstance(source, bytes):
             model = ModelProto.FromString(source)
         else:
@@ -91,6 +101,8 @@ def load(subject: Subject | None) -> list[str]:
             edits.cut(model, *subject.cut, subject.outputs)
         if subject.outputs is not None:
             edits.retarget(model, subject.outputs)
+        if subject.undeclared:
+            edits.forget_declarations(model)
         if subject.seeded:
             edits.seed(model)
         if subject.traced:
@@ -98,18 +110,60 @@ def load(subject: Subject | None) -> list[str]:
         source = model.SerializeToString()
         del model
     _loaded.append(
-        Session(
+        session := Session(
             source,
             literal=subject.literal,
-            fresh_memory=subject.scrambled,
+            fresh_memory=subject.scrambled or subject.literal,
             data_folder=folder,
             our_ops=subject.our_ops,
             op_libraries=subject.op_libraries,
         )
     )
-    return branches
+    return branches, session.inputs
 
 
-def run(names: list[str], feed: Mapping[str, Any]) -> list[Any]:
-    results = _loaded[0].run(names, feed)
+def run(names: list[str], feed: Mapping[str, Any], most_bytes: int | None = None) -> list[Any]:
+    with _memory_limit(most_bytes):
+        results = _loaded[0].run(names, feed)
     return [result.values() if hasattr(result, "dense_shape") else result for result in results]
+
+
+def fetch(subject: Subject, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
+    """Inner tensors of the model that is loaded."""
+    if not isinstance(runner := _loaded[-1], Runner):
+        _loaded.append(runner := runner_for(subject))
+    return run_in(runner, names, feed)
+
+
+def runner_for(subject: Subject) -> Runner:
+    source: Any = subject.source
+    if subject.seeded:
+        is_bytes = isinstance(source, bytes)
+        source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
+        edits.seed(source)
+    return Runner(source, op_library=subject.op_libraries, cache_size=1)
+
+
+def run_in(runner: Runner, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
+    """With as much of the feed as the model has tensors for."""
+    return runner.run(names, {n: x for n, x in feed.items() if n in runner._program.values})
+
+
+@contextmanager
+def _memory_limit(most_bytes: int | None) -> Iterator[None]:
+    """Ends the process if it grows by more than that."""
+    if most_bytes is None or (before := resident_bytes()) is None:
+        yield
+        return
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            if (resident_bytes() or before)[0] > before[0] + most_bytes:
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -7,18 +7,27 @@ import numpy as np
 from onnxopt.ir import Tensor
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.units import MIB
-from onnxopt.verification.signature import Hints
+from onnxopt.verification.roles import Roles
 
 _MOST_ROWS = 8
 
 
-def rows_that_differ(a: Hints, b: Hints) -> dict[str, list[int]]:
-    """For each input, the rows that differ most between the tables that it looks up."""
+def rows_that_differ(a: Roles, b: Roles) -> dict[str, list[int]]:
+    """For each table of the first model, the rows that differ most from the second model's."""
     found = {}
-    for name, tables in a.tables.items():
-        pairs = zip(tables, b.tables.get(name, ()), strict=False)
-        gaps = [gap for pair in pairs for gap in _largest_gaps(*pair)]
-        found[name] = [row for _, row in sorted(gaps, reverse=True)[:_MOST_ROWS]]
+    for name, lookups in a.lookups.items():
+        ours, theirs = (
+            {lookup.table: lookup.content for lookup in each if lookup.content is not None}
+            for each in (lookups, b.lookups.get(name, ()))
+        )
+        # Tables that have other names there are paired by their shapes and their order.
+        spare = [table for label, table in theirs.items() if label not in ours]
+        for label, table in ours.items():
+            other = theirs.get(label) or next((t for t in spare if t.shape == table.shape), None)
+            spare = [t for t in spare if t is not other]
+            if other is not None and label not in found:
+                gaps = sorted(_largest_gaps(table, other), reverse=True)
+                found[label] = [row for _, row in gaps[:_MOST_ROWS]]
     return found
 
 

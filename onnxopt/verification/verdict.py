@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from onnxopt.errors import InputError
-from onnxopt.options import Feeds, Paths
+from onnxopt.options import Feeds, Paths, Shapes
 from onnxopt.units import MIB
 
 _SMALL = 16 * MIB
@@ -39,6 +39,7 @@ class Settings:
     atol: float | None = None
     op_library: Paths | None = None
     timeout: float | None = None
+    check_shape: Shapes | None = None
 
     def __post_init__(self) -> None:
         for name, number in (("rtol", self.rtol), ("atol", self.atol), ("timeout", self.timeout)):

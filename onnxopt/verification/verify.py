@@ -6,7 +6,7 @@ from onnx import ValueInfoProto
 
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
-from onnxopt.options import Feeds, Paths
+from onnxopt.options import Feeds, Paths, Shapes
 from onnxopt.runtime.values import type_name
 from onnxopt.shapes.inference import ANONYMOUS
 from onnxopt.shapes.standard import declared_dims
@@ -23,6 +23,8 @@ def verify(
     b: ModelSource,
     *,
     feed: Feeds | None = None,
+    check_shape: Shapes | None = None,
+    trust_dim_names: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     op_library: Paths | None = None,
@@ -32,23 +34,21 @@ def verify(
 
     The keywords are the flags of `onnxopt verify`. Raises InputError for a file that is no model.
     """
-    settings = Settings(feed, rtol, atol, op_library, timeout)
+    settings = Settings(feed, rtol, atol, op_library, timeout, check_shape)
     with collector_paused():
         (first, origin), (second, other) = read_model(a), read_model(b)
+        first.trusts_dim_names = trust_dim_names
         portable = all([take_bodies(first), take_bodies(second)])
         ours, theirs = read_signature(first), read_signature(second)
     if mismatch := _mismatch(ours, theirs):
         return Verdict("differ", mismatch)
     fixed = _fix_dims(ours, theirs)
-    ours.hints.rows = rows_that_differ(ours.hints, theirs.hints)
+    ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
     signature = replace(ours, rounding=max(ours.rounding, theirs.rounding))
-    size, inputs = (
-        max(origin.size, other.size),
-        [i.name for i in (*theirs.inputs, *theirs.optional)],
-    )
+    size = max(origin.size, other.size)
     with worker(settings.is_light(size)) as remote:
         checker = Checker(remote, a, size, signature, settings, portable=portable)
-        verdict = checker.judge(b, inputs, ours.draws == theirs.draws, has_kernels(second))
+        verdict = checker.judge(b, ours.draws == theirs.draws, has_kernels(second))
         verdict = checker.located(verdict, b)
     if verdict and fixed:
         return replace(
