@@ -4,7 +4,7 @@ from pathlib import Path
 import onnxopt
 
 ROOT = Path(onnxopt.__file__).parent
-LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging delivery pipeline torch_export cli __main__"
+LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging measuring delivery pipeline torch_export cli __main__"
 
 
 def imports():
