@@ -164,6 +164,11 @@ def test_what_grows_or_vanishes_on_inputs_that_were_not_measured(tail, x):
     assert computes_in_float16(result)[:3] == ["MatMul", "Relu", "MatMul"]
 
 
+def test_a_count_in_front_of_a_narrow_weight():
+    original = typed(parse("int64[N,1] n", "f = Cast<to=1>(n)  y = MatMul(f, W1x16)"))
+    assert_close(original, {"n": np.array([[3], [1_000_000]])})
+
+
 def test_the_squares_inside_a_normalization():
     large = {name: 15 * array for name, array in WEIGHTS.items()}
     original = typed(parse(X, f"{LAYERS}  y = LayerNormalization(h, W32)", **large))

@@ -11,7 +11,14 @@ from collections.abc import Sequence, Set
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, traits
-from onnxopt.passes.float16.layers import MOVING, NORMALIZING, PRODUCTS, factors_of, weights_of
+from onnxopt.passes.float16.layers import (
+    MOVING,
+    NORMALIZING,
+    PRODUCTS,
+    factors_of,
+    is_layer,
+    weights_of,
+)
 from onnxopt.passes.float16.ranges import FLOAT16, LARGEST, SMALLEST, Ranges, floats
 
 # Their results grow faster than their operands, or with the size of those.
@@ -35,8 +42,9 @@ def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
     for node in order:
         operands, results = floats(node.inputs), floats(node.outputs)
         opened.update(v for v in operands if v.producer is None and v.const is None)
-        # What meets a weight goes by the measurement alone, or hardly a layer would be converted.
-        exempt = factors_of(node) if weights_of(node) else []
+        # A layer goes by the measurement alone, as does an input that meets a weight at once.
+        factors = factors_of(node) if weights_of(node) else []
+        exempt = [value for value in factors if value.producer is None or is_layer(node)]
         reads_open = any(value in opened and value not in exempt for value in operands)
         if _opens(node) or _stays_open(node, opened, ranges):
             opened.update(results)
