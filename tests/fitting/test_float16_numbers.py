@@ -156,6 +156,7 @@ def test_the_users_input_is_measured(scale):
         ("p = Abs(h)  e = Max(p, 1.0e-10)  y = Log(e)", np.zeros((1, 32), "f")),
         ("e = Exp(h)  s = ReduceSum(e, [1])  y = Div(e, s)", np.full((1, 32), 12, "f")),
         ("p = Abs(h)  y = ReduceSum(p)", np.ones((6000, 32), "f")),
+        ('y = Einsum<equation="ni,nj->ij">(h, h)', np.full((4000, 32), 4, "f")),
         ("t = Transpose(h)  y = MatMul(t, h)", np.full((4000, 32), 4, "f")),
     ],
 )  # fmt: skip

@@ -85,7 +85,7 @@ def _opens(node: Node) -> bool:
         return True
     if node.op == "Mul":
         return node.inputs[0] is node.inputs[1]
-    if node.op == "MatMul" and not weights_of(node):
+    if node.op in ("Einsum", "Gemm", "MatMul") and not weights_of(node):
         return _sums_any_number_of_terms(node)
     if node.op in ("Cast", "SequenceAt", "ConcatFromSequence"):
         return node.operand(0).dtype not in (TensorProto.BOOL, TensorProto.FLOAT, FLOAT16)
@@ -95,7 +95,9 @@ def _opens(node: Node) -> bool:
 def _sums_any_number_of_terms(product: Node) -> bool:
     """Attention does too, but its weights add up to 1."""
     left = product.operand(0)
-    if left.shape and isinstance(left.shape[-1], int):
+    shape = left.shape or ()
+    summed = shape if product.op == "Einsum" else shape[:1] if product.get("transA") else shape[-1:]
+    if summed and all(isinstance(size, int) for size in summed):
         return False
     while left.producer is not None and left.producer.op in (*MOVING, "Cast", "Where"):
         left = left.producer.operand(-1 if left.producer.op == "Where" else 0)
