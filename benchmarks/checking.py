@@ -16,9 +16,15 @@ from benchmarks.scoreboard import Scoreboard
 from models import stress
 from models.catalogue import MODELS
 from models.faults import FAULTS
-from onnxopt.units import MIB
+from onnxopt.units import KIB, MIB
 
 _LIMIT = 300
+_FRAME = [1, 3, 2160, 3840]
+_PLAIN_RUN = f"""
+import sys, numpy, onnxruntime
+onnxruntime.InferenceSession(sys.argv[1]).run(None, {{"x": numpy.ones({_FRAME}, "f")}})
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def bench(board: Scoreboard, peers: Sequence[str]) -> None:
@@ -41,6 +47,7 @@ def bench(board: Scoreboard, peers: Sequence[str]) -> None:
             0.6,
         )
     planted(board)
+    one_large_frame(board)
     larger_than_a_session(board)
 
 
@@ -57,17 +64,34 @@ def planted(board: Scoreboard) -> None:
     board.at_most(f"planted changes that go unnoticed, of {tried}", missed, 0)
 
 
+def one_large_frame(board: Scoreboard) -> None:
+    """The tensors of a 4K frame outweigh all else, so any copy that the check holds shows."""
+    text = f"g (float{_FRAME} x) => (float{_FRAME} y) {{ y = Relu(x) }}"
+    with tools.scratch() as folder:
+        header = '<ir_version: 10, opset_import: ["": 18]>'
+        onnx.save(onnx.parser.parse_model(f"{header} {text}"), model := folder / "in.onnx")
+        plain = int(subprocess.check_output([sys.executable, "-c", _PLAIN_RUN, model])) * KIB
+        peaks = _peaks_of_check(model)
+    for which, peak in (("the larger process", max(peaks)), ("both processes", sum(peaks))):
+        board.at_most(f"memory of {which} over a plain run's, on a 4K frame", peak / plain, 3)
+
+
 def larger_than_a_session(board: Scoreboard) -> None:
     with tools.scratch() as folder:
         stress.external(48, model := folder / "in.onnx")
-        command = [sys.executable, *tools.COMMANDS[tools.CHECKED], model, folder / "out.onnx"]
-        peaks: dict[int, int] = {}
-        with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                peaks |= _peaks(process.pid)
-                time.sleep(0.05)
-    total = sum(peaks.values()) / MIB if process.returncode == 0 and len(peaks) > 1 else math.inf
+        total = sum(_peaks_of_check(model)) / MIB
     board.at_most("peak MiB of both processes, checking external 48 (3 GiB)", total, 1024)
+
+
+def _peaks_of_check(model: Path) -> list[float]:
+    """In bytes, of each process of a checked run."""
+    command = [sys.executable, *tools.COMMANDS[tools.CHECKED], model, model.with_name("out.onnx")]
+    peaks: dict[int, int] = {}
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peaks |= _peaks(process.pid)
+            time.sleep(0.02)
+    return [*peaks.values()] if process.returncode == 0 and len(peaks) > 1 else [math.inf]
 
 
 def _peaks(pid: int) -> dict[int, int]:

@@ -258,7 +258,7 @@ class Checker:
         share = max((each.share for each in worst), default=0.0)
         if self._tolerance.least > 1e-3:
             parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
-        parts += reference.refused
+        parts += reference.notes
         if dull:
             parts.append(f"empty or NaN on every input: {', '.join(dull)}")
         if random := [name for name in outputs if name not in compared]:

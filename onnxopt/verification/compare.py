@@ -120,6 +120,14 @@ def differs_only_at_ties(expected: Any, actual: Any, others: list[Any]) -> bool:
     return bool(expected.dtype == actual.dtype and few and not (wrong & ~ties).any())
 
 
+def share_beyond(expected: Any, actual: Any, tolerance: Tolerance) -> float:
+    """The share of an array's elements that differ; 1 for anything else that does."""
+    both = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
+    if not both or _describe(expected) != _describe(actual):
+        return float(difference(expected, actual, tolerance) is not None)
+    return _mismatches(expected, actual, tolerance)[0] / max(int(expected.size), 1)
+
+
 def is_integral(result: Any) -> bool:
     return isinstance(result, np.ndarray) and result.dtype.kind in "biu"
 
@@ -205,6 +213,12 @@ def _as_array(values: list[Any]) -> Array:
 def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return f"is {_describe(actual)} instead of {_describe(expected)}"
+    count, first = _mismatches(expected, actual, tolerance)
+    return f"differs in {count} of {expected.size} elements, such as {first}" if count else None
+
+
+def _mismatches(expected: Array, actual: Array, tolerance: Tolerance) -> tuple[int, str]:
+    """How many elements differ, and the first of them in words."""
     bounds, count, first = None, 0, ""
     for x, y in _chunks(expected, actual):
         if (same := x == y).all():
@@ -216,11 +230,9 @@ def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> s
             with np.errstate(all="ignore"):
                 same = np.isclose(y, x, *bounds, equal_nan=True)
         if (wrong := np.flatnonzero(~same)).size:
-            count, first = (
-                count + wrong.size,
-                first or f"{y[wrong[0]]!s} instead of {x[wrong[0]]!s}",
-            )
-    return f"differs in {count} of {expected.size} elements, such as {first}" if count else None
+            count += wrong.size
+            first = first or f"{y[wrong[0]]!s} instead of {x[wrong[0]]!s}"
+    return count, first
 
 
 def _describe(array: Array) -> str:

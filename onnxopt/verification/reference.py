@@ -39,7 +39,7 @@ class Reference:
         self._worker, self._original, self._signature = worker, original, signature
         self._timeout, self._shelf = timeout, Shelf()
         self.trials: list[Trial] = []
-        self.refused: list[str] = []  # why the original fails on some of the given inputs
+        self.notes: list[str] = []  # on the inputs and outputs that do not count
         self.unmoved: list[str] = []  # the outputs that hardly follow the inputs
         try:
             search = Search(Remote(worker, original, timeout), signature, self._shelf)
@@ -53,7 +53,7 @@ class Reference:
         elif asked:
             search.asked(asked)
         self.obstacle, self.loads = search.obstacle, True
-        self.trials, self.refused = search.trials, search.refused
+        self.trials, self.notes = search.trials, search.refused
         measured = {name for trial in self.trials for name in trial.variation}
         self.unmoved = sorted(search.unmoved & measured)
         if signature.drawn and not original.large:

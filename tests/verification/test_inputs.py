@@ -94,7 +94,8 @@ class TestRealisticSizes:
         numbers = {"hundred": i64(100), "tiny": f32(1e-7), "one": f32(1), "three": f32(3)}
         ways = "d = Mul(x, x)  e = Div(d, x)  f = Div(e, x)  u = Mul(t, f)", "u = Mul(t, three)"
         a, b = (model(text.format(way), **numbers) for way in ways)
-        assert onnxopt.verify(a, b).detail == "on 3 generated inputs"
+        found = onnxopt.verify(a, b)
+        assert found and found.detail.endswith("x[520], where rounding decides it: y")
 
 
 class TestCheckShape:
