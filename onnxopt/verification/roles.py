@@ -43,6 +43,7 @@ _LOOKUPS = {
 _USES = {
     **dict.fromkeys([("GatherND", 1), ("ScatterND", 1), ("OneHot", 0)], "index"),
     **dict.fromkeys([("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)], "length"),
+    ("Attention", 6): "length",
     **dict.fromkeys([("Attention", 4), ("Attention", 5)], "cache"),
     **dict.fromkeys([("CumSum", 0), ("ReduceSum", 0)], "count"),
     ("Attention", 3): "hiding",
