@@ -21,7 +21,18 @@ SIZES = [
     ),
     *({"a": 2, "b": b, "c": c} for b, c in ((1, 5), (5, 1), (0, 1))),
 ]
-INPUTS = {"x": ["a", 4, "b"], "z": ["a", "c"], "image": ["a", 2, "b", 4], "fixed": [2, 3]}
+# Inputs that are not as declared, which onnxruntime accepts.
+UNDECLARED = [
+    *({**REFERENCE, key: size} for key in ("x.a", "z.a", "image.a", "image.b") for size in (1, 3)),
+    {**REFERENCE, "scalar": 1},
+]
+INPUTS = {
+    "x": ["a", 4, "b"],
+    "z": ["a", "c"],
+    "image": ["a", 2, "b", 4],
+    "fixed": [2, 3],
+    "scalar": [],
+}
 SPECIALS = f32([0.0, -0.0, np.nan, np.inf, -np.inf])
 # The first opset at which these take their arguments as operands.
 OPERANDS_FROM = {
@@ -38,9 +49,8 @@ OPERANDS_FROM = {
 def feed(sizes, specials=False):
     generator, arrays = np.random.default_rng(list(sizes.values())), {}
     for name, shape in INPUTS.items():
-        array = arrays[name] = f32(
-            generator.standard_normal([sizes.get(dim, dim) for dim in shape])
-        )
+        shape = [sizes.get(f"{name}.{dim}", sizes.get(dim, dim)) for dim in shape]
+        array = arrays[name] = f32(generator.standard_normal(sizes.get(name, shape)))
         if specials:
             chosen = generator.random(array.shape) < 0.3
             array[chosen] = generator.choice(SPECIALS, chosen.sum())
@@ -48,12 +58,7 @@ def feed(sizes, specials=False):
 
 
 def random_graph(seed, steps=14):
-    return _Growth(random.Random(seed), seed).grow(steps)
-
-
-def nested_graph(choices, steps):
-    """With subgraphs inside each other and shared constants. `choices` is a `random.Random`."""
-    return _NestedGrowth(choices, 0).grow(steps)
+    return Growth(random.Random(seed), seed).grow(steps)
 
 
 def passes_checker(model):
@@ -67,7 +72,7 @@ def passes_checker(model):
 def valid_runs(model, specials=False):
     """(feed, results) at each size at which the model runs, and gives the ranks it declares."""
     loaded = session(model)
-    for sizes in SIZES:
+    for sizes in (*SIZES, *UNDECLARED):
         inputs = feed(sizes, specials)
         try:
             results = loaded.run(None, inputs)
@@ -78,7 +83,7 @@ def valid_runs(model, specials=False):
             yield inputs, results
 
 
-class _Growth:
+class Growth:
     OPSETS = (9, 11, 13, 15, 18, 21)
 
     def __init__(self, choices, seed):
@@ -86,6 +91,7 @@ class _Growth:
         self.opset = self.random.choice(self.OPSETS)
         self.arrays, self.nodes, self.weights = feed(REFERENCE), [], []
         self.floats, self.count = list(INPUTS), 0
+        self.dtype = np.dtype(np.float32)
 
     def favourites(self):
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
@@ -94,7 +100,8 @@ class _Growth:
     def grow(self, steps):
         favourites = self.favourites()
         for _ in range(steps):
-            x = self.floats[-1] if self.random.random() < 0.75 else self.random.choice(self.floats)
+            goes_on = self.nodes and self.random.random() < 0.75
+            x = self.floats[-1] if goes_on else self.random.choice(self.floats)
             mark = len(self.nodes), len(self.weights)
             try:
                 result = self.random.choice(favourites)(x, self.arrays[x].shape)
@@ -126,10 +133,15 @@ class _Growth:
         self.count += 1
         return f"v{self.count}"
 
+    def typed(self, value):
+        """Float constants take the dtype that the current move computes in."""
+        array = np.asarray(value)
+        return array.astype(self.dtype) if array.dtype == np.float32 else array
+
     def operand(self, value):
         if isinstance(value, str):
             return value
-        self.weights.append(numpy_helper.from_array(np.asarray(value), self.name()))
+        self.weights.append(numpy_helper.from_array(self.typed(value), self.name()))
         return self.weights[-1].name
 
     def node(self, op, *inputs, outputs=1, **attributes):
@@ -240,8 +252,6 @@ class _Growth:
             [self.pick(I64_MAX, I64_MAX, 2, 4, -1, I64_MIN, 0)],
         )
         steps = {"steps": [self.pick(1, 1, 1, 2, -1, -2)]} if self.opset >= 10 else {}
-        if steps.get("steps", [1]) < [0] and ends == [I64_MAX]:
-            ends = [I64_MIN]  # onnxruntime reads it so, but ONNX's inference does not
         return self.node("Slice", x, starts=starts, ends=ends, axes=[self.axis(shape)], **steps)
 
     def move_computed_slice(self, x, shape):
@@ -342,108 +352,3 @@ class _Growth:
             branches[key] = helper.make_graph(self.nodes[mark:], key, [], [output])
             del self.nodes[mark:]
         return self.node("If", condition, **branches)
-
-
-class _NestedGrowth(_Growth):
-    OPSETS = (11, 13, 15, 18, 21)
-
-    def __init__(self, choices, seed):
-        super().__init__(choices, seed)
-        self.depth, self.plain, self.drawn = 0, super().favourites(), {}
-
-    def favourites(self):
-        return [*self.plain, self.nested_if, self.nested_loop]
-
-    def normal(self, *shape):
-        """Often the same numbers as before, for constants to be equal."""
-        if shape not in self.drawn or self.random.random() < 0.3:
-            self.drawn[shape] = super().normal(*shape)
-        return self.drawn[shape]
-
-    def operand(self, value):
-        """A constant is shared by name, stored again, or made by a node of the current graph."""
-        if isinstance(value, str):
-            return value
-        tensor, form = numpy_helper.from_array(np.asarray(value)), self.random.randrange(4)
-        if form == 3:
-            self.nodes.append(helper.make_node("Constant", [], [self.name()], value=tensor))
-            return self.nodes[-1].output[0]
-        for weight in self.weights if form < 2 else ():
-            tensor.name = weight.name
-            if tensor == weight:
-                return weight.name
-        return super().operand(value)
-
-    def subgraph(self, inputs, fill):
-        """`fill` adds the nodes and returns the outputs. New constants may become its own.
-
-        The nodes are tried before they move in, so that even a body that never runs is valid.
-        """
-        nodes, weights = len(self.nodes), len(self.weights)
-        self.depth += 1
-        try:
-            outputs = [onnx.ValueInfoProto(name=name) for name in fill()]
-        finally:
-            self.depth -= 1
-        trial = self.model({})
-        trial.graph.output.extend(outputs)
-        session(trial).run(None, feed(REFERENCE))
-        weights = self.pick(weights, len(self.weights))
-        graph = helper.make_graph(
-            self.nodes[nodes:], self.name(), inputs, outputs, self.weights[weights:]
-        )
-        del self.nodes[nodes:], self.weights[weights:]
-        return graph
-
-    def inner(self, x, shape):
-        """A step inside a subgraph: any move, or a further subgraph."""
-        if self.depth < 3 and self.random.random() < 0.4:
-            return self.pick(self.nested_if, self.nested_loop)(x, shape)
-        return self.pick(self.move_unary, self.move_binary, *self.plain)(x, shape)
-
-    def condition(self, x):
-        """Known from the start, from a size, or only from the data."""
-        form = self.random.randrange(4)
-        if form == 0:
-            return np.array(self.pick(True, False))
-        if form == 1:  # of an input, since rounding could tip a computed value over
-            return self.node("Less", self.node("ReduceSum", "fixed", keepdims=0), f32(0))
-        size = self.any_size() if form == 2 else self.node("Size", x)
-        return self.node(self.pick("Equal", "Less"), size, i64(self.pick(0, 1, 4, 6)))
-
-    def nested_if(self, x, shape):
-        condition = self.condition(x)
-        branches = {
-            key: self.subgraph([], lambda: [self.inner(x, shape)])
-            for key in ("then_branch", "else_branch")
-        }
-        return self.node("If", condition, **branches)
-
-    def nested_loop(self, x, shape):
-        """The carried value may change its shape from trip to trip, and there may be no trip."""
-        trip, going, carried = (self.name() for _ in range(3))
-        inputs = [
-            helper.make_tensor_value_info(trip, TensorProto.INT64, []),
-            helper.make_tensor_value_info(going, TensorProto.BOOL, []),
-            helper.make_tensor_value_info(carried, TensorProto.FLOAT, None),
-        ]
-
-        def fill():
-            result = self.inner(self.pick(carried, carried, x), shape)
-            counter = self.node("Cast", trip, to=TensorProto.FLOAT)
-            if self.random.random() < 0.5:
-                result = self.node("Add", result, self.pick(counter, x, carried))
-            goes_on = self.pick(self.node("Identity", going), self.node("Less", trip, i64(1)))
-            return goes_on, result, self.node("Identity", self.pick(counter, x))
-
-        trips = i64(self.pick(2, 1, 0, 3))
-        if self.random.random() < 0.3:
-            trips = self.node("Gather", self.node("Shape", "x"), i64(0))
-        going_at_first = np.array(self.pick(True, True, True, False))
-        mark = len(self.nodes)
-        for info, first in zip(inputs, (i64(0), np.array(True), x), strict=True):
-            self.nodes.append(helper.make_node("Identity", [self.operand(first)], [info.name]))
-        body = self.subgraph(inputs, fill)
-        del self.nodes[mark:]  # they stood in for the body's inputs during its trial
-        last, stacked = self.node("Loop", trips, going_at_first, x, outputs=2, body=body)
-        return self.pick(last, last, self.node("Reshape", stacked, i64([-1])))

@@ -65,6 +65,14 @@ def session(source):
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
+def plain_session(source):
+    """As users load it, with onnxruntime's own optimizations."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    data = source.SerializeToString()
+    return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
 def runner(source, segment_nodes=400, **options):
     """With few nodes in a segment, even a small model's tensors pass between sessions."""
     with mock.patch.object(partition, "_SEGMENT_NODES", segment_nodes):

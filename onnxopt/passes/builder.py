@@ -1,7 +1,7 @@
 """Adds nodes in front of the one being rewritten, and hides the differences between opsets."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, helper
 from onnxopt.ir import Node, Tensor, Value, traits
 from onnxopt.ir.arguments import operand_names
 from onnxopt.ir.importer import import_body
-from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.ir.tensor import dtype_name, numpy_dtype
 from onnxopt.passes.constants import constant_of
 from onnxopt.passes.context import Context
 from onnxopt.shapes.facts import Fact, fact_of, record
@@ -42,8 +42,13 @@ class Builder:
 
     @property
     def is_allowed(self) -> bool:
-        """Whether it adds no op that the target avoids. The root may be rebuilt as what it is."""
+        """Whether the opset has each new op for its dtypes, and the target avoids none of them.
+
+        The root may be rebuilt as what it is.
+        """
         target = self.context.target
+        if not all(map(_takes_its_dtypes, self.nodes)):
+            return False
         if not target.avoid_ops:
             return True
         inner = [n for node in self.nodes for graph in node.nested() for n in graph.nodes()]
@@ -151,6 +156,23 @@ class Builder:
                 built.remove(new)
                 _succeed(old, new)
         return relieved
+
+
+def _takes_its_dtypes(node: Node) -> bool:
+    if "::" in node.op:
+        return True
+    allowed = _operand_types(node.op, node.graph.opset)
+    return allowed is not None and all(
+        f"tensor({dtype_name(value.dtype)})" in allowed[min(position, len(allowed) - 1)]
+        for position, value in enumerate(node.inputs)
+        if value is not None and value.dtype
+    )
+
+
+@cache
+def _operand_types(op: str, opset: int) -> list[set[str]] | None:
+    schema = traits.find_schema(op, opset)
+    return None if schema is None else [set(formal.types) for formal in schema.inputs]
 
 
 def _succeed(old: Value, new: Value) -> None:

@@ -10,6 +10,7 @@ from enum import Enum
 from onnx import TensorProto
 
 from onnxopt.ir import Model, Node, Value, traits
+from onnxopt.passes.brittle import in_front_of_steps
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.context import Context
 
@@ -48,6 +49,7 @@ class Driver:
         # Every rule makes the graph simpler, so rewriting ends. Should two ever undo each other,
         # it still does: the graph is valid after each step.
         self._fuel: int | None = None
+        self._brittle: set[Node] = set()  # where only exact rules apply
 
     def run(self, stage: Stage) -> int:
         rules = self._rules[stage]
@@ -57,6 +59,7 @@ class Driver:
             self._fuel = _REWRITES_PER_NODE * (len(nodes) + 10)
         queue = deque(node for node in nodes if node.op in rules)
         queued, changes = set(queue), 0
+        self._brittle = in_front_of_steps(nodes) if queue else set()
         with _frozen(self._protected(nodes) if queue else []):
             while queue and changes < self._fuel and not self._context.is_stopped:
                 node = queue.popleft()
@@ -75,8 +78,8 @@ class Driver:
 
     def _rewrite(self, node: Node, rules: list[Rule]) -> list[Node] | None:
         """Apply the first rule that matches. Returns the nodes that are worth another look."""
-        builder = Builder(node, self._context)
-        for rule in rules:
+        builder, brittle = Builder(node, self._context), node in self._brittle
+        for rule in (rule for rule in rules if rule.exact) if brittle else rules:
             start, tally = time.perf_counter(), self._context.tallies[rule.name]
             found = rule.apply(node, builder)
             neighbours = (
@@ -85,6 +88,7 @@ class Driver:
             tally.seconds += time.perf_counter() - start
             if neighbours is not None:
                 tally.changes += 1
+                self._brittle.update(builder.nodes if brittle else ())
                 self._context.steps.append(rule.name)
                 return neighbours
             if not builder.is_empty:

@@ -10,6 +10,8 @@ from onnxopt.rules.matching import FLOAT16, fits_into, private_source, scalar, s
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
 _DEPTH = 6
+ROUNDS_TO_INTEGERS = 2**22  # adding this much and taking it off again is a way to round a float32
+_LARGEST_PEELED = 128  # of a shift; a larger one cancels digits, so its order matters
 
 # A sum of products of values, each product with its coefficient.
 Terms = dict[tuple[Value, ...], float]
@@ -77,6 +79,16 @@ def downstream(value: Value) -> Iterator[Value]:
         yield value
 
 
+def ends_a_runtime_pattern(node: Node, depth: int = 3) -> bool:
+    """A written-out Gelu or normalization is fused by runtimes only while it is whole."""
+    if node.op in ("Erf", "Tanh", "Sqrt"):
+        return depth < 2
+    inners = (
+        source(value, "Add", "Div", "Mul", "Erf", "Sqrt", "Tanh") for value in node.operands()
+    )
+    return depth > 0 and any(ends_a_runtime_pattern(n, depth - 1) for n in inners if n is not None)
+
+
 class Affine(NamedTuple):
     """scale * x + shift"""
 
@@ -92,6 +104,8 @@ def peel(value: Value, ops: tuple[str, ...] = ("Add", "Sub", "Mul", "Div")) -> A
         first, second = number(node, 0), number(node, 1)
         constant = first if second is None else second
         if constant is None or (node.op == "Div" and not second):
+            break
+        if node.op in ("Add", "Sub") and abs(found.scale * constant) > _LARGEST_PEELED:
             break
         x, scale, shift = node.operand(second is None), found.scale, found.shift
         if node.op in ("Mul", "Div"):

@@ -9,6 +9,7 @@ from onnxopt.ir import Node, Value, traits
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.driver import Stage
+from onnxopt.rules.algebra import ends_a_runtime_pattern
 from onnxopt.rules.matching import (
     DOUBLE,
     FLOAT,
@@ -57,8 +58,24 @@ def _beside(node: Node, element: float) -> Value | None:
                 1, element
             )
             if found == element and not signed and fits_into(other, x):
-                return x
+                return None if _completes_a_normalization(node, x) else x
     return None
+
+
+def _completes_a_normalization(node: Node, x: Value) -> bool:
+    """Runtimes fuse a written-out one only with its scale and bias, even if those do nothing."""
+    if node.op == "Add" and (scaling := private_source(x, "Mul")) is not None:
+        return any(_completes_a_normalization(scaling, value) for value in scaling.operands())
+    division = private_source(x, "Div", "Cast") if node.op == "Mul" else None
+    if division is not None and division.op == "Cast":
+        division = private_source(division.operand(0), "Div")
+    return division is not None and _is_root_of_a_mean(division.operand(1))
+
+
+def _is_root_of_a_mean(value: Value) -> bool:
+    root = source(value, "Sqrt")
+    total = None if root is None else source(root.operand(0), "Add")
+    return total is not None and any(source(v, "ReduceMean") for v in total.operands())
 
 
 @rule(*_NEUTRAL, exact=True)
@@ -120,6 +137,8 @@ def merge_scales(node: Node, graph: Builder) -> Value | None:
     """(x * a) * b = x * (a * b) for floats of moderate size"""
     found = _two_constants(node)
     if found is None or found[1].dtype not in (FLOAT, DOUBLE):
+        return None
+    if any(ends_a_runtime_pattern(inner) for v in node.operands() if (inner := source(v, "Mul"))):
         return None
     moderate = all(1e-6 <= abs(scalar(factor)) <= 1e6 for factor in found[1:])
     return _combined(node, graph, *found) if moderate else None

@@ -70,9 +70,10 @@ def merge_pads(node: Node, graph: Builder) -> Value | None:
     return graph.Pad(inner.x, None, node.input(2), pads=pads, like=node)
 
 
-@rule("AveragePool", "Conv", "MaxPool", exact=False, stage=Stage.FUSE)
+# MaxPool is left out: where it pads by itself, its kernel turns -inf into the lowest float.
+@rule("AveragePool", "Conv", exact=False, stage=Stage.FUSE)
 def fold_pad(node: Node, graph: Builder) -> Value | None:
-    """Conv(Pad(x, 0)) = Conv(x, pads); AveragePool alike, and MaxPool with a Pad of -inf"""
+    """Conv(Pad(x, 0)) = Conv(x, pads); AveragePool alike"""
     padding = _constant_padding(private_source(node.operand(0), "Pad"))
     if padding is None or node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
@@ -81,13 +82,11 @@ def fold_pad(node: Node, graph: Builder) -> Value | None:
     own = node.get("pads") or [0] * 2 * (count - 2)
     if any(before[:2] + after[:2]) or count < 3 or len(own) != 2 * (count - 2):
         return None
-    if padding.fill != (-math.inf if node.op == "MaxPool" else 0) or len(node.outputs) > 1:
-        return None
-    if any(own) and node.get("auto_pad") == "VALID":
+    if padding.fill != 0 or (any(own) and node.get("auto_pad") == "VALID"):
         return None
     pads = [a + b for a, b in zip(own, before[2:] + after[2:], strict=True)]
     changes: dict[str, Any] = {"pads": pads, "auto_pad": None}
-    if node.op != "Conv":
+    if node.op == "AveragePool":
         # onnxruntime refuses a window that could lie wholly in the padding.
         fits = all(
             pad < size for pad, size in zip(pads, node.get("kernel_shape") * 2, strict=False)
@@ -98,7 +97,6 @@ def fold_pad(node: Node, graph: Builder) -> Value | None:
         sizes = padding.x.shape
         if sizes is None or not all(map(dims.is_positive, sizes[2:])):
             return None
-    if node.op == "AveragePool":
         if any(own) and not node.get("count_include_pad", 0):
             return None
         changes["count_include_pad"] = 1

@@ -1,10 +1,13 @@
 """Reductions over nothing, and reductions followed by a reshape."""
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.rules.matching import FLOATS, private_source, same_shape
 from onnxopt.rules.registry import rule
 from onnxopt.shapes.indexing import reduced_axes
+
+# The error of a sum grows with its length, which merging multiplies.
+_LONGEST_MERGED = 256
 
 
 def _unreduced(node: Node, graph: Builder) -> Value | None:
@@ -39,7 +42,7 @@ def reduce_to_final_shape(node: Node, graph: Builder) -> Value | None:
 
 @rule("ReduceMean", "ReduceSum", exact=False)
 def merge_reductions(node: Node, graph: Builder) -> Value | None:
-    """ReduceSum(ReduceSum(x, a), b) = ReduceSum(x, a and b); ReduceMean alike"""
+    """ReduceSum(ReduceSum(x, a), b) = ReduceSum(x, a and b) for short sums; ReduceMean alike"""
     inner = private_source(node.operand(0), node.op)
     if inner is None or node.output.dtype not in FLOATS:
         return None
@@ -50,5 +53,8 @@ def merge_reductions(node: Node, graph: Builder) -> Value | None:
     left = [axis for axis in range(len(shape)) if keep or axis not in first]
     axes = sorted({*first, *(left[axis] for axis in second)})
     if axes != [*range(axes[0], axes[-1] + 1)]:  # onnxruntime is fast only on adjoining axes
+        return None
+    count = dims.product(shape[axis] for axis in axes)
+    if not isinstance(count, int) or not 0 < count <= _LONGEST_MERGED:
         return None
     return graph.node(node.op, inner.operand(0), axes=axes, keepdims=keep).output

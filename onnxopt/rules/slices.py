@@ -94,7 +94,7 @@ def _span(node: Node) -> tuple[int, int, int] | None:
     if cuts is None or len(cuts) != 1 or shape is None:
         return None
     ((axis, (start, end, step)),) = cuts.items()
-    first, count = (step == 1 and slice_bounds(shape[axis], start, end, step)) or (None, None)
+    first, count = slice_bounds(shape[axis], start, end, step) if step == 1 else (None, None)
     return (
         (axis, first, count)
         if isinstance(first, int) and isinstance(count, int) and count

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxopt.ir import Array, Node, Value
+from onnxopt.ir import Array, Node, Value, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.context import SMALL_GROWTH
 from onnxopt.passes.driver import Stage
+from onnxopt.rules.algebra import ROUNDS_TO_INTEGERS, ends_a_runtime_pattern
 from onnxopt.rules.matching import FLOATS, either_order, private_source, rank, source, uniform
 from onnxopt.rules.registry import rule
 from onnxopt.units import MIB
@@ -16,8 +17,11 @@ from onnxopt.units import MIB
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 _LARGEST_WEIGHT = 64 * MIB  # it is held in memory while it is scaled
-# A larger shift in front of a layer cancels most digits of its input, and must do so first.
-_LARGEST_SHIFT = 16
+# A large shift or bias is there to cancel the leading digits of its operand. What is left of
+# that would drown in the rounding of weights that are scaled, or of a sum that is not shifted yet.
+_LARGEST_SHIFT, _LARGEST_BIAS = 16, 256
+_ROUNDING = (*_LAYERS, "InstanceNormalization", "LayerNormalization", "RMSNormalization")
+_BETWEEN_LAYERS = traits.UNARY | traits.BROADCASTING | {"BatchNormalization", "Clip", "PRelu"}
 
 
 class _Affine(NamedTuple):
@@ -134,9 +138,10 @@ class _Layer:
         if (scale != 1).any():
             array = self.weight.const.numpy().copy()
             view = self.grouped(array)
-            before = np.abs(view).max(axis=(2, 3), keepdims=True) if array.itemsize == 2 else None
+            if _underflows(view, scale):
+                return None
             np.multiply(view, scale, out=view, casting="same_kind")
-            if not np.isfinite(array).all() or (before is not None and _underflows(before, view)):
+            if not np.isfinite(array).all():
                 return None
             weight = graph.constant(array, dtype, self.weight.name)
         added = None
@@ -150,10 +155,12 @@ class _Layer:
         return result if added is None else graph.Add(result, added)
 
 
-def _underflows(largest_before: Array, view: Array) -> bool:
-    """Whether a float16 channel has shrunk to where it loses digits."""
-    largest = np.abs(view).max(axis=(2, 3), keepdims=True)
-    return bool(((largest < 1e-3) & (largest < largest_before)).any())
+def _underflows(view: Array, scale: Array) -> bool:
+    """Returns whether a scale shrinks its channel to where the dtype loses digits."""
+    across = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+    largest = np.maximum(view.max(across, keepdims=True), -view.min(across, keepdims=True))
+    scaled, least = largest * np.abs(scale), 16 * float(np.finfo(view.dtype).smallest_normal)
+    return bool(((scaled > 0) & (scaled < least) & (scaled < largest)).any())
 
 
 def _layer_behind(value: Value) -> _Layer | None:
@@ -189,15 +196,19 @@ def fold_into_previous_layer(node: Node, graph: Builder) -> Value | None:
     if bare and shift.any() and (node.op != "BatchNormalization" or rank(node.output) != 2):
         return None  # the Add would only come back
     bias = layer.effective_bias() * scale.reshape(-1) + shift.reshape(-1)
+    if np.abs(shift).max() >= ROUNDS_TO_INTEGERS:
+        return None
+    if (scale != 1).any() and np.abs(bias).max() > _LARGEST_BIAS:
+        return None
     return layer.rebuild(graph, layer.node.operand(0), scale[:, :, None, None], bias)
 
 
 @rule(*_LAYERS, exact=False, stage=Stage.FUSE)
 @np.errstate(all="ignore")
 def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
-    """Conv(x * s + t, w, b) = Conv(x, w*s, b + Σ w*t), with a shift only where nothing is padded"""
+    """Conv(x * s + t, w, b) = Conv(x, w*s, b + Σ w*t), with only a small shift between layers"""
     inner = private_source(node.operand(0), *_AFFINE)
-    if inner is None or node.get("transA", 0) or _ends_a_runtime_pattern(inner):
+    if inner is None or node.get("transA", 0) or ends_a_runtime_pattern(inner):
         return None
     layer, affine = _Layer.of(node), _read_affine(inner)
     found = None if layer is None or affine is None else layer.per_channel(affine, 2)
@@ -207,19 +218,20 @@ def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
     bias = layer.effective_bias()
     if shift.any():
         padded = any(node.get("pads", ())) or node.get("auto_pad", "").startswith("SAME")
-        if padded or node.op in ("ConvTranspose", "MatMul") or np.abs(shift).max() > _LARGEST_SHIFT:
+        if padded or node.op in ("ConvTranspose", "MatMul") or not _is_rounded_already(affine.x):
             return None
         assert layer.weight.const is not None
-        sums = np.einsum("goik,gi->go", layer.grouped(layer.weight.const.numpy()), shift)
-        bias = bias + sums.reshape(-1) * node.get("alpha", 1.0)
+        weights, alpha = layer.grouped(layer.weight.const.numpy()), node.get("alpha", 1.0)
+        squares = np.einsum("goik,goik,gi->go", weights, weights, np.square(alpha * shift))
+        if not max(np.abs(shift).max(), np.sqrt(squares.max())) <= _LARGEST_SHIFT:
+            return None
+        bias = bias + np.einsum("goik,gi->go", weights, shift).reshape(-1) * alpha
     return layer.rebuild(graph, affine.x, scale[:, None, :, None], bias)
 
 
-def _ends_a_runtime_pattern(node: Node, depth: int = 3) -> bool:
-    """A written-out Gelu or normalization is fused by runtimes only while it is whole."""
-    if node.op in ("Erf", "Tanh", "Sqrt"):
-        return depth < 2
-    inners = (
-        source(value, "Add", "Div", "Mul", "Erf", "Sqrt", "Tanh") for value in node.operands()
-    )
-    return depth > 0 and any(_ends_a_runtime_pattern(n, depth - 1) for n in inners if n is not None)
+def _is_rounded_already(value: Value, depth: int = 6) -> bool:
+    """A layer's result has an error in its last digits, but a raw input may need them all."""
+    if source(value, *_ROUNDING) is not None:
+        return True
+    node = source(value, *_BETWEEN_LAYERS) if depth else None
+    return node is not None and any(_is_rounded_already(v, depth - 1) for v in node.operands()[:2])

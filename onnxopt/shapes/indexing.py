@@ -28,14 +28,14 @@ from onnxopt.shapes.facts import (
 OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
-def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] | None:
+def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """The first index that a Slice takes along one axis, and how many it takes."""
     if step > 0:
         first = _clamped(start, size, 0, size)
         stop = size if end in OPEN_ENDS else _clamped(end, size, 0, size)
         return first, dims.maximum(dims.ceildiv(stop - first, step), 0)
-    if end in OPEN_ENDS:  # going backward, onnxruntime and the specification part ways here
-        return None
+    if end in OPEN_ENDS:  # going backward, the specification would take nothing
+        end = -dims.MOST
     if start in (-1, *OPEN_ENDS[1:]) and isinstance(end, int) and end <= -dims.MOST:
         return size - 1, dims.ceildiv(size, -step)  # the whole axis, reversed
     first, stop = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
@@ -74,7 +74,7 @@ def slice_of(node: Node, _: Deduction) -> Fact:
     shape: list[Dim | None] = list(x.shape)
     items = known_items(x)
     for axis, start, end, step in cuts:
-        first, count = slice_bounds(x.shape[axis], start, end, step) or (None, None)
+        first, count = slice_bounds(x.shape[axis], start, end, step)
         shape[axis] = count
         if items is not None and isinstance(first, int) and isinstance(count, int):
             items = items.take(np.array([first + step * i for i in range(count)], np.int64), axis)

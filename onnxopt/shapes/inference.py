@@ -12,7 +12,7 @@ from onnx import AttributeProto
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
-from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, standard  # noqa: F401 (they register)
+from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, ml, standard  # noqa: F401 (they register)
 from onnxopt.shapes.facts import (
     RULES,
     CannotRunError,

@@ -1,5 +1,8 @@
 """Products, convolutions, pools and the other layers whose sizes follow a formula."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims, traits
@@ -10,6 +13,7 @@ from onnxopt.shapes.facts import (
     Fact,
     broadcast_shapes,
     infers,
+    is_static,
     items_of,
     known_items,
 )
@@ -122,16 +126,18 @@ def conv(node: Node, deduction: Deduction) -> Fact:
 
 
 @infers("ConvTranspose")
-def conv_transpose(node: Node, _: Deduction) -> Fact | None:
+def conv_transpose(node: Node, _: Deduction) -> Fact:
     x, weight = node.operand(0), node.operand(1)
-    if x.shape is None or weight.shape is None or node.get("output_shape"):
-        return None
+    if x.shape is None or weight.shape is None:
+        return Fact(x.dtype)
     geometry = _geometry(node, weight.shape[2:])
     extras = node.get("output_padding") or [0] * len(geometry)
-    sizes = [
-        None if _is_same_padded(node) else stride * (size - 1) + extra + extent - pad
-        for size, (extent, stride, pad), extra in zip(x.shape[2:], geometry, extras, strict=True)
-    ]
+    sizes = []
+    for size, (extent, stride, pad), extra in zip(x.shape[2:], geometry, extras, strict=True):
+        unpadded = stride * (size - 1) + extra + extent
+        same = _is_same_padded(node)  # which crops, but never adds anything
+        sizes.append(dims.minimum(unpadded, stride * size) if same else unpadded - pad)
+    sizes = node.get("output_shape", sizes)[-len(sizes) :]
     return Fact(x.dtype, [x.shape[0], weight.shape[1] * node.get("group", 1), *sizes])
 
 
@@ -140,23 +146,24 @@ def pool(node: Node, _: Deduction) -> list[Fact]:
     x, kernel = node.operand(0), tuple(node.get("kernel_shape", ()))
     shape: list[Dim | None] = [None] * (2 + len(kernel))
     if x.shape is not None:
-        geometry = zip(x.shape[2:], _geometry(node, kernel), strict=True)
-        shape = [*x.shape[:2], *(_pooled(node, size, *axis) for size, axis in geometry)]
+        explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
+        heads = (node.get("pads") if explicit else None) or [0] * len(kernel)
+        axes = zip(x.shape[2:], heads, _geometry(node, kernel), strict=False)
+        shape = [*x.shape[:2], *(_pooled(node, size, head, *axis) for size, head, axis in axes)]
     return [Fact(x.dtype, shape), Fact(TensorProto.INT64, shape)]
 
 
-def _pooled(node: Node, size: Dim, extent: Dim, stride: int, pad: int) -> Dim | None:
-    """None in the corners where runtimes and versions of the specification disagree."""
+def _pooled(node: Node, size: Dim, head: int, extent: Dim, stride: int, pad: int) -> Dim | None:
+    """Follows onnxruntime's kernel in the corners where versions of the specification differ."""
     if _is_same_padded(node):
-        plain = not node.get("ceil_mode", 0) and set(node.get("dilations", [1])) == {1}
+        plain = set(node.get("dilations", [1])) == {1}
         return dims.ceildiv(size, stride) if plain and dims.is_positive(size) else None
     span = size + pad - extent
-    if node.get("ceil_mode", 0) and stride > 1:
-        # Whether a last window that starts in the padding counts is what they disagree on.
-        if pad or not dims.at_most(stride, extent) or not dims.is_nonnegative(span):
-            return None
-        return dims.ceildiv(span, stride) + 1
-    # For an input smaller than the window, onnxruntime rounds the quotient toward zero.
+    if node.get("ceil_mode", 0):
+        count = dims.ceildiv(span, stride) + 1
+        # A last window that would start behind the input does not count.
+        return dims.if_negative((count - 1) * stride - size - head, count, count - 1)
+    # For an input smaller than the window, the quotient is rounded toward zero.
     return dims.if_negative(span, -dims.floordiv(-span, stride), dims.floordiv(span, stride)) + 1
 
 
@@ -173,15 +180,15 @@ def resize(node: Node, _: Deduction) -> Fact | None:
         return Fact(x.dtype)
     scales, sizes = node.input(1 if old else 2), node.input(3)
     axes = node.get("axes") or range(len(x.shape))
-    targets: list[Dim | None] = [None] * len(axes)
+    before = [x.shape[axis] for axis in axes]
+    targets: Sequence[Dim | None] = [None] * len(axes)
     if sizes is not None and sizes.shape != (0,):
-        items = items_of(sizes)
-        if items is not None and node.get("keep_aspect_ratio_policy", "stretch") == "stretch":
-            targets = items.tolist()
-    elif node.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        if (items := items_of(sizes)) is not None:
+            targets = _fitted(before, items.tolist(), node.get("keep_aspect_ratio_policy"))
+    else:
         factors = scales.const.numpy().tolist() if scales and scales.const else node.get("scales")
         if factors is not None:
-            targets = [_scaled(x.shape[axis], f) for axis, f in zip(axes, factors, strict=True)]
+            targets = [_scaled(*pair) for pair in zip(before, factors, strict=True)]
     shape: list[Dim | None] = list(x.shape)
     for axis, target in zip(axes, targets, strict=True):
         shape[axis] = target
@@ -189,9 +196,22 @@ def resize(node: Node, _: Deduction) -> Fact | None:
 
 
 def _scaled(size: Dim, factor: float) -> Dim | None:
-    """Runtimes multiply in float32 or in float64, so only a product that is exact is certain."""
+    """onnxruntime multiplies in float32, which for an unknown size only an exact product shows."""
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(factor))
     numerator, denominator = float(factor).as_integer_ratio()
     return dims.floordiv(size * numerator, denominator) if numerator < 256 else None
+
+
+def _fitted(before: list[Dim], wanted: list[Dim], policy: str | None) -> Sequence[Dim | None]:
+    if policy in (None, "stretch"):
+        return wanted
+    if not is_static(before) or not is_static(wanted) or 0 in before:
+        return [None] * len(before)
+    sizes = np.array(before, np.float32)
+    ratios = np.array(wanted, np.float32) / sizes
+    scaled = sizes * (ratios.min() if policy == "not_larger" else ratios.max())
+    return [int(size + 0.5) for size in scaled.tolist()]
 
 
 @infers("GRU", "LSTM", "RNN")
@@ -199,23 +219,6 @@ def recurrent(node: Node, _: Deduction) -> None:
     shape = node.operand(0).shape
     if shape is not None and len(shape) != 3:
         raise CannotRunError
-
-
-@infers(*(f"ai.onnx.ml::{op}" for op in ("Binarizer", "Imputer", "Normalizer", "Scaler")))
-def feature_by_feature(node: Node, _: Deduction) -> Fact:
-    x, is_float = node.operand(0), node.op.endswith(("Normalizer", "Scaler"))
-    return Fact(TensorProto.FLOAT if is_float else x.dtype, x.shape)
-
-
-@infers("ai.onnx.ml::TreeEnsembleClassifier", "ai.onnx.ml::SVMClassifier")
-def classifier(node: Node, _: Deduction) -> list[Fact]:
-    """A support vector machine may score pairs of classes instead."""
-    shape = node.operand(0).shape
-    rows = shape[0] if shape is not None and len(shape) == 2 else None
-    labels = TensorProto.STRING if node.get("classlabels_strings") else TensorProto.INT64
-    classes = len(node.get("classlabels_strings") or node.get("classlabels_int64s", ()))
-    known = "Tree" in node.op and classes >= 2
-    return [Fact(labels, [rows]), Fact(TensorProto.FLOAT, [rows, classes if known else None])]
 
 
 @infers("Attention")

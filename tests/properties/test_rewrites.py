@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from onnxopt.schedule import describe
 from tests.properties.effort import effort
-from tests.random_graphs import nested_graph, passes_checker, valid_runs
-from tests.support import assert_same, optimized, session
+from tests.properties.nested_graphs import nested_graph
+from tests.random_graphs import passes_checker, valid_runs
+from tests.support import assert_same, optimized, plain_session, session
 
 
 def loads(model):
@@ -28,7 +29,24 @@ def assert_agrees(original, result, runs, exact):
         onnx.checker.check_model(result, full_check=True)
     loaded = session(result)
     for inputs, expected in runs:
+        note(str({name: array.shape for name, array in inputs.items()}))
         assert_same(expected, loaded.run(None, inputs), exact)
+
+
+def assert_survives_fusions(original, result):
+    """Wherever onnxruntime's own optimizations keep the original right, they keep the result so."""
+    try:
+        before = plain_session(original)
+    except Exception:
+        return
+    after = plain_session(result)
+    for inputs, expected in valid_runs(original):
+        try:
+            assert_same(expected, before.run(None, inputs))
+        except Exception:
+            continue
+        note(str({name: array.shape for name, array in inputs.items()}))
+        assert_same(expected, after.run(None, inputs))
 
 
 @effort(1)
@@ -37,6 +55,7 @@ def test_all_rules_together(original, exact):
     note(onnx.printer.to_text(original))
     result = optimized(original, exact=exact)
     assert_agrees(original, result, valid_runs(original, specials=exact), exact)
+    assert_survives_fusions(original, result)
     assert optimized(result, exact=exact) == result
 
 

@@ -123,7 +123,7 @@ CASES = [
     Case("merge_pads", X, "p = Pad(x, [0,0,-1,0,0,0])  y = Pad(p, [0,0,1,0,0,0])"),
     Case("fold_pad", IMAGE, "p = Pad(x, [0,0,1,0,0,0,2,3])  y = Conv<pads=[1,1,1,1]>(p, W3x2x3x3)", "y = Conv<pads=[2,1,3,4]>(x, W)"),
     Case("fold_pad", IMAGE, f"p = Pad(x, {RING})  y = AveragePool<kernel_shape=[3,3]>(p)", "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)"),
-    Case("fold_pad", IMAGE, f"p = Pad(x, {RING}, low)  y = MaxPool<kernel_shape=[2,2]>(p)", "y = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(x)", constants={"low": f32(-INF)}),
+    Case("fold_pad", IMAGE, f"p = Pad(x, {RING}, low)  y = MaxPool<kernel_shape=[2,2]>(p)", constants={"low": f32(-INF)}),
     Case("fold_pad", IMAGE, f"p = Pad(x, {RING})  y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(p)"),
     Case("fold_pad", IMAGE, f"p = Pad(x, {RING})  y = AveragePool<kernel_shape=[1,1]>(p)"),
     Case("fold_pad", IMAGE, f'p = Pad<mode="reflect">(x, {RING})  y = Conv(p, W3x2x3x3)'),

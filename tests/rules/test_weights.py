@@ -10,6 +10,7 @@ IMAGE = "float[N,4,5,5] x"
 ROWS = "float[N,4] x"
 TOKENS = "float[N,M,4] x"
 NORM = "W4a, W4b, W4c, P4"
+HIDDEN, FEATURES = "m = MatMul(x, W4x4)  h = Tanh(m)", "c = Conv(x, W4x4x1x1)  h = Relu(c)"
 BEHIND, AHEAD = "fold_into_previous_layer", "fold_into_next_layer"
 
 CASES = [
@@ -31,14 +32,19 @@ CASES = [
     Case(BEHIND, IMAGE, f"c = Conv(x, W4x4x1x1)  y, mean, var = BatchNormalization<training_mode=1>(c, {NORM})"),
     Case(BEHIND, "int64[N,2] x", "m = MatMul(x, w)  y = Div(m, 2)", constants={"w": np.array([[1, 2], [3, 5]])}),
     Case(AHEAD, IMAGE, "m = Mul(x, W4x1x1)  y = Conv<group=2, pads=[1,1,1,1]>(m, W6x2x3x3)", "y = Conv<group=2, pads=[1,1,1,1]>(x, W)"),
-    Case(AHEAD, IMAGE, f"n = BatchNormalization(x, {NORM})  y = Conv<group=2>(n, W6x2x3x3)", "y = Conv<group=2>(x, W, W)"),
+    Case(AHEAD, IMAGE, f"{FEATURES}  n = BatchNormalization(h, {NORM})  y = Conv<group=2>(n, W6x2x1x1)", "c = Conv(x, W)  h = Relu(c)  y = Conv<group=2>(h, W, W)"),
     Case(AHEAD, IMAGE, "m = Div(x, P4x1x1)  y = ConvTranspose<group=2>(m, W4x3x2x2)", "y = ConvTranspose<group=2>(x, W)"),
-    Case(AHEAD, ROWS, "s = Sub(x, W4)  y = Gemm<alpha=3.0>(s, W4x2, W2)", "y = Gemm<alpha=3.0>(x, W, W)"),
+    Case(AHEAD, ROWS, f"{HIDDEN}  s = Sub(h, W4)  y = Gemm<alpha=3.0>(s, W4x2, W2)", "m = MatMul(x, W)  h = Tanh(m)  y = Gemm<alpha=3.0>(h, W, W)"),
+    Case(AHEAD, ROWS, "s = Sub(x, 1.0)  y = Gemm(s, W4x2)"),
+    Case(AHEAD, ROWS, f"{HIDDEN}  s = Sub(h, 1.0)  y = Gemm<alpha=1000.0>(s, W4x2)"),
+    Case(BEHIND, ROWS, "g = Gemm(x, W4x2, [15.9,15.9])  y = Div(g, 0.001)"),
+    Case(BEHIND, ROWS, "g = Gemm(x, W4x2, W2)  a = Add(g, 12582912.0)  y = Sub(a, 12582912.0)"),
+    Case(BEHIND, ROWS, "g = Gemm(x, W4x2)  d = Div(g, 3.0)  y = Floor(d)"),
     Case(AHEAD, TOKENS, "m = Mul(x, W4)  y = MatMul(m, W4x3)", "y = MatMul(x, W)"),
-    Case(AHEAD, IMAGE, "a = Add(x, 0.5)  y = Conv<pads=[1,1,1,1]>(a, W3x4x3x3)"),
-    Case(AHEAD, IMAGE, 'a = Add(x, 0.5)  y = Conv<auto_pad="SAME_UPPER">(a, W3x4x3x3)'),
-    Case(AHEAD, IMAGE, "a = Add(x, 0.5)  y = ConvTranspose(a, W4x3x2x2)"),
-    Case(AHEAD, ROWS, "s = Sub(x, 1.0e6)  y = Gemm(s, W4x2)"),
+    Case(AHEAD, IMAGE, f"{FEATURES}  a = Add(h, 0.5)  y = Conv<pads=[1,1,1,1]>(a, W3x4x3x3)"),
+    Case(AHEAD, IMAGE, f'{FEATURES}  a = Add(h, 0.5)  y = Conv<auto_pad="SAME_UPPER">(a, W3x4x3x3)'),
+    Case(AHEAD, IMAGE, f"{FEATURES}  a = Add(h, 0.5)  y = ConvTranspose(a, W4x3x2x2)"),
+    Case(AHEAD, ROWS, f"{HIDDEN}  s = Sub(h, 1.0e6)  y = Gemm(s, W4x2)"),
     Case(AHEAD, "float[N,1] x", "m = Mul(x, W4)  y = MatMul(m, W4x3)"),
     Case(AHEAD, "float[4,4] x", "m = Mul(x, W4)  y = Gemm<transA=1>(m, W4x3)"),
     Case(AHEAD, TOKENS, "d = Div(x, 1.4142135)  e = Erf(d)  a = Add(e, 1.0)  m = Mul(x, a)  h = Mul(m, 0.5)  y = MatMul(h, W4x3)"),

@@ -1,0 +1,42 @@
+"""Where the last bit of a float decides a result.
+
+Sizes, counts and bucket edges are often computed in floats, and come out as whole numbers exactly.
+In another order, 6 / 3 may give 1.9999999, of which Floor makes 1.
+"""
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from onnxopt.ir import Node, Value, traits
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_STEPS = traits.PREDICATES - {"IsInf", "IsNaN"} | traits.ops("Ceil Floor Mod Range Round Sign")
+# Arithmetic that keeps round numbers round. Behind any other, a tie is a coincidence.
+_PLAIN = traits.RESHAPING | traits.ops("""
+    Abs Add Cast Clip Concat CumSum Div Expand Gather Identity Max Min Mul Neg Pad ReduceMax
+    ReduceMean ReduceMin ReduceSum Relu Slice Split Sqrt Sub Sum Tile Transpose Where""")
+_PRODUCTS = traits.ops("Conv Gemm MatMul")
+
+
+def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
+    """Returns the plain arithmetic between a discontinuous op and the nearest product."""
+    pending = [value for node in nodes for value in _stepped(node)]
+    found: set[Node] = set()
+    while pending:
+        value = pending.pop()
+        node = value.producer
+        if node is None or node in found or value.dtype not in _FLOATS:
+            continue
+        if node.op in _PLAIN or node.op in _PRODUCTS:
+            found.add(node)
+            pending += node.operands() if node.op in _PLAIN else ()
+    return found
+
+
+def _stepped(node: Node) -> list[Value]:
+    if node.op in _STEPS or (node.op == "Cast" and node.output.dtype not in _FLOATS):
+        return node.operands()
+    if node.op in ("Resize", "Upsample"):  # its scales decide a size
+        return node.operands()[1:]
+    return node.operands() if node.op.startswith("ai.onnx.ml::TreeEnsemble") else []
