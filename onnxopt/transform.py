@@ -13,6 +13,7 @@ from onnxopt.passes.context import Budget, Context, Tally, Target
 from onnxopt.passes.cutting import drop_unused_inputs
 from onnxopt.passes.float16.ranges import Measure
 from onnxopt.passes.interface import Change, Interface, change, refuse_obstacles
+from onnxopt.passes.opsets import check_quantized
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.writer import Serialized
@@ -64,7 +65,7 @@ class Transform:
         """Raises TargetError, unless it is to stop after `most_steps`."""
         ir, budget = source.ir, Budget(self.max_growth, source.origin.size)
         context = Context(budget, self.exact, self.target, self.measure, most_steps=most_steps)
-        retargeted = self.interface.sets_sizes or self.interface.cuts
+        retargeted, old_opset = self.interface.sets_sizes or self.interface.cuts, ir.graph.opset
         tallies = schedule.run_passes(ir, context, chosen, retargeted, tell)
         if self.interface.sets_sizes and not source.change.had_obstacles and most_steps is None:
             refuse_obstacles(ir)  # folding has made more shapes known
@@ -72,6 +73,8 @@ class Transform:
             drop_unused_inputs(ir, source.change.named)
         skeleton = export_model(ir)
         linking.write_bodies(ir, skeleton)
+        serialized = Serialized(skeleton, ir.vault)
         if most_steps is None:
             requirements.enforce(self.target, ir, skeleton)
-        return Output(source, Serialized(skeleton, ir.vault), tallies, context)
+            check_quantized(ir, serialized, old_opset)
+        return Output(source, serialized, tallies, context)

@@ -18,6 +18,8 @@ from onnxopt.ir.node import Node, Value
 def export_model(model: Model) -> ModelProto:
     proto = ModelProto()
     proto.CopyFrom(model.proto)
+    for graph in model.graph.scopes():  # a subgraph may add a node to the graph around it
+        graph.bind_outputs()
     _write_opsets(model.graph, proto)
     _write_graph(model.graph, proto.graph)
     proto.functions.extend(map(export_function, model.functions.values()))
@@ -28,7 +30,8 @@ def export_function(graph: Graph) -> FunctionProto:
     assert isinstance(graph.proto, FunctionProto)
     proto = FunctionProto()
     proto.CopyFrom(graph.proto)
-    graph.bind_outputs()
+    for scope in graph.scopes():
+        scope.bind_outputs()
     _write_opsets(graph, proto)
     proto.input.extend(value.name for value in graph.inputs)
     proto.output.extend(value.name for value in graph.outputs)
@@ -50,7 +53,6 @@ def _write_opsets(graph: Graph, proto: ModelProto | FunctionProto) -> None:
 
 def _write_graph(graph: Graph, proto: GraphProto) -> None:
     """Fill `proto`, a copy of the graph's shell."""
-    graph.bind_outputs()
     listed = dict.fromkeys(graph.inputs)
     if graph.model.proto.ir_version < 4 and graph.owner is None:
         listed.update(graph.initializers)

@@ -250,24 +250,46 @@ class Graph:
     def _can_rename(self, value: Value) -> bool:
         return value.producer is not None or value.const is not None
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether an op of another domain runs it, which may find its ports by their names."""
+        return self.owner is not None and "::" in self.owner.op
+
+    def _restore_inputs(self) -> int:
+        """Gives the inputs their declared names. Returns how many outer values those would hide."""
+        assert self.owner is not None
+        for value in self.inputs:
+            value.name = value.info.name if value.info is not None else value.name
+        ports = {*(value.name for value in self.inputs), *(info.name for info in self.declared)}
+        inside, outer, copies = list(self.scopes()), self.owner.graph, dict[Value, Value]()
+        for node in (node for graph in inside for node in (*graph.nodes(), graph.sink)):
+            for position, read in enumerate(node.inputs):
+                if read is not None and read.name in ports and read.graph not in inside:
+                    if read not in copies:
+                        copy = outer.add_node("Identity", [read], [read.name], self.owner)
+                        copies[read] = copy.output
+                    self.set_input(node, position, copies[read])
+        return len(copies)
+
     def bind_outputs(self) -> int:
         """Give each output a value of its own from this graph, under the name that it must have.
 
         Returns how many Identity nodes that took.
         """
+        by_name = self is self.model.graph or self.is_foreign
+        added = self._restore_inputs() if self.is_foreign else 0
         names = [info.name for info in self.declared] + self.pinned
         wanted = list(zip(self.sink.operands(), names, strict=True))
         bound = {
             name: value for value, name in wanted if value.name == name and value.graph is self
         }
-        taken, added = set(bound.values()), 0
+        taken = set(bound.values())
         for position, (value, name) in enumerate(wanted):
             if name not in bound:
                 if value.graph is not self or value in taken or not self._can_rename(value):
                     value = self.add_node("Identity", [value], [name], self.sink).output
                     added += 1
-                # Only the main graph's outputs are matched by name; the others are positional.
-                if self is self.model.graph:
+                if by_name:  # in ONNX's own subgraphs and in functions, outputs are positional
                     value.name = name
                 taken.add(value)
                 bound[name] = value

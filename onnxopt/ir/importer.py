@@ -211,7 +211,7 @@ class _Scope:
         seen: set[Node | None] = {None}
         ordered = True
         for node in nodes:
-            self.current, node.frozen = node, too_new
+            self.current, node.frozen = node, too_new or bool(node.proto.device_configurations)
             for position, name in enumerate(node.proto.input):
                 value = (values.get(name) or self._resolve(name, node)) if name else None
                 node.inputs.append(value)

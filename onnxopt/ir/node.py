@@ -86,7 +86,8 @@ class Node:
         self.inputs: list[Value | None] = []  # None is an omitted optional operand
         self.outputs: list[Value | None] = []
         self.subgraphs: tuple[Graph, ...] = ()  # in the order of the attributes that hold them
-        # Not to be rewritten: its meaning is not known here, or its result is pinned by name.
+        # Not to be rewritten: its meaning is not known here, it is placed on a device, or its
+        # result is pinned by name.
         self.frozen = False
         self.previous = self.next = self
         self._attributes: dict[str, AttributeProto] | None = None

@@ -35,6 +35,8 @@ SELECTING = frozenset({"Compress", "NonZero", "Unique"})
 JAGGED_PERMUTE, EMBEDDING_BAG = "ai.onnxopt::JaggedPermute", "ai.onnxopt::EmbeddingBag"
 PERMUTING = (JAGGED_PERMUTE, "ai.onnxopt::KeyedJaggedIndexSelect")
 JAGGED = (*PERMUTING, EMBEDDING_BAG)
+# The doc string of a Reshape that is there for onnxruntime's sake; see `passes/barriers.py`.
+BARRIER_NOTE = "Keeps onnxruntime from rewriting the nodes around it wrongly."
 
 
 def ops(names: str) -> frozenset[str]:
@@ -92,6 +94,10 @@ def schema(node: Node) -> defs.OpSchema | None:
 def is_jagged(node: Node) -> bool:
     """Another version of our domain may mean something else by these names."""
     return node.op in JAGGED and node.graph.opsets.get(domain_of(node)) == 1
+
+
+def is_barrier(node: Node | None) -> bool:
+    return node is not None and node.op == "Reshape" and node.proto.doc_string == BARRIER_NOTE
 
 
 def commutes(node: Node) -> bool:

@@ -5,6 +5,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper, numpy_helper
 
 from onnxopt.ir import Graph, Model, Node, traits
 from onnxopt.ir.importer import callees, functions_callees_first, import_body, node_protos
+from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.jagged import bodies
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET
 from onnxopt.jagged.schemas import OPS, variant_of
@@ -13,6 +14,9 @@ from onnxopt.passes.context import Context
 from onnxopt.passes.inlining import instance
 from onnxopt.passes.stable_forms import FORMS, stable_form
 from onnxopt.shapes.standard import type_of
+
+# On integers, onnxruntime's kernels for these round at other steps than their definitions do.
+_REAL_VALUED = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
 def expand_avoided_ops(model: Model, context: Context) -> int:
@@ -50,6 +54,8 @@ def _definition(node: Node) -> FunctionProto | None:
     if traits.is_jagged(node) and opset >= bodies.FIRST_OPSET:
         return bodies.function(OPS[node.proto.op_type], variant_of(node), opset)
     if schema is None or schema.domain or node.subgraphs:
+        return None
+    if node.op in _REAL_VALUED and "float" not in numpy_dtype(node.operand(0).dtype or 1).name:
         return None
     if node.op in FORMS:
         return stable_form(node)

@@ -15,9 +15,12 @@ def input_type(node: Node, position: int, value: Value) -> TypeProto:
     kind = type_of(value, lambda _: None)
     if kind is None:  # any dtype that is allowed stands in
         schema = traits.schema(node)
-        assert schema is not None
-        allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
-        dtype = TensorProto.FLOAT if "tensor(float)" in allowed else TensorProto.INT64
+        formal = schema and schema.inputs[min(position, len(schema.inputs) - 1)]
+        dtype = (
+            TensorProto.INT64
+            if formal and "tensor(float)" not in formal.types
+            else TensorProto.FLOAT
+        )
         return helper.make_tensor_type_proto(dtype, None)
     if node.graph.opset >= 7:  # before that, how to broadcast depended on the sizes
         for dim in kind.tensor_type.shape.dim:
@@ -63,7 +66,11 @@ def converted(node: Node, target: int) -> ModelProto:
             model = _resize_at_11(node)
         elif crosses(21, "GroupNormalization"):
             model = _group_normalization_at_21(node)
-        model = version_converter.convert_version(model, target)
+        old, new = traits.schema(node), traits.find_schema(node.op, target)
+        if old is None or new is None or old.since_version == new.since_version:
+            model.opset_import[0].version = target
+        else:
+            model = version_converter.convert_version(model, target)
     except (RuntimeError, ValueError, version_converter.ConvertError) as error:
         reason = " ".join(str(error).rpartition(" failed: ")[2].split())  # less the C++ assertion
         raise ConversionError(f"{node} cannot be converted: {reason}") from None

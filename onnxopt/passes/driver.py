@@ -105,6 +105,8 @@ class Driver:
                 protected[node] = None
                 if node.op != "QuantizeLinear":
                     protected.update(dict.fromkeys(node.output.users()))
+            if traits.is_barrier(node):
+                protected[node] = None
             # onnxruntime computes float16 in float32, and rounds wherever a node makes it do so.
             if self._context.exact and any(
                 value.dtype == TensorProto.FLOAT16 for value in (*node.operands(), *node.results())

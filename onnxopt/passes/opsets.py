@@ -5,24 +5,32 @@ rewrites output dims and leaves the IR version behind. So it is shown one node a
 only what it makes of that node is taken over.
 """
 
-from collections.abc import Hashable
+import tempfile
+from collections.abc import Hashable, Mapping
+from pathlib import Path
 
 from onnx import (
     FunctionProto,
     ModelProto,
     NodeProto,
+    TensorProto,
     defs,
     helper,
 )
 
 from onnxopt.errors import InputError, RunError
-from onnxopt.ir import Model, Node, traits
+from onnxopt.ir import Model, Node, Value, traits
 from onnxopt.ir.importer import import_body
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.conversion import ConversionError, alone, converted, input_type, ir_version_for
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runtime.session import Session, empty_model
 from onnxopt.shapes.inference import infer_model
+from onnxopt.storage.reader import Origin
+from onnxopt.storage.staging import stage
+from onnxopt.storage.writer import Serialized
+
+_TYPED_QUANTIZATION_OPSET = 21
 
 
 def raise_opset(model: Model, target: int) -> int:
@@ -48,7 +56,7 @@ def raise_opset(model: Model, target: int) -> int:
     infer_model(model, for_rewriting=True)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
     samples = {signature: node for node, signature in nodes.items()}
-    _check_kernels(list(samples.values()), model, target)
+    _check_kernels(model, target)
     bodies = {signature: _replacement(node, target) for signature, node in samples.items()}
     for root in model.roots():
         root.opsets[""] = target
@@ -123,28 +131,75 @@ def _replace(node: Node, body: FunctionProto) -> None:
     assert last is not None
     last.inherit_notes(node)
     last.frozen = node.frozen
+    ports = [*zip(node.proto.input, node.inputs, strict=False)]
+    ports += zip(node.proto.output, node.outputs, strict=False)
+    values = dict(ports) | dict(zip(filter(None, node.proto.output), graph.outputs, strict=False))
+    for inner in graph.nodes() if node.proto.device_configurations else ():
+        if inner.op != "Constant":
+            _place_like(node, inner, values)
     node.outputs = list(node.results())
     node.graph.splice(graph, node)
 
 
-def _loads(model: ModelProto) -> bool:
+def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> None:
+    """The new node runs on the old one's devices, and shards the tensors that they share."""
+    new.frozen, names = True, {value: name for name, value in values.items() if value}
+    new.proto.input[:] = [names.get(value, "") if value else "" for value in new.inputs]
+    new.proto.output[:] = [names.get(value, "") if value else "" for value in new.outputs]
+    new.proto.device_configurations.extend(old.proto.device_configurations)
+    shared = {*new.proto.input, *new.proto.output}
+    for specs in (c.sharding_spec for c in new.proto.device_configurations):
+        for spec in [spec for spec in specs if spec.tensor_name not in shared]:
+            specs.remove(spec)
+
+
+def _loads(model: ModelProto | Path, literal: bool = True) -> bool:
     try:
-        Session(model.SerializeToString(), literal=True)
+        Session(model if isinstance(model, Path) else model.SerializeToString(), literal=literal)
     except RunError:
         return False
     return True
 
 
-def _check_kernels(nodes: list[Node], model: Model, target: int) -> None:
-    """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel."""
-    runnable = [node for node in nodes if _loads(alone(node))]
+def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
+    """From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses.
+
+    Where it does so depends on how it moves other nodes, so only loading the result can tell.
+    """
+    if not old_opset < _TYPED_QUANTIZATION_OPSET <= model.graph.opset:
+        return
+    nodes = (node for graph in model.scopes() for node in graph.nodes())
+    ports = (v for n in nodes if n.op in traits.QUANTIZATION for v in (n.operand(0), n.output))
+    if not any(value.dtype == TensorProto.INT8 and value.producer for value in ports):
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stage(result, Path(folder, "model.onnx"), Origin(), False) as staged,
+    ):
+        # If it does not load as written either, the cause is another, such as a custom op.
+        if not _loads(staged.path, literal=False) and _loads(staged.path):
+            raise InputError(
+                "this onnxruntime cannot load the model's int8 QuantizeLinear and DequantizeLinear "
+                f"at opset {model.graph.opset}; the highest opset that works is "
+                f"{_TYPED_QUANTIZATION_OPSET - 1}"
+            )
+
+
+def _check_kernels(model: Model, target: int) -> None:
+    """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel.
+
+    That also befalls ops that have not changed, and those that only onnxruntime knows.
+    """
+    every = (node for graph in model.scopes() for node in graph.nodes())
+    leaves = (n for n in every if "::" not in n.op and n.op != "Constant" and not n.subgraphs)
+    nodes = {_signature(node): node for node in leaves}.values()
 
     def obstacle(opset: int) -> str | None:
         if not _loads(empty_model(opset)):
             return f"this onnxruntime does not support opset {opset}"
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
-                if not _loads(converted(node, opset)) and node in runnable:
+                if not _loads(converted(node, opset)) and _loads(alone(node)):
                     return f"this onnxruntime has no kernel for {node.op} at opset {opset}"
             except ConversionError as error:
                 return str(error)

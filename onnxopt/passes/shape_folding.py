@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from onnx import TensorProto
 
-from onnxopt.ir import Graph, Model, Node, Value, dims
+from onnxopt.ir import Graph, Model, Node, Value, dims, traits
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.passes.builder import Builder, is_prunable
 from onnxopt.passes.context import Context
@@ -44,6 +44,8 @@ def constant_target(before: Shape | None, after: Shape, inferred: int = -1) -> l
 
 def _fix_target(node: Node, context: Context) -> bool:
     if node.is_removed or node.frozen or len(node.inputs) != 2 or node.operand(1).const:
+        return False
+    if traits.is_barrier(node):
         return False
     x, computed, after = node.operand(0), node.operand(1), node.output.shape
     items = known_items(computed)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnxopt.ir import Node, Value
-from onnxopt.rules.matching import FLOAT16, fits_into, private_source, scalar, sole_user, source
+from onnxopt.rules.matching import FLOAT16, private_source, scalar, sole_user, source
+from onnxopt.shapes.facts import fits_into
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
 _DEPTH = 6

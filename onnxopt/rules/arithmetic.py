@@ -15,13 +15,13 @@ from onnxopt.rules.matching import (
     FLOAT,
     FLOATS,
     either_order,
-    fits_into,
     private_source,
     scalar,
     source,
     uniform,
 )
 from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import fits_into
 
 # x + 0.0 is not x: it turns -0.0 into 0.0. The neutral element of addition is -0.0.
 _NEUTRAL = {

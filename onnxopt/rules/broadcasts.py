@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.passes.builder import Builder
 from onnxopt.rules.arithmetic import keeps_zero_sign
-from onnxopt.rules.matching import broadcast, private_source, same_shape, source, uniform
+from onnxopt.rules.matching import private_source, same_shape, source, uniform
 from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import broadcast
 
 
 def expanded(graph: Builder, x: Value, others: Mapping[int, Sequence[tuple[Value, int]]]) -> Value:

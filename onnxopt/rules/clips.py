@@ -5,8 +5,9 @@ from typing import Any
 from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import argument
 from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import FLOAT, FLOATS, either_order, fits_into, private_source, scalar
+from onnxopt.rules.matching import FLOAT, FLOATS, either_order, private_source, scalar
 from onnxopt.rules.registry import rule
+from onnxopt.shapes.facts import fits_into
 
 
 def clip_bounds(node: Node) -> tuple[Any, Any] | None:

@@ -7,7 +7,6 @@ from onnxopt.rules.matching import (
     DOUBLE,
     FLOAT,
     either_order,
-    fits_into,
     permutation,
     private_source,
     rank,
@@ -15,6 +14,7 @@ from onnxopt.rules.matching import (
 )
 from onnxopt.rules.registry import rule
 from onnxopt.rules.reshapes import reshaped_from
+from onnxopt.shapes.facts import fits_into
 
 # onnxruntime's CPU provider has no integer Gemm, and a slow one for float16.
 _DTYPES = (FLOAT, DOUBLE)

@@ -6,8 +6,6 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Tensor, Value
-from onnxopt.ir.dims import Shape
-from onnxopt.shapes.facts import CannotRunError, broadcast_shapes
 from onnxopt.units import MIB
 
 FLOAT, FLOAT16, DOUBLE = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE
@@ -78,20 +76,6 @@ def uniform(value: Value) -> Any:
 
 def same_shape(a: Value, b: Value) -> bool:
     return a.shape is not None and a.shape == b.shape
-
-
-def broadcast(*shapes: Shape | None) -> Shape | None:
-    try:
-        return broadcast_shapes(*shapes)
-    except CannotRunError:
-        return None
-
-
-def fits_into(small: Value, large: Value) -> bool:
-    """Whether broadcasting `small` against `large` is sure to leave the latter's shape."""
-    if small.shape == ():
-        return True
-    return large.shape is not None and broadcast(large.shape, small.shape) == large.shape
 
 
 def rank(value: Value) -> int | None:

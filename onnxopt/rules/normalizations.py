@@ -15,7 +15,6 @@ from onnxopt.rules.matching import (
     FLOAT16,
     axis_of,
     either_order,
-    fits_into,
     other_operand,
     private_source,
     sole_user,
@@ -24,7 +23,7 @@ from onnxopt.rules.matching import (
 )
 from onnxopt.rules.registry import rule
 from onnxopt.rules.reshapes import reshaped_from
-from onnxopt.shapes.facts import is_static
+from onnxopt.shapes.facts import fits_into, is_static
 from onnxopt.shapes.indexing import reduced_axes
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")

@@ -77,7 +77,9 @@ class Written:
         self.legend = Legend(program, list(self._numbers), self._nodes)
 
     def name(self, value: Value) -> str:
-        return f"@v{self._numbers.setdefault(value, len(self._numbers))}@"
+        number, graph = self._numbers.setdefault(value, len(self._numbers)), value.graph
+        is_port = graph.is_foreign and (value in graph.inputs or value.is_output)
+        return value.name if is_port else f"@v{number}@"
 
     def _shaped(self, value: Value, with_dims: bool) -> TypeProto | None:
         if not value.dtype or value.shape is None:

@@ -2,13 +2,14 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 
 from onnx import TypeProto, ValueInfoProto
 
-from onnxopt.ir import Graph, Model, Node, Value, dims
-from onnxopt.ir.dims import Dim
+from onnxopt.ir import Graph, Model, Node, Value, dims, traits
+from onnxopt.ir.dims import Dim, Shape
 from onnxopt.shapes.facts import is_static
-from onnxopt.shapes.standard import ANONYMOUS, declared_dims, type_of
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims, fixed_sizes, type_of
 
 
 def annotate_values(model: Model) -> None:
@@ -18,7 +19,9 @@ def annotate_values(model: Model) -> None:
     shared: dict[object, ValueInfoProto] = {}
     nodes = [node for graph in model.graph.scopes() for node in graph.nodes()]
     branches = [branch for node in nodes if node.op == "Add" and (branch := _new_residual(node))]
-    for value in (value for node in nodes for value in node.outputs if value and value.dtype):
+    # In front of a barrier, the true shape may contradict ONNX's inference.
+    unstated = {node.operand(0) for node in nodes if traits.is_barrier(node)}
+    for value in (v for node in nodes for v in node.outputs if v and v.dtype and v not in unstated):
         key = value.dtype, value.shape
         if key not in shared:
             shared[key] = ValueInfoProto(type=type_of(value, names.of))
@@ -26,7 +29,9 @@ def annotate_values(model: Model) -> None:
             value.info = shared[key]
         elif value.shape is not None:  # else, as behind a custom op, the exporter may know more
             value.info.type.CopyFrom(shared[key].type)
-    for value in branches:
+        else:
+            _forget_negative_sizes(value.info)
+    for value in (value for value in branches if value not in unstated):
         value.info = copy.deepcopy(value.info)
         assert value.info is not None
         dim = next(dim for dim in declared_dims(value.info.type) if dim.dim_param)
@@ -56,6 +61,25 @@ def annotate_outputs(model: Model) -> None:
     for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
         if value not in model.graph.inputs or not info.HasField("type"):
             _sharpen(info, type_of(value, names.get))
+            _forget_negative_sizes(info)
+    for graph in list(model.graph.scopes())[1:]:
+        for info, value in zip(graph.declared, graph.outputs, strict=True):
+            if _contradicts(fixed_sizes(info), value.shape):
+                info.type.tensor_type.ClearField("shape")
+            _forget_negative_sizes(info)
+
+
+def _contradicts(declared: Sequence[Dim | None] | None, shape: Shape | None) -> bool:
+    if declared is None or shape is None:
+        return False
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) != len(shape) or any(is_static(p) and p[0] != p[1] for p in pairs)
+
+
+def _forget_negative_sizes(info: ValueInfoProto) -> None:
+    """Exporters mean "any" by -1, but ONNX's inference holds it against the size that it finds."""
+    for dim in (dim for dim in declared_dims(info.type) if dim.dim_value < 0):
+        dim.ClearField("dim_value")
 
 
 def _sharpen(info: ValueInfoProto, inferred: TypeProto | None) -> None:

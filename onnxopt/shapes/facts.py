@@ -127,6 +127,20 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
     return result
 
 
+def broadcast(*shapes: Shape | None) -> Shape | None:
+    try:
+        return broadcast_shapes(*shapes)
+    except CannotRunError:
+        return None
+
+
+def fits_into(small: Value, large: Value) -> bool:
+    """Whether broadcasting `small` against `large` is sure to leave the latter's shape."""
+    if small.shape == ():
+        return True
+    return large.shape is not None and broadcast(large.shape, small.shape) == large.shape
+
+
 def _broadcast(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b):
         raise CannotRunError

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from onnx import AttributeProto
 
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
 from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, ml, standard  # noqa: F401 (they register)
@@ -225,9 +226,9 @@ class Inference:
                 trips = shape.pop(axis)
             slices.append(Fact(value.dtype, shape))
         self.body(body, states + slices)
-        if any(node.get("scan_output_axes", ())):
-            trips = None
-        return [*states, *(_stacked(value, trips) for value in body.outputs[count:])]
+        axes = node.get("scan_output_axes") or [0] * (len(body.outputs) - count)
+        scanned = zip(body.outputs[count:], axes, strict=True)
+        return [*states, *(_stacked(value, trips, axis) for value, axis in scanned)]
 
     def _call(self, node: Node, function: Graph) -> list[Fact]:
         if not self._may_revisit(function):
@@ -281,10 +282,12 @@ def _trips(loop: Node) -> Dim | None:
     return None if items is None else items.item()
 
 
-def _stacked(value: Value, trips: Dim | None) -> Fact:
+def _stacked(value: Value, trips: Dim | None, axis: int = 0) -> Fact:
     """With no trip at all, the shape is up to the runtime."""
-    known = isinstance(trips, int) and trips > 0 and is_static(value.shape)
-    return Fact(value.dtype, (trips, *(value.shape or ())) if known else None)
+    if not isinstance(trips, int) or trips <= 0 or not is_static(value.shape):
+        return Fact(value.dtype)
+    axis = from_front(axis, len(value.shape) + 1)
+    return Fact(value.dtype, (*value.shape[:axis], trips, *value.shape[axis:]))
 
 
 def _stateless(fact: Fact) -> Fact:

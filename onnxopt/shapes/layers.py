@@ -148,16 +148,24 @@ def pool(node: Node, _: Deduction) -> list[Fact]:
     if x.shape is not None:
         explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
         heads = (node.get("pads") if explicit else None) or [0] * len(kernel)
-        axes = zip(x.shape[2:], heads, _geometry(node, kernel), strict=False)
-        shape = [*x.shape[:2], *(_pooled(node, size, head, *axis) for size, head, axis in axes)]
+        axes = zip(x.shape[2:], kernel, heads, _geometry(node, kernel), strict=False)
+        shape = [
+            *x.shape[:2],
+            *(_pooled(node, size, k, head, *rest) for size, k, head, rest in axes),
+        ]
     return [Fact(x.dtype, shape), Fact(TensorProto.INT64, shape)]
 
 
-def _pooled(node: Node, size: Dim, head: int, extent: Dim, stride: int, pad: int) -> Dim | None:
+def _pooled(
+    node: Node, size: Dim, kernel: int, head: int, extent: Dim, stride: int, pad: Dim
+) -> Dim | None:
     """Follows onnxruntime's kernel in the corners where versions of the specification differ."""
     if _is_same_padded(node):
-        plain = set(node.get("dilations", [1])) == {1}
-        return dims.ceildiv(size, stride) if plain and dims.is_positive(size) else None
+        if not dims.is_positive(size):
+            return None
+        pad = (dims.ceildiv(size, stride) - 1) * stride + kernel - size  # as if not dilated
+        if kernel == extent:
+            return dims.ceildiv(size, stride)
     span = size + pad - extent
     if node.get("ceil_mode", 0):
         count = dims.ceildiv(span, stride) + 1

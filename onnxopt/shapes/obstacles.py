@@ -66,7 +66,10 @@ def _conv(node: Node, x: dims.Shape, weight: dims.Shape, *_: dims.Shape) -> bool
 
 
 def _gemm(node: Node, a: dims.Shape, b: dims.Shape, *_: dims.Shape) -> bool:
-    return len(a) != 2 or _differ(a[not node.get("transA", 0)], b[bool(node.get("transB", 0))])
+    if len(a) != 2 and node.graph.opset < traits.BATCHED_GEMM_OPSET:
+        return True
+    inner = a[-2:][0] if node.get("transA", 0) else a[-1]
+    return _differ(inner, b[bool(node.get("transB", 0))])
 
 
 def _by_channel(node: Node, x: dims.Shape, scale: dims.Shape, *_: dims.Shape) -> bool:

@@ -36,6 +36,7 @@ def assert_known(text, feed, opset=19, domains=None, **constants):
 def test_pools(op, ceil):
     paddings = ["pads=[0,0]", "pads=[1,1]", "pads=[0,2]", "pads=[2,0]", 'auto_pad="VALID"']
     paddings += ['auto_pad="SAME_UPPER"', "dilations=[2], pads=[1,0]"]
+    paddings += ['auto_pad="SAME_LOWER", dilations=[2]']
     ran = [
         assert_known(
             f"y = {op}<kernel_shape=[{kernel}], strides=[{stride}], ceil_mode={ceil}, {padding}>(x)",
