@@ -19,7 +19,6 @@ from onnxopt.passes import (
 )
 from onnxopt.passes.context import Context, Tally
 from onnxopt.passes.driver import Driver, Stage
-from onnxopt.passes.false_norms import written_out_norms
 from onnxopt.passes.float16.choosing import names_of
 from onnxopt.passes.float16.converting import convert_to_float16
 from onnxopt.passes.opsets import raise_opset
@@ -100,7 +99,7 @@ def run_passes(
     run = _Run(model, context, chosen, progress)
     target, nodes = context.target, (n for graph in model.scopes() for n in graph.nodes())
     names = {name for node in nodes for name in names_of(node)} if target.keep_float32 else set()
-    norms = written_out_norms(model)
+    usual = barriers.usual_fusions(model)
     holders = functions_to_inline(model) | avoiding.functions_with_avoided_ops(model, context)
     if target.float16 or target.require_static:  # a function's dtypes and shapes vary by call
         holders = set(model.functions.values())
@@ -126,7 +125,7 @@ def run_passes(
         if run.changes == before:
             run.rules(Stage.FUSE)
         if run.changes == before:
-            run.insert_barriers(norms)
+            run.insert_barriers(usual)
         if run.changes == before:
             break
     if target.float16:  # last, so that weights are folded and fused before they are rounded
@@ -172,11 +171,11 @@ class _Run:
                 self.changes += changes
                 self._context.steps.append(name)
 
-    def insert_barriers(self, known_norms: Collection[Node]) -> None:
+    def insert_barriers(self, usual: Collection[Node]) -> None:
         """This is no step: a graph needs them wherever the search for a fault has stopped it."""
         self._needs_facts = True
         self.refresh_facts()
-        self.changes += barriers.insert_barriers(self._model, self._context, known_norms)
+        self.changes += barriers.insert_barriers(self._model, self._context, usual)
 
     def rules(self, stage: Stage) -> None:
         state = self.changes, self._facts_at

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator
 
 from onnx import TensorProto
 
-from onnxopt.ir import Model, Node, Value, traits
+from onnxopt.ir import Model, Node, Value, dims, traits
+from onnxopt.ir.arguments import argument
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.passes.builder import Builder
 from onnxopt.passes.context import Context
-from onnxopt.passes.false_norms import is_false_norm, is_number, made_by
+from onnxopt.passes.false_norms import is_false_norm, is_number, looks_like_norm, made_by
 from onnxopt.shapes.facts import static
 from onnxopt.shapes.standard import facts_from_onnx
 
@@ -26,21 +27,32 @@ _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _DISPUTED = frozenset({*_POOLS, "Conv", "ConvTranspose", "Einsum", "Resize", "Slice", "Upsample"})
 
 
-def insert_barriers(model: Model, context: Context, known_norms: Collection[Node]) -> int:
-    """Facts must be fresh. `known_norms` are those that onnxruntime fuses in the original too."""
+def usual_fusions(model: Model) -> set[Node]:
+    """Returns the nodes of an original that onnxruntime fuses, though that may be unproven.
+
+    Exporters write these forms, and a barrier would make a model slower than it came.
+    """
+    nodes = (node for graph in model.scopes() for node in graph.nodes())
+    return {n for n in nodes if (n.op == "Div" and looks_like_norm(n)) or _pad_before_pool(n)}
+
+
+def insert_barriers(model: Model, context: Context, usual: Collection[Node]) -> int:
+    """Facts must be fresh. Returns how many barriers it has added."""
     inserted = 0
     for graph in (graph for graph in model.scopes() if graph.opset >= _FIRST_OPSET):
         splits: dict[Value, dict[int, Value]] = {}
         for node in graph.nodes():
             for position in _misread_operands(node):
                 inserted += _shield(node, position, context)
-            if node.op == "Div" and node not in known_norms and is_false_norm(node):
+            if node.op == "Div" and node not in usual and is_false_norm(node):
                 inserted += _shield(node, 1, context)
+            elif node.op in _POOLS and node not in usual and _pads_an_empty_axis(node):
+                inserted += _shield(node, 0, context)
             elif node.op == "If" and graph.opset < _UNION_OPSET and len(node.subgraphs) == 2:
                 inserted += _hide_branch_shapes(node, context)
             elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
                 inserted += _part_splits(node, splits.setdefault(node.operand(0), {}), context)
-            elif node.op in _DISPUTED and not node.frozen:
+            if node.op in _DISPUTED and not node.frozen:
                 inserted += _restate_size(node, context)
     return inserted
 
@@ -90,12 +102,25 @@ def _misread_operands(node: Node) -> Iterator[int]:
             yield position
 
 
+def _pad_before_pool(node: Node) -> Node | None:
+    return made_by(node.input(0), "Pad") if node.op in _POOLS else None
+
+
+def _pads_an_empty_axis(pool: Node) -> bool:
+    """A pool refuses such an axis once it has taken the Pad in."""
+    if (pad := _pad_before_pool(pool)) is None or argument(pad, "value", 0) != 0:
+        return False
+    shape = pad.operand(0).shape
+    return shape is None or not all(map(dims.is_positive, shape[2:]))
+
+
 def _adds_axes(node: Node) -> bool:
     """Returns whether a constant of one element raises the rank of the other operand."""
     a, b = node.operands()
-    if a.shape is None or b.shape is None:
-        return False
-    return len(a.shape) != len(b.shape) and is_number(a if len(a.shape) > len(b.shape) else b)
+    return any(
+        is_number(number) and shape is not None and len(number.shape or ()) > len(shape)
+        for number, shape in ((a, () if b.single else b.shape), (b, () if a.single else a.shape))
+    )
 
 
 def _follows_transpose(value: Value, depth: int = 4) -> bool:

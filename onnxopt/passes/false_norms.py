@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onnxopt.ir import Model, Node, Value
+from onnxopt.ir import Node, Value, dims
 from onnxopt.shapes.facts import fits_into
 from onnxopt.shapes.indexing import reduced_axes
 
@@ -27,10 +27,8 @@ class _Norm(NamedTuple):
     affine: list[Value]  # the scale, and the bias if there is one
 
 
-def written_out_norms(model: Model) -> set[Node]:
-    """Returns the Div of each."""
-    nodes = (node for graph in model.scopes() for node in graph.nodes())
-    return {node for node in nodes if node.op == "Div" and _as_norm(node)}
+def looks_like_norm(division: Node) -> bool:
+    return _as_norm(division) is not None
 
 
 def is_false_norm(division: Node) -> bool:
@@ -60,6 +58,8 @@ def _as_norm(division: Node) -> _Norm | None:
 def _is_true_norm(norm: _Norm) -> bool:
     x, axes = norm.x, reduced_axes(norm.mean)
     if x.shape is None or not axes or axes != list(range(axes[0], len(x.shape))):
+        return False
+    if not all(map(dims.is_positive, x.shape[axes[0] :])):  # the fused kernel refuses a 0
         return False
     centring = made_by(x, "Sub")
     means = filter(None, (norm.mean, centring and made_by(centring.operand(1), "ReduceMean")))

@@ -66,6 +66,18 @@ def test_a_wrong_fusion_is_not_uncovered(inputs, body):
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        norm(scale="[2.0]"),
+        f"t = Pad(x, [0,0,1,0,0,1])  {IDLE}  y = AveragePool<kernel_shape=[2]>(u)",
+    ],
+)
+def test_a_fusion_that_refuses_an_empty_axis_is_not_uncovered(body):
+    original = typed(parse("float[1,2,N] x", body, 14))
+    assert_right_in_plain_session(original, [{"x": rand(1, 2, 0)}])
+
+
+@pytest.mark.parametrize(
     ("size", "node"),
     [
         (640, 'Resize<mode="nearest">(x, , [1.0,1.0,0.7])'),
