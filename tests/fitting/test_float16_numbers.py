@@ -176,6 +176,16 @@ def test_the_squares_inside_a_normalization():
     assert_close(original, {"x": rand(4, 32)})
 
 
+def test_a_rare_input_in_a_residual_stream_that_has_outliers():
+    """On the measured inputs, `h` is small and only a later term is large."""
+    body = f"""{LAYERS}  t = Tanh(x)  s = Add(t, h)  b = MatMul(t, large)  u = Add(s, b)
+        p = Pow(u, 2.0)  v = ReduceMean(p, [1])  e = Sqrt(v)  y = Div(u, e)"""
+    given = {**WEIGHTS, "second": 2 * WEIGHTS["second"], "large": 40 * rand(32, 32)}
+    original = typed(parse(X, body, **given))
+    result = assert_close(original, {"x": 12000 * np.sign(rand(40, 32, seed=5))})
+    assert halved(result) == set(given)
+
+
 @pytest.mark.parametrize("tail", ["y = Div(m, [1.0e-8, 1.0])", "y = Mul(m, [1.0e8, 1.0])"])
 def test_one_faint_column(tail):
     original = typed(parse(X, f"m = MatMul(x, w)  {tail}", w=rand(32, 2) * f32([1e-8, 1])))

@@ -39,6 +39,7 @@ def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
     found, opened = set(), set[Value]()
     values = {value for node in order for value in floats([*node.inputs, *node.outputs])}
     unfit = {value for value in values if value.uses and is_unfit(value, ranges)}
+    unfit |= _terms_of_outliers(order, ranges)
     for node in order:
         operands, results = floats(node.inputs), floats(node.outputs)
         opened.update(v for v in operands if v.producer is None and v.const is None)
@@ -66,6 +67,27 @@ def is_unfit(value: Value, ranges: Ranges) -> bool:
     return ranges.is_too_large(value) or (not is_bias and ranges.is_too_small(value))
 
 
+def _terms_of_outliers(order: Sequence[Node], ranges: Ranges) -> set[Value]:
+    """Each large sum that is squared, as by a normalization, with all of its terms.
+
+    Training leaves the size of such a residual stream free. Where a sample shows outliers in it,
+    a rare token may make any of its terms a hundred times larger.
+    """
+    found: set[Value] = set()
+    for node in reversed(order):
+        is_norm = node.op in NORMALIZING and "Softmax" not in node.op
+        if is_norm or node.op == "Pow" or _is_square(node):
+            found.update(v for v in floats(node.inputs[:1]) if ranges.largest(v) > _MOST_SQUARED)
+        adds = node.op in MOVING or node.op in ("Add", "Sub", "Sum")
+        if adds and not found.isdisjoint(node.results()):
+            found.update(floats(node.inputs))
+    return found
+
+
+def _is_square(node: Node) -> bool:
+    return node.op == "Mul" and node.inputs[0] is node.inputs[1]
+
+
 def _stays_open(node: Node, opened: Set[Value], ranges: Ranges) -> bool:
     if node.op not in _PROPORTIONAL:  # but for a bias, which may be a mask
         return node.op == "Gemm" and any(
@@ -81,10 +103,10 @@ def _stays_open(node: Node, opened: Set[Value], ranges: Ranges) -> bool:
 
 
 def _opens(node: Node) -> bool:
-    if node.op in _GROWING or node.subgraphs or (traits.domain_of(node) and not weights_of(node)):
+    if node.op in _GROWING or _is_square(node) or node.subgraphs:
         return True
-    if node.op == "Mul":
-        return node.inputs[0] is node.inputs[1]
+    if traits.domain_of(node):
+        return not weights_of(node)
     if node.op in ("Einsum", "Gemm", "MatMul") and not weights_of(node):
         return _sums_any_number_of_terms(node)
     if node.op in ("Cast", "SequenceAt", "ConcatFromSequence"):
