@@ -39,7 +39,7 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
         reasons.append(f"--avoid-ops cannot be met by {_listed(avoided)}")
         for op in sorted({op for op, _ in found}):
             how = (
-                "may be expanded at a higher --opset"
+                "may be expanded at a higher --opset, or for another dtype"
                 if _has_definition(op)
                 else "has no definition"
             )

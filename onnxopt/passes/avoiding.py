@@ -1,7 +1,7 @@
 """Ops that the target lacks are replaced by the functions that ONNX defines them by."""
 
 import numpy as np
-from onnx import FunctionProto, NodeProto, TypeProto, defs, helper, numpy_helper
+from onnx import FunctionProto, NodeProto, TypeProto, ValueInfoProto, defs, helper, numpy_helper
 
 from onnxopt.ir import Graph, Model, Node, traits
 from onnxopt.ir.importer import callees, functions_callees_first, import_body, node_protos
@@ -11,8 +11,10 @@ from onnxopt.jagged.pooling import CAST_LIKE_OPSET
 from onnxopt.jagged.schemas import OPS, variant_of
 from onnxopt.passes.constants import lift_constants
 from onnxopt.passes.context import Context
+from onnxopt.passes.conversion import alone
 from onnxopt.passes.inlining import instance
 from onnxopt.passes.stable_forms import FORMS, stable_form
+from onnxopt.runtime.session import loads
 from onnxopt.shapes.standard import type_of
 
 # On integers, onnxruntime's kernels for these round at other steps than their definitions do.
@@ -29,10 +31,11 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
             function.output[:] = [
                 n for n, v in zip(function.output, node.outputs, strict=False) if v
             ]
-            node.outputs = list(node.results())
-            body = import_body(_with_tensors(instance(function, node)), node)
-            node.graph.splice(body, node)
-            expanded += 1
+            function = _with_tensors(instance(function, node))
+            if traits.is_jagged(node) or _keeps_its_kernels(node, function):
+                node.outputs = list(node.results())
+                node.graph.splice(import_body(function, node), node)
+                expanded += 1
     if expanded:
         lift_constants(model, context)
     return expanded
@@ -47,6 +50,18 @@ def functions_with_avoided_ops(model: Model, context: Context) -> set[Graph]:
         if named or any(map(context.target.avoids, ops)) or not found.isdisjoint(callees(function)):
             found.add(function)
     return found
+
+
+def _keeps_its_kernels(node: Node, function: FunctionProto) -> bool:
+    """onnxruntime may have the op for a dtype, and lack one of those that define it."""
+    before, after = alone(node), alone(node)
+    del after.graph.node[:], after.graph.output[:]
+    after.graph.node.extend(function.node)
+    after.graph.output.extend(ValueInfoProto(name=name) for name in function.output)
+    formals = (name for name, value in zip(function.input, node.inputs, strict=False) if value)
+    for info, name in zip(after.graph.input, formals, strict=False):
+        info.name = name
+    return loads(after) or not loads(before)
 
 
 def _definition(node: Node) -> FunctionProto | None:

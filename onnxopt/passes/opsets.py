@@ -11,20 +11,19 @@ from pathlib import Path
 
 from onnx import (
     FunctionProto,
-    ModelProto,
     NodeProto,
     TensorProto,
     defs,
     helper,
 )
 
-from onnxopt.errors import InputError, RunError
+from onnxopt.errors import InputError
 from onnxopt.ir import Model, Node, Value, traits
 from onnxopt.ir.importer import import_body
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.conversion import ConversionError, alone, converted, input_type, ir_version_for
 from onnxopt.passes.inlining import inline_calls
-from onnxopt.runtime.session import Session, empty_model
+from onnxopt.runtime.session import empty_model, loads
 from onnxopt.shapes.inference import infer_model
 from onnxopt.storage.reader import Origin
 from onnxopt.storage.staging import stage
@@ -153,14 +152,6 @@ def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> Non
             specs.remove(spec)
 
 
-def _loads(model: ModelProto | Path, literal: bool = True) -> bool:
-    try:
-        Session(model if isinstance(model, Path) else model.SerializeToString(), literal=literal)
-    except RunError:
-        return False
-    return True
-
-
 def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
     """From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses.
 
@@ -177,7 +168,7 @@ def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
         stage(result, Path(folder, "model.onnx"), Origin(), False) as staged,
     ):
         # If it does not load as written either, the cause is another, such as a custom op.
-        if not _loads(staged.path, literal=False) and _loads(staged.path):
+        if not loads(staged.path, literal=False) and loads(staged.path):
             raise InputError(
                 "this onnxruntime cannot load the model's int8 QuantizeLinear and DequantizeLinear "
                 f"at opset {model.graph.opset}; the highest opset that works is "
@@ -195,11 +186,11 @@ def _check_kernels(model: Model, target: int) -> None:
     nodes = {_signature(node): node for node in leaves}.values()
 
     def obstacle(opset: int) -> str | None:
-        if not _loads(empty_model(opset)):
+        if not loads(empty_model(opset)):
             return f"this onnxruntime does not support opset {opset}"
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
-                if not _loads(converted(node, opset)) and _loads(alone(node)):
+                if not loads(converted(node, opset)) and loads(alone(node)):
                     return f"this onnxruntime has no kernel for {node.op} at opset {opset}"
             except ConversionError as error:
                 return str(error)

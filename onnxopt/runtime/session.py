@@ -109,6 +109,14 @@ class Session(Loaded):
         super().__init__(model, options)
 
 
+def loads(model: ModelProto | Path, literal: bool = True) -> bool:
+    try:
+        Session(model if isinstance(model, Path) else model.SerializeToString(), literal=literal)
+    except RunError:
+        return False
+    return True
+
+
 def empty_model(opset: int) -> ModelProto:
     """For finding out whether onnxruntime takes an opset, or starts a provider."""
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])

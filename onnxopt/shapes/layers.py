@@ -59,8 +59,11 @@ def gemm(node: Node, _: Deduction) -> Fact:
     a, b = node.operand(0), node.operand(1)
     columns = b.shape[not node.get("transB", 0)] if b.shape and len(b.shape) == 2 else None
     if node.graph.opset >= traits.BATCHED_GEMM_OPSET and (a.shape is None or len(a.shape) != 2):
-        known = a.shape and not node.get("transA", 0)
-        return Fact(a.dtype or b.dtype, [*a.shape[:-1], columns] if a.shape and known else None)
+        if not a.shape:
+            return Fact(a.dtype or b.dtype)
+        flips = node.get("transA", 0) and len(a.shape) > 1
+        lead = a.shape[:-2] + a.shape[-1:] if flips else a.shape[:-1]
+        return Fact(a.dtype or b.dtype, [*lead, columns])
     rows = a.shape[bool(node.get("transA", 0))] if a.shape and len(a.shape) == 2 else None
     return Fact(a.dtype or b.dtype, [rows, columns])
 

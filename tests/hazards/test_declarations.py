@@ -1,6 +1,7 @@
 """What an input declares, and onnxruntime does not hold it to."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import assert_holds, i64, model, ops, optimized, rand, session
@@ -86,3 +87,27 @@ def test_shapes_are_still_known_behind_a_scalar_factor():
         "(float t, float[N,4] x) => (float[N,4] y) { e = Exp(t)  m = Mul(x, e)  y = Flatten(m) }"
     )
     assert ops(optimized(original)) == {"Exp": 1, "Mul": 1}
+
+
+def test_a_wrong_rank_or_a_minus_one_on_an_output_is_mended():
+    original = model(
+        """(float[N,3] x) => (float y, float[N,3] z) { z = Neg(x)
+        y = If<then_branch = t () => (float[N,3,1] a) { a = Unsqueeze(x, last) }, else_branch = e () => (float[N,3] b) { b = Sin(x) }>(c) }""",
+        c=np.array(True),
+        last=i64([2]),
+    )
+    for info in (original.graph.input[0], original.graph.output[1]):
+        info.type.tensor_type.shape.dim[0].dim_value = -1
+    result = optimized(original, input_shape="x:2,3")
+    onnx.checker.check_model(result, full_check=True)
+    shapes = [[dim.dim_value for dim in o.type.tensor_type.shape.dim] for o in result.graph.output]
+    assert shapes == [[2, 3, 1], [2, 3]]
+
+
+def test_a_fixed_dim_reaches_what_is_declared_behind_an_unknown_op():
+    original = model(
+        "(float[N,8] x) => (float[?,8] y) <float[N,8] h> { h = acme.Thing(x)  y = Relu(h) }",
+        domains={"acme": 1},
+    )
+    (info,) = optimized(original, dim={"N": 5}, require_static=True).graph.value_info
+    assert [dim.dim_value for dim in info.type.tensor_type.shape.dim] == [5, 8]

@@ -1,8 +1,12 @@
 """Traps in old opsets, functions, other domains and non-tensor types."""
 
+import onnx
+import pytest
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 
-from tests.support import assert_holds, f32, i64, model, rand, xs
+import onnxopt
+from tests.support import assert_holds, f32, i64, model, optimized, rand, xs
 
 
 def test_softmax_opset_11():
@@ -103,3 +107,53 @@ def test_sequences_and_optionals():
         ),
         [{"x": rand(5), "o": rand(2)}, {"x": rand(5), "o": None}],
     )
+
+
+@pytest.mark.parametrize("opset", [None, 21])
+def test_nodes_stay_on_their_devices(opset):
+    original = model(
+        "(float[N,4] x) => (float[N] y) { m = MatMul(x, w)  a = Add(m, b)  y = ReduceMax<axes=[1], keepdims=0>(a) }",
+        17,
+        11,
+        w=rand(4, 4),
+        b=rand(4),
+    )
+    original.configuration.add(name="three", num_devices=3)
+    for stage, node in enumerate(original.graph.node):
+        placed = node.device_configurations.add(configuration_id="three", pipeline_stage=stage)
+        placed.sharding_spec.add(tensor_name=node.input[0], device=[stage])
+    found = [
+        (node.op_type, placed.pipeline_stage, [s.tensor_name for s in placed.sharding_spec])
+        for node in optimized(original, opset=opset).graph.node
+        for placed in node.device_configurations
+    ]
+    assert found == [("MatMul", 0, ["x"]), ("Add", 1, ["m"]), ("ReduceMax", 2, ["a"])]
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs opset 29")
+@pytest.mark.parametrize(("shape", "flipped"), [((3,), 0), ((3, 3, 3), 0), ((2, 3, 5), 1)])
+def test_gemm_takes_any_rank_from_opset_29(shape, flipped):
+    original = model(
+        f"(float{list(shape)} x) => (int64[?] y) {{ g = Gemm<transA={flipped}>(x, w)  y = Shape(g) }}",
+        29,
+        14,
+        w=rand(3, 4),
+    )
+    (found,) = ReferenceEvaluator(optimized(original)).run(None, {"x": rand(*shape)})
+    assert found.tolist() == ([2, 5, 4] if flipped else [*shape[:-1], 4])
+
+
+def test_a_rule_builds_only_ops_that_take_the_dtype():
+    original = model(
+        "(float8e4m3fn[1,4] x) => (float8e4m3fn[4] y) { a = Reshape(x, square)  y = Reshape(a, flat) }",
+        19,
+        square=i64([2, 2]),
+        flat=i64([4]),
+    )
+    onnx.checker.check_model(optimized(original), full_check=True)
+
+
+@pytest.mark.parametrize(("dtype", "op"), [("int64", "ReduceLogSumExp"), ("int16", "Shrink")])
+def test_a_definition_that_onnxruntime_would_not_follow_is_refused(dtype, op):
+    with pytest.raises(onnxopt.TargetError, match=op):
+        optimized(model(f"({dtype}[2,3] x) => (y) {{ y = {op}(x) }}"), avoid_ops=op)
