@@ -60,6 +60,10 @@ class Delivery:
             with self._staged(partial, lambda _: None) as staged:
                 return judge.verdict(staged.path, partial).verdict == "differ"
 
+        def is_right_in_float32() -> bool:
+            steps = output.context.steps
+            return FLOAT16 in steps and not is_wrong_after(steps.index(FLOAT16))
+
         while True:
             with self._staged(output) as staged:
                 self.tell("checking")
@@ -72,6 +76,10 @@ class Delivery:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
+            # Untied sizes test what rewrites assume. A network may make nonsense of them, which
+            # any rounding changes, so there it is enough that the float32 result agrees.
+            if judge.excuses_untied(is_right_in_float32):
+                continue
             self.tell("looking for the rule at fault")
             rule = (
                 find_culprit(output.context.steps, is_wrong_after)

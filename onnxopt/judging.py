@@ -1,6 +1,6 @@
 """The check of an optimized model, whose inputs and outputs may not be the original's any more."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,9 @@ class Judge:
         branches = any(node.op == "If" for graph in ir.scopes() for node in graph.nodes())
         traced = branches or not self._transform.interface.sets_sizes
         return self._checker.judge(path, self._same_draws, has_kernels(ir), traced)
+
+    def excuses_untied(self, is_only_rounding: Callable[[], bool]) -> bool:
+        return self._checker.excuses_untied(is_only_rounding)
 
     def located(self, verdict: Verdict, path: Path) -> Verdict:
         return self._checker.located(verdict, path)

@@ -1,7 +1,7 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -158,6 +158,17 @@ class Checker:
         if doubt.verdict == "differ":
             self._differing = doubt.trial, doubt.output, False
         return Verdict(doubt.verdict, doubt.detail)
+
+    def excuses_untied(self, is_only_rounding: Callable[[], bool]) -> bool:
+        """Whether the last difference was on shapes that defy the declared ones, and is excused.
+
+        The numbers on such shapes then count no more, though a result must still run on them.
+        """
+        if not (self._differing and self._differing[0].defies_declaration and is_only_rounding()):
+            return False
+        for trial in (trial for trial in self._reference.trials if trial.defies_declaration):
+            trial.expected = Shelved({})
+        return True
 
     def _fault(self, model: Subject) -> str | None:
         reference, faults = self._reference, {}

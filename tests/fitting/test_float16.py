@@ -108,6 +108,15 @@ def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):
         onnxopt.optimize(original, float16=True, opset=23, rtol=1e-6)
 
 
+def test_rounding_counts_only_on_the_declared_shapes():
+    body = """h = MatMul(x, W32x2000)  a = Shape<end=1>(x)  b = Shape(z)  d = Sub(a, b)  f = Cast<to=1>(d)
+        gain = Mul(f, 300.0)  k = Mul(h, gain)  y = Tanh(k)  y2 = Neg(h)"""
+    result = converted(typed(parse("float[N,32] x, float[N] z", body)))
+    assert weights(result.model)["W32x2000"].dtype == np.float16
+    with pytest.raises(VerificationError, match="--float16 changes the results"):
+        converted(typed(parse("float[N,32] x, float[N] z", body.replace("Sub", "Add"))))
+
+
 def test_a_weight_keeps_its_notes():
     original = typed(parse(X, "m = MatMul(x, W4x4)  y = MatMul(m, W4x300)"))
     for tensor in original.graph.initializer:

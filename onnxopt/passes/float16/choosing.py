@@ -63,7 +63,7 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
 
 def _is_kept(node: Node, keep: Collection[str]) -> bool:
     """Whether the node must be left as it is, whatever its numbers are."""
-    if node.frozen or node.subgraphs or node.op in _TYPE_BOUND:
+    if (node.frozen and not _is_only_placed(node)) or node.subgraphs or node.op in _TYPE_BOUND:
         return True
     if node.op.startswith("Scatter") and node.get("reduction", "none") != "none":
         return True  # onnxruntime's CPU kernels refuse that, and only once they run
@@ -75,6 +75,13 @@ def _is_kept(node: Node, keep: Collection[str]) -> bool:
     if any(other.op in traits.QUANTIZATION for other in (*sources, *readers)):
         return True
     return any(name in keep for name in names_of(node))
+
+
+def _is_only_placed(node: Node) -> bool:
+    """Whether it is frozen just for its device configurations, which hold in any dtype."""
+    is_pinned = any(value.name in node.graph.pinned for value in node.results())
+    is_known = node.graph.opset <= traits.NEWEST_OPSET
+    return bool(node.proto.device_configurations) and is_known and not is_pinned
 
 
 def names_of(node: Node) -> list[str]:
