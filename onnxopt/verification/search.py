@@ -235,7 +235,7 @@ class Search:
                 self.trials.append(trial)
                 seen += scalars if other is scalars[0] else []
 
-    def _attempt(self, recipe: Recipe, seconds: float | None) -> Trial | None:
+    def _attempt(self, recipe: Recipe, seconds: float) -> Trial | None:
         try:
             trial = self._trial(recipe, {}, seconds)
         except (NoInputError, RunError):
@@ -248,7 +248,8 @@ class Search:
         if not (names := self.unmoved & trial.telling):
             return
         plan = trial.recipe.plan._replace(asked=trial.layout.shapes)
-        twin = self._attempt(trial.recipe._replace(plan=plan, redrawn=True), None)
+        recipe = trial.recipe._replace(plan=plan, redrawn=True)
+        twin = self._attempt(recipe, _SECONDS + _SLOWNESS * trial.seconds)
         if twin is None:
             return
         trial.twin = twin.feed
@@ -262,7 +263,7 @@ class Search:
     def _trial(
         self, recipe: Recipe, given: Mapping[str, Any], seconds: float | None = None
     ) -> Trial:
-        """A limit of `seconds` goes with one on memory."""
+        """A limit of `seconds` goes with one on memory, unless these shapes have run before."""
         signature, remote = self._signature, self._remote
 
         def probe(names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
@@ -271,7 +272,8 @@ class Search:
         feed = make_feed(self._inputs, self._hints, recipe, given, probe) | dict(signature.pinned)
         label, size = _describe(feed), sum(map(size_of, feed.values()))
         names = list(dict.fromkeys([*signature.outputs, *(i.name for i in signature.inner)]))
-        found = remote.run(names, feed, seconds, _MOST_GROWTH + 8 * size if seconds else None)
+        growth = _MOST_GROWTH + 8 * size if seconds and not recipe.redrawn else None
+        found = remote.run(names, feed, seconds, growth)
         taken = remote.run_seconds
         try:
             inner = {info.name: checked(info, found[info.name]) for info in signature.inner}
