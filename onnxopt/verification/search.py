@@ -78,6 +78,7 @@ class Search:
         self._inputs, self._hints = signature.inputs, signature.hints
         self._patience, self._crashes = _SECONDS + _SLOWNESS * remote.load_seconds, 0
         self._refusal = ""  # the latest attempt's first
+        self._layouts: dict[tuple[object, ...], Layout] = {}
         self.trials: list[Trial] = []
         self.obstacle = ""
         self.refused: list[str] = []  # why the original fails on some of the given inputs
@@ -145,7 +146,10 @@ class Search:
                     yield Recipe(plan, level, turn)
 
     def _layout(self, plan: Plan) -> Layout:
-        return sizes.lay_out(self._inputs, self._hints, plan)
+        key = plan.sizes, plan.cache, plan.tied, repr(plan.asked)
+        if key not in self._layouts:
+            self._layouts[key] = sizes.lay_out(self._inputs, self._hints, plan)
+        return self._layouts[key]
 
     def _first_accepted(
         self, recipes: Iterable[Recipe], given: Mapping[str, Any], generic: bool = True

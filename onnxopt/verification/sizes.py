@@ -208,6 +208,7 @@ class _Sizer:
         self._shared = set[str]()  # the labels of the tokens and the cache
         self.shapes: Shapes = {}
         self.tokens: int | None = None
+        self._batch = {name: _batch_axis(dims) for name, dims in inputs.items()}
         self._spans = {
             (name, axis): span
             for name, dims in inputs.items()
@@ -236,7 +237,7 @@ class _Sizer:
         """Whether an axis runs over the cache, or over the cache and the new tokens together."""
         dims, role = self._inputs[name], self._roles.get(name)
         label = dims[axis].dim_param.lower()
-        if axis == _batch_axis(dims):
+        if axis == self._batch[name]:
             return None
         if role == "mask":
             return "total" if axis == len(dims) - 1 else None
@@ -250,7 +251,7 @@ class _Sizer:
             shape.append(self._size(name, axis) if size is None else size)
         self.shapes[name] = tuple(shape)
         if self.tokens is None and len(dims) > 1 and self._roles.get(name) != "cache":
-            others = (i for i in range(len(dims)) if i != _batch_axis(dims))
+            others = (i for i in range(len(dims)) if i != self._batch[name])
             axis = next((i for i in others if not _is_fixed(dims[i])), 1)
             self.tokens = shape[axis]
             self._shared.add(dims[axis].dim_param)
@@ -263,7 +264,7 @@ class _Sizer:
         dims, sizes = self._inputs[name], self._plan.sizes
         if _is_fixed(dims[axis]):
             return dims[axis].dim_value
-        label, span, batch = dims[axis].dim_param, self._spans.get((name, axis)), _batch_axis(dims)
+        label, span, batch = dims[axis].dim_param, self._spans.get((name, axis)), self._batch[name]
         named, (wide_axis, width) = label not in ANONYMOUS, self._hints.widths.get(name, (0, 0))
         if width and axis == wide_axis % len(dims):
             size = width
