@@ -27,8 +27,8 @@ def swap_cos(node, graph):
 
 
 def break_cos(node, graph):
-    """Cos(x) = Not(x)"""
-    return graph.Not(node.operand(0))
+    """Cos(x) = Softmax(x), along an axis that x lacks"""
+    return graph.Softmax(node.operand(0), axis=7)
 
 
 def plant(monkeypatch, *rules):
