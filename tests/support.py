@@ -1,6 +1,7 @@
 """Build models from ONNX's text syntax, and judge results without onnxopt's own check."""
 
 from collections import Counter
+from functools import lru_cache
 from unittest import mock
 
 import numpy as np
@@ -71,6 +72,16 @@ def plain_session(source):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     data = source.SerializeToString()
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
+@lru_cache(2)
+def _loaded(data):
+    return plain_session(onnx.load_from_string(data))
+
+
+def run_plain(data, feed):
+    """For a worker process, which is given the same two models by turns."""
+    return _loaded(data).run(None, feed)
 
 
 def runner(source, segment_nodes=400, **options):

@@ -4,11 +4,13 @@ import onnx
 from hypothesis import given, note
 from hypothesis import strategies as st
 
+from onnxopt import RunError
 from onnxopt.schedule import describe
+from onnxopt.verification.isolation import CrashError, worker
 from tests.properties.effort import effort
 from tests.properties.nested_graphs import nested_graph
 from tests.random_graphs import passes_checker, valid_runs
-from tests.support import assert_same, optimized, plain_session, session
+from tests.support import assert_same, optimized, run_plain, session
 
 
 def loads(model):
@@ -35,18 +37,18 @@ def assert_agrees(original, result, runs, exact):
 
 def assert_survives_fusions(original, result):
     """Wherever onnxruntime's own optimizations keep the original right, they keep the result so."""
-    try:
-        before = plain_session(original)
-    except Exception:
-        return
-    after = plain_session(result)
-    for inputs, expected in valid_runs(original):
-        try:
-            assert_same(expected, before.run(None, inputs))
-        except Exception:
-            continue
-        note(str({name: array.shape for name, array in inputs.items()}))
-        assert_same(expected, after.run(None, inputs))
+    with worker(keep=True) as remote:  # they crash on some originals
+        for inputs, expected in valid_runs(original):
+            try:
+                assert_same(
+                    expected, remote.call(60, run_plain, original.SerializeToString(), inputs)
+                )
+            except CrashError:
+                return
+            except (AssertionError, RunError):
+                continue
+            note(str({name: array.shape for name, array in inputs.items()}))
+            assert_same(expected, remote.call(60, run_plain, result.SerializeToString(), inputs))
 
 
 @effort(1)
