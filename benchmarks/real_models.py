@@ -67,7 +67,7 @@ def _compare(
 
     if ratios := shares(plain, set(plain)):
         board.at_most("nodes over the best peer's, worst model", max(ratios), 1)
-        board.at_most("nodes over the best peer's, geometric mean", geometric_mean(ratios), 0.8)
+        board.at_most("nodes over the best peer's, geometric mean", geometric_mean(ratios), 0.72)
     if ratios := shares(raised, _TRANSFORMERS & plain.keys()):
         board.at_most("the same with --opset 23, transformers", geometric_mean(ratios), 0.5)
     if slim := sum(runs["onnxslim"].seconds for runs in theirs.values() if "onnxslim" in runs):

@@ -1,6 +1,6 @@
 """The check of an optimized model, whose inputs and outputs may not be the original's any more."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,12 @@ class Judge:
         for feed in self._checker.samples():
             yield {name: feed[name] for name in names if name in feed}
 
-    def run(self, path: Path, output: str, feeds: Sequence[Feed]) -> list[Any]:
+    def require_feeds(self) -> None:
+        """Raise InputError if the original fails on one of the user's inputs."""
+        if self._settings.feed and (refusal := self._checker.refusal()):
+            raise InputError(f"the original cannot run on --feed: {refusal}")
+
+    def run(self, path: Path, output: str, feeds: Iterable[Feed]) -> list[Any]:
         return self._checker.run(path, output, feeds)
 
     def verdict(self, path: Path, output: Output) -> Verdict:

@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from onnxopt.errors import RunError
@@ -25,8 +26,8 @@ class Meter:
     def __call__(self, model: Model) -> list[Measurement]:
         """One measurement for each input. There are none unless the model runs on all of them."""
         names = {value.name for value in model.graph.inputs}
-        feeds = [{n: x for n, x in feed.items() if n in names} for feed in self.judge.feeds()]
-        if not feeds:
+        feeds = ({n: x for n, x in feed.items() if n in names} for feed in self.judge.feeds())
+        if (first := next(feeds, None)) is None:
             return []
         skeleton = export_model(model)
         probes = Probes(model, skeleton)
@@ -35,6 +36,7 @@ class Meter:
         path = Path(self.scratch or tempfile.gettempdir(), "probed.onnx")
         with stage(Serialized(skeleton, model.vault), path, Origin(), external=True) as staged:
             try:
-                return list(map(probes.read, self.judge.run(staged.path, READINGS, feeds)))
+                readings = self.judge.run(staged.path, READINGS, chain([first], feeds))
             except RunError:
                 return []
+        return list(map(probes.read, readings))

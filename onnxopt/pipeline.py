@@ -140,6 +140,8 @@ def optimize(
         if checker is not None and float16:
             from onnxopt.measuring import Meter
 
+            if not verify:  # no verdict would say that an input was left out
+                checker.require_feeds()
             transform = replace(transform, measure=Meter(checker, transform.scratch))
         made = transform.run(source, chosen, tell)
         if checker is None or not verify:

@@ -13,7 +13,7 @@ from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
-from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, ml, standard  # noqa: F401 (they register)
+from onnxopt.shapes import elementwise, indexing, jagged, layers, layout, ml  # noqa: F401 (they register)
 from onnxopt.shapes.facts import (
     RULES,
     CannotRunError,
@@ -27,7 +27,6 @@ from onnxopt.shapes.facts import (
 from onnxopt.shapes.input_dims import InputDims
 from onnxopt.shapes.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
 
-ANONYMOUS = standard.ANONYMOUS
 _DTYPES = range(2**31)
 _MOST_RESTARTS = 6
 _LOOKAHEAD = 100  # nodes

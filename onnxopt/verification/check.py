@@ -1,7 +1,7 @@
 """Judge a result against the original's trials, in plain onnxruntime and in another process."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -107,7 +107,7 @@ class Checker:
                 trials = trials + self._reference_on([], {}).trials
             yield from (trial.feed for trial in trials if not trial.is_odd)
 
-    def run(self, model: ModelSource, output: str, feeds: Sequence[Feed]) -> list[Any]:
+    def run(self, model: ModelSource, output: str, feeds: Iterable[Feed]) -> list[Any]:
         """One output of another model for each feed, run node by node. Raises RunError."""
         try:
             literal = replace(self._like, source=binary(model), literal=True, outputs=[output])

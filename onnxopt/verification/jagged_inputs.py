@@ -9,8 +9,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.ir import Array
-from onnxopt.shapes.inference import ANONYMOUS
-from onnxopt.shapes.standard import declared_dims
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims
 
 _ROWS, _ROWS_PER_LIST = 97, 4
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from onnx import TensorShapeProto, ValueInfoProto
 
-from onnxopt.shapes.inference import ANONYMOUS
-from onnxopt.shapes.standard import declared_dims, fixed_sizes
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims, fixed_sizes
 from onnxopt.verification.jagged_inputs import fixed_batch, with_fitting_dims
 from onnxopt.verification.signature import Hints
 

@@ -8,8 +8,8 @@ from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
 from onnxopt.options import Feeds, Paths, Shapes
 from onnxopt.runtime.values import type_name
-from onnxopt.shapes.inference import ANONYMOUS
-from onnxopt.shapes.standard import declared_dims
+from onnxopt.shapes.standard import ANONYMOUS, declared_dims
+from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
 from onnxopt.verification.check import Checker
 from onnxopt.verification.isolation import worker
@@ -46,10 +46,12 @@ def verify(
     ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
     signature = replace(ours, rounding=max(ours.rounding, theirs.rounding))
     size = max(origin.size, other.size)
-    with worker(settings.is_light(size)) as remote:
+    files = [*origin, *other]
+    with suspecting_changes(files), worker(settings.is_light(size)) as remote:
         checker = Checker(remote, a, size, signature, settings, portable=portable)
         verdict = checker.judge(b, ours.draws == theirs.draws, has_kernels(second))
         verdict = checker.located(verdict, b)
+    check_unchanged(files)
     if verdict and fixed:
         return replace(
             verdict, detail=f"{verdict.detail}; the second model fixes dims of {', '.join(fixed)}"

@@ -90,6 +90,12 @@ def test_bad_options():
     assert "optimized away" in converted(original, keep_float32="copy").report["notes"][0]
 
 
+def test_a_feed_that_cannot_be_measured_is_refused_without_the_check():
+    original = model("(int64[N] i) => (float[N,8] y) { y = Gather(w, i) }", w=rand(8, 8))
+    with pytest.raises(InputError, match="cannot run on --feed"):
+        optimized(original, float16=True, feed={"i": np.array([8])})
+
+
 def test_too_large_an_error_is_reported_with_its_node():
     original = typed(parse(X, "[first] m = MatMul(x, W4x4)  y = Tanh(m)"))
     with pytest.raises(

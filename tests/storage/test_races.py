@@ -216,6 +216,19 @@ def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, 
     assert os.listdir(tmp_path) == ["in.onnx"]
 
 
+@pytest.mark.parametrize("changed", ["a.onnx", "b.onnx"])
+def test_verify_gives_no_verdict_on_a_model_that_changed_under_it(tmp_path, monkeypatch, changed):
+    first, second = (save("a", tmp_path / name, external=False) for name in ("a.onnx", "b.onnx"))
+
+    def judge(*_):
+        save("b", tmp_path / changed, external=False)
+        return onnxopt.Verdict("agree", "")
+
+    monkeypatch.setattr("onnxopt.verification.check.Checker.judge", judge)
+    with pytest.raises(onnxopt.InputError, match=f"{changed} has changed"):
+        onnxopt.verify(first, second)
+
+
 def test_a_file_that_is_emptied_while_it_is_parsed_is_bad_input(tmp_path, monkeypatch):
     source, swap_tensors = save("a", tmp_path / "in.onnx", external=False), wire.swap_tensors
 
