@@ -43,7 +43,7 @@ else
 endif
 
 docs: $(VENV)/.with-dev
-	$(BIN)/python -m onnxopt.report.manual > docs/rules.md
+	$(BIN)/python -m onnxopt.cli.manual > docs/rules.md
 
 models: $(VENV)/.with-models
 	$(BIN)/python -m models

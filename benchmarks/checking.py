@@ -16,7 +16,7 @@ from benchmarks.scoreboard import Scoreboard
 from models import stress
 from models.catalogue import MODELS
 from models.faults import FAULTS
-from onnxopt.units import KIB, MIB
+from onnxopt.common.units import KIB, MIB
 
 _LIMIT = 300
 _FRAME = [1, 3, 2160, 3840]

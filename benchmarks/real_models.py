@@ -10,7 +10,7 @@ from benchmarks import latency, soundness, tools
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import Run
 from models.catalogue import MODELS, Entry
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 _LIMIT = 300
 _MOST_MIB = {"gpt2_ts": 315, "smollm_ts": 517}

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from models.feeds import Feed
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 # The peak is reset first, because loading leaves a higher one behind.
 _PROGRAM = """

@@ -20,7 +20,7 @@ from benchmarks.scoreboard import Scoreboard
 from benchmarks.soundness import disagreement, outputs
 from models import feeds, stress
 from models.catalogue import MODELS
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 # The feed, and the most that the peak may be of A's and of B's.
 _WORKLOADS: dict[str, tuple[Callable[[], feeds.Feed], float, float]] = {

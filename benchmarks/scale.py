@@ -7,7 +7,7 @@ from benchmarks import tools
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import Run
 from models.stress import GENERATORS
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 _LIMIT = 60
 # Start-up is subtracted from short times, so noise is kept down by taking the best of several.

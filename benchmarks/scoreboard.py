@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from benchmarks.tools import Run
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onnxopt.errors import (
+from onnxopt.common.errors import (
     BudgetError,
     InputError,
     OnnxoptError,
@@ -15,7 +15,7 @@ from onnxopt.errors import (
 
 if TYPE_CHECKING:
     from onnxopt import jagged
-    from onnxopt.pipeline import Result, optimize
+    from onnxopt.optimizer.pipeline import Result, optimize
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
     from onnxopt.verification.verdict import Verdict
@@ -42,8 +42,8 @@ __all__ = [
 
 # Importing onnx takes longer than all of `onnxopt --help`, so these wait until they are needed.
 _HOMES = {
-    "Result": "pipeline",
-    "optimize": "pipeline",
+    "Result": "optimizer.pipeline",
+    "optimize": "optimizer.pipeline",
     "Runner": "runner.runner",
     "Verdict": "verification.verdict",
     "verify": "verification.verify",

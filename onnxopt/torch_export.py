@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx import TensorProto, defs, helper
 
-from onnxopt.errors import InputError, OnnxoptError
+from onnxopt.common.errors import InputError, OnnxoptError
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import (

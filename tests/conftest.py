@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite(
     "tests.support",
-    "tests.shapes.oracle",
+    "tests.analysis.oracle",
     "tests.rules.harness",
     "tests.jagged.cases",
     "tests.runner.checker",

@@ -15,7 +15,7 @@ import pytest
 
 import onnxopt
 from onnxopt.cli import commands
-from onnxopt.schedule import describe
+from onnxopt.optimizer.schedule import describe
 from tests.support import model, rand
 
 ROOT = Path(__file__).parents[1]

@@ -3,8 +3,8 @@
 import onnx
 import pytest
 
-from tests.random_graphs import SIZES, feed, passes_checker, random_graph
-from tests.shapes.oracle import check_facts
+from tests.analysis.oracle import check_facts
+from tests.properties.random_graphs import SIZES, feed, passes_checker, random_graph
 from tests.support import assert_same, optimized, session
 
 

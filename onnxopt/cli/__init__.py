@@ -7,6 +7,7 @@ import sys
 import click
 
 from onnxopt import __version__
+from onnxopt.cli.console import complain
 from onnxopt.cli.doctor import doctor
 from onnxopt.cli.helptext import Group, layout, printing
 from onnxopt.cli.inspect import inspect
@@ -15,8 +16,7 @@ from onnxopt.cli.plan import plan
 from onnxopt.cli.rules import rules
 from onnxopt.cli.run import run
 from onnxopt.cli.verify import verify
-from onnxopt.errors import InputError, OnnxoptError
-from onnxopt.report.console import complain
+from onnxopt.common.errors import InputError, OnnxoptError
 
 
 @click.group(

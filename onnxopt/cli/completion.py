@@ -6,7 +6,7 @@ from click.shell_completion import CompletionItem, FishComplete, add_completion_
 
 def rule_names(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
     """For --skip and --only, which also take lists with commas, and dashes for underscores."""
-    from onnxopt.schedule import describe
+    from onnxopt.optimizer.schedule import describe
 
     earlier, comma, last = typed.rpartition(",")
     taken, start = earlier.replace("-", "_").split(","), last.replace("-", "_")

@@ -10,8 +10,8 @@ from onnxopt.cli.output import check_json_path, deliver
 @json_option
 def doctor(json_path: Path | None) -> None:
     """Show which runtime, providers and kernels this install has, and try them."""
+    from onnxopt.cli.terminal import show_install
     from onnxopt.report.doctor import examine
-    from onnxopt.report.terminal import show_install
 
     check_json_path(json_path)
     data = examine()

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxopt.cli.helptext import Decorator, under
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 
 # The commands check their files themselves, so that the errors are those of the Python API.
 FILE = click.Path(path_type=Path, readable=False)

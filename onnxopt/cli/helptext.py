@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from onnxopt.report.console import is_terminal, write
+from onnxopt.cli.console import is_terminal, write
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 

@@ -12,7 +12,8 @@ from onnxopt.cli.output import check_json_path, deliver
 @json_option
 def inspect(model: Path, json_path: Path | None) -> None:
     """Show a model's interface, ops, weights and duplicates."""
-    from onnxopt.report import summary, terminal
+    from onnxopt.cli import terminal
+    from onnxopt.report import summary
     from onnxopt.storage.reader import read_model
 
     check_json_path(json_path, model)

@@ -5,6 +5,7 @@ from click import argument
 
 import onnxopt
 from onnxopt.cli.completion import rule_names
+from onnxopt.cli.console import complain
 from onnxopt.cli.flags import (
     FILE,
     FILE_TEXT,
@@ -16,7 +17,6 @@ from onnxopt.cli.flags import (
 )
 from onnxopt.cli.helptext import command, under
 from onnxopt.cli.output import check_report_paths, deliver, progress
-from onnxopt.report.console import complain
 
 interface, target = under("Inputs and outputs"), under("Fitting a target")
 rewrites, storage = under("Choosing rewrites"), under("Storage")
@@ -77,7 +77,7 @@ def optimize(
     model: Path, output: str, json_path: Path | None, page_path: Path | None, **keywords: Any
 ) -> None:
     """Write a smaller model that computes the same. OUT may be IN."""
-    from onnxopt.report.terminal import show_optimization
+    from onnxopt.cli.terminal import show_optimization
     from onnxopt.storage.arrays import source_files
 
     if json_path or page_path:

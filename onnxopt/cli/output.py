@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxopt.errors import InputError
-from onnxopt.report.console import is_terminal, write
+from onnxopt.cli.console import is_terminal, write
+from onnxopt.common.errors import InputError
 
 Data = dict[str, Any]
 Page = tuple[Path, Callable[[Data], str]]  # where it goes, and what renders it

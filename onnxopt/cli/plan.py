@@ -27,9 +27,9 @@ def plan(
     page_path: Path | None,
 ) -> None:
     """Show the runner's order, its releases and its peak memory, without running."""
-    from onnxopt.options import parse_dims, parse_shapes
+    from onnxopt.cli.terminal import show_plan
+    from onnxopt.common.options import parse_dims, parse_shapes
     from onnxopt.report.plan import describe_plan
-    from onnxopt.report.terminal import show_plan
 
     check_report_paths(json_path, page_path, model)
     data = describe_plan(model, fetch, parse_shapes(input_shape), parse_dims(dim))

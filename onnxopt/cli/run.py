@@ -4,10 +4,10 @@ from pathlib import Path
 
 from click import IntRange, argument, option
 
+from onnxopt.cli.console import complain
 from onnxopt.cli.flags import FILE, SIDE_FILE, files_option, json_option, op_library_option
 from onnxopt.cli.helptext import command
 from onnxopt.cli.output import check_json_path, check_side_file, deliver
-from onnxopt.report.console import complain
 
 
 @command("onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB")
@@ -32,8 +32,8 @@ def run(
     json_path: Path | None,
 ) -> None:
     """Run a model in little memory, and report the time and the peak."""
+    from onnxopt.cli.terminal import show_run
     from onnxopt.report.summary import describe_result
-    from onnxopt.report.terminal import show_run
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.memory import resident_bytes
     from onnxopt.runtime.session import silence

@@ -19,7 +19,7 @@ from onnxopt.cli.output import check_json_path, deliver
 @json_option
 def verify(a: Path, b: Path, json_path: Path | None, **keywords: Any) -> None:
     """Tell whether B computes what A does. The exit status is 0 only if they agree."""
-    from onnxopt.report.terminal import show_verdict
+    from onnxopt.cli.terminal import show_verdict
     from onnxopt.storage.arrays import source_files
 
     check_json_path(

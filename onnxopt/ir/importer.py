@@ -16,7 +16,7 @@ from onnx import (
     defs,
 )
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir import traits
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.node import Node, Value

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from onnxopt.units import MIB
+from onnxopt.common.units import MIB
 
 Bytes = bytes | memoryview
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
+from onnxopt.common.units import KIB
 from onnxopt.ir.payload import Memory, Payload, Transposed, Vault
-from onnxopt.units import KIB
 
 Array = NDArray[Any]
 

@@ -35,7 +35,7 @@ SELECTING = frozenset({"Compress", "NonZero", "Unique"})
 JAGGED_PERMUTE, EMBEDDING_BAG = "ai.onnxopt::JaggedPermute", "ai.onnxopt::EmbeddingBag"
 PERMUTING = (JAGGED_PERMUTE, "ai.onnxopt::KeyedJaggedIndexSelect")
 JAGGED = (*PERMUTING, EMBEDDING_BAG)
-# The doc string of a Reshape that is there for onnxruntime's sake; see `passes/barriers.py`.
+# The doc string of a Reshape that is there for onnxruntime's sake; see `quirks/barriers.py`.
 BARRIER_NOTE = "Keeps onnxruntime from rewriting the nodes around it wrongly."
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from onnx import NodeProto, TensorProto, helper
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir import Node, Value, traits
 
 DOMAIN, VERSION = "ai.onnxopt", 1

@@ -1,19 +1,13 @@
 """Constants become initializers, and each is stored once."""
 
-import numpy as np
-from onnx import AttributeProto, SparseTensorProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.arguments import has_arguments
-from onnxopt.ir.payload import Vault
-from onnxopt.ir.tensor import LARGE, byte_size
-from onnxopt.passes.context import SMALL_GROWTH, Context
+from onnxopt.ir.constants import SMALL_GROWTH, constant_of
+from onnxopt.ir.tensor import LARGE
+from onnxopt.passes.context import Context
 
-_ATTRIBUTE_DTYPES = {
-    "value_float": TensorProto.FLOAT,
-    "value_int": TensorProto.INT64,
-    "value_string": TensorProto.STRING,
-}
 # Large enough that folding's default budget would never write the copy out again.
 _LEAST_TIED = 2 * SMALL_GROWTH
 
@@ -23,54 +17,12 @@ def lift_constants(model: Model, _context: Context) -> int:
     lifted = 0
     for graph in model.scopes():
         for node in graph.nodes():
-            if node.op == "Constant" and not node.frozen and (tensor := _constant_of(node)):
+            if node.op == "Constant" and (tensor := constant_of(node.output)):
                 graph.make_constant(node.output, tensor)
                 graph.remove(node)
                 # In a function they are written as nodes again, so nothing has changed.
                 lifted += graph.owner is not None or graph is model.graph
     return lifted
-
-
-def constant_of(value: Value) -> Tensor | None:
-    """Also in a graph whose Constant nodes are still there."""
-    node = value.producer
-    if node is not None and node.op == "Constant" and not node.frozen:
-        return _constant_of(node)
-    return value.const
-
-
-def _constant_of(node: Node) -> Tensor | None:
-    if len(node.proto.attribute) != 1:
-        return None
-    attribute, vault = node.proto.attribute[0], node.graph.model.vault
-    if attribute.type == AttributeProto.TENSOR:
-        return Tensor.from_proto(attribute.t, vault)
-    if attribute.type == AttributeProto.SPARSE_TENSOR:
-        return densified(attribute.sparse_tensor, vault, SMALL_GROWTH)
-    dtype = _ATTRIBUTE_DTYPES.get(attribute.name.removesuffix("s"))
-    if dtype is None:
-        return None
-    content = helper.get_attribute_value(attribute)
-    dims, items = ([len(content)], content) if isinstance(content, list) else ([], [content])
-    proto = TensorProto(data_type=dtype, dims=dims)
-    getattr(proto, helper.tensor_dtype_to_field(dtype)).extend(items)
-    return Tensor.from_proto(proto, vault)
-
-
-def densified(sparse: SparseTensorProto, vault: Vault, most_growth: float) -> Tensor | None:
-    """None if that would add more than `most_growth` bytes, or cannot be done."""
-    values, indices = (Tensor.from_proto(part, vault) for part in (sparse.values, sparse.indices))
-    shape = tuple(sparse.dims)
-    growth = byte_size(values.dtype, shape) - values.nbytes - indices.nbytes
-    if not values.is_numeric or growth > most_growth:
-        return None
-    try:
-        dense, where = np.zeros(shape, values.numpy().dtype), indices.numpy()
-        flat = np.ravel_multi_index(tuple(where.T), shape) if where.ndim == 2 else where
-        dense.reshape(-1)[flat] = values.numpy()
-    except (IndexError, ValueError):
-        return None
-    return Tensor.from_array(dense, vault)
 
 
 def pool_constants(model: Model, context: Context) -> int:
@@ -81,7 +33,7 @@ def pool_constants(model: Model, context: Context) -> int:
         for value in _constants(root):
             assert value.const is not None
             scope = value.graph if value.graph is root or _decides_a_shape(value) else root
-            keeper = kept.setdefault((context.catalogue.first_equal(value.const), scope), value)
+            keeper = kept.setdefault((context.tensors.first_equal(value.const), scope), value)
             if keeper is not value and not value.is_output:
                 _make_visible(keeper, value.graph)
                 value.graph.replace(value, keeper)
@@ -114,7 +66,7 @@ def tie_transposed_weights(model: Model, context: Context) -> int:
     tied = 0
     for root in () if context.target.avoids("Transpose") else model.roots():
         matrices = {
-            context.catalogue.first_equal(value.const): value
+            context.tensors.first_equal(value.const): value
             for value in _constants(root)
             if value.const and _can_be_tied(value)
         }
@@ -122,7 +74,7 @@ def tie_transposed_weights(model: Model, context: Context) -> int:
             if tensor not in matrices:
                 continue
             if tensor not in context.transposes:
-                context.transposes[tensor] = context.catalogue.find(tensor.transposed())
+                context.transposes[tensor] = context.tensors.find(tensor.transposed())
             twin = context.transposes[tensor]
             if twin is not None and twin is not tensor and twin in matrices:
                 # Runtimes can feed a product from a transposed operand, but not a row lookup.

@@ -3,15 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from onnxopt.analysis.input_dims import InputDims
+from onnxopt.common.units import KIB
+from onnxopt.fitting.float16.ranges import Measure
 from onnxopt.ir import Graph, Node, Tensor
-from onnxopt.passes.catalogue import Catalogue
-from onnxopt.passes.float16.ranges import Measure
-from onnxopt.shapes.input_dims import InputDims
-from onnxopt.units import KIB
-
-# Without a stated budget, no single fold may add more than this. The total is then seldom
-# reached, so what is folded does not depend on the order of the nodes or on the number of runs.
-SMALL_GROWTH = 4 * KIB
+from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.passes.tensor_index import TensorIndex
+from onnxopt.rewrite.target import Target
 
 
 class Budget:
@@ -35,31 +33,15 @@ class Tally:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Target:
-    """What the user wants of the result, beyond its inputs and outputs."""
-
-    opset: int | None = None  # if the user has asked for one, and so for its ops
-    custom_ops: bool = False  # whether rules may bring in our own ops
-    avoid_ops: frozenset[str] = frozenset()
-    require_static: bool = False
-    float16: bool = False
-    keep_float32: frozenset[str] = frozenset()
-
-    def avoids(self, op: str) -> bool:
-        """An op of another domain goes by its full name or by its bare one."""
-        return bool(self.avoid_ops) and not self.avoid_ops.isdisjoint((op, op.rpartition("::")[2]))
-
-
 @dataclass
 class Context:
     budget: Budget
     exact: bool = False  # results must stay the same bit for bit
-    target: Target = Target()
+    target: Target = field(default_factory=Target)
     measure: Measure | None = None  # for --float16
     notes: list[str] = field(default_factory=list)  # for the report
     for_custom_ops: dict[Node, None] = field(default_factory=dict)  # that would have become one
-    catalogue: Catalogue = field(default_factory=Catalogue)
+    tensors: TensorIndex = field(default_factory=TensorIndex)
     # Nodes that could not be computed, or that are there to save space.
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.

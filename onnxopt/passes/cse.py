@@ -25,7 +25,7 @@ class _Numbering:
 
     def __init__(self, model: Model, context: Context) -> None:
         self.merged = 0
-        self._vault, self._catalogue = model.vault, context.catalogue
+        self._vault, self._tensors = model.vault, context.tensors
         self._effects = traits.Effects()
         self._available: dict[Hashable, Node] = {}
         # Attributes are only looked at once a second node has the same op and operands.
@@ -94,7 +94,7 @@ class _Numbering:
         return _plain(attribute)
 
     def _tensor(self, proto: TensorProto) -> Tensor:
-        return self._catalogue.first_equal(Tensor.from_proto(proto, self._vault))
+        return self._tensors.first_equal(Tensor.from_proto(proto, self._vault))
 
     def _structure(self, graph: Graph, local: dict[Value | None, Hashable]) -> Hashable:
         """A subgraph up to the names in it."""
@@ -102,7 +102,7 @@ class _Numbering:
             return graph
         for value in graph.initializers:
             assert value.const is not None
-            local[value] = self._catalogue.first_equal(value.const)
+            local[value] = self._tensors.first_equal(value.const)
         steps: list[Hashable] = [len(graph.inputs)]
         for value in graph.inputs:
             local[value] = len(local)

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import AttributeProto, TensorProto, TypeProto
 
-from onnxopt.errors import RunError
+from onnxopt.common.errors import RunError
+from onnxopt.common.units import MIB
 from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.tensor import LARGE, bits, byte_size, numpy_dtype
+from onnxopt.ops.standard import infer_with_onnx
 from onnxopt.passes.context import Context
 from onnxopt.passes.quick_fold import quick_fold
 from onnxopt.runtime.evaluate import evaluate
-from onnxopt.shapes.standard import infer_with_onnx
-from onnxopt.units import MIB
 
 # Operands and results together. A larger node is left alone, unless its result is a view.
 _MEMORY_PER_NODE = 96 * MIB

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Array, Node, Tensor, traits
+from onnxopt.ir.constants import SMALL_GROWTH
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
-from onnxopt.passes.context import SMALL_GROWTH
 
 Operands = Sequence[Tensor | None]
 

@@ -6,9 +6,9 @@ from onnx import TensorProto
 
 from onnxopt.ir import Graph, Model, Node, Value, dims, traits
 from onnxopt.ir.dims import Dim, Shape
-from onnxopt.passes.builder import Builder, is_prunable
+from onnxopt.ops.facts import is_static, known_items
 from onnxopt.passes.context import Context
-from onnxopt.shapes.facts import is_static, known_items
+from onnxopt.rewrite.builder import Builder, is_prunable
 
 INT64 = TensorProto.INT64
 _LONGEST_CHAIN = 40  # of nodes that a cheaper way to a value is compared with

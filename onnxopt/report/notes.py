@@ -5,11 +5,11 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
 
+from onnxopt.fitting.interface import Change, overridable_inputs
 from onnxopt.ir import Model, traits
 from onnxopt.jagged.linking import our_nodes
+from onnxopt.ops.standard import fixed_sizes
 from onnxopt.passes.context import Context
-from onnxopt.passes.interface import Change, overridable_inputs
-from onnxopt.shapes.standard import fixed_sizes
 
 
 def advice(model: Model, context: Context, change: Change) -> list[str]:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
+from onnxopt.fitting import interface
 from onnxopt.ir import Value, dims
 from onnxopt.ir.tensor import dtype_name
-from onnxopt.passes import interface
+from onnxopt.ops.standard import declared_dims
 from onnxopt.report.notes import some
 from onnxopt.runner import budget
 from onnxopt.runner.piecewise import footprint, large_weight
@@ -15,7 +16,6 @@ from onnxopt.runner.plan import Plan, Step, make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import weight_of
-from onnxopt.shapes.standard import declared_dims
 from onnxopt.storage.reader import ModelSource
 
 Data = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from onnxopt.rules.registry import RULES
+from onnxopt.rewrite.rule import RULES
 
 # Importing a topic registers its rules. For one op, rules are tried in this order.
 for _topic in (

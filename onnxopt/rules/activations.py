@@ -3,12 +3,12 @@
 import math
 
 from onnxopt.ir import Node, Value
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import downstream, equals, is_rounded, multiplied_out, peel, product
+from onnxopt.rewrite.algebra import downstream, equals, is_rounded, multiplied_out, peel, product
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import FLOAT, FLOAT16, other_operand, sole_user
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.clips import clip_bounds
-from onnxopt.rules.matching import FLOAT, FLOAT16, other_operand, sole_user
-from onnxopt.rules.registry import rule
 
 # onnxruntime has no double kernels for the ops made here.
 _DTYPES = (FLOAT, FLOAT16)

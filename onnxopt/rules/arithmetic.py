@@ -7,21 +7,21 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, traits
 from onnxopt.ir.tensor import numpy_dtype
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import ends_a_runtime_pattern
-from onnxopt.rules.matching import (
+from onnxopt.ops.facts import fits_into
+from onnxopt.rewrite.algebra import ends_a_runtime_pattern
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
     DOUBLE,
     FLOAT,
     FLOATS,
     either_order,
-    private_source,
     scalar,
+    single_use_producer,
     source,
     uniform,
 )
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import fits_into
+from onnxopt.rewrite.rule import rule
 
 # x + 0.0 is not x: it turns -0.0 into 0.0. The neutral element of addition is -0.0.
 _NEUTRAL = {
@@ -64,11 +64,11 @@ def _beside(node: Node, element: float) -> Value | None:
 
 def _completes_a_normalization(node: Node, x: Value) -> bool:
     """Runtimes fuse a written-out one only with its scale and bias, even if those do nothing."""
-    if node.op == "Add" and (scaling := private_source(x, "Mul")) is not None:
+    if node.op == "Add" and (scaling := single_use_producer(x, "Mul")) is not None:
         return any(_completes_a_normalization(scaling, value) for value in scaling.operands())
-    division = private_source(x, "Div", "Cast") if node.op == "Mul" else None
+    division = single_use_producer(x, "Div", "Cast") if node.op == "Mul" else None
     if division is not None and division.op == "Cast":
-        division = private_source(division.operand(0), "Div")
+        division = single_use_producer(division.operand(0), "Div")
     return division is not None and _is_root_of_a_mean(division.operand(1))
 
 
@@ -110,7 +110,7 @@ def remove_repetition(node: Node, graph: Builder) -> Value | None:
 def _two_constants(node: Node) -> tuple[Value, Value, Value] | None:
     """x, a and b in op(op(x, a), b), with constants of one element."""
     for middle, b in either_order(node):
-        inner = private_source(middle, node.op)
+        inner = single_use_producer(middle, node.op)
         if inner is not None and scalar(b) is not None:
             return next(((x, a, b) for x, a in either_order(inner) if scalar(a) is not None), None)
     return None
@@ -189,7 +189,7 @@ def _decided(node: Node) -> Value | None:
 
 
 def _unnegated(node: Node, graph: Builder) -> Value | None:
-    negation = private_source(node.operand(0), "Not")
+    negation = single_use_producer(node.operand(0), "Not")
     if negation is None:
         return None
     return graph.Where(negation.operand(0), node.operand(2), node.operand(1), like=node)

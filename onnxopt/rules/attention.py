@@ -8,24 +8,24 @@ import numpy as np
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
 from onnxopt.ir.tensor import numpy_dtype
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import peel
-from onnxopt.rules.broadcasts import expanded
-from onnxopt.rules.matching import (
+from onnxopt.rewrite.algebra import peel
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
     axis_of,
     either_order,
     other_operand,
     permutation,
-    private_source,
     rank,
     scalar,
+    single_use_producer,
     sole_user,
     source,
 )
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.rule import rule
+from onnxopt.rules.broadcasts import expanded
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.transposes import before_transpose, transposed
 
@@ -86,7 +86,7 @@ def _match(softmax: Node) -> _Match | None:
     mixing = sole_user(guard or weights, "MatMul")
     scores, maskings = _unmasked(softmax.operand(0))
     scores, scale, _ = peel(scores, _SCALING)
-    pairing = private_source(scores, "MatMul")
+    pairing = single_use_producer(scores, "MatMul")
     if mixing is None or pairing is None or mixing.inputs[1] is (guard or weights):
         return None
     # A float16 mask is small enough for the scores to show through it, but not in the kernel.
@@ -126,7 +126,7 @@ def _nan_guard(weights: Value) -> Value | None:
 def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
     """The scores before any masking, and the steps from there in order."""
     steps: list[tuple[Node, Value]] = []
-    while len(steps) < 4 and (node := private_source(scores, "Add", "Where")) is not None:
+    while len(steps) < 4 and (node := single_use_producer(scores, "Add", "Where")) is not None:
         if node.op == "Add":
             sides = [value for value, _ in either_order(node) if _leads_to_product(value)]
         else:
@@ -141,7 +141,7 @@ def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
 
 
 def _leads_to_product(value: Value, depth: int = 5) -> bool:
-    node = private_source(value, "MatMul", "Add", "Where", *_SCALING)
+    node = single_use_producer(value, "MatMul", "Add", "Where", *_SCALING)
     if node is None or node.op == "MatMul" or not depth:
         return node is not None and node.op == "MatMul"
     return any(_leads_to_product(operand, depth - 1) for operand in node.operands())
@@ -259,7 +259,7 @@ def _with_zero_weights(graph: Builder, match: _Match, values: Value, y: Value) -
 
 
 def _unrotated(view: _View) -> tuple[_View, Node | None]:
-    node = private_source(view.value, "RotaryEmbedding") if view.perm == _HEADS_FIRST else None
+    node = single_use_producer(view.value, "RotaryEmbedding") if view.perm == _HEADS_FIRST else None
     return (
         (view, None)
         if node is None

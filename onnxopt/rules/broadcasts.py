@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from onnxopt.ir import Node, Value, dims, traits
-from onnxopt.passes.builder import Builder
+from onnxopt.ops.facts import broadcast
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import same_shape, single_use_producer, source, uniform
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.arithmetic import keeps_zero_sign
-from onnxopt.rules.matching import private_source, same_shape, source, uniform
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import broadcast
 
 
 def expanded(graph: Builder, x: Value, others: Mapping[int, Sequence[tuple[Value, int]]]) -> Value:
@@ -38,7 +38,7 @@ def remove_single_tile(node: Node, graph: Builder) -> Value | None:
 @rule("Expand", exact=True)
 def merge_expands(node: Node, graph: Builder) -> Value | None:
     """Expand(Expand(x, a), b) = Expand(x, b) where b covers a"""
-    inner = private_source(node.operand(0), "Expand")
+    inner = single_use_producer(node.operand(0), "Expand")
     if inner is None:
         return None
     merged = graph.Expand(inner.operand(0), node.operand(1), like=node)

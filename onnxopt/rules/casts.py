@@ -4,9 +4,9 @@ import numpy as np
 
 from onnxopt.ir import Node, Value
 from onnxopt.ir.tensor import bits, numpy_dtype
-from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import source
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import source
+from onnxopt.rewrite.rule import rule
 
 
 @rule("CastLike", exact=True)

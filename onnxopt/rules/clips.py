@@ -4,10 +4,10 @@ from typing import Any
 
 from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import argument
-from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import FLOAT, FLOATS, either_order, private_source, scalar
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import fits_into
+from onnxopt.ops.facts import fits_into
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import FLOAT, FLOATS, either_order, scalar, single_use_producer
+from onnxopt.rewrite.rule import rule
 
 
 def clip_bounds(node: Node) -> tuple[Any, Any] | None:
@@ -24,7 +24,7 @@ def clip_bounds(node: Node) -> tuple[Any, Any] | None:
 @rule("Clip", "Relu", exact=True)
 def merge_clips(node: Node, graph: Builder) -> Value | None:
     """Clip(Clip(x)) = Clip(Relu(x)) = Relu(Clip(x)) = Clip(x) where the ranges overlap"""
-    inner = private_source(node.operand(0), "Clip", "Relu")
+    inner = single_use_producer(node.operand(0), "Clip", "Relu")
     if inner is None or "Clip" not in (inner.op, node.op) or not inner.operand(0).dtype:
         return None
     first, second = clip_bounds(inner), clip_bounds(node)
@@ -48,7 +48,7 @@ def min_max_to_clip(node: Node, graph: Builder) -> Value | None:
     if len(node.inputs) != 2 or node.output.dtype not in (FLOATS if graph.opset >= 12 else [FLOAT]):
         return None
     for middle, outer in either_order(node):
-        inner = private_source(middle, "Max" if node.op == "Min" else "Min")
+        inner = single_use_producer(middle, "Max" if node.op == "Min" else "Min")
         if inner is None or len(inner.inputs) != 2 or scalar(outer) is None:
             continue
         for x, bound in either_order(inner):

@@ -5,9 +5,9 @@ import math
 from onnx import TensorProto
 
 from onnxopt.ir import Value, traits
-from onnxopt.rules.matching import source
+from onnxopt.ops.facts import is_static
+from onnxopt.rewrite.matching import source
 from onnxopt.rules.slices import constant_cuts
-from onnxopt.shapes.facts import is_static
 
 Element = tuple[Value, int]  # a tensor, and a position in it when flattened
 

@@ -14,8 +14,12 @@ from onnxopt.jagged.linking import can_add_our_ops
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET, FEWEST_BAGS
 from onnxopt.jagged.schemas import EMBEDDING_BAG, LENIENT
 from onnxopt.jagged.writing import END
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
+from onnxopt.ops.facts import known_items
+from onnxopt.ops.standard import fixed_sizes
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.loop_terms import (
     Body,
     Call,
@@ -30,10 +34,6 @@ from onnxopt.rules.loop_terms import (
     Step,
     need,
 )
-from onnxopt.rules.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import known_items
-from onnxopt.shapes.standard import fixed_sizes
 
 _INT64 = TensorProto.INT64
 _MOST_NODES = 200  # in the body, which also bounds the depth of the recursion over it

@@ -1,20 +1,20 @@
 """Gemm in place of the nodes around a product of matrices, and the reverse."""
 
 from onnxopt.ir import Node, Value
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.matching import (
+from onnxopt.ops.facts import fits_into
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
     DOUBLE,
     FLOAT,
     either_order,
     permutation,
-    private_source,
     rank,
+    single_use_producer,
     source,
 )
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.reshapes import reshaped_from
-from onnxopt.shapes.facts import fits_into
 
 # onnxruntime's CPU provider has no integer Gemm, and a slow one for float16.
 _DTYPES = (FLOAT, DOUBLE)
@@ -28,7 +28,7 @@ def _is_plain_product(node: Node) -> bool:
 def add_into_gemm(node: Node, graph: Builder) -> Value | None:
     """MatMul(a, b) + c = Gemm(a, b, c) for matrices, where c does not enlarge the result"""
     for product, addend in either_order(node):
-        inner = private_source(product, "MatMul", "Gemm")
+        inner = single_use_producer(product, "MatMul", "Gemm")
         if inner is None or inner.input(2) is not None or not _is_plain_product(inner):
             continue
         if addend is not product and addend.shape is not None and _is_within(addend, product):
@@ -59,7 +59,7 @@ def transpose_into_gemm(node: Node, graph: Builder) -> Value | None:
 @rule("Reshape", exact=False, stage=Stage.FUSE)
 def gemm_without_reshapes(node: Node, graph: Builder) -> Value | None:
     """Reshape(Gemm(Reshape(x), w, b)) = MatMul(x, w) + b where only leading axes are merged"""
-    inner = private_source(node.operand(0), "Gemm", "MatMul")
+    inner = single_use_producer(node.operand(0), "Gemm", "MatMul")
     x = None if inner is None else reshaped_from(inner.operand(0))
     if inner is None or x is None or not x.shape or not inner.output.shape:
         return None

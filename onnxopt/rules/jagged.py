@@ -9,12 +9,12 @@ from onnxopt.ir import Node, Value, traits
 from onnxopt.ir.arguments import argument, operand_for
 from onnxopt.jagged.linking import can_add_our_ops
 from onnxopt.jagged.schemas import MOVABLE, operand, permuting_op
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
+from onnxopt.ops.jagged import choices, constant_indices
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import axis_of, rank, source
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.elements import elements_of
-from onnxopt.rules.matching import axis_of, rank, source
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.jagged import choices, constant_indices
 
 _INT64 = TensorProto.INT64
 

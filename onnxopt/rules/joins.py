@@ -1,11 +1,11 @@
 """Concat and Split."""
 
 from onnxopt.ir import Node, Value, dims, traits
-from onnxopt.passes.builder import Builder
+from onnxopt.ops.facts import is_static
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import axis_of, rank, single_use_producer, source
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.elements import elements_of
-from onnxopt.rules.matching import axis_of, private_source, rank, source
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import is_static
 
 
 @rule("Concat", "Max", "Mean", "Min", "Sum", exact=True)
@@ -35,7 +35,7 @@ def merge_concats(node: Node, graph: Builder) -> Value | None:
     """Concat(Concat(x, y), z) = Concat(x, y, z) along one axis"""
 
     def absorbed(outer: Node, value: Value) -> Node | None:
-        inner = private_source(value, "Concat") if len(value.uses) == 1 else None
+        inner = single_use_producer(value, "Concat") if len(value.uses) == 1 else None
         return inner if inner is not None and _same_axis(inner, outer, node.output) else None
 
     # Only the last of a chain does the work, which keeps a long chain linear.
@@ -99,14 +99,14 @@ def concat_before_reshape(node: Node, graph: Builder) -> Value | None:
         return None
     flat = []
     for part in node.operands():
-        reshape = private_source(part, *traits.RESHAPING)
+        reshape = single_use_producer(part, *traits.RESHAPING)
         x = reshape.operand(0) if reshape else None
         if x is None or x.shape is None or part.shape is None or x.shape[:-1] != part.shape[:axis]:
             return None
         if x.shape[-1:] != (dims.product(part.shape[axis:]),):
             return None
         flat.append(x)
-    inner = (private_source(x, "Concat") for x in flat)
+    inner = (single_use_producer(x, "Concat") for x in flat)
     if not any(concat and axis_of(concat, concat.output) == axis for concat in inner):
         return None
     return graph.Reshape(graph.Concat(*flat, axis=axis), shape=[*[0] * axis, *shape[axis:]])

@@ -11,7 +11,8 @@ from onnx import TensorProto
 
 from onnxopt.ir import Graph, Node, Value, dims, traits
 from onnxopt.ir.arguments import argument, operand_for
-from onnxopt.rules.matching import (
+from onnxopt.ops.facts import is_static, known_items
+from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
     FLOATS,
@@ -22,7 +23,6 @@ from onnxopt.rules.matching import (
     uniform,
 )
 from onnxopt.rules.slices import constant_cuts
-from onnxopt.shapes.facts import is_static, known_items
 
 INDICES = (TensorProto.INT32, TensorProto.INT64)
 

@@ -6,25 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.ir import Node, Value, dims
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import is_rounded, multiplied_out, number, peel
-from onnxopt.rules.arithmetic import inverted
-from onnxopt.rules.matching import (
+from onnxopt.ops.facts import fits_into, is_static
+from onnxopt.ops.indexing import reduced_axes
+from onnxopt.rewrite.algebra import is_rounded, multiplied_out, number, peel
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
     axis_of,
     either_order,
     other_operand,
-    private_source,
+    single_use_producer,
     sole_user,
     source,
     uniform,
 )
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.rule import rule
+from onnxopt.rules.arithmetic import inverted
 from onnxopt.rules.reshapes import reshaped_from
-from onnxopt.shapes.facts import fits_into, is_static
-from onnxopt.shapes.indexing import reduced_axes
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 _MOST_NORMALIZED = 1 << 18  # elements, for each of which the op needs a scale
@@ -60,7 +60,7 @@ def _mean(value: Value) -> _Mean | None:
 
 
 def _squared(value: Value) -> Value | None:
-    node = private_source(value, "Pow", "Mul")
+    node = single_use_producer(value, "Pow", "Mul")
     if node is None:
         return None
     is_square = number(node, 1) == 2 if node.op == "Pow" else node.inputs[0] is node.inputs[1]
@@ -117,7 +117,7 @@ def _division(
     other = other_operand(node, root)
     if other is deviation:
         return node.output, None, None
-    if (early := private_source(other, "Mul")) is not None and deviation in early.inputs:
+    if (early := single_use_producer(other, "Mul")) is not None and deviation in early.inputs:
         return node.output, other_operand(early, deviation), None
     # From here on, `node` gives scale / root.
     if (late := sole_user(node.output, "Mul")) and other_operand(late, node.output) is deviation:
@@ -171,7 +171,7 @@ def batch_to_layer_normalization(node: Node, graph: Builder) -> Value | None:
 def fold_into_normalization(node: Node, graph: Builder) -> Value | None:
     """LayerNormalization(x, 1) * a + b = LayerNormalization(x, a, b); RMSNormalization alike"""
     for value, operand in either_order(node):
-        norm = private_source(value, *_NORMALIZATIONS)
+        norm = single_use_producer(value, *_NORMALIZATIONS)
         axis = None if norm is None else axis_of(norm, value, -1)
         if norm is None or axis is None or value.shape is None or len(norm.outputs) > 1:
             continue

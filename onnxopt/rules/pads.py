@@ -7,11 +7,11 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import argument
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.matching import private_source, rank
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import static
+from onnxopt.ops.facts import static
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import rank, single_use_producer
+from onnxopt.rewrite.rule import rule
 
 
 class _Padding(NamedTuple):
@@ -60,7 +60,7 @@ def widen_pad_axes(node: Node, graph: Builder) -> Value | None:
 @rule("Pad", exact=True)
 def merge_pads(node: Node, graph: Builder) -> Value | None:
     """Pad(Pad(x, a), b) = Pad(x, a + b) where both add the same constant"""
-    inner = _constant_padding(private_source(node.operand(0), "Pad"))
+    inner = _constant_padding(single_use_producer(node.operand(0), "Pad"))
     outer = None if inner is None else _constant_padding(node)
     if inner is None or outer is None or len(inner.pads) != len(outer.pads):
         return None
@@ -74,7 +74,7 @@ def merge_pads(node: Node, graph: Builder) -> Value | None:
 @rule("AveragePool", "Conv", exact=False, stage=Stage.FUSE)
 def fold_pad(node: Node, graph: Builder) -> Value | None:
     """Conv(Pad(x, 0)) = Conv(x, pads); AveragePool alike"""
-    padding = _constant_padding(private_source(node.operand(0), "Pad"))
+    padding = _constant_padding(single_use_producer(node.operand(0), "Pad"))
     if padding is None or node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
     count = len(padding.pads) // 2

@@ -1,10 +1,10 @@
 """Reductions over nothing, and reductions followed by a reshape."""
 
 from onnxopt.ir import Node, Value, dims, traits
-from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import FLOATS, private_source, same_shape
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.indexing import reduced_axes
+from onnxopt.ops.indexing import reduced_axes
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import FLOATS, same_shape, single_use_producer
+from onnxopt.rewrite.rule import rule
 
 # The error of a sum grows with its length, which merging multiplies.
 _LONGEST_MERGED = 256
@@ -32,7 +32,7 @@ def remove_single_sum(node: Node, graph: Builder) -> Value | None:
 @rule(*sorted(traits.RESHAPING), exact=True)
 def reduce_to_final_shape(node: Node, graph: Builder) -> Value | None:
     """Unsqueeze(Reduce(x)) = Reduce(x, keepdims=1), and Squeeze(Reduce(x)) the reverse"""
-    inner = private_source(node.operand(0), *traits.REDUCTIONS, "ArgMax", "ArgMin")
+    inner = single_use_producer(node.operand(0), *traits.REDUCTIONS, "ArgMax", "ArgMin")
     if inner is None:
         return None
     keep = int(not inner.get("keepdims", 1))
@@ -43,7 +43,7 @@ def reduce_to_final_shape(node: Node, graph: Builder) -> Value | None:
 @rule("ReduceMean", "ReduceSum", exact=False)
 def merge_reductions(node: Node, graph: Builder) -> Value | None:
     """ReduceSum(ReduceSum(x, a), b) = ReduceSum(x, a and b) for short sums; ReduceMean alike"""
-    inner = private_source(node.operand(0), node.op)
+    inner = single_use_producer(node.operand(0), node.op)
     if inner is None or node.output.dtype not in FLOATS:
         return None
     first, second, shape = reduced_axes(inner), reduced_axes(node), inner.operand(0).shape

@@ -2,11 +2,11 @@
 
 from onnxopt.ir import Node, Value, dims, traits
 from onnxopt.ir.dims import Shape
-from onnxopt.passes.builder import Builder
+from onnxopt.ops.facts import symbolic
 from onnxopt.passes.shape_folding import constant_target
-from onnxopt.rules.matching import axis_of, permutation, private_source, same_shape, source
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import symbolic
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import axis_of, permutation, same_shape, single_use_producer, source
+from onnxopt.rewrite.rule import rule
 
 _CANDIDATES = (*sorted(traits.RESHAPING), "Expand", "Transpose")
 
@@ -73,7 +73,7 @@ def merge_reshapes(node: Node, graph: Builder) -> Value | None:
         return merged
     if node.op == "Reshape" and has_literal_target(node):
         return graph.Reshape(x, node.operand(1), like=node)
-    inner, after = private_source(node.operand(0), "Reshape"), node.output.shape
+    inner, after = single_use_producer(node.operand(0), "Reshape"), node.output.shape
     if inner is None or after is None or inner.output.shape is None:
         return None
     # Axes of size 1 at the end can be left out of a target without moving any 0 in it.
@@ -98,7 +98,7 @@ def has_literal_target(node: Node) -> bool:
 @rule(*sorted(traits.RESHAPING), exact=False)
 def remove_reshapes_around(node: Node, graph: Builder) -> Value | None:
     """Reshape(f(Reshape(x))) = f(x) for an elementwise f, or a Softmax over an axis that stays"""
-    inner = private_source(node.operand(0), *traits.UNARY, "Hardmax", "LogSoftmax", "Softmax")
+    inner = single_use_producer(node.operand(0), *traits.UNARY, "Hardmax", "LogSoftmax", "Softmax")
     x = None if inner is None else reshaped_from(inner.operand(0))
     if inner is None or x is None or not x.shape or not same_shape(x, node.output):
         return None

@@ -1,26 +1,26 @@
 """Rotary position embeddings that were written out, with the halves of each head as the pairs."""
 
+from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value, traits
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import multiplied_out, product
-from onnxopt.rules.matching import (
+from onnxopt.ops.facts import is_static, static
+from onnxopt.rewrite.algebra import multiplied_out, product
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
     axis_of,
     other_operand,
-    private_source,
     rank,
     same_shape,
     scalar,
+    single_use_producer,
     sole_user,
     source,
 )
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.slices import sliced
-from onnxopt.shapes.facts import is_static, static
-from onnxopt.units import MIB
 
 
 @rule("Concat", exact=False, stage=Stage.RECOMPOSE)
@@ -66,7 +66,7 @@ def recompose_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value]
 def widen_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Concat(RotaryEmbedding(x₁), x₂) = RotaryEmbedding(x, rotary_embedding_dim)"""
     part = node.operand(0)
-    split, join = private_source(part, "Split"), sole_user(node.output, "Concat")
+    split, join = single_use_producer(part, "Split"), sole_user(node.output, "Concat")
     if split is None or join is None or node.get("rotary_embedding_dim", 0):
         return None
     if split.outputs[0] is not part or join.inputs != [node.output, *split.outputs[1:]]:
@@ -94,12 +94,12 @@ def _halves_of(first: Value, second: Value) -> Value | None:
 
 def _by_rotated_copy(node: Node) -> tuple[Value, Value, Value, Value] | None:
     """The result, x, and tables as wide as x."""
-    negation, times = private_source(node.operand(0), "Neg"), sole_user(node.output, "Mul")
+    negation, times = single_use_producer(node.operand(0), "Neg"), sole_user(node.output, "Mul")
     x = None if negation is None else _halves_of(node.operand(1), negation.operand(0))
     total = None if times is None else sole_user(times.output, "Add")
     if x is None or times is None or total is None:
         return None
-    straight = private_source(other_operand(total, times.output), "Mul")
+    straight = single_use_producer(other_operand(total, times.output), "Mul")
     if straight is None or x not in straight.inputs:
         return None
     cos, sin = other_operand(straight, x), other_operand(times, node.output)
@@ -108,10 +108,10 @@ def _by_rotated_copy(node: Node) -> tuple[Value, Value, Value, Value] | None:
 
 def _by_halves(node: Node) -> tuple[Value, Value, Value, Value] | None:
     """Concat(x₁ * cos - x₂ * sin, x₂ * cos + x₁ * sin), with tables half as wide as x."""
-    difference = private_source(node.operand(0), "Sub")
-    if difference is None or private_source(node.operand(1), "Add") is None:
+    difference = single_use_producer(node.operand(0), "Sub")
+    if difference is None or single_use_producer(node.operand(1), "Add") is None:
         return None
-    left, right = (private_source(value, "Mul") for value in difference.operands())
+    left, right = (single_use_producer(value, "Mul") for value in difference.operands())
     if left is None or right is None:
         return None
     for first in left.operands():

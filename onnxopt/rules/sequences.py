@@ -5,9 +5,9 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value
-from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, integer, sole_user, source
-from onnxopt.rules.registry import rule
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import axis_of, integer, sole_user, source
+from onnxopt.rewrite.rule import rule
 
 _EDITS = ("SequenceErase", "SequenceInsert")
 

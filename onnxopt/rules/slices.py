@@ -1,11 +1,11 @@
 """Slice and Gather."""
 
 from onnxopt.ir import Node, Value, dims
-from onnxopt.passes.builder import Builder
-from onnxopt.rules.matching import axis_of, integer, private_source, same_shape
-from onnxopt.rules.registry import rule
-from onnxopt.shapes.facts import static
-from onnxopt.shapes.indexing import OPEN_ENDS, slice_arguments, slice_bounds
+from onnxopt.ops.facts import static
+from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import axis_of, integer, same_shape, single_use_producer
+from onnxopt.rewrite.rule import rule
 
 Cuts = dict[int, tuple[int, int, int]]  # axis: (start, end, step)
 
@@ -47,7 +47,7 @@ def remove_whole_slice(node: Node, graph: Builder) -> Value | None:
 @rule("Slice", exact=True)
 def merge_slices(node: Node, graph: Builder) -> Value | None:
     """Slice(Slice(x)) = Slice(x)"""
-    inner = private_source(node.operand(0), "Slice")
+    inner = single_use_producer(node.operand(0), "Slice")
     first, second = (None, None) if inner is None else (constant_cuts(inner), constant_cuts(node))
     if inner is None or not first or not second:
         return None
@@ -116,7 +116,7 @@ def remove_whole_gather(node: Node, graph: Builder) -> Value | None:
 @rule("Unsqueeze", exact=True)
 def gather_keeping_axis(node: Node, graph: Builder) -> Value | None:
     """Unsqueeze(Gather(x, i)) = Gather(x, [i]) where it restores the same axis"""
-    inner = private_source(node.operand(0), "Gather")
+    inner = single_use_producer(node.operand(0), "Gather")
     if (
         inner is None
         or inner.operand(1).shape != ()

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value, dims, traits
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.context import SMALL_GROWTH
-from onnxopt.rules.matching import permutation, private_source, rank, same_shape, source
-from onnxopt.rules.registry import rule
+from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.ops.facts import symbolic
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import permutation, rank, same_shape, single_use_producer, source
+from onnxopt.rewrite.rule import rule
 from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
-from onnxopt.shapes.facts import symbolic
-from onnxopt.units import MIB
 
 _ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
 # Relu is a maximum of two registers, the same in every loop of its kernel.
@@ -46,7 +46,7 @@ def merge_transposes(node: Node, graph: Builder) -> Value | None:
 @rule("Reshape", exact=True)
 def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
     """Reshape(Transpose(Reshape(x))) = Transpose(Reshape(x)) where it swaps the last two axes"""
-    middle, after = private_source(node.operand(0), "Transpose"), node.output.shape
+    middle, after = single_use_producer(node.operand(0), "Transpose"), node.output.shape
     x = None if middle is None else reshaped_from(middle.operand(0))
     if middle is None or x is None or after is None or len(after) < 2:
         return None
@@ -81,7 +81,7 @@ def _only_merges_heads(x: Value, merged: Value, last: Node) -> bool:
 @rule("Reshape", "Squeeze", exact=True)
 def transpose_without_ones(node: Node, graph: Builder) -> Value | None:
     """Squeeze(Transpose(Unsqueeze(x))) = Transpose(x)"""
-    middle, after = private_source(node.operand(0), "Transpose"), node.output.shape
+    middle, after = single_use_producer(node.operand(0), "Transpose"), node.output.shape
     x = None if middle is None else reshaped_from(middle.operand(0))
     if middle is None or x is None or x.shape is None or after is None or 1 in after:
         return None
@@ -191,7 +191,7 @@ def share_transpose(node: Node, graph: Builder) -> Value | None:
     """Add(Transpose(x, p), Transpose(y, p)) = Transpose(Add(x, y), p); Concat alike"""
     if source(node.operand(0), "Transpose") is None or len(set(node.inputs)) < 2:
         return None
-    inners = [inner for v in node.operands() if (inner := private_source(v, "Transpose"))]
+    inners = [inner for v in node.operands() if (inner := single_use_producer(v, "Transpose"))]
     perm = permutation(inners[0]) if len(inners) == len(node.inputs) else None
     if perm is None or any(permutation(inner) != perm for inner in inners):
         return None

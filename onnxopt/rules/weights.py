@@ -5,14 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Node, Value, traits
-from onnxopt.passes.builder import Builder
-from onnxopt.passes.context import SMALL_GROWTH
-from onnxopt.passes.driver import Stage
-from onnxopt.rules.algebra import ROUNDS_TO_INTEGERS, ends_a_runtime_pattern
-from onnxopt.rules.matching import FLOATS, either_order, private_source, rank, source, uniform
-from onnxopt.rules.registry import rule
-from onnxopt.units import MIB
+from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.rewrite.algebra import ROUNDS_TO_INTEGERS, ends_a_runtime_pattern
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import Stage
+from onnxopt.rewrite.matching import (
+    FLOATS,
+    either_order,
+    rank,
+    single_use_producer,
+    source,
+    uniform,
+)
+from onnxopt.rewrite.rule import rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
@@ -164,11 +171,11 @@ def _underflows(view: Array, scale: Array) -> bool:
 
 
 def _layer_behind(value: Value) -> _Layer | None:
-    if (add := private_source(value, "Add")) is not None:
+    if (add := single_use_producer(value, "Add")) is not None:
         for inner, bias in either_order(add):
-            if rank(bias) in (0, 1) and (node := private_source(inner, "MatMul")) is not None:
+            if rank(bias) in (0, 1) and (node := single_use_producer(inner, "MatMul")) is not None:
                 return _Layer.of(node, bias) if inner.shape == value.shape else None
-    return _Layer.of(private_source(value, *_LAYERS))
+    return _Layer.of(single_use_producer(value, *_LAYERS))
 
 
 @rule("Conv", "ConvTranspose", "Gemm", exact=False)
@@ -207,7 +214,7 @@ def fold_into_previous_layer(node: Node, graph: Builder) -> Value | None:
 @np.errstate(all="ignore")
 def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
     """Conv(x * s + t, w, b) = Conv(x, w*s, b + Σ w*t), with only a small shift between layers"""
-    inner = private_source(node.operand(0), *_AFFINE)
+    inner = single_use_producer(node.operand(0), *_AFFINE)
     if inner is None or node.get("transA", 0) or ends_a_runtime_pattern(inner):
         return None
     layer, affine = _Layer.of(node), _read_affine(inner)

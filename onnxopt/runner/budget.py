@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnxopt.errors import BudgetError
+from onnxopt.common.errors import BudgetError
+from onnxopt.common.units import KIB, MIB, format_size
 from onnxopt.ir import Node
 from onnxopt.runner import piecewise
 from onnxopt.runner.compiling import Compiled, folded_bytes, rewritten_weights
@@ -16,7 +17,6 @@ from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, weight_of
 from onnxopt.runtime.memory import trim_heap
-from onnxopt.units import KIB, MIB, format_size
 
 # What no plan shows, as measured on the benchmark's models: onnxruntime's own tables and code, the
 # graph in our form and in its, and a session's threads.

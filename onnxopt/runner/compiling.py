@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from onnx import ModelProto, TypeProto, helper
 
-from onnxopt.errors import OutputError, RunError
+from onnxopt.common.errors import OutputError, RunError
+from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.runner import piecewise
@@ -25,7 +26,6 @@ from onnxopt.runtime.segments import Engine, Needs, SegmentSession
 from onnxopt.runtime.values import on_host, parse_type
 from onnxopt.storage.reader import read_skeleton
 from onnxopt.storage.writer import Serialized, write_pieces
-from onnxopt.units import MIB
 
 # If their weights are constant, onnxruntime folds their neighbours in and picks a faster layout.
 _CONVOLUTIONS = ("Conv", "ConvTranspose")

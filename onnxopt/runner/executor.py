@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto, helper
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir import Value
 from onnxopt.ir.tensor import onnx_dtype
 from onnxopt.runner import budget

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir import Array, Value
 from onnxopt.ir.dims import Shape
 from onnxopt.ir.tensor import bits, dtype_name, numpy_dtype

@@ -6,10 +6,10 @@ A session for each node would lose onnxruntime's fusions, and one for all would 
 from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
+from onnxopt.common.units import MIB
 from onnxopt.ir import Value
 from onnxopt.runner.sizes import Sizes, own_symbols
 from onnxopt.runner.tasks import Task, last_uses, weight_of
-from onnxopt.units import MIB
 
 _SEGMENT_WEIGHTS = 8 * MIB
 _COMPANIONS = MIB // 2  # a larger weight has a segment to itself, but for its bias and the like

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.errors import RunError
+from onnxopt.common.errors import RunError
+from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Tensor, Value
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.runner.tasks import Task, mapped, stored_tensor, weight_of
-from onnxopt.units import MIB
 
 _LEAST_TABLE, _LEAST_MATRIX = 8 * MIB, 32 * MIB
 # Touching one byte of a mapping can bring in megabytes around it, so a table is never mapped whole.

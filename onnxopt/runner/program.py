@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
-from onnxopt.errors import InputError, suggestion
+from onnxopt.analysis.inference import infer_each_part
+from onnxopt.common.errors import InputError, suggestion
 from onnxopt.ir import Graph, Model, Value, traits
 from onnxopt.ir.collector import collector_paused
+from onnxopt.ir.constants import densified
 from onnxopt.ir.exporter import export_function
 from onnxopt.ir.tensor import bits, is_foreign_dtype
 from onnxopt.jagged import linking
-from onnxopt.passes.constants import densified, lift_constants
+from onnxopt.passes.constants import lift_constants
 from onnxopt.passes.context import Budget, Context
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runner.order import choose_order
@@ -19,7 +21,6 @@ from onnxopt.runner.partition import partition
 from onnxopt.runner.piecewise import large_weight
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import tasks_of, weight_of
-from onnxopt.shapes.inference import infer_each_part
 from onnxopt.storage.reader import ModelSource, read_model
 
 _MOST_OPEN_FILES = 32

@@ -10,9 +10,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TypeProto
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
+from onnxopt.common.options import Paths, as_list, library_paths
+from onnxopt.common.units import MIB, parse_size
 from onnxopt.ir import Value
-from onnxopt.options import Paths, as_list, library_paths
+from onnxopt.ops.standard import type_of
 from onnxopt.runner.budget import Ledger
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held
@@ -23,9 +25,7 @@ from onnxopt.runner.tasks import stored_tensor
 from onnxopt.runtime.memory import trim_heap, trim_pool
 from onnxopt.runtime.segments import Engine, Provider
 from onnxopt.runtime.values import on_host, type_name
-from onnxopt.shapes.standard import type_of
 from onnxopt.storage.reader import ModelSource
-from onnxopt.units import MIB, parse_size
 
 # Free pages that outlast a run. A short run would spend a twentieth of its time faulting them in.
 _KEPT_FREE = 12 * MIB

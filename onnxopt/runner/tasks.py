@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.common.units import KIB
 from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
 from onnxopt.runtime.values import wrap_packed
-from onnxopt.units import KIB
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _LEAST_MAPPED = 64 * KIB

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxopt.errors import OnnxoptError
+from onnxopt.common.errors import OnnxoptError
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
 
-from onnxopt.errors import InputError, RunError, one_line
+from onnxopt.common.errors import InputError, RunError, one_line
 from onnxopt.runtime.library import register_library
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
 

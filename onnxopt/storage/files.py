@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from onnxopt.errors import InputError, OutputError
+from onnxopt.common.errors import InputError, OutputError
+from onnxopt.common.units import GIB, KIB, MIB
 from onnxopt.ir.payload import Bytes, Memory, Payload, Region, Vault
-from onnxopt.units import GIB, KIB, MIB
 
 _SPILL_FROM = 64 * KIB
 _HELD_IN_MEMORY = 16 * MIB

@@ -6,7 +6,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.storage import wire
 
 LFS_POINTER = "a Git LFS pointer, not the file itself; run `git lfs pull`"

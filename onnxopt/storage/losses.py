@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import ModelProto, TensorProto
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir.tensor import canonical_bytes, dtype_name
 from onnxopt.storage.wire import DATA_FIELDS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from onnxopt.errors import InputError
+from onnxopt.common.errors import InputError
 from onnxopt.ir import Model
 from onnxopt.ir.importer import TOO_DEEP, import_model
 from onnxopt.ir.payload import Memory, Payload, Region, Vault

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onnxopt.errors import InputError, OutputError
+from onnxopt.common.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
 from onnxopt.storage import text, wire
 from onnxopt.storage.files import InputFile, check_unchanged, stamp

@@ -8,8 +8,8 @@ from typing import IO, Any, overload
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
+from onnxopt.common.units import KIB
 from onnxopt.ir.payload import Payload
-from onnxopt.units import KIB
 
 Piece = bytes | Payload
 Descriptor = Any  # of a message; each protobuf backend has its own class

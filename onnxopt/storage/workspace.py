@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from onnxopt.errors import OutputError
+from onnxopt.common.errors import OutputError
 
 if sys.platform != "win32":
     import fcntl

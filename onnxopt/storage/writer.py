@@ -5,12 +5,12 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto
 
-from onnxopt.errors import OutputError
+from onnxopt.common.errors import OutputError
+from onnxopt.common.units import GIB, KIB, MIB
 from onnxopt.ir.payload import Bytes, Memory, Payload, Vault
 from onnxopt.ir.tensor import LARGE, canonical_bytes, clear_data
 from onnxopt.storage import wire
 from onnxopt.storage.files import InputFile
-from onnxopt.units import GIB, KIB, MIB
 
 PROTOBUF_LIMIT = 2 * GIB - 1
 

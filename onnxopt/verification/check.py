@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from onnxopt.errors import OnnxoptError, RunError
-from onnxopt.options import library_paths
+from onnxopt.common.errors import OnnxoptError, RunError
+from onnxopt.common.options import library_paths
+from onnxopt.common.units import GIB
 from onnxopt.runtime.library import find_library
 from onnxopt.storage.reader import ModelSource
-from onnxopt.units import GIB
-from onnxopt.verification import subject
+from onnxopt.verification import model_spec
 from onnxopt.verification.compare import (
     Errors,
     Tolerance,
@@ -23,17 +23,17 @@ from onnxopt.verification.compare import (
 )
 from onnxopt.verification.evidence import find_doubt, first_mismatch
 from onnxopt.verification.excuses import drops_as_chaotic, is_excused, only_seems_accepted
-from onnxopt.verification.given import read_feeds, read_shapes
-from onnxopt.verification.inputs import Feed
+from onnxopt.verification.first_mismatch import first_difference
+from onnxopt.verification.inputs.generate import Feed
+from onnxopt.verification.inputs.signature import Signature
+from onnxopt.verification.inputs.sizes import Asked, Shapes
+from onnxopt.verification.inputs.user_feeds import read_feeds, read_shapes
 from onnxopt.verification.isolation import CrashError, Worker
-from onnxopt.verification.parting import first_difference
+from onnxopt.verification.model_spec import ModelSpec, binary, is_large
 from onnxopt.verification.reference import Reference
 from onnxopt.verification.remote import Remote
 from onnxopt.verification.search import Trial
-from onnxopt.verification.shelf import Shelf, Shelved
-from onnxopt.verification.signature import Signature
-from onnxopt.verification.sizes import Asked, Shapes
-from onnxopt.verification.subject import Subject, binary, is_large
+from onnxopt.verification.tensor_store import Shelf, Shelved
 from onnxopt.verification.verdict import Settings, Verdict
 
 _SECONDS, _SECONDS_PER_GIB = 120, 120
@@ -64,7 +64,9 @@ class Checker:
         self._asked = read_shapes(settings.check_shape, signature)
         self._tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
         self._timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
-        self._like = Subject(b"", is_large(size), not portable, library_paths(settings.op_library))
+        self._like = ModelSpec(
+            b"", is_large(size), not portable, library_paths(settings.op_library)
+        )
         self._outputs = (
             [*signature.outputs, *(i.name for i in signature.inner)] if retargeted else None
         )
@@ -75,7 +77,7 @@ class Checker:
         self._differing: tuple[Trial, str, bool] | None = None  # and whether it was seeded
 
     @cached_property
-    def _original(self) -> Subject:
+    def _original(self) -> ModelSpec:
         return replace(
             self._like, source=binary(self._source), outputs=self._outputs, cut=self._cut
         )
@@ -114,7 +116,7 @@ class Checker:
             remote = Remote(self._worker, literal, 2 * self._timeout)
             return [remote.run([output], feed)[output] for feed in feeds]
         finally:
-            self._worker.call(self._timeout, subject.load, None)
+            self._worker.call(self._timeout, model_spec.load, None)
 
     def judge(
         self,
@@ -152,7 +154,7 @@ class Checker:
             )
         finally:
             with suppress(OnnxoptError):
-                self._worker.call(self._timeout, subject.load, None)
+                self._worker.call(self._timeout, model_spec.load, None)
         if doubt is None:
             return self._agreement(seeded, traced)
         if doubt.verdict == "differ":
@@ -170,7 +172,7 @@ class Checker:
             trial.expected = Shelved({})
         return True
 
-    def _fault(self, model: Subject) -> str | None:
+    def _fault(self, model: ModelSpec) -> str | None:
         reference, faults = self._reference, {}
         try:
             trials = [trial for trial in reference.trials if not (model.seeded and trial.is_odd)]
@@ -198,7 +200,7 @@ class Checker:
             self._found = {t: x for t, x in found.items() if isinstance(x, Shelved)}
         return None
 
-    def _results(self, model: Subject, trials: list[Trial]) -> dict[Trial, Shelved | str]:
+    def _results(self, model: ModelSpec, trials: list[Trial]) -> dict[Trial, Shelved | str]:
         """For each trial, the model's outputs or why it fails. It ends at a plain failure."""
         # With leeway, since the original may have only just made it.
         remote, shelf = Remote(self._worker, model, 2 * self._timeout + 1), Shelf()

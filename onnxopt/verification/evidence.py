@@ -10,16 +10,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from onnxopt.errors import OnnxoptError
+from onnxopt.common.errors import OnnxoptError
 from onnxopt.ir import Value
 from onnxopt.runner.runner import Runner
-from onnxopt.verification import subject
+from onnxopt.verification import model_spec
 from onnxopt.verification.compare import RESPONSE, Tolerance, difference, distance, responds
-from onnxopt.verification.parting import comparable
+from onnxopt.verification.first_mismatch import comparable
+from onnxopt.verification.inputs.signature import data_operands, varying_values
+from onnxopt.verification.model_spec import ModelSpec
 from onnxopt.verification.reference import Reference, Variant
 from onnxopt.verification.search import Trial
-from onnxopt.verification.signature import data_operands, varying_values
-from onnxopt.verification.subject import Subject
 
 _SLACK = 4  # over measured noise, and for inner tensors, whose noise is not measured
 _MOST_STEPS = 32
@@ -96,20 +96,20 @@ def _off_by_its_variation(
 
 
 def first_mismatch(
-    a: Subject,
-    b: Subject,
+    a: ModelSpec,
+    b: ModelSpec,
     tolerance: Tolerance,
     outputs: Sequence[str],
     feeds: Sequence[Mapping[str, Any]],
 ) -> Mismatch | None:
     """None if the models agree behind all the `outputs`. The two `feeds` have the same shapes."""
-    subject.load(None)
-    first, second, loose = subject.runner_for(a), None, replace(tolerance, slack=_SLACK)
+    model_spec.load(None)
+    first, second, loose = model_spec.runner_for(a), None, replace(tolerance, slack=_SLACK)
     for output in outputs:
         for name, ours in _last_moved(first, output, feeds, tolerance.least):
-            second, how = second or subject.runner_for(b), None
+            second, how = second or model_spec.runner_for(b), None
             if name in second._program.values:
-                (theirs,) = subject.run_in(second, [name], feeds[0])
+                (theirs,) = model_spec.run_in(second, [name], feeds[0])
                 if (how := difference(*comparable(ours, theirs), loose)) is None:
                     continue
                 how = how if np.shape(ours) == np.shape(theirs) else None
@@ -139,7 +139,7 @@ def _last_moved(
             if value.producer is None or name in feeds[0]:
                 continue
             if name is not None:
-                ours, theirs = (subject.run_in(runner, [name], feed)[0] for feed in feeds)
+                ours, theirs = (model_spec.run_in(runner, [name], feed)[0] for feed in feeds)
                 if responds(ours, theirs, rounding):
                     yield name, ours
                     continue

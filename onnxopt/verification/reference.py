@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.errors import RunError
+from onnxopt.common.errors import RunError
 from onnxopt.verification import edits
 from onnxopt.verification.compare import difference, nudged, shaken
+from onnxopt.verification.inputs.signature import Signature
+from onnxopt.verification.inputs.sizes import Asked
 from onnxopt.verification.isolation import Worker
+from onnxopt.verification.model_spec import ModelSpec
 from onnxopt.verification.remote import Remote
 from onnxopt.verification.search import Search, Trial
-from onnxopt.verification.shelf import Shelf, Shelved
-from onnxopt.verification.signature import Signature
-from onnxopt.verification.sizes import Asked
-from onnxopt.verification.subject import Subject
+from onnxopt.verification.tensor_store import Shelf, Shelved
 
 # The results of each trial on which a variant of the original runs.
 Variant = dict[Trial, Shelved]
@@ -29,7 +29,7 @@ class Reference:
     def __init__(
         self,
         worker: Worker,
-        original: Subject,
+        original: ModelSpec,
         signature: Signature,
         given: Sequence[Mapping[str, Any]],
         asked: Asked,
@@ -62,7 +62,7 @@ class Reference:
                 trial.seeded = trial.seeded if trial.is_odd else results
 
     def _all(
-        self, model: Subject, names: Sequence[str], change: Callable[[Any], Any] = lambda x: x
+        self, model: ModelSpec, names: Sequence[str], change: Callable[[Any], Any] = lambda x: x
     ) -> Variant:
         """`change` is applied to each input. The runner takes no other variant."""
         found: Variant = {}

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.errors import InputError, RunError
-from onnxopt.units import GIB, MIB
-from onnxopt.verification import sizes
+from onnxopt.common.errors import InputError, RunError
+from onnxopt.common.units import GIB, MIB
 from onnxopt.verification.compare import (
     Tolerance,
     difference,
@@ -20,13 +19,14 @@ from onnxopt.verification.compare import (
     kind_of,
     responds,
 )
-from onnxopt.verification.given import checked
-from onnxopt.verification.inputs import LEVELS, NoInputError, Recipe, make_feed
+from onnxopt.verification.inputs import sizes
+from onnxopt.verification.inputs.generate import LEVELS, NoInputError, Recipe, make_feed
+from onnxopt.verification.inputs.signature import Signature
+from onnxopt.verification.inputs.sizes import PLANS, Asked, Layout, Plan
+from onnxopt.verification.inputs.user_feeds import checked
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.remote import Remote
-from onnxopt.verification.shelf import Shelf, Shelved, size_of
-from onnxopt.verification.signature import Signature
-from onnxopt.verification.sizes import PLANS, Asked, Layout, Plan
+from onnxopt.verification.tensor_store import Shelf, Shelved, size_of
 
 _HELP = "--check-shape or --feed may help"
 _MOST_CRASHES = 3

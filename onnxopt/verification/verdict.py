@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onnxopt.errors import InputError
-from onnxopt.options import Feeds, Paths, Shapes
-from onnxopt.units import MIB
+from onnxopt.common.errors import InputError
+from onnxopt.common.options import Feeds, Paths, Shapes
+from onnxopt.common.units import MIB
 
 _SMALL = 16 * MIB
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from onnx import ValueInfoProto
 
+from onnxopt.common.options import Feeds, Paths, Shapes
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
-from onnxopt.options import Feeds, Paths, Shapes
+from onnxopt.ops.standard import ANONYMOUS, declared_dims
 from onnxopt.runtime.values import type_name
-from onnxopt.shapes.standard import ANONYMOUS, declared_dims
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
 from onnxopt.verification.check import Checker
+from onnxopt.verification.inputs.signature import Signature, read_signature
+from onnxopt.verification.inputs.tables import rows_that_differ
 from onnxopt.verification.isolation import worker
-from onnxopt.verification.signature import Signature, read_signature
-from onnxopt.verification.tables import rows_that_differ
 from onnxopt.verification.verdict import Settings, Verdict
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import onnxopt
 from models.demo import build
-from onnxopt.units import parse_size
+from onnxopt.common.units import parse_size
 from tests.support import model, ops
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, defs, numpy_helper
 
-from onnxopt.errors import RunError
+from onnxopt.common.errors import RunError
 from onnxopt.runtime.session import Session
 from tests.support import graphs, model
 

@@ -6,7 +6,7 @@ from onnx import TensorProto, numpy_helper
 import onnxopt
 from onnxopt import InputError, VerificationError
 from onnxopt.ir.payload import CHUNK, Halved, Memory, Transposed
-from tests import random_graphs
+from tests.properties import random_graphs
 from tests.rules.harness import parse, typed
 from tests.support import INF, NAN, interface, model, ops, optimized, rand, session, weights
 
@@ -106,7 +106,7 @@ def test_too_large_an_error_is_reported_with_its_node():
 
 def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):
     culprits = iter(["recompose_attention", "--float16"])
-    monkeypatch.setattr("onnxopt.delivery.find_culprit", lambda *_: next(culprits))
+    monkeypatch.setattr("onnxopt.optimizer.commit.find_culprit", lambda *_: next(culprits))
     body = """q = MatMul(x, W4x4)  k = Transpose<perm=[0,1,3,2]>(q)  s = MatMul(q, k)  p = Softmax(s)
         y = MatMul(p, q)"""
     original = typed(parse("float[1,2,3,4] x", body))

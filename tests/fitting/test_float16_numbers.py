@@ -7,10 +7,10 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnxopt
+from onnxopt.analysis.inference import infer_model
+from onnxopt.fitting.float16.probes import READINGS, Probes
+from onnxopt.fitting.float16.ranges import Range
 from onnxopt.ir.exporter import export_model
-from onnxopt.passes.float16.probes import READINGS, Probes
-from onnxopt.passes.float16.ranges import Range
-from onnxopt.shapes.inference import infer_model
 from onnxopt.storage.reader import read_model
 from tests.rules.harness import parse, typed
 from tests.support import INF, f32, model, optimized, rand, session, weights
@@ -248,7 +248,7 @@ def test_a_table_is_never_cast_as_a_whole():
 def test_a_model_too_large_for_a_session_is_measured_in_the_runner(monkeypatch):
     large = {name: 200 * array for name, array in WEIGHTS.items()}
     original = typed(parse(X, f"{LAYERS}  y = Softsign(h)", **large))
-    monkeypatch.setattr("onnxopt.verification.subject._MOST_PLAIN", 0)
+    monkeypatch.setattr("onnxopt.verification.model_spec._MOST_PLAIN", 0)
     result = onnxopt.optimize(original, float16=True)
     assert "in the runner" in result.report["verification"]["detail"]
     assert computes_in_float16(result.model) == ["MatMul", "Relu"]

@@ -153,7 +153,7 @@ def test_a_subgraph_reads_the_new_input_and_what_is_random_in_front_does_not_mat
 
 
 def test_the_check_of_a_cut_can_fail(monkeypatch):
-    from onnxopt.passes import cutting
+    from onnxopt.fitting import cutting
 
     def swapped(old, names):
         new = as_input(old, names)

@@ -4,7 +4,7 @@ from onnx import helper, numpy_helper
 
 from onnxopt.ir import Tensor
 from onnxopt.ir.payload import Memory, Payload, Vault
-from onnxopt.passes import catalogue
+from onnxopt.passes import tensor_index
 from tests.support import NAN, both_ways, f32, i64, model, only, ops, rand, weights
 
 
@@ -102,7 +102,7 @@ def counted(arrays):
 
 def test_tensors_are_read_no_further_than_it_takes_to_tell_them_apart():
     alone, first, second = tensors = counted([rand(9000), rand(8000), rand(8000, seed=1)])
-    known = catalogue.Catalogue()
+    known = tensor_index.TensorIndex()
     assert [known.first_equal(tensor) for tensor in tensors] == tensors
     assert alone.payload.bytes_read == 0
     assert max(first.payload.bytes_read, second.payload.bytes_read) < 100
@@ -110,16 +110,16 @@ def test_tensors_are_read_no_further_than_it_takes_to_tell_them_apart():
 
 def test_tensors_with_equal_samples_are_not_compared_pair_by_pair():
     tensors = counted(np.eye(300, 2000, dtype=np.float32))
-    known = catalogue.Catalogue()
+    known = tensor_index.TensorIndex()
     assert [known.first_equal(tensor) for tensor in tensors] == tensors
     assert max(tensor.payload.bytes_read for tensor in tensors) < 3 * 8000
 
 
 def test_equal_bytes_decide_when_every_hash_collides(monkeypatch):
-    monkeypatch.setattr(catalogue, "_sample", lambda _: b"")
-    monkeypatch.setattr(catalogue, "_digest", lambda _: 0)
+    monkeypatch.setattr(tensor_index, "_sample", lambda _: b"")
+    monkeypatch.setattr(tensor_index, "_digest", lambda _: 0)
     tensors = [Tensor.from_array(rand(999, seed=seed), Vault()) for seed in (0, 1, 2, 1, 0)]
-    known = catalogue.Catalogue()
+    known = tensor_index.TensorIndex()
     assert [tensors.index(known.first_equal(tensor)) for tensor in tensors] == [0, 1, 2, 1, 0]
 
 

@@ -7,7 +7,7 @@ so a fusion that is wrong shows only in the result.
 import numpy as np
 from onnx import TensorProto, helper
 
-from tests.random_graphs import Growth
+from tests.properties.random_graphs import Growth
 from tests.support import f32, i64
 
 DTYPES = ("f8", "f8", "i4", "i8", "i2", "i1", "u1")

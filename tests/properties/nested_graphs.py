@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.properties.layered_graphs import LayeredGrowth
-from tests.random_graphs import REFERENCE, feed
+from tests.properties.random_graphs import REFERENCE, feed
 from tests.support import f32, i64, session
 
 

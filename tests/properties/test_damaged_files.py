@@ -15,7 +15,7 @@ from onnxopt.ir.payload import Vault
 from onnxopt.storage import wire
 from onnxopt.storage.reader import read_model, read_skeleton
 from tests.properties.effort import effort
-from tests.random_graphs import random_graph
+from tests.properties.random_graphs import random_graph
 from tests.support import i64, model, rand
 
 TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")

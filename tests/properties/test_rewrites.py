@@ -5,11 +5,11 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 from onnxopt import RunError
-from onnxopt.schedule import describe
+from onnxopt.optimizer.schedule import describe
 from onnxopt.verification.isolation import CrashError, worker
 from tests.properties.effort import effort
 from tests.properties.nested_graphs import nested_graph
-from tests.random_graphs import passes_checker, valid_runs
+from tests.properties.random_graphs import passes_checker, valid_runs
 from tests.support import assert_same, optimized, run_plain, session
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 from tests.properties.effort import effort
-from tests.random_graphs import Growth
+from tests.properties.random_graphs import Growth
 from tests.support import f32, optimized, plain_session
 
 SHAPES = [(1, 700, 900, 3), (2, 7, 7, 512), (1, 16, 16, 16), (1, 1, 3, 200_000), (300, 2, 2, 64)]

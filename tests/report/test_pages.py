@@ -7,12 +7,12 @@ import pytest
 
 import onnxopt
 from models.demo import build
+from onnxopt.optimizer.schedule import describe
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.chart import highest_steps
 from onnxopt.report.pages.optimization import optimization_page
 from onnxopt.report.pages.plan import plan_page
 from onnxopt.report.plan import describe_plan
-from onnxopt.schedule import describe
 from tests.support import model, rand
 
 ODD = "</title></svg><script>&amp;\"' x=\x00\x1b\u202e\udcff"

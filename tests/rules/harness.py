@@ -15,8 +15,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxopt
-from onnxopt.schedule import describe
-from tests.random_graphs import SPECIALS
+from onnxopt.optimizer.schedule import describe
+from tests.properties.random_graphs import SPECIALS
 from tests.support import (
     I64_MAX,
     assert_holds,

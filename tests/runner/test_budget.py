@@ -12,8 +12,8 @@ import onnx
 import pytest
 
 import onnxopt
+from onnxopt.common.units import MIB
 from onnxopt.storage.arrays import write_arrays
-from onnxopt.units import MIB
 from tests.support import assert_same, f32, i64, model, rand, runner, session
 
 LAYERS, WIDTH = 24, 1024  # of 4 MiB each

@@ -9,7 +9,7 @@ from onnxopt.report.plan import describe_plan
 from onnxopt.runner import partition
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
-from tests.random_graphs import SIZES, feed, random_graph
+from tests.properties.random_graphs import SIZES, feed, random_graph
 from tests.runner.checker import check_plan
 from tests.support import model, rand, session
 

@@ -16,7 +16,7 @@ from models.catalogue import CACHE, MODELS
 from onnxopt.runner import compiling, piecewise
 from onnxopt.runtime import segments
 from tests.jagged import cases
-from tests.random_graphs import SIZES, feed, random_graph
+from tests.properties.random_graphs import SIZES, feed, random_graph
 from tests.support import assert_same, f32, i64, model, rand, runner, session
 
 CHAIN = model(

@@ -9,7 +9,7 @@ import sys
 import onnxopt
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["onnxopt.pipeline"])
+_CONTEXT.set_forkserver_preload(["onnxopt.optimizer.pipeline"])
 _CHANGES = {"os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.truncate"}
 
 

@@ -3,7 +3,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxopt
-from onnxopt import transform
+from onnxopt.optimizer import transform
 from onnxopt.verification.compare import difference
 from tests.support import INF, NAN, f32, i64, model, rand
 

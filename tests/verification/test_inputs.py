@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.judging import Judge
-from onnxopt.passes.context import Target
-from onnxopt.passes.interface import Interface
+from onnxopt.fitting.interface import Interface
+from onnxopt.optimizer.checking import Judge
+from onnxopt.optimizer.transform import Transform
+from onnxopt.rewrite.target import Target
 from onnxopt.storage.reader import read_model
-from onnxopt.transform import Transform
 from onnxopt.verification import search
-from onnxopt.verification.inputs import LEVELS, make_feed
+from onnxopt.verification.inputs.generate import LEVELS, make_feed
+from onnxopt.verification.inputs.roles import find_roles
 from onnxopt.verification.isolation import worker
-from onnxopt.verification.roles import find_roles
 from onnxopt.verification.verdict import Settings
 from tests.support import f32, i64, model, rand
 

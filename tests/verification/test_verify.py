@@ -14,10 +14,10 @@ from onnx import numpy_helper
 import onnxopt
 from onnxopt.runtime.library import find_library
 from onnxopt.storage.reader import read_model
-from onnxopt.verification import subject
-from onnxopt.verification.inputs import PLANS, Recipe, make_feed
+from onnxopt.verification import model_spec
+from onnxopt.verification.inputs.generate import PLANS, Recipe, make_feed
+from onnxopt.verification.inputs.signature import read_signature
 from onnxopt.verification.isolation import CrashError, worker
-from onnxopt.verification.signature import read_signature
 from tests.jagged import cases
 from tests.support import f32, i64, model, rand
 
@@ -332,7 +332,7 @@ def test_other_peoples_ops():
 
 
 def test_a_large_model_is_checked_in_the_runner(monkeypatch):
-    monkeypatch.setattr(subject, "_MOST_PLAIN", 1000)
+    monkeypatch.setattr(model_spec, "_MOST_PLAIN", 1000)
     assert "in the runner" in onnxopt.optimize(network()).report["verification"]["detail"]
     assert onnxopt.verify(network(), network(row=3)).tensor == "m"
 

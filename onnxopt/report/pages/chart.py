@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from onnxopt.common.units import format_size
 from onnxopt.report.pages.markup import Html, count, join, legend, remark, short, tag
-from onnxopt.units import format_size
 
 Step = dict[str, Any]
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from onnxopt.common.units import format_size
+from onnxopt.optimizer.schedule import describe
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.markup import Html, box, count, join, remark, section, short, tag
-from onnxopt.schedule import describe
-from onnxopt.units import format_size
 
 Data = dict[str, Any]
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxopt.common.units import MIB, format_size
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.chart import Step, memory_chart
 from onnxopt.report.pages.markup import Html, count, join, remark, section, short, tag
-from onnxopt.units import MIB, format_size
 
 _NEAR_PEAK = 5  # steps on either side
 _FOLD, _MOST_FOLDS = 250, 12  # which keeps the page to about 1 MB

@@ -1,0 +1,1 @@
+"""Facts about a whole graph: the types, shapes and small values of its tensors."""

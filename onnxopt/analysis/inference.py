@@ -1,0 +1,324 @@
+"""One walk over a model that gives every value its dtype, its shape and, if small, its items.
+
+Only what onnxruntime enforces is trusted: the ranks and fixed dims of the main graph's inputs. All
+else is derived, since exporters leave stale `value_info` behind and reuse the names of dims. A fact
+holds for every input on which the model runs at all.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from onnx import AttributeProto
+
+from onnxopt.analysis.input_dims import InputDims
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir.arguments import from_front
+from onnxopt.ir.dims import Dim
+from onnxopt.ir.importer import functions_callees_first
+from onnxopt.ops import elementwise, indexing, jagged, layers, layout, ml  # noqa: F401
+from onnxopt.ops.facts import (
+    RULES,
+    CannotRunError,
+    Fact,
+    fact_of,
+    is_static,
+    known_items,
+    record,
+    record_constant,
+)
+from onnxopt.ops.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
+
+_DTYPES = range(2**31)
+_MOST_RESTARTS = 6
+_LOOKAHEAD = 100  # nodes
+_MOST_REVISITS = 500_000  # of nodes in loop bodies and called functions; after that, less is known
+
+
+class _LearnedError(Exception):
+    """More is known of an input dim now, which may simplify what came before."""
+
+
+def infer_model(
+    model: Model, inputs: InputDims | None = None, *, for_rewriting: bool = False
+) -> dict[Node, Graph]:
+    """Returns the If nodes that can only ever take one branch, with that branch.
+
+    `inputs` keeps what is known of the input dims from one walk to the next, since a rewrite may
+    remove the node that showed it. Facts `for_rewriting` also hold where an input that is
+    declared a scalar is fed as [1], which onnxruntime allows and no declared type could express.
+    """
+    inference = Inference(inputs)
+    inference.main_graph(model.graph, for_rewriting and not model.trusts_dim_names)
+    # Calls leave their own facts in a body, so those that hold for every call are put there last.
+    for function in reversed(functions_callees_first(model)):
+        inference.body(function, [])
+    return inference.taken
+
+
+def infer_each_part(model: Model) -> None:
+    """Facts that also hold where only a part of the main graph runs: none rests on a later node."""
+    Inference().parts_of(model.graph)
+
+
+class Inference:
+    def __init__(self, inputs: InputDims | None = None) -> None:
+        self.taken: dict[Node, Graph] = {}
+        self.failing: set[Node] = set()  # on every input
+        self._certain = False  # whether the current node runs whenever the model does
+        self._supposing = False
+        self._inputs = inputs or InputDims()
+        self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
+
+    def main_graph(self, graph: Graph, doubts_scalars: bool) -> None:
+        while True:
+            self._certain, facts = True, self._inputs.facts(graph)
+            if doubts_scalars:
+                facts = [Fact(f.dtype, single=True) if f.shape == [] else f for f in facts]
+            try:
+                self._graph(graph, facts)
+            except _LearnedError:
+                continue
+            self._certain = False
+            return
+
+    def parts_of(self, graph: Graph) -> None:
+        self._supposing = True
+        self._graph(graph, self._inputs.facts(graph))
+
+    def require(self, dim: Dim, least: int) -> None:
+        if self._certain:
+            self._restart_if(self._inputs.raise_bound(dim, least))
+
+    def require_equal(self, a: Dim, b: Dim) -> None:
+        if self._certain and a != b:
+            self._restart_if(self._inputs.equate(a, b))
+
+    def _restart_if(self, learned: bool) -> None:
+        if learned and self._restarts:
+            self._restarts -= 1
+            raise _LearnedError
+
+    def body(self, graph: Graph, inputs: Sequence[Fact]) -> bool:
+        """Infer a graph that may or may not run. Returns whether it can."""
+        certain, self._certain = self._certain, False
+        runs = self._graph(graph, inputs)
+        self._certain = certain
+        return runs
+
+    def _graph(self, graph: Graph, inputs: Sequence[Fact]) -> bool:
+        for value in graph.initializers:
+            if value.const is not None:
+                record_constant(value)
+            else:
+                stored = value.stored  # a sparse one is left unknown
+                record(
+                    value,
+                    Fact(stored.dtype, stored.shape) if isinstance(stored, Tensor) else Fact(),
+                )
+        for position, value in enumerate(graph.inputs):
+            record(value, inputs[position] if position < len(inputs) else _declared(value))
+        return all([self.node(node) for node in graph.nodes()])  # noqa: C419 (visit them all)
+
+    def node(self, node: Node) -> bool:
+        """Record facts for the node's results. Returns False if it fails on every input."""
+        runs = True
+        try:
+            found = self._facts(node)
+        except CannotRunError:
+            found, runs = [], False
+        except (IndexError, ValueError, TypeError, OverflowError):  # onnxruntime's to report
+            found = []
+        if not runs:
+            self.failing.add(node)
+        elif self.failing:
+            self.failing.discard(node)
+        facts = [found] if isinstance(found, Fact) else found
+        for position, value in enumerate(node.outputs):
+            if value is not None:
+                fact = facts[position] if position < len(facts) else Fact()
+                if fact.dtype not in _DTYPES:  # from an attribute, which is wider than a dtype
+                    fact = Fact()
+                if fact.shape and any(isinstance(dim, int) and dim < 0 for dim in fact.shape):
+                    fact = Fact(fact.dtype)
+                if not fact.dtype and fact.container is None and fact.shape is None:
+                    fact = _declared(value)
+                record(value, fact)
+        return runs
+
+    def _facts(self, node: Node) -> Fact | list[Fact]:
+        if node.frozen and not _is_understood(node):
+            for subgraph in node.subgraphs:
+                self.body(subgraph, [])
+            return []
+        if rule := RULES.get(node.op):
+            found = rule(node, self)
+            return facts_from_onnx(node) if found is None else found
+        if node.op == "If" and len(node.subgraphs) == 2:
+            return self._if(node)
+        if node.op == "Loop" and node.subgraphs and len(node.inputs) >= 2:
+            return self._loop(node)
+        if node.op == "Scan" and node.subgraphs and node.graph.opset >= 9:
+            return self._scan(node)
+        for subgraph in node.subgraphs:
+            self.body(subgraph, [])
+        if (function := node.graph.model.callee(node)) is not None:
+            return self._call(node, function)
+        return [] if node.subgraphs else facts_from_onnx(node)
+
+    def _if(self, node: Node) -> list[Fact]:
+        branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
+        possible = [branch for branch in branches if self.body(branch, [])]
+        condition = known_items(node.operand(0))
+        if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
+            possible = [branch for branch in possible if branch is branches[condition.item()]]
+        self.taken.pop(node, None)
+        if not possible:
+            raise CannotRunError
+        if len(possible) == 2 and not self._supposing and _ranks_differ(*possible):
+            # TorchScript writes squeeze(x, axis) so. What follows often accepts only one rank.
+            possible = [
+                branch for branch in possible if self._could_follow(node, branch)
+            ] or possible
+        if len(possible) == 1:
+            self.taken[node] = possible[0]
+        outputs = zip(*(branch.outputs for branch in possible), strict=True)
+        return [_common(map(fact_of, values)) for values in outputs]
+
+    def _could_follow(self, node: Node, branch: Graph) -> bool:
+        """Whether the next nodes can run on this branch's results; they are inferred again."""
+        for value, result in zip(node.outputs, branch.outputs, strict=True):
+            if value is not None:
+                record(value, fact_of(result))
+        certain, self._certain, self._supposing = self._certain, False, True
+        runs, left = True, _LOOKAHEAD
+        try:
+            while runs and left and (node := node.next) is not node.graph.sink:
+                runs, left = self.node(node), left - 1
+        finally:
+            self._certain, self._supposing = certain, False
+        return runs
+
+    def _loop(self, node: Node) -> list[Fact]:
+        body, count = node.subgraphs[0], len(node.inputs) - 2
+        carried = [_stateless(fact_of(node.operand(2 + index))) for index in range(count)]
+        # Weaken what is supposed of the carried values until a trip through the body keeps it true.
+        while True:
+            if not self._may_revisit(body):
+                carried = [fact._replace(shape=None) for fact in carried]
+            self.body(body, [*map(_control, body.inputs[:2]), *carried])
+            after = [_stateless(fact_of(value)) for value in body.outputs[1 : 1 + count]]
+            weakened = [_common(pair) for pair in zip(carried, after, strict=True)]
+            if [fact.shape for fact in weakened] == [fact.shape for fact in carried]:
+                break
+            carried = weakened
+        trips = _trips(node)
+        return [*carried, *(_stacked(value, trips) for value in body.outputs[1 + count :])]
+
+    def _scan(self, node: Node) -> list[Fact]:
+        body, operands = node.subgraphs[0], node.operands()
+        count = len(operands) - node.get("num_scan_inputs")
+        states = [_stateless(fact_of(value)) for value in operands[:count]]
+        axes = node.get("scan_input_axes") or [0] * (len(operands) - count)
+        slices, trips = [], None
+        for value, axis in zip(operands[count:], axes, strict=True):
+            shape = None if value.shape is None else list(value.shape)
+            if shape is not None:
+                trips = shape.pop(axis)
+            slices.append(Fact(value.dtype, shape))
+        self.body(body, states + slices)
+        axes = node.get("scan_output_axes") or [0] * (len(body.outputs) - count)
+        scanned = zip(body.outputs[count:], axes, strict=True)
+        return [*states, *(_stacked(value, trips, axis) for value, axis in scanned)]
+
+    def _call(self, node: Node, function: Graph) -> list[Fact]:
+        if not self._may_revisit(function):
+            return []
+        defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
+        given = {**{a.name: a for a in defaults}, **node.attributes}
+        referring = [n for graph in function.scopes() for n in graph.nodes() if n.frozen]
+        for inner in referring:
+            inner.bind_attributes(given)
+        self.body(function, [Fact() if value is None else fact_of(value) for value in node.inputs])
+        for inner in referring:
+            inner.bind_attributes(None)
+        return [fact_of(value) for value in function.outputs]
+
+    def _may_revisit(self, graph: Graph) -> bool:
+        self._revisits -= len(graph.nodes()) + 1 if self._revisits > 0 else 0
+        return self._revisits > 0
+
+
+def _is_understood(node: Node) -> bool:
+    """Of a frozen node: whether it is only pinned, or its attributes are bound for one call."""
+    if node.graph.opset > traits.NEWEST_OPSET or not node.outputs:
+        return False
+    return not any(attribute.ref_attr_name for attribute in node.attributes.values())
+
+
+def _declared(value: Value) -> Fact:
+    """The declared dtype: unlike a declared shape, it does not go stale."""
+    if value.info is None or value.graph.lineage()[-1] is not value.graph.model.graph:
+        return Fact()
+    return _stateless(fact_from_type(value.info.type, lambda _: None))._replace(shape=None)
+
+
+def _control(value: Value) -> Fact:
+    """Of a Loop's counter or condition, which is passed in the shape that the body declares."""
+    declared = fixed_sizes(value.info)
+    return _declared(value)._replace(shape=declared if declared in ([], [1]) else None)
+
+
+def _trips(loop: Node) -> Dim | None:
+    """If nothing but their number ends the Loop."""
+    body, limit = loop.subgraphs[0], loop.input(0)
+    again = body.outputs[0]
+    if again.producer is not None and again.producer.op == "Identity":
+        again = again.producer.operand(0)
+    for condition in (loop.input(1), None if again is body.inputs[1] else again):
+        items = None if condition is None else known_items(condition)
+        if condition is not None and (items is None or items.reshape(-1).tolist() != [1]):
+            return None
+    items = None if limit is None else known_items(limit)
+    return None if items is None else items.item()
+
+
+def _stacked(value: Value, trips: Dim | None, axis: int = 0) -> Fact:
+    """With no trip at all, the shape is up to the runtime."""
+    if not isinstance(trips, int) or trips <= 0 or not is_static(value.shape):
+        return Fact(value.dtype)
+    axis = from_front(axis, len(value.shape) + 1)
+    return Fact(value.dtype, (*value.shape[:axis], trips, *value.shape[axis:]))
+
+
+def _stateless(fact: Fact) -> Fact:
+    """What can be said of a value that changes from trip to trip."""
+    container = fact.container and without_dims(fact.container)
+    return Fact(fact.dtype, fact.shape, None, container)
+
+
+def _ranks_differ(first: Graph, second: Graph) -> bool:
+    return any(
+        a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape)
+        for a, b in zip(first.outputs, second.outputs, strict=True)
+    )
+
+
+def _common(alternatives: Iterable[Fact]) -> Fact:
+    """What holds whichever of one or two facts does."""
+    first, *others = alternatives
+    if not others:
+        return first
+    (second,) = others
+    shape = items = container = None
+    if first.shape is not None and second.shape is not None:
+        if len(first.shape) == len(second.shape):
+            shape = tuple(
+                a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)
+            )
+        if first.items is not None and second.items is not None and first.shape == second.shape:
+            items = first.items if first.items.tolist() == second.items.tolist() else None
+    if first.container is not None and second.container is not None:
+        a, b = without_dims(first.container), without_dims(second.container)
+        container = a if a == b else None
+    # An optional in one branch may be a plain tensor in the other.
+    dtype = 0 if first.container or second.container else first.dtype or second.dtype
+    return Fact(dtype, shape, items, container)

@@ -1,0 +1,93 @@
+"""Lines and tables: styled and fitted on a terminal, plain and whole anywhere else.
+
+Text from a model is shown as text, never as markup or terminal codes.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from onnxopt.common.errors import OutputError, printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+# In a pipe, one long name would otherwise pad every other row to its length.
+_WIDEST_COLUMN = 80
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def write(text: str, stream: TextIO | None) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    if stream is None:  # closed before we started
+        return
+    try:
+        encoding = stream.encoding or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # What is still buffered would fail again when Python exits.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise OutputError(f"cannot write to stdout: {error.strerror}") from None
+
+
+def complain(kind: str, message: str) -> None:
+    write(f"{kind}: {printable(message)}\n", sys.stderr)
+
+
+def line(text: str, colour: str = "") -> None:
+    if colour and is_terminal(sys.stdout):
+        from rich.text import Text
+
+        _draw(Text(printable(text), colour), soft_wrap=True)
+    else:
+        write(f"{printable(text)}\n", sys.stdout)
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]], bold_rows: int = 0) -> None:
+    """A header that starts with `>` is aligned to the right. The last `bold_rows` stand out."""
+    right = [header.startswith(">") for header in headers]
+    titles = [header.removeprefix(">") for header in headers]
+    cells = [[printable(str(cell)) for cell in row] for row in (titles, *rows)]
+    if is_terminal(sys.stdout):
+        _draw(_fitted(cells, right, bold_rows))
+    else:
+        write(_plain(cells, right), sys.stdout)
+    write("\n", sys.stdout)
+
+
+def _plain(cells: list[list[str]], right: list[bool]) -> str:
+    from rich.cells import cell_len
+
+    columns = []
+    for column, to_right in zip(zip(*cells, strict=True), right, strict=True):
+        lengths = [*map(cell_len, column)]
+        width = max((length for length in lengths if length <= _WIDEST_COLUMN), default=0)
+        pads = (" " * (width - length) for length in lengths)
+        columns.append([p + c if to_right else c + p for c, p in zip(column, pads, strict=True)])
+    return "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+
+
+def _fitted(cells: list[list[str]], right: list[bool], bold_rows: int) -> "RenderableType":
+    from rich.table import Table
+    from rich.text import Text
+
+    (titles, *rows), fitted = cells, Table(box=None, pad_edge=False)
+    for title, to_right in zip(titles, right, strict=True):
+        fitted.add_column(Text(title), justify="right" if to_right else "left", overflow="fold")
+    for index, row in enumerate(rows):
+        fitted.add_row(*map(Text, row), style="bold" if index >= len(rows) - bold_rows else None)
+    return fitted
+
+
+def _draw(content: "RenderableType", soft_wrap: bool = False) -> None:
+    from rich.console import Console
+
+    console = Console(highlight=False)  # which obeys NO_COLOR and TERM=dumb
+    console.print(content, soft_wrap=soft_wrap)

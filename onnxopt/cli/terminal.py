@@ -1,0 +1,141 @@
+"""Reports as tables."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from onnxopt.cli.console import line, table
+from onnxopt.common.units import MIB, format_size
+
+if TYPE_CHECKING:
+    from onnxopt.optimizer.schedule import Description
+
+_VERDICTS = {
+    "agree": ("Checked: original and result agree", "green"),
+    "differ": ("The models differ:", "red"),
+    "not_checked": ("Not checked:", "yellow"),
+    "skipped": ("Not checked:", "yellow"),
+}
+
+
+def show_optimization(report: dict[str, Any]) -> None:
+    before, after = report["input"], report["output"]
+    rows = [
+        (op, before["ops"].get(op, 0), after["ops"].get(op, 0))
+        for op in sorted({*before["ops"], *after["ops"]})
+    ]
+    changed = [row for row in rows if row[1] != row[2]]
+    if same := sum(row[1] for row in rows if row[1] == row[2]):
+        changed.append(("(unchanged ops)", same, same))
+    totals = [
+        ("Nodes", before["nodes"], after["nodes"]),
+        ("Size", format_size(before["bytes"]), format_size(after["bytes"])),
+    ]
+    table(("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
+    passes = [(p["name"], p["changes"], f"{p['seconds']:.3f}") for p in report["passes"]]
+    if passes := [row for row in passes if row[1]]:
+        table(("Pass", ">Changes", ">Seconds"), passes)
+    for note in report["notes"]:
+        line(f"Note: {note}")
+    show_verdict(report["verification"])
+    files = " and ".join(filter(None, (after["path"], after["data_path"])))
+    line(f"Wrote {files} in {report['seconds']:.2f} s")
+
+
+def show_verdict(verdict: dict[str, Any]) -> None:
+    lead, colour = _VERDICTS[verdict["verdict"]]
+    line(f"{lead} {verdict['detail']}", colour)
+
+
+def show_plan(data: dict[str, Any]) -> None:
+    peak = data["peak"]
+    rows = [
+        (
+            index,
+            step["segment"],
+            step["op"],
+            step["node"],
+            format_size(step["bytes"]),
+            ", ".join(step["releases"]),
+        )
+        for index, step in enumerate(data["steps"])
+    ]
+    table((">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
+    alive = [(t["name"], t["kind"], t["type"], format_size(t["bytes"])) for t in peak["tensors"]]
+    table(("Alive at the peak", "Kind", "Type", ">Size"), alive)
+    where = "" if peak["step"] is None else f" at step {peak['step']}, {rows[peak['step']][3]}"
+    lines = [
+        *(f"Note: {note}" for note in data["notes"]),
+        f"Peak: {format_size(peak['bytes'])} of tensors{where}",
+        f"Least --memory-budget: {data['least_budget'] // MIB}MiB",
+    ]
+    for text in lines:
+        line(text)
+
+
+def show_run(data: dict[str, Any]) -> None:
+    table(("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
+    lines = [
+        f"Loaded in {data['load_seconds']:.2f} s, compiled and ran in {data['run_seconds']:.2f} s"
+    ]
+    if data["peak_bytes"] is not None:
+        above, imports = format_size(data["peak_bytes"]), format_size(data["import_bytes"])
+        lines.append(f"Peak memory: {above}, above {imports} for Python and its imports")
+    if data["out"]:
+        lines.append(f"Wrote {data['out']}")
+    for text in lines:
+        line(text)
+
+
+def show_install(data: dict[str, Any]) -> None:
+    states = data["jagged_ops"]
+    facts = [
+        *data["versions"].items(),
+        ("Providers", ", ".join(data["providers"])),
+        ("Op library", data["library"] or "not built"),
+        ("CPU instructions", data["cpu_variant"] or "none"),
+        ("CUDA targets", " ".join(data["cuda_targets"]) or "none"),
+        ("Jagged ops as functions", states["bodies"]),
+        ("CPU kernels", states["cpu"]),
+        ("CUDA kernels", states["cuda"]),
+        *(("Note", note) for note in data["notes"]),
+    ]
+    for name, fact in facts:
+        line(f"{name:25}{fact}")
+
+
+def show_model(data: dict[str, Any]) -> None:
+
+    def amount(key: str) -> str:
+        return f"{data[key]['count']}, {format_size(data[key]['bytes'])}"
+
+    files = len(data["external_data"])
+    facts = [
+        ("Size", format_size(data["bytes"]) + (f" in {files + 1} files" if files else "")),
+        ("Producer", data["producer"] or "unknown"),
+        ("IR version", data["ir_version"]),
+        ("Opsets", ", ".join(f"{d or 'ai.onnx'} {v}" for d, v in data["opsets"].items())),
+        ("Nodes", data["nodes"]),
+        ("Functions", data["functions"]),
+        ("Weights", amount("weights")),
+        ("Duplicates", amount("duplicates")),
+        ("Transposed duplicates", amount("transposed_duplicates")),
+        ("Metadata", ", ".join(data["metadata"]) or "none"),
+    ]
+    table(("Model", data["path"]), facts)
+    inputs = [
+        (p["name"], p["type"] + " (has a default)" * p["has_default"]) for p in data["inputs"]
+    ]
+    table(("Input", "Type"), inputs)
+    table(("Output", "Type"), [(port["name"], port["type"]) for port in data["outputs"]])
+    table(("Op", ">Count"), sorted(data["ops"].items(), key=lambda item: -item[1]))
+    weights = [
+        (weight["name"], f"{weight['dtype']}{weight['shape']}", format_size(weight["bytes"]))
+        for weight in data["largest_weights"]
+    ]
+    if weights:
+        table(("Largest weights", "Type", ">Size"), weights)
+
+
+def show_rules(entries: "Iterable[Description]") -> None:
+    rows = [(entry.name, "yes" if entry.exact else "no", entry.summary) for entry in entries]
+    table(("Name", "Exact", "What it does"), rows)

@@ -1,0 +1,151 @@
+"""Which nodes compute in float16, and which weights are only stored in it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from onnxopt.fitting.float16.exactness import Exactness
+from onnxopt.fitting.float16.layers import MOVING, weights_of
+from onnxopt.fitting.float16.overflow import is_unfit, overflowing_nodes
+from onnxopt.fitting.float16.ranges import FLOAT, Ranges, floats
+from onnxopt.ir import Node, Value, traits
+from onnxopt.ir.tensor import LARGE
+from onnxopt.jagged.pooling import CAST_LIKE_OPSET
+
+# They read the bits, draw other numbers in another dtype, or have a float32 definition.
+_TYPE_BOUND = (
+    traits.RANDOM | traits.QUANTIZATION | traits.ops("BitCast CastLike MeanVarianceNormalization")
+)
+_SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}  # operands that are no data
+
+
+class Choice(NamedTuple):
+    nodes: dict[Node, list[int]]  # each with the positions of the operands that are converted
+    weights: list[Value]  # of nodes that stay in float32, which read them through a Cast
+
+
+def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choice:
+    """`keep` has op types, and names of nodes, of their results or of their constants."""
+    exact, overflowing = Exactness(order, ranges), overflowing_nodes(order, ranges)
+    kept = {node for node in order if _is_kept(node, keep)}
+    weights = {
+        value: None
+        for node in order
+        for value, tensor in weights_of(node).items()
+        if value.const and tensor.dtype == FLOAT and tensor.nbytes >= LARGE
+        if value not in exact.values and not is_unfit(value, ranges) and not value.is_output
+    }
+    # A lookup makes no new number, and a Cast of its whole table might run every time.
+    overflowing -= {node for node in order if node.op == "Gather" and node.operand(0) in weights}
+    chosen, halves = {}, set[Value]()
+    for node in order:
+        if node in kept or node in exact.nodes or node in overflowing:
+            continue
+        computed = [value for value in floats(node.inputs) if value.const is None]
+        # There is nothing to gain from a Cast in front of a node that computes no float.
+        passes_on = node.op in MOVING or not floats(node.outputs)
+        if passes_on and computed and halves.isdisjoint(computed):
+            continue
+        if (positions := _convertible(node)) is not None:
+            chosen[node] = positions
+            halves.update(node.results())
+    idle = _idle(chosen)
+    return Choice(
+        {node: positions for node, positions in chosen.items() if node not in idle},
+        [
+            value
+            for value in weights
+            if kept.isdisjoint(value.users()) and any(user not in chosen for user in value.users())
+        ],
+    )
+
+
+def _is_kept(node: Node, keep: Collection[str]) -> bool:
+    """Whether the node must be left as it is, whatever its numbers are."""
+    if (node.frozen and not _is_only_placed(node)) or node.subgraphs or node.op in _TYPE_BOUND:
+        return True
+    if node.op.startswith("Scatter") and node.get("reduction", "none") != "none":
+        return True  # onnxruntime's CPU kernels refuse that, and only once they run
+    if node.op == "Transpose" and _moves_a_products_batch(node):
+        return True  # onnxruntime crashes as it fuses that across a Cast from float16
+    # Runtimes recognise a quantized op by the nodes on both sides of it.
+    sources = (value.producer for value in node.operands() if value.producer)
+    readers = (user for value in node.results() for user, _ in value.uses)
+    if any(other.op in traits.QUANTIZATION for other in (*sources, *readers)):
+        return True
+    return any(name in keep for name in names_of(node))
+
+
+def _is_only_placed(node: Node) -> bool:
+    """Whether it is frozen just for its device configurations, which hold in any dtype."""
+    is_pinned = any(value.name in node.graph.pinned for value in node.results())
+    is_known = node.graph.opset <= traits.NEWEST_OPSET
+    return bool(node.proto.device_configurations) and is_known and not is_pinned
+
+
+def names_of(node: Node) -> list[str]:
+    """The names by which the user can keep the node in float32."""
+    constants = (value for value in node.operands() if value.const)
+    return [
+        node.proto.op_type,
+        node.proto.name,
+        *(value.name for value in (*constants, *node.results())),
+    ]
+
+
+def _moves_a_products_batch(transpose: Node) -> bool:
+    """Whether it takes the first axis to one of the last two, for a MatMul."""
+    perm = transpose.get("perm", [])
+    if len(perm) < 3 or 0 not in perm[-2:] or [a for a in perm if a] != [*range(1, len(perm))]:
+        return False
+    readers = transpose.output.users()
+    readers += [far for near in readers if near.op in ("Div", "Mul") for far in near.output.users()]
+    return any(reader.op == "MatMul" for reader in readers)
+
+
+def _idle(chosen: Mapping[Node, list[int]]) -> set[Node]:
+    """Those in a connected group that neither computes nor holds a weight."""
+    idle = {
+        node
+        for node, positions in chosen.items()
+        if node.op in MOVING | {"Cast"} and not any(node.operand(i).const for i in positions)
+    }
+    pending = [node for node in chosen if node not in idle]
+    while pending:
+        node = pending.pop()
+        sources = [v.producer for v in node.operands() if v.dtype == FLOAT]
+        readers = [user for v in node.results() if v.dtype == FLOAT for user, _ in v.uses]
+        reached = idle.intersection([*sources, *readers])
+        idle -= reached
+        pending += reached
+    return idle
+
+
+def _convertible(node: Node) -> list[int] | None:
+    """By the op's schema, under which all its float32 results must then turn into float16."""
+    values = (*node.operands(), *node.results())
+    if not all(value.dtype for value in values) or all(value.dtype != FLOAT for value in values):
+        return None
+    places = [i for i, value in enumerate(node.inputs) if value and value.dtype == FLOAT]
+    if node.op == traits.EMBEDDING_BAG and traits.is_jagged(node):
+        return places if node.graph.opset >= CAST_LIKE_OPSET else None
+    schema = traits.schema(node)
+    if schema is None or schema.domain:
+        return None
+    if node.op in ("Cast", "ConstantOfShape"):  # an attribute gives the dtype
+        return [] if node.output.dtype == FLOAT and _is_plain(node.operand(0)) else None
+    formals = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in places}
+    settings = _SETTINGS.get(node.op, ())
+    data = {i: f for i, f in formals.items() if i not in settings and "tensor(float16)" in f.types}
+    types = {formal.type_str for formal in data.values()}
+    for i, value in enumerate(node.outputs):
+        formal = schema.outputs[min(i, len(schema.outputs) - 1)]
+        if value is not None and value.dtype == FLOAT and formal.type_str not in types:
+            return None
+    return [i for i, formal in formals.items() if formal.type_str in types] or None
+
+
+def _is_plain(value: Value) -> bool:
+    """Kernels for a Cast to float16 exist only from some dtypes."""
+    return value.dtype not in (TensorProto.STRING, TensorProto.BFLOAT16) and value.dtype <= 13

@@ -1,0 +1,172 @@
+"""Convert a model to float16 inside. Its inputs and outputs, and those of subgraphs, stay."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxopt.analysis.inference import infer_model
+from onnxopt.common.errors import InputError, suggestion
+from onnxopt.fitting.float16.choosing import choose, names_of
+from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir.payload import Halved
+from onnxopt.passes.context import Context
+from onnxopt.rewrite.builder import prune
+
+# They take either dtype, and their result is the same.
+_INDIFFERENT = ("Cast", "Shape", "Size")
+_FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
+
+
+def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
+    """Facts must be fresh. `known` are the names that nodes had before any pass."""
+    if 0 < model.graph.opset < _FIRST_OPSET:
+        raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
+    if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
+        infer_model(model, context.input_dims)
+    nodes = _in_order(model.graph)
+    keep = _names_to_keep(nodes, context, known)
+    runs = context.measure(model) if context.measure else []
+    choice, converter = choose(nodes, Ranges(model, runs), keep), _Converter()
+    for node, positions in choice.nodes.items():
+        converter.convert(node, positions)
+    for weight in choice.weights:
+        converter.store(weight)
+    converter.finish()
+    if not runs:
+        context.notes.append(
+            "--float16 could not run the model to measure its tensors, so the arithmetic stays "
+            "in float32; --feed or --op-library may help"
+        )
+    elif not choice.nodes and not choice.weights:
+        context.notes.append("--float16 found nothing that it could convert")
+    return len(choice.nodes) + len(choice.weights)
+
+
+def _names_to_keep(nodes: Sequence[Node], context: Context, known: Collection[str]) -> set[str]:
+    keep = {name.removesuffix("/float16") for name in context.target.keep_float32}
+    present = {name for node in nodes for name in names_of(node)}
+    for name in sorted(keep - present - traits.standard_ops()):
+        if name not in known:
+            hint = suggestion(name, present)
+            raise InputError(f"--keep-float32: no op, node or tensor is named {name!r}{hint}")
+        context.notes.append(
+            f"--keep-float32 {name} had no effect: it was inlined or optimized away"
+        )
+    return keep
+
+
+def _in_order(graph: Graph) -> list[Node]:
+    """A subgraph's nodes come where it runs, after all that they can read."""
+    nodes = []
+    for node in graph.nodes():
+        nodes += [inner for subgraph in node.subgraphs for inner in _in_order(subgraph)]
+        nodes.append(node)
+    return nodes
+
+
+class _Converter:
+    """Each converted result gets a Cast back, which goes again if no reader is left for it."""
+
+    def __init__(self) -> None:
+        self._halves: dict[Value, Value] = {}
+        self._old: list[Value] = []
+
+    def convert(self, node: Node, positions: list[int]) -> None:
+        graph = node.graph
+        for position in positions:
+            graph.set_input(node, position, self._half(node.operand(position)))
+        if node.op == "Cast":
+            node.attributes["to"].i = FLOAT16
+        elif node.op == "ConstantOfShape":
+            fill = node.get("value")
+            number = np.zeros(1) if fill is None else numpy_helper.to_array(fill)
+            half = numpy_helper.from_array(number.astype(np.float16))
+            node.set_attribute(helper.make_attribute("value", half))
+        for value in [value for value in node.results() if value.dtype == FLOAT]:
+            needless = node.op == "Cast" and node.operand(0).dtype == FLOAT16
+            self._give_back(value, node.operand(0) if needless else value, node)
+
+    def store(self, weight: Value) -> None:
+        """The readers that are left in float32 get a Cast of the weight's float16 copy."""
+        graph, first = weight.graph, weight.graph.first_reader(weight)
+        wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
+        _place(wide, *next(iter(weight.uses)))
+        graph.replace(weight, wide)
+
+    def _give_back(self, result: Value, half: Value, node: Node) -> None:
+        """`half` now holds the node's `result`, whose readers get a Cast of it."""
+        graph = node.graph
+        wide = _cast(graph, [], f"{result.name}/float32", node.next, FLOAT)
+        _place(wide, node, len(node.proto.input) + node.outputs.index(result))
+        graph.replace(result, wide)
+        assert wide.producer is not None
+        graph.set_inputs(wide.producer, [half])
+        if wide.is_output:  # the name is the output's
+            wide.name, result.name = result.name, graph.model.fresh_name(f"{result.name}/float16")
+        result.dtype, result.info = FLOAT16, None
+        for reader, position in list(wide.uses):
+            if reader.op in _INDIFFERENT and not reader.frozen:
+                graph.set_input(reader, position, half)
+        self._halves[wide] = half
+        self._old += [result, wide]
+
+    def _half(self, value: Value) -> Value:
+        if value.dtype == FLOAT16:
+            return value
+        if value not in self._halves:
+            graph, name = value.graph, f"{value.name}/float16"
+            if value.const is not None:
+                self._halves[value] = graph.add_constant(_halved(value.const), name)
+                self._old.append(value)
+            else:
+                self._halves[value] = _cast(
+                    graph, [value], name, graph.first_reader(value), FLOAT16
+                )
+                _place(self._halves[value], *next(iter(value.uses)))
+        return self._halves[value]
+
+    def finish(self) -> None:
+        for value in self._old:
+            if value.const is not None and not value.uses:  # its successor takes its name and notes
+                half = self._halves[value]
+                half.name, half.info = value.name, value.info
+        prune(self._old)
+
+
+def _cast(graph: Graph, operands: list[Value], name: str, before: Node, dtype: int) -> Value:
+    value = graph.add_node(
+        "Cast", operands, [name], before, [helper.make_attribute("to", dtype)]
+    ).output
+    value.dtype = dtype
+    return value
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    """The tensor in float16, with its doc string and its metadata."""
+    payload, proto = Halved(tensor.payload), None
+    if tensor.proto is not None and (tensor.proto.doc_string or tensor.proto.metadata_props):
+        proto = TensorProto(data_type=FLOAT16, dims=tensor.shape, raw_data=b"in the payload")
+        proto.doc_string = tensor.proto.doc_string
+        proto.metadata_props.extend(tensor.proto.metadata_props)
+    return Tensor(FLOAT16, tensor.shape, payload, proto)
+
+
+def _place(cast: Value, neighbour: Node, position: int) -> None:
+    """Put a new Cast on the devices of a node, and shard it as that does one of its tensors.
+
+    `position` counts through the neighbour's operands, and then through its results.
+    """
+    assert cast.producer is not None
+    proto = cast.producer.proto
+    name = [*neighbour.proto.input, *neighbour.proto.output][position : position + 1]
+    for given in neighbour.proto.device_configurations:
+        own = proto.device_configurations.add()
+        own.CopyFrom(given)
+        del own.sharding_spec[:]
+        proto.input[:], proto.output[:] = ["input"], ["output"]  # the exporter renames these
+        for spec in (spec for spec in given.sharding_spec if spec.tensor_name in name):
+            for side in (*proto.input, *proto.output):
+                own.sharding_spec.append(spec)
+                own.sharding_spec[-1].tensor_name = side

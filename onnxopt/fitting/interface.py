@@ -1,0 +1,205 @@
+"""The changes to inputs and outputs that the user asks for. No other pass makes any."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import TensorShapeProto, ValueInfoProto
+
+from onnxopt.analysis.shape_errors import described, shape_errors
+from onnxopt.common.errors import InputError
+from onnxopt.fitting.cutting import cut, tensor_names
+from onnxopt.fitting.pinning import pin, pinned_arrays
+from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
+from onnxopt.ops.standard import ANONYMOUS, declared_dims, fixed_sizes
+
+CANNOT_RUN = "the model cannot run with these inputs"
+
+Shape = Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class Interface:
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)  # of --set-input
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    freeze: bool = False
+    trust_dim_names: bool = False
+
+    @property
+    def cuts(self) -> bool:
+        return self.inputs is not None or self.outputs is not None
+
+    @property
+    def sets_sizes(self) -> bool:
+        return bool(self.shapes or self.dims or self.values)
+
+
+@dataclass
+class Change:
+    """What `change` has done."""
+
+    before: list[Value]  # the model's own inputs, less those that are constants now
+    order: list[str]  # of all that the original must be fed
+    pinned: dict[str, Array]
+    named: list[str]  # by --inputs
+    sizes: dict[str, int]  # of the named dims that it has fixed
+    freed: list[tuple[str, int, int]]  # an input, an axis, and the size that it had been fixed at
+    had_shape_errors: bool
+
+
+def change(model: Model, wanted: Interface) -> Change:
+    """Raises InputError, also for sizes with which some node cannot run."""
+    graph, model.trusts_dim_names = model.graph, wanted.trust_dim_names
+    inputs = [] if wanted.inputs is None else tensor_names(model, wanted.inputs, "--inputs")
+    outputs = [info.name for info in graph.declared]
+    if wanted.outputs is not None:
+        outputs = tensor_names(model, wanted.outputs, "--outputs")
+    if both := sorted(wanted.values.keys() & set(inputs)):
+        raise InputError(f"{both[0]!r} has a value from --set-input, so it is no input any more")
+    # A node that seems unable to run in the model as it came is no fault of the user's.
+    excused = set(shape_errors(model)) if wanted.sets_sizes else set()
+    inner = set(inputs) - {value.name for value in graph.inputs}
+    shapes = {name: shape for name, shape in wanted.shapes.items() if name not in inner}
+    freed = [
+        (value.name, axis, old)
+        for value in graph.inputs
+        for axis, (old, new) in enumerate(
+            zip(fixed_sizes(value.info) or (), shapes.get(value.name, ()), strict=False)
+        )
+        if isinstance(old, int) and not isinstance(new, int)
+    ]
+    sizes = _set_shapes(model, shapes, wanted.dims) if shapes or wanted.dims else {}
+    pinned = pinned_arrays(model, wanted.values)
+    stored = {value.name for value in graph.inputs if value.stored is not None}
+    if shapes := {name: array.shape for name, array in pinned.items() if name not in stored}:
+        sizes |= _set_shapes(model, shapes, {})
+    order = [value.name for value in graph.inputs if value.stored is None]
+    pin(model, pinned)
+    if wanted.freeze:
+        _freeze_inputs(model, inputs)
+    before = list(graph.inputs)
+    if wanted.cuts:
+        cut(model, inputs, outputs)
+    if shapes := {name: shape for name, shape in wanted.shapes.items() if name in inner}:
+        sizes |= _set_shapes(model, shapes, {})
+    if wanted.sets_sizes:
+        refuse_shape_errors(model, excused)
+    return Change(before, order, pinned, inputs, sizes, freed, bool(excused))
+
+
+def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:
+    for node in shape_errors(model):
+        if node not in excused:
+            raise InputError(f"{CANNOT_RUN}: {described(node)}")
+
+
+def overridable_inputs(model: Model) -> list[Value]:
+    graph = model.graph
+    pinned = set(graph.pinned)
+    return [v for v in graph.inputs if isinstance(v.stored, Tensor) and v.name not in pinned]
+
+
+def _freeze_inputs(model: Model, but: Sequence[str]) -> None:
+    """Inputs that have an initializer become constants."""
+    graph = model.graph
+    for value in (value for value in overridable_inputs(model) if value.name not in but):
+        assert isinstance(value.stored, Tensor)
+        graph.make_constant(value, value.stored)
+    graph.inputs = [value for value in graph.inputs if value.const is None]
+
+
+def _set_shapes(
+    model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, int]
+) -> dict[str, int]:
+    """Give inputs new shapes, and fix the named dims wherever they occur. Returns those."""
+    graph = model.graph
+    infos = {value.name: value.info for value in graph.inputs if value.info is not None}
+    named = {
+        dim.dim_param
+        for info in infos.values()
+        for dim in declared_dims(info.type)
+        if dim.dim_param
+    }
+    for name in dims:
+        if name not in named:
+            known = f"its inputs have {', '.join(sorted(named))}" if named else "use --input-shape"
+            raise InputError(f"the model has no input dim named {name!r}; {known}")
+    implied: dict[str, set[int | str | None]] = {}
+    overruled = False
+    for name, shape in shapes.items():
+        if name not in infos:
+            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(infos)}")
+        if any(value.name == name and value.stored is not None for value in graph.inputs):
+            raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")
+        _check_rank(next(value for value in graph.inputs if value.name == name), len(shape))
+        for old, size in _reshape(infos[name], shape):
+            if old.dim_param not in ANONYMOUS:
+                implied.setdefault(old.dim_param, set()).add(size)
+            overruled |= old.dim_value > 0 and old.dim_value != size
+    # Equal names promise equal sizes, unless the user has just said otherwise.
+    sizes = {name: size for name, (size, *others) in implied.items() if not others and size}
+    for name, size in dims.items():
+        if any(isinstance(other, int) and other != size for other in implied.get(name, ())):
+            raise InputError(f"--dim and --input-shape disagree on the size of {name!r}")
+    sizes |= dims
+    for info in (*infos.values(), *_inner_declarations(graph)):
+        for dim in declared_dims(info.type):
+            if (fixed := sizes.get(dim.dim_param)) is not None:
+                _set_dim(dim, fixed)
+    if overruled:
+        _forget_shapes(graph)
+    return {name: size for name, size in sizes.items() if isinstance(size, int)}
+
+
+def _check_rank(value: Value, rank: int) -> None:
+    assert value.info is not None
+    tensor = value.info.type.tensor_type
+    if tensor.HasField("shape") and len(tensor.shape.dim) != rank:
+        readers = [user for user in value.users() if user.op]
+        reader = next((user for user in readers if user.op != "Shape"), readers and readers[0])
+        why = f", as {reader} expects" if reader else ""
+        raise InputError(f"input {value.name!r} has {len(tensor.shape.dim)} dims{why}, not {rank}")
+
+
+def _reshape(
+    info: ValueInfoProto, shape: Shape
+) -> list[tuple[TensorShapeProto.Dimension, int | str | None]]:
+    """Returns each dim as it was, with its new size."""
+    if not info.type.HasField("tensor_type"):
+        raise InputError(f"input {info.name!r} is not a tensor, so it has no shape to set")
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        tensor.shape.dim.extend(TensorShapeProto.Dimension() for _ in shape)
+        tensor.shape.SetInParent()
+    before = TensorShapeProto(dim=tensor.shape.dim).dim
+    changes = []
+    for dim, old, size in zip(tensor.shape.dim, before, shape, strict=True):
+        if size is not None or not dim.dim_param:  # a dim that is to stay dynamic keeps its name
+            _set_dim(dim, size)
+            changes.append((old, size))
+    return changes
+
+
+def _set_dim(dim: TensorShapeProto.Dimension, size: int | str | None) -> None:
+    dim.ClearField("value")
+    if isinstance(size, int):
+        dim.dim_value = size
+    elif size is not None:
+        dim.dim_param = size
+
+
+def _forget_shapes(root: Graph) -> None:
+    """Sizes that were derived from a fixed input size are wrong once that is overruled."""
+    for info in _inner_declarations(root):
+        for dim in declared_dims(info.type):
+            dim.ClearField("value")
+
+
+def _inner_declarations(root: Graph) -> Iterator[ValueInfoProto]:
+    """Yields every declared type but those of the model's inputs and initializers."""
+    for graph in root.scopes():
+        inner = [v for v in graph.values() if v.producer or (graph.owner and v in graph.inputs)]
+        yield from (*graph.declared, *(value.info for value in inner if value.info))

@@ -1,0 +1,105 @@
+"""Whether a result is fit for its target: no avoided op is left, and every shape is fixed."""
+
+from collections.abc import Iterator, Sequence
+
+from onnx import ModelProto
+
+from onnxopt.analysis.inference import Inference
+from onnxopt.analysis.shape_errors import shape_text
+from onnxopt.common.errors import InputError, TargetError, suggestion
+from onnxopt.ir import Graph, Model, Value, traits
+from onnxopt.ir.importer import node_protos, standard_domain
+from onnxopt.jagged.schemas import OPS
+from onnxopt.ops.facts import Fact, is_static, record
+from onnxopt.ops.standard import fixed_sizes
+from onnxopt.rewrite.target import Target
+
+_MOST_LISTED = 12
+
+
+def check_names(target: Target, model: Model) -> None:
+    """A mistyped op would be avoided all too easily."""
+    if not target.avoid_ops:
+        return
+    present = {name for g in model.scopes() for n in g.nodes() for name in (n.op, n.proto.op_type)}
+    known = {*traits.standard_ops(), *present, *OPS, *traits.JAGGED}
+    for name in sorted(name for name in target.avoid_ops - known if "::" not in name):
+        spelled = [op for op in known if op.lower() == name.lower()]
+        hint = f"; did you mean {spelled[0]!r}?" if spelled else suggestion(name, known)
+        raise InputError(f"--avoid-ops: neither ONNX nor the model has an op {name!r}{hint}")
+
+
+def enforce(target: Target, model: Model, exported: ModelProto) -> None:
+    """Facts must be fresh. Raises TargetError."""
+    found = list(_avoided(target, exported)) if target.avoid_ops else []
+    avoided = [description for _, description in found]
+    dynamic = list(_dynamic(model)) if target.require_static else []
+    reasons = []
+    if avoided:
+        reasons.append(f"--avoid-ops cannot be met by {_listed(avoided)}")
+        for op in sorted({op for op, _ in found}):
+            how = (
+                "may be expanded at a higher --opset, or for another dtype"
+                if _has_definition(op)
+                else "has no definition"
+            )
+            reasons.append(f"{op} {how}")
+    if dynamic:
+        reasons.append(f"--require-static cannot be met by {_listed(dynamic)}")
+        if not all(map(_is_fixed, model.graph.inputs)):
+            reasons.append("--input-shape or --dim fixes an input")
+    if reasons:
+        raise TargetError(f"nothing was written: {'; '.join(reasons)}", avoided + dynamic)
+
+
+def _avoided(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
+    """Each op, with a description of its node."""
+    roots = [("", model.graph.node), *((f" in {f.name}", f.node) for f in model.functions)]
+    for where, nodes in roots:
+        for node in node_protos(nodes):
+            op = "::".join(filter(None, (standard_domain(node.domain), node.op_type)))
+            if target.avoids(op):
+                yield op, f"{op} node {node.name or next(iter(node.output), '')!r}{where}"
+
+
+def _has_definition(op: str) -> bool:
+    if op in traits.JAGGED:
+        return True
+    newest = traits.find_schema(op, traits.NEWEST_OPSET)
+    return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
+
+
+def _dynamic(model: Model) -> Iterator[str]:
+    """Only where a shape stops being fixed: all that follows would bury those places."""
+    _fill_in_declared_shapes(model.graph)
+    for value in model.graph.inputs:
+        if not _is_fixed(value):
+            yield f"input {value.name!r} {shape_text(value)}"
+    for graph in model.graph.scopes():
+        for node in graph.nodes():
+            inner = (value for subgraph in node.subgraphs for value in subgraph.inputs)
+            found = next((v for v in (*node.results(), *inner) if not _is_fixed(v)), None)
+            if found is not None and all(map(_is_fixed, node.operands())):
+                yield f"{node}, which makes {found.name!r} {shape_text(found)}"
+
+
+def _fill_in_declared_shapes(graph: Graph) -> None:
+    """Behind an op of another domain only the file knows, and inference goes on from there."""
+    inference, outputs = Inference(), dict(zip(graph.outputs, graph.declared, strict=True))
+    for node in graph.nodes():
+        inference.node(node)
+        for value in (value for value in node.results() if value.shape is None):
+            info = outputs.get(value, value.info)
+            if info is not None and is_static(sizes := fixed_sizes(info)):
+                record(value, Fact(value.dtype or info.type.tensor_type.elem_type, sizes))
+
+
+def _is_fixed(value: Value) -> bool:
+    if (kind := value.container) is not None:  # a map holds no tensors
+        return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
+    return is_static(fixed_sizes(value.info) if value.shape is None else value.shape)
+
+
+def _listed(offenders: Sequence[str]) -> str:
+    more = len(offenders) - _MOST_LISTED
+    return ", ".join(offenders[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

@@ -1,0 +1,69 @@
+"""Shapes of the jagged ops."""
+
+import numpy as np
+
+from onnxopt.ir import Array, Node, Value, dims, traits
+from onnxopt.ir.dims import Dim
+from onnxopt.jagged.schemas import operand, permuting_op
+from onnxopt.ops.facts import Deduction, Fact, infers, known_items
+
+
+@infers(*traits.PERMUTING)
+def _permuted(node: Node, _: Deduction) -> list[Fact]:
+    if (op := permuting_op(node)) is None:
+        return []
+    indices, lengths = node.operand(0), node.operand(1)
+    order = constant_indices(node)
+    # Taking each key or sample once changes no size.
+    whole = (
+        order is not None
+        and len(order) == choices(node)
+        and np.array_equal(np.sort(order), np.arange(len(order)))
+    )
+
+    def resized(value: Value, axis: int, size: Dim | None) -> Fact:
+        if value.shape is None:
+            return Fact(value.dtype)
+        kept = value.shape[axis] if whole else size
+        return Fact(value.dtype, (*value.shape[:axis], kept, *value.shape[axis + 1 :]))
+
+    if operand(node, "batch_sizes") is None:
+        count = indices.shape[0] if indices.shape else None
+    else:
+        count = _total(operand(node, "total_samples"))
+    if (rows := _total(operand(node, "total"))) is None:
+        rows = dims.symbol()  # one for values and weights alike
+    moved = (resized(value, 0, rows) for value in node.inputs[2:4] if value is not None)
+    return [resized(lengths, op.axis, count), *moved]
+
+
+@infers(traits.EMBEDDING_BAG)
+def _pooled(node: Node, deduction: Deduction) -> list[Fact]:
+    if not traits.is_jagged(node):
+        return []
+    table, offsets = node.operand(0), node.operand(2)
+    if offsets.shape:
+        deduction.require(offsets.shape[0], 1)
+    bags = offsets.shape[0] - 1 if offsets.shape else None
+    return [Fact(table.dtype, (bags, table.shape[1] if table.shape else None))]
+
+
+def constant_indices(node: Node) -> Array | None:
+    tensor = node.operand(0).const
+    if tensor is None or len(tensor.shape) != 1 or not tensor.is_numeric:
+        return None
+    array = tensor.numpy()
+    return array if array.dtype.kind == "i" else None
+
+
+def choices(node: Node) -> Dim | None:
+    """How many keys, or samples, the indices choose from."""
+    op = permuting_op(node)
+    assert op is not None
+    shape = (operand(node, "batch_sizes") or node.operand(1)).shape
+    return shape[op.axis] if shape is not None and len(shape) > op.axis else None
+
+
+def _total(value: Value | None) -> Dim | None:
+    items = None if value is None else known_items(value)
+    return items.item() if items is not None and items.size == 1 else None

@@ -1,0 +1,127 @@
+"""The check of an optimized model, whose inputs and outputs may not be the original's any more."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxopt.common.errors import InputError
+from onnxopt.fitting.interface import CANNOT_RUN, Interface
+from onnxopt.ir import Model
+from onnxopt.jagged.linking import has_kernels
+from onnxopt.ops.facts import is_static
+from onnxopt.ops.standard import declared_dims, fixed_sizes
+from onnxopt.optimizer.transform import Input, Output, Transform
+from onnxopt.verification.check import Checker
+from onnxopt.verification.compare import FLOAT16_ROUNDING
+from onnxopt.verification.inputs.generate import Feed
+from onnxopt.verification.inputs.signature import Signature, read_signature
+from onnxopt.verification.isolation import Worker
+from onnxopt.verification.model_spec import is_large
+from onnxopt.verification.verdict import Settings, Verdict
+
+
+class Judge:
+    """To be made before any pass has run on `source`."""
+
+    def __init__(
+        self, worker: Worker, transform: Transform, source: Input, settings: Settings
+    ) -> None:
+        self._worker, self._transform, self._source = worker, transform, source
+        self._settings, self._same_draws = settings, True
+        interface, part = transform.interface, read_signature(source.ir)
+        self._part = self._adjusted(part)
+        signature = self._adjusted(self._fed_as_a_whole(part)) if interface.cuts else self._part
+        shapes = (fixed_sizes(info) for info in signature.inputs)
+        self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
+        self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
+        self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
+
+    def feeds(self) -> Iterator[Feed]:
+        """The user's inputs and generated ones, as far as the original accepts them, one at a time.
+
+        They fit the model that `Transform.read` returns. There are none if the original cannot run.
+        """
+        if not self._settings.feed and (refusal := self._checker.refusal()):
+            self._answer(refusal)
+        names = [info.name for info in (*self._part.inputs, *self._part.optional)]
+        for feed in self._checker.samples():
+            yield {name: feed[name] for name in names if name in feed}
+
+    def require_feeds(self) -> None:
+        """Raise InputError if the original fails on one of the user's inputs."""
+        if self._settings.feed and (refusal := self._checker.refusal()):
+            raise InputError(f"the original cannot run on --feed: {refusal}")
+
+    def run(self, path: Path, output: str, feeds: Iterable[Feed]) -> list[Any]:
+        return self._checker.run(path, output, feeds)
+
+    def verdict(self, path: Path, output: Output) -> Verdict:
+        """Raises InputError if the original runs, but not with the user's shapes or values."""
+        if not self._settings.feed and (refusal := self._checker.refusal()):
+            self._answer(refusal)
+        ir = output.source.ir
+        # Branches that fixed inputs have ruled out are no gap in the check.
+        branches = any(node.op == "If" for graph in ir.scopes() for node in graph.nodes())
+        traced = branches or not self._transform.interface.sets_sizes
+        return self._checker.judge(path, self._same_draws, has_kernels(ir), traced)
+
+    def excuses_untied(self, is_only_rounding: Callable[[], bool]) -> bool:
+        return self._checker.excuses_untied(is_only_rounding)
+
+    def located(self, verdict: Verdict, path: Path) -> Verdict:
+        return self._checker.located(verdict, path)
+
+    def _answer(self, refusal: str) -> None:
+        feeds = self._checker.shapes
+        for name, axis, size in self._source.change.freed if feeds else ():
+            if all(name in feed and feed[name][axis] == size for feed in feeds):
+                raise InputError(f"axis {axis} of {name!r} can only be {size}: {refusal}")
+        if not feeds and self._may_cut:  # no input of the whole gives the sizes that the cut has
+            self._checker = self._checker_for(self._part, retargeted=True, cut=True)
+            self._may_cut, self._same_draws = False, True
+        elif not feeds and self._is_fixed:
+            as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
+            if as_it_came.shapes:
+                raise InputError(f"{CANNOT_RUN}: {refusal}")
+
+    def _adjusted(self, signature: Signature) -> Signature:
+        if self._transform.target.float16:
+            signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
+            signature.hints.takes_large_numbers = False
+        return replace(
+            signature, pinned=self._source.change.pinned, order=self._source.change.order
+        )
+
+    def _checker_for(self, signature: Signature, retargeted: bool, cut: bool = False) -> Checker:
+        return Checker(
+            self._worker,
+            self._transform.model,
+            self._source.origin.size,
+            signature,
+            self._settings,
+            portable=self._source.portable,
+            retargeted=retargeted,
+            cut=cut,
+        )
+
+    def _read(self, interface: Interface) -> Model:
+        return replace(self._transform, interface=interface).read().ir
+
+    def _fed_as_a_whole(self, part: Signature) -> Signature:
+        """The whole original runs, and the result is fed what that has at the cut."""
+        wanted, change = self._transform.interface, self._source.change
+        own = {value.name for value in change.before}
+        shapes = {name: shape for name, shape in wanted.shapes.items() if name in own}
+        whole = read_signature(
+            self._read(replace(wanted, shapes=shapes, inputs=None, outputs=None))
+        )
+        for dim in (dim for info in whole.inputs for dim in declared_dims(info.type)):
+            if dim.dim_param in change.sizes:
+                dim.dim_value = change.sizes[dim.dim_param]
+        inner = [info for info in part.inputs if info.name not in own]
+        # A seeded copy of the original would draw other numbers in front of the cut.
+        self._same_draws = not inner or whole.draws == part.draws
+        return replace(
+            part, inputs=whole.inputs, optional=whole.optional, hints=whole.hints, inner=inner
+        )

@@ -1,0 +1,42 @@
+"""Run a model on the check's inputs, and note the range of each of its tensors for --float16."""
+
+import tempfile
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from onnxopt.common.errors import RunError
+from onnxopt.fitting.float16.probes import READINGS, Probes
+from onnxopt.fitting.float16.ranges import Measurement
+from onnxopt.ir import Model
+from onnxopt.ir.exporter import export_model
+from onnxopt.jagged import linking
+from onnxopt.optimizer.checking import Judge
+from onnxopt.storage.reader import Origin
+from onnxopt.storage.staging import stage
+from onnxopt.storage.writer import Serialized
+from onnxopt.verification import edits
+
+
+@dataclass(frozen=True)
+class Meter:
+    judge: Judge
+    scratch: Path | None
+
+    def __call__(self, model: Model) -> list[Measurement]:
+        """One measurement for each input. There are none unless the model runs on all of them."""
+        names = {value.name for value in model.graph.inputs}
+        feeds = ({n: x for n, x in feed.items() if n in names} for feed in self.judge.feeds())
+        if (first := next(feeds, None)) is None:
+            return []
+        skeleton = export_model(model)
+        probes = Probes(model, skeleton)
+        linking.write_bodies(model, skeleton)
+        edits.seed(skeleton)
+        path = Path(self.scratch or tempfile.gettempdir(), "probed.onnx")
+        with stage(Serialized(skeleton, model.vault), path, Origin(), external=True) as staged:
+            try:
+                readings = self.judge.run(staged.path, READINGS, chain([first], feeds))
+            except RunError:
+                return []
+        return list(map(probes.read, readings))

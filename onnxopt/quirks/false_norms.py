@@ -1,0 +1,72 @@
+"""Nodes that onnxruntime takes for a written-out normalization, and whether they are one."""
+
+from typing import NamedTuple
+
+from onnxopt.ir import Node, Value, dims
+from onnxopt.ops.facts import fits_into
+from onnxopt.ops.indexing import reduced_axes
+
+
+def made_by(value: Value | None, *ops: str) -> Node | None:
+    """Returns the producer if it is one of `ops`, frozen or not, since runtimes do not care."""
+    node = None if value is None else value.producer
+    return node if node is not None and node.op in ops else None
+
+
+def is_number(value: Value) -> bool:
+    return value.const is not None and value.const.size == 1 and value.const.is_real
+
+
+class _Norm(NamedTuple):
+    """x / Sqrt(mean + epsilon) * scale + bias, where the mean is that of a power of x."""
+
+    x: Value
+    power: Node
+    mean: Node
+    epsilon: Value
+    affine: list[Value]  # the scale, and the bias if there is one
+
+
+def looks_like_norm(division: Node) -> bool:
+    return _as_norm(division) is not None
+
+
+def is_false_norm(division: Node) -> bool:
+    norm = _as_norm(division)
+    return norm is not None and not _is_true_norm(norm)
+
+
+def _as_norm(division: Node) -> _Norm | None:
+    """onnxruntime goes by the ops, and looks at few of their attributes and operands."""
+    root = made_by(division.operand(1), "Sqrt")
+    total = root and made_by(root.operand(0), "Add")
+    if total is None:
+        return None
+    inner, epsilon = sorted(total.operands(), key=lambda v: not made_by(v, "ReduceMean"))
+    mean = made_by(inner, "ReduceMean")
+    power = mean and made_by(mean.operand(0), "Pow")
+    if mean is None or power is None:
+        return None
+    value, affine = division.output, []
+    for op in ("Cast", "Mul", "Add"):
+        if len(value.uses) == 1 and (reader := value.users()[0]).op == op:
+            affine += [other for other in reader.operands() if other is not value]
+            value = reader.output
+    return _Norm(power.operand(0), power, mean, epsilon, affine) if affine else None
+
+
+def _is_true_norm(norm: _Norm) -> bool:
+    x, axes = norm.x, reduced_axes(norm.mean)
+    if x.shape is None or not axes or axes != list(range(axes[0], len(x.shape))):
+        return False
+    if not all(map(dims.is_positive, x.shape[axes[0] :])):  # the fused kernel refuses a 0
+        return False
+    centring = made_by(x, "Sub")
+    means = filter(None, (norm.mean, centring and made_by(centring.operand(1), "ReduceMean")))
+    if not all(mean.get("keepdims", 1) and reduced_axes(mean) == axes for mean in means):
+        return False
+    exponent = norm.power.operand(1)
+    if not (is_number(norm.epsilon) and is_number(exponent)) or exponent.const is None:
+        return False
+    others = (norm.epsilon, exponent, *norm.affine)
+    return exponent.const.numpy().item() == 2 and all(fits_into(value, x) for value in others)

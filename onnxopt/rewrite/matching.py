@@ -1,0 +1,98 @@
+"""Questions that rules ask about the graph. None of them ever answers with a frozen node."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import TensorProto
+
+from onnxopt.common.units import MIB
+from onnxopt.ir import Node, Tensor, Value
+
+FLOAT, FLOAT16, DOUBLE = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE
+FLOATS = (FLOAT, FLOAT16, DOUBLE)
+
+
+def source(value: Value, *ops: str) -> Node | None:
+    """The node that makes `value`, if it is one of `ops`."""
+    node = value.producer
+    return node if node is not None and node.op in ops and not node.frozen else None
+
+
+def sole_user(value: Value, *ops: str) -> Node | None:
+    """The one node that reads `value`, if it is one of `ops` and in the same graph."""
+    if not 0 < len(value.uses) <= 3:
+        return None
+    node, *others = value.users()
+    fits = not others and node.op in ops and not node.frozen and node.graph is value.graph
+    return node if fits else None
+
+
+def single_use_producer(value: Value, *ops: str) -> Node | None:
+    """As `source`, if only one node reads `value`, so that the source can go along with it."""
+    node = source(value, *ops)
+    if node is None or not value.uses:
+        return None
+    return node if sole_user(value, next(iter(value.uses))[0].op) else None
+
+
+def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
+    """The two operands of a commutative node, both ways round."""
+    yield node.operand(0), node.operand(1)
+    yield node.operand(1), node.operand(0)
+
+
+def other_operand(node: Node, value: Value) -> Value:
+    return node.operand(node.inputs[0] is value)
+
+
+def scalar(value: Value | None) -> Any:
+    """The real number in a constant of one element, whatever its rank; else None."""
+    if value is None or value.const is None or value.const.size != 1:
+        return None
+    return value.const.numpy().item() if value.const.is_real else None
+
+
+def integer(value: Value | None) -> int | None:
+    """As `scalar`, for an index or a size."""
+    number = scalar(value)
+    return number if type(number) is int else None
+
+
+def uniform(value: Value) -> Any:
+    """The number that fills a whole tensor; else None."""
+    tensor = value.const
+    if (node := source(value, "Expand")) is not None:
+        tensor = node.operand(0).const
+    elif (node := source(value, "ConstantOfShape")) is not None:
+        if (fill := node.get("value")) is None:
+            return 0.0
+        tensor = Tensor.from_proto(fill, node.graph.model.vault)
+    if tensor is None or not 0 < tensor.nbytes <= MIB or not tensor.is_real:
+        return None
+    data = bytes(tensor.payload.read(0, tensor.nbytes))
+    same = data == data[: tensor.nbytes // tensor.size] * tensor.size
+    return tensor.numpy().flat[0].item() if same else None
+
+
+def same_shape(a: Value, b: Value) -> bool:
+    return a.shape is not None and a.shape == b.shape
+
+
+def rank(value: Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def axis_of(node: Node, value: Value, default: int = 0) -> int | None:
+    """The node's `axis`, counted from the front of `value`."""
+    axis: int = node.get("axis", default)
+    if value.shape is None:
+        return axis if axis >= 0 else None
+    return axis % len(value.shape) if -len(value.shape) <= axis < len(value.shape) else None
+
+
+def permutation(node: Node) -> list[int] | None:
+    """Of a Transpose. Without `perm` it reverses the axes, so the rank must be known."""
+    count = rank(node.operand(0))
+    perm: list[int] | None = node.get("perm", None if count is None else [*range(count)][::-1])
+    valid = perm is not None and sorted(perm) == list(range(len(perm) if count is None else count))
+    return perm if valid else None

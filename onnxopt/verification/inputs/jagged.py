@@ -1,0 +1,142 @@
+"""Valid jagged tensors. Random lengths would never sum to the number of values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto
+
+from onnxopt.ir import Array
+from onnxopt.ops.standard import ANONYMOUS, declared_dims
+
+_ROWS, _ROWS_PER_LIST = 97, 4
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_EMPTY = 0.25  # the share of lists
+
+
+@dataclass(frozen=True)
+class JaggedInput:
+    """Inputs of the model that form a jagged tensor: values, and lengths or offsets."""
+
+    fed: Mapping[str, str]  # the model's input for each role that has one
+    axis: int = 0  # of the lengths, along which a permuting op chooses
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    layout: Sequence[int] | None = None  # what a Reshape makes of the lengths on their way
+    least: tuple[int, int] = (1, 0)  # keys and samples, to cover the constant indices of all nodes
+    closed: bool = True  # whether offsets include the end of the last list
+
+    @property
+    def counter(self) -> str:
+        return self.fed.get("lengths") or self.fed["offsets"]
+
+    def leading_sizes(self, rank: int, batch: int) -> dict[tuple[str, int], int]:
+        """Sizes by input and axis, for the dims that are dynamic. `rank` is the counter's."""
+        batch_sizes, keys, batch = (
+            self.constants.get("batch_sizes"),
+            self.least[0],
+            max(batch, self.least[1]),
+        )
+        sizes = {("batch_sizes", 0): keys}
+        if batch_sizes is not None:
+            sizes["lengths", 0] = int(batch_sizes.sum())
+        elif "batch_sizes" in self.fed:
+            sizes["lengths", 0] = keys * batch
+        elif self.layout is None:
+            sizes |= {("lengths", 0): keys, ("lengths", 1): batch}
+        elif rank == 1:
+            free = zip(self.layout, (keys, batch), strict=False)
+            sizes["lengths", 0] = math.prod(size if size > 0 else other for size, other in free)
+        lists = sizes.get(("lengths", 0), 1)
+        # A constant total is right at least where every key is taken once.
+        total = self.constants.get("total")
+        rows = max(_ROWS, _ROWS_PER_LIST * lists) if total is None else int(total.sum())
+        sizes |= {("values", 0): rows, ("weights", 0): rows, ("offsets", 0): lists + self.closed}
+        return {(self.fed[r], axis): size for (r, axis), size in sizes.items() if r in self.fed}
+
+    def fill(
+        self,
+        feed: dict[str, Any],
+        filled: set[str],
+        counters: set[str],
+        random: np.random.Generator,
+    ) -> None:
+        """Rewrite the contents, but for the inputs that another node has `filled` already."""
+
+        def put(role: str, content: Any) -> None:
+            if (name := self.fed.get(role)) is not None and name not in filled:
+                filled.add(name)
+                feed[name] = np.asarray(content, feed[name].dtype).reshape(feed[name].shape)
+
+        def get(role: str) -> Any:
+            return feed[self.fed[role]] if role in self.fed else self.constants.get(role)
+
+        def shares(total: int, count: int, each: int = 0) -> Array:
+            odds = random.dirichlet(np.ones(count))
+            odds[(random.random(count) < _EMPTY) & (odds < odds.max())] = 0
+            odds[odds.argmin()] *= count < 3
+            return each + random.multinomial(total - each * count, odds / odds.sum())
+
+        rows = len(get("values"))
+        if "offsets" in self.fed:
+            count = get("offsets").size
+            put("offsets", np.cumsum([0, *shares(rows, count - self.closed)])[:count])
+            return
+        # Lengths of lengths are batch sizes, and indices such as 0 and 1 may choose among those.
+        count = get("lengths").size
+        put(
+            "lengths", shares(rows, count, min(2, rows // count) * (self.fed["values"] in counters))
+        )
+        lengths = get("lengths").reshape(self.layout or get("lengths").shape)
+        if "batch_sizes" in self.fed:
+            put("batch_sizes", shares(lengths.size, get("batch_sizes").size))
+        if (batch_sizes := get("batch_sizes")) is None:
+            groups = list(np.moveaxis(lengths, self.axis, 0))
+        else:
+            groups = np.split(lengths, np.cumsum(batch_sizes)[:-1])
+        if "indices" in self.fed:
+            put("indices", random.integers(0, len(groups), get("indices").size))
+        if (order := get("indices")) is not None:
+            put("total", sum(groups[index].sum() for index in order))
+            put("total_samples", sum(groups[index].size for index in order))
+
+
+def fixed_batch(inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput]) -> int | None:
+    """Where the lengths or a dense input have a fixed size, the others must follow it."""
+    shapes = {info.name: [dim.dim_value for dim in declared_dims(info.type)] for info in inputs}
+    for entry in jagged:
+        keys = entry.layout[0] if entry.layout and entry.layout[0] > 0 else entry.least[0]
+        if entry.layout and min(shapes.get(entry.counter) or [0]) > 0:
+            lists = math.prod(shapes[entry.counter]) - ("offsets" in entry.fed and entry.closed)
+            return max(1, lists // keys)
+    fed = {name for entry in jagged for name in entry.fed.values()}
+    dense = (i for i in inputs if i.name not in fed and i.type.tensor_type.elem_type in _FLOATS)
+    return next(
+        (shapes[i.name][0] for i in dense if jagged and min(shapes[i.name][:1] or [0]) > 0), None
+    )
+
+
+def with_fitting_dims(
+    inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput], batch: int
+) -> list[ValueInfoProto]:
+    """A copy of the inputs, with the dims that the nodes care about made static."""
+    copies = {info.name: ValueInfoProto(name=info.name, type=info.type) for info in inputs}
+    shapes = {
+        name: info.type.tensor_type.shape.dim
+        for name, info in copies.items()
+        if info.type.tensor_type.HasField("shape")
+    }
+    for entry in jagged:
+        rank = len(shapes.get(entry.counter, ()))
+        for (name, axis), size in entry.leading_sizes(rank, batch).items():
+            if axis >= len(shapes.get(name, ())):
+                continue
+            dim = shapes[name][axis]
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                label = None if dim.dim_param in ANONYMOUS else dim.dim_param
+                dim.dim_value = size
+                for other in (d for shape in shapes.values() for d in shape):
+                    if other.dim_param == label:
+                        other.dim_value = size
+    return list(copies.values())

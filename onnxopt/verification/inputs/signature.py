@@ -1,0 +1,187 @@
+"""What the check needs to know about a model, read off its graph before any pass has run."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, TensorProto, ValueInfoProto
+
+from onnxopt.ir import Array, Graph, Model, Node, Value, traits
+from onnxopt.ir.constants import constant_of
+from onnxopt.jagged.schemas import permuting_op
+from onnxopt.runner.tasks import stored_tensor, task_of
+from onnxopt.verification.compare import coarsest_rounding
+from onnxopt.verification.inputs.categories import Column, find_columns
+from onnxopt.verification.inputs.jagged import JaggedInput
+from onnxopt.verification.inputs.jagged_roles import find_jagged_inputs
+from onnxopt.verification.inputs.roles import CARRIERS, Roles, find_roles
+
+_SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
+_CONVOLVING = ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Resize", "STFT")
+_MOST_WORDS = 1000
+
+
+@dataclass
+class Hints:
+    """By input name: values that the model accepts, or that make a difference to it."""
+
+    roles: Roles = field(default_factory=Roles)
+    choices: dict[str, list[int]] = field(default_factory=dict)  # that it is compared with
+    rows: dict[str, list[int]] = field(default_factory=dict)  # that ids must reach, by table
+    words: list[str] = field(default_factory=list)  # the model's own strings
+    widths: dict[str, tuple[int, int]] = field(default_factory=dict)  # an axis, and its only size
+    ranks: dict[str, int] = field(default_factory=dict)
+    thresholds: dict[int, list[float]] = field(default_factory=dict)  # of trees, by feature
+    takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
+    convolves: bool = False  # so that its inputs may be images or sounds
+    trusts_dim_names: bool = False
+    jagged: Sequence[JaggedInput] = ()
+    columns: Sequence[Column] = ()
+
+
+@dataclass
+class Signature:
+    inputs: Sequence[ValueInfoProto]  # those that must be fed
+    optional: Sequence[ValueInfoProto]  # those that have an initializer
+    outputs: Sequence[str]
+    hints: Hints
+    rounding: float  # the least tolerance, whatever the dtype of an output
+    draws: Mapping[str, int]  # standard random ops, by kind
+    drawn: frozenset[str]  # outputs that depend on those
+    varying: frozenset[str]  # outputs that depend on the contents of the inputs
+    has_unknown_ops: bool  # which may be random too
+    has_branches: bool
+    weights: int  # in bytes
+    # For a result with other inputs than the original's:
+    pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
+    order: Sequence[str] = ()  # of the inputs, the pinned ones among them
+    inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
+
+
+def read_signature(model: Model) -> Signature:
+    graph, effects = model.graph, traits.Effects()
+    nodes = [node for scope in model.scopes() for node in scope.nodes()]
+    draws = Counter(node.op.removesuffix("Like") for node in nodes if node.op in traits.RANDOM)
+    drawn: set[Value] = set()
+    for node in graph.nodes() if draws else ():
+        if not effects.is_pure(node) or not drawn.isdisjoint(task_of(node).reads):
+            drawn.update(node.results())
+    leaves = (node for node in nodes if not node.subgraphs and not model.callee(node))
+    inputs = [value for value in graph.inputs if value.info is not None]
+    hints, rounding = _hints(model, nodes), coarsest_rounding(nodes, set(_dtypes(model, nodes)))
+    hints.takes_large_numbers = rounding < 1e-3
+    varying = varying_values(graph)
+    tensors = (constant_of(value) for scope in model.scopes() for value in scope.values())
+    return Signature(
+        inputs=[_copy(value) for value in inputs if value.stored is None],
+        optional=[_copy(value) for value in inputs if value.stored is not None],
+        outputs=list(dict.fromkeys(info.name for info in graph.declared)),
+        hints=hints,
+        rounding=rounding,
+        draws=draws,
+        drawn=frozenset(value.name for value in graph.outputs if value in drawn),
+        varying=frozenset(
+            info.name for info, v in zip(graph.declared, graph.outputs, strict=True) if v in varying
+        ),
+        has_unknown_ops=any(n.op not in traits.RANDOM and not effects.is_pure(n) for n in leaves),
+        has_branches=any(node.op == "If" for node in nodes),
+        weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
+    )
+
+
+def varying_values(graph: Graph) -> set[Value]:
+    """Those that are computed from the contents of the inputs, and not just from their shapes."""
+    varying = {value for value in graph.inputs if value.stored is None}
+    for node in graph.nodes():
+        if not varying.isdisjoint(data_operands(node)):
+            varying.update(node.results())
+    return varying
+
+
+def data_operands(node: Node) -> Sequence[Value]:
+    """Those on whose contents the node's results depend."""
+    reads = task_of(node).reads
+    if node.op in ("Shape", "Size") or (node.op in ("Sub", "Xor") and len(reads) == 1):
+        return ()
+    factors = (constant_of(value) for value in reads if node.op == "Mul")
+    if any(t is not None and t.size == 1 and t.is_real and not t.numpy().any() for t in factors):
+        return ()
+    return reads
+
+
+def _copy(value: Value) -> ValueInfoProto:
+    assert value.info is not None
+    return ValueInfoProto(name=value.name, type=value.info.type)
+
+
+def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
+    for value in model.graph.inputs:
+        yield value.info.type.tensor_type.elem_type if value.info else 0
+    for graph in model.scopes():
+        yield from (
+            t.dtype for value in graph.initializers if value.uses and (t := stored_tensor(value))
+        )
+    for node in nodes:
+        if node.op == "Cast" and "to" in node.attributes:
+            yield node.attributes["to"].i
+        elif node.op == "Constant" and "value" in node.attributes:
+            yield node.attributes["value"].t.data_type
+
+
+def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
+    hints, inputs = Hints(jagged=find_jagged_inputs(model, nodes)), set(model.graph.inputs)
+    hints.columns, hints.roles = list(find_columns(model, nodes)), find_roles(model)
+    hints.convolves = any(node.op.endswith(_CONVOLVING) for node in nodes)
+    hints.trusts_dim_names = model.trusts_dim_names
+
+    def input_behind(value: Value) -> str | None:
+        while (node := value.producer) is not None:
+            if permuting_op(node):
+                value = node.operand(1 + node.outputs.index(value))
+            elif node.op in CARRIERS:
+                value = node.operand(0)
+            else:
+                break
+        return value.name if value in inputs else None
+
+    words: dict[bytes, None] = {}
+    for node in nodes:
+        if node.op in ("Conv", "Gemm", "MatMul"):
+            _note_width(node, inputs, hints)
+        elif node.op == "Equal":
+            for value, other in (node.operands(), node.operands()[::-1]):
+                if (name := input_behind(value)) and (tensor := constant_of(other)):
+                    if tensor.dtype == TensorProto.STRING:
+                        words.update(dict.fromkeys(tensor.to_proto("").string_data))
+                    elif tensor.size == 1 and tensor.dtype in (
+                        TensorProto.INT32,
+                        TensorProto.INT64,
+                    ):
+                        hints.choices.setdefault(name, []).append(tensor.numpy().item())
+        elif node.op == "TfIdfVectorizer" or traits.domain_of(node) == "ai.onnx.ml":
+            splits = zip(
+                node.get("nodes_featureids", ()), node.get("nodes_values", ()), strict=False
+            )
+            for feature, threshold in splits:
+                hints.thresholds.setdefault(feature, []).append(threshold)
+            lists = (a for a in node.proto.attribute if a.type == AttributeProto.STRINGS)
+            for attribute in (
+                a for a in lists if not a.name.startswith(("class", "nodes", "values"))
+            ):
+                words.update(dict.fromkeys(attribute.strings[:_MOST_WORDS]))
+    hints.words = [word.decode(errors="replace") for word in words]
+    return hints
+
+
+def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:
+    """Exporters leave channels or features dynamic, though the first weight fixes them."""
+    value, weight = layer.operand(0), constant_of(layer.operand(1))
+    while value.producer is not None and value.producer.op in _SHAPE_KEEPERS:
+        value = value.producer.operand(0)
+    if value not in inputs or weight is None or len(weight.shape) < 2 or layer.get("transA"):
+        return
+    if layer.op == "Conv":
+        hints.widths[value.name] = 1, weight.shape[1] * layer.get("group", 1)
+        hints.ranks[value.name] = len(weight.shape)
+    else:
+        hints.widths[value.name] = -1, weight.shape[-1 if layer.get("transB") else -2]

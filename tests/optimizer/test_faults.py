@@ -1,0 +1,86 @@
+"""`optimize` with a wrong rule planted among the real ones."""
+
+import pytest
+
+import onnxopt
+from onnxopt.optimizer import schedule
+from onnxopt.rewrite.driver import Rule, Stage
+from tests.support import assert_same, f32, model, ops, rand, session
+
+# The Mul can meet the wrong rule only once another has removed the Cast, which is not to blame.
+ORIGINAL = model(
+    """(float[N,4] x) => (float[N,4] y) { a = Identity(x)  t = Tanh(a)  c = Cast<to=1>(t)
+    [scale] m = Mul(c, k)  s = Sin(m)  [last] y = Cos(s) }""",
+    k=f32(3),
+)
+
+
+def forget_the_factor(node, graph):
+    """Mul(Tanh(x), k) = Abs(Tanh(x))"""
+    inner = node.operand(0).producer
+    return graph.Abs(inner.output) if inner and inner.op == "Tanh" else None
+
+
+def swap_cos(node, graph):
+    """Cos(x) = Exp(x)"""
+    return graph.Exp(node.operand(0))
+
+
+def break_cos(node, graph):
+    """Cos(x) = Softmax(x), along an axis that x lacks"""
+    return graph.Softmax(node.operand(0), axis=7)
+
+
+def plant(monkeypatch, *rules):
+    wrong = [Rule(name, "planted", (op,), True, Stage.SIMPLIFY, apply) for name, op, apply in rules]
+    monkeypatch.setattr(schedule, "RULES", [*schedule.RULES, *wrong])
+
+
+@pytest.mark.parametrize(
+    ("rules", "tensors"),
+    [
+        ([("forget", "Mul", forget_the_factor)], ["m"]),
+        ([("broken", "Cos", break_cos)], [None]),
+        ([("forget", "Mul", forget_the_factor), ("swap", "Cos", swap_cos)], ["m", "y"]),
+    ],
+)
+def test_the_rule_is_named_and_left_out(monkeypatch, tmp_path, rules, tensors):
+    plant(monkeypatch, *rules)
+    report = onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx").report
+    faults = report["verification"]["faults"]
+    assert [(fault["rule"], fault["tensor"]) for fault in faults] == [
+        (rule[0], t) for rule, t in zip(rules, tensors, strict=True)
+    ]
+    assert report["verification"]["verdict"] == "agree"
+    assert report["warnings"][0].startswith(f"{rules[0][0]} changed the results")
+    assert ("node 'scale'" if tensors[0] else "last") in report["warnings"][0]
+    assert report["output"]["ops"] == {"Cos": 1, "Mul": 1, "Sin": 1, "Tanh": 1}
+    feed = {"x": rand(3, 4)}
+    assert_same(session(ORIGINAL).run(None, feed), session(tmp_path / "out.onnx").run(None, feed))
+    assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
+
+
+def test_a_pass_can_be_at_fault_too(monkeypatch):
+    def remove_identities(ir, context):
+        """Takes Sin for one."""
+        nodes = [node for node in ir.graph.nodes() if node.op == "Sin"]
+        for node in nodes:
+            ir.graph.replace(node.output, node.operand(0))
+            ir.graph.remove(node)
+        return len(nodes)
+
+    monkeypatch.setattr(schedule, "_STRUCTURAL", (remove_identities, *schedule._STRUCTURAL[1:]))
+    result = onnxopt.optimize(ORIGINAL)
+    assert [fault["rule"] for fault in result.report["verification"]["faults"]] == [
+        "remove_identities"
+    ]
+    assert ops(result.model)["Sin"] == 1
+
+
+def test_nothing_is_written_if_it_stays_wrong(monkeypatch, tmp_path):
+    plant(monkeypatch, *((f"swap{i}", "Cos", swap_cos) for i in range(4)))
+    with pytest.raises(
+        onnxopt.VerificationError, match=r"even without swap0, swap1, swap2: .*'y' differs"
+    ):
+        onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx")
+    assert not list(tmp_path.iterdir())
