@@ -8,6 +8,7 @@ from onnxopt.common.errors import (
     InputError,
     OnnxoptError,
     OutputError,
+    RuleError,
     RunError,
     TargetError,
     VerificationError,
@@ -15,7 +16,9 @@ from onnxopt.common.errors import (
 
 if TYPE_CHECKING:
     from onnxopt import jagged
+    from onnxopt.ir import Node, Value
     from onnxopt.optimizer.pipeline import Result, optimize
+    from onnxopt.rewrite import Builder, Rule, Stage, rule
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
     from onnxopt.verification.verdict import Verdict
@@ -24,18 +27,25 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BudgetError",
+    "Builder",
     "InputError",
+    "Node",
     "OnnxoptError",
     "OutputError",
     "Result",
+    "Rule",
+    "RuleError",
     "RunError",
     "Runner",
+    "Stage",
     "TargetError",
+    "Value",
     "Verdict",
     "VerificationError",
     "jagged",
     "library_path",
     "optimize",
+    "rule",
     "session",
     "verify",
 ]
@@ -44,6 +54,8 @@ __all__ = [
 _HOMES = {
     "Result": "optimizer.pipeline",
     "optimize": "optimizer.pipeline",
+    **dict.fromkeys(("Node", "Value"), "ir"),
+    **dict.fromkeys(("Builder", "Rule", "Stage", "rule"), "rewrite"),
     "Runner": "runner.runner",
     "Verdict": "verification.verdict",
     "verify": "verification.verify",
@@ -57,7 +69,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("jagged", "torch_export"):  # the latter is not in __all__, since it needs torch
+    if name in ("jagged", "rewrite", "testing", "torch_export"):
         return import_module(f"onnxopt.{name}")
     if name in _HOMES:
         return getattr(import_module(f"onnxopt.{_HOMES[name]}"), name)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -31,3 +33,20 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("graphs")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def sound_after_every_rewrite():
+    """Only in small graphs, since a check takes as long as a pass."""
+    from onnxopt.rewrite import Builder
+
+    commit = Builder.commit
+
+    def checked(builder, *arguments):
+        relieved = commit(builder, *arguments)
+        if len(builder.graph.model.names) < 300:
+            builder.graph.lineage()[-1].check()
+        return relieved
+
+    with mock.patch.object(Builder, "commit", checked):
+        yield

@@ -92,7 +92,9 @@ def runner(source, segment_nodes=400, **options):
 
 def optimized(original, **options):
     """With the built-in check off, so that a wrong pass cannot hide behind it."""
-    return onnxopt.optimize(original, verify=False, **options).model
+    result = onnxopt.optimize(original, verify=False, **options)
+    assert not [text for text in result.report["warnings"] if "shape rule" in text]
+    return result.model
 
 
 def graphs(graph):

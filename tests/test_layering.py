@@ -4,7 +4,7 @@ from pathlib import Path
 import onnxopt
 
 ROOT = Path(onnxopt.__file__).parent
-LAYERS = "errors units options ir storage runtime jagged shapes passes rules schedule runner verification report requirements transform judging measuring delivery pipeline torch_export cli __main__"
+LAYERS = "common ir storage runtime jagged ops analysis rewrite quirks passes rules fitting runner verification report optimizer testing torch_export cli __main__"
 
 
 def imports():
@@ -31,3 +31,12 @@ def test_heavy_dependencies_have_one_home():
 
     assert homes("onnxruntime") == {"runtime"}
     assert homes("torch") == homes("onnxscript") == {"torch_export"}
+
+
+def test_only_public_modules_lie_loose():
+    assert {path.stem for path in ROOT.glob("*.py")} == {
+        "__init__",
+        "__main__",
+        "testing",
+        "torch_export",
+    }

@@ -1,27 +1,23 @@
 """Write the inferred facts into the model, as `value_info` and on its outputs."""
 
-import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from onnx import TypeProto, ValueInfoProto
 
-from onnxopt.ir import Graph, Model, Node, Value, dims, traits
+from onnxopt.ir import Graph, Model, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import ANONYMOUS, declared_dims, fixed_sizes, type_of
 
 
-def annotate_values(model: Model) -> None:
+def annotate_values(model: Model, unstated: Collection[Value]) -> None:
     """The facts must be fresh. Function bodies are left out, since their types vary by call."""
     names = DimNames(model.graph)
     # Values of one type share a proto, which the exporter names as it writes each.
     shared: dict[object, ValueInfoProto] = {}
-    nodes = [node for graph in model.graph.scopes() for node in graph.nodes()]
-    branches = [branch for node in nodes if node.op == "Add" and (branch := _new_residual(node))]
-    # In front of a barrier, the true shape may contradict ONNX's inference.
-    unstated = {node.operand(0) for node in nodes if traits.is_barrier(node)}
-    for value in (v for node in nodes for v in node.outputs if v and v.dtype and v not in unstated):
+    results = (value for node in model.graph.all_nodes() for value in node.outputs)
+    for value in (v for v in results if v and v.dtype and v not in unstated):
         key = value.dtype, value.shape
         if key not in shared:
             shared[key] = ValueInfoProto(type=type_of(value, names.of))
@@ -31,29 +27,6 @@ def annotate_values(model: Model) -> None:
             value.info.type.CopyFrom(shared[key].type)
         else:
             _forget_negative_sizes(value.info)
-    for value in (value for value in branches if value not in unstated):
-        value.info = copy.deepcopy(value.info)
-        assert value.info is not None
-        dim = next(dim for dim in declared_dims(value.info.type) if dim.dim_param)
-        dim.dim_param = f"1*({dim.dim_param})"
-
-
-def _new_residual(add: Node) -> Value | None:
-    """One operand of an Add in front of a layer normalization, unless both were declared alike.
-
-    Once it sees that the two have the same shape, onnxruntime fuses them into a
-    SkipLayerNormalization, whose CPU kernel is about four times slower than the nodes that it
-    replaces. So one dim of this operand is spelled differently.
-    """
-    a, b = add.operands()
-    if a.shape is None or a.shape != b.shape or len(a.shape) != 3 or is_static(a.shape):
-        return None
-    if not any(user.op in ("LayerNormalization", "ReduceMean") for user, _ in add.output.uses):
-        return None
-    first, second = ([*declared_dims(v.info.type)] if v.info else [] for v in (a, b))
-    if first and first == second and all(dim.dim_param or dim.dim_value for dim in first):
-        return None
-    return next((v for v in (a, b) if v.producer and v.dtype and len(v.uses) == 1), None)
 
 
 def annotate_outputs(model: Model) -> None:

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ops import groups
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-_STEPS = traits.PREDICATES - {"IsInf", "IsNaN"} | traits.ops("Ceil Floor Mod Range Round Sign")
+_STEPS = groups.COMPARISONS | groups.ops("Ceil Floor Mod Range Round Sign")
 # Arithmetic that keeps round numbers round. Behind any other, a tie is a coincidence.
-_PLAIN = traits.RESHAPING | traits.ops("""
-    Abs Add Cast Clip Concat CumSum Div Expand Gather Identity Max Min Mul Neg Pad ReduceMax
-    ReduceMean ReduceMin ReduceSum Relu Slice Split Sqrt Sub Sum Tile Transpose Where""")
-_PRODUCTS = traits.ops("Conv Gemm MatMul")
+_PLAIN = groups.MOVING | groups.ops("""
+    Abs Add Cast Clip CumSum Div Max Min Mul Neg Pad ReduceMax ReduceMean ReduceMin ReduceSum Relu
+    Sqrt Sub Sum Where""")
 
 
 def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
@@ -28,7 +28,7 @@ def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
         node = value.producer
         if node is None or node in found or value.dtype not in _FLOATS:
             continue
-        if node.op in _PLAIN or node.op in _PRODUCTS:
+        if node.op in _PLAIN or node.op in groups.PRODUCTS:
             found.add(node)
             pending += node.operands() if node.op in _PLAIN else ()
     return found

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from onnx import AttributeProto
 
 from onnxopt.analysis.input_dims import InputDims
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.common.errors import one_line
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import functions_callees_first
-from onnxopt.ops import elementwise, indexing, jagged, layers, layout, ml  # noqa: F401
+from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.ops.facts import (
-    RULES,
     CannotRunError,
     Fact,
     fact_of,
@@ -26,6 +26,7 @@ from onnxopt.ops.facts import (
     record_constant,
 )
 from onnxopt.ops.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
+from onnxopt.ops.table import op_info
 
 _DTYPES = range(2**31)
 _MOST_RESTARTS = 6
@@ -39,8 +40,8 @@ class _LearnedError(Exception):
 
 def infer_model(
     model: Model, inputs: InputDims | None = None, *, for_rewriting: bool = False
-) -> dict[Node, Graph]:
-    """Returns the If nodes that can only ever take one branch, with that branch.
+) -> "Inference":
+    """Give every value its facts.
 
     `inputs` keeps what is known of the input dims from one walk to the next, since a rewrite may
     remove the node that showed it. Facts `for_rewriting` also hold where an input that is
@@ -51,20 +52,22 @@ def infer_model(
     # Calls leave their own facts in a body, so those that hold for every call are put there last.
     for function in reversed(functions_callees_first(model)):
         inference.body(function, [])
-    return inference.taken
+    return inference
 
 
 def infer_each_part(model: Model) -> None:
     """Facts that also hold where only a part of the main graph runs: none rests on a later node."""
-    Inference().parts_of(model.graph)
+    Inference(supposing=True).parts_of(model.graph)
 
 
 class Inference:
-    def __init__(self, inputs: InputDims | None = None) -> None:
-        self.taken: dict[Node, Graph] = {}
+    def __init__(self, inputs: InputDims | None = None, *, supposing: bool = False) -> None:
+        """While `supposing`, nothing is concluded from the nodes that follow an If."""
+        self.taken: dict[Node, Graph] = {}  # the Ifs that can only ever take that one branch
+        self.errors: dict[str, str] = {}  # by op, what a faulty shape rule has raised
         self.failing: set[Node] = set()  # on every input
         self._certain = False  # whether the current node runs whenever the model does
-        self._supposing = False
+        self._supposing = supposing
         self._inputs = inputs or InputDims()
         self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
 
@@ -81,7 +84,6 @@ class Inference:
             return
 
     def parts_of(self, graph: Graph) -> None:
-        self._supposing = True
         self._graph(graph, self._inputs.facts(graph))
 
     def require(self, dim: Dim, least: int) -> None:
@@ -125,8 +127,14 @@ class Inference:
             found = self._facts(node)
         except CannotRunError:
             found, runs = [], False
-        except (IndexError, ValueError, TypeError, OverflowError):  # onnxruntime's to report
+        except (
+            IndexError,
+            ValueError,
+            OverflowError,
+        ):  # an invalid node is onnxruntime's to report
             found = []
+        except TypeError as error:  # knowing less is still right, so the run goes on
+            found, self.errors[node.op] = [], f"{node}: {one_line(error)}"
         if not runs:
             self.failing.add(node)
         elif self.failing:
@@ -149,7 +157,7 @@ class Inference:
             for subgraph in node.subgraphs:
                 self.body(subgraph, [])
             return []
-        if rule := RULES.get(node.op):
+        if rule := op_info(node).infer:
             found = rule(node, self)
             return facts_from_onnx(node) if found is None else found
         if node.op == "If" and len(node.subgraphs) == 2:
@@ -234,7 +242,7 @@ class Inference:
             return []
         defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
         given = {**{a.name: a for a in defaults}, **node.attributes}
-        referring = [n for graph in function.scopes() for n in graph.nodes() if n.frozen]
+        referring = [n for n in function.all_nodes() if n.frozen]
         for inner in referring:
             inner.bind_attributes(given)
         self.body(function, [Fact() if value is None else fact_of(value) for value in node.inputs])
@@ -249,7 +257,7 @@ class Inference:
 
 def _is_understood(node: Node) -> bool:
     """Of a frozen node: whether it is only pinned, or its attributes are bound for one call."""
-    if node.graph.opset > traits.NEWEST_OPSET or not node.outputs:
+    if node.graph.opset > NEWEST_OPSET or not node.outputs:
         return False
     return not any(attribute.ref_attr_name for attribute in node.attributes.values())
 

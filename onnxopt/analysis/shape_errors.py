@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 
 from onnxopt.analysis.inference import Inference
-from onnxopt.ir import Graph, Model, Node, Value, dims, traits
+from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.ir.dims import Dim
+from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, known_items, static
+from onnxopt.ops.layers import BATCHED_GEMM_OPSET
 
 
 def shape_errors(model: Model) -> Iterator[Node]:
     """In order, those that every run meets. There may be others that only a run would show."""
-    inference = Inference()
+    inference = Inference(supposing=True)
     inference.parts_of(model.graph)
     return _within(model.graph, inference.failing)
 
@@ -66,7 +68,7 @@ def _conv(node: Node, x: dims.Shape, weight: dims.Shape, *_: dims.Shape) -> bool
 
 
 def _gemm(node: Node, a: dims.Shape, b: dims.Shape, *_: dims.Shape) -> bool:
-    if len(a) != 2 and node.graph.opset < traits.BATCHED_GEMM_OPSET:
+    if len(a) != 2 and node.graph.opset < BATCHED_GEMM_OPSET:
         return True
     inner = a[-2:][0] if node.get("transA", 0) else a[-1]
     return _differ(inner, b[bool(node.get("transB", 0))])
@@ -101,7 +103,7 @@ def _reshape(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
 def _gather(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
     size, indices = x[node.get("axis", 0)], node.operand(1).const
     source = node.operand(1)
-    while source.producer is not None and source.producer.op in traits.RESHAPING:
+    while source.producer is not None and source.producer.op in groups.RESHAPING:
         source = source.producer.operand(0)
     if source.producer is not None and source.producer.op == "Range":  # such as positions
         start, _limit, step = (known_items(value) for value in source.producer.operands())

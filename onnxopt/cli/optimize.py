@@ -11,6 +11,7 @@ from onnxopt.cli.flags import (
     FILE_TEXT,
     check_options,
     checking,
+    files_option,
     json_option,
     report_option,
     trust_option,
@@ -47,6 +48,7 @@ rewrites, storage = under("Choosing rewrites"), under("Storage")
     "--keep-float32", multiple=True, metavar="NAMES", help="Ops or nodes that --float16 leaves."
 )
 @rewrites("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
+@files_option(rewrites, "--rules", "A Python file with rules of your own.")
 @rewrites(
     "--skip",
     multiple=True,
@@ -82,7 +84,7 @@ def optimize(
 
     if json_path or page_path:
         read = source_files([*keywords["feed"], *keywords["set_input"]])
-        libraries = map(Path, keywords["op_library"])
+        libraries = map(Path, keywords["op_library"] + keywords["rules"])
         check_report_paths(json_path, page_path, model, Path(output), *read, *libraries)
     given = {name: value for name, value in keywords.items() if value != ()}
     with progress() as tell:

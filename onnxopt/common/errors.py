@@ -28,6 +28,14 @@ class BudgetError(InputError):
         self.least = least
 
 
+class RuleError(InputError):
+    """A rule has raised, built an invalid node or a cycle, or never ends. `rules` has its name."""
+
+    def __init__(self, message: str, rules: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.rules = list(rules)
+
+
 class TargetError(OnnxoptError):
     """The result would break --avoid-ops or --require-static. `offenders` describes each place."""
 

@@ -3,7 +3,8 @@
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper, parser, version_converter
 
 from onnxopt.common.errors import InputError
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import find_schema, schema_of
 from onnxopt.ops.standard import type_of
 
 
@@ -14,7 +15,7 @@ class ConversionError(InputError):
 def input_type(node: Node, position: int, value: Value) -> TypeProto:
     kind = type_of(value, lambda _: None)
     if kind is None:  # any dtype that is allowed stands in
-        schema = traits.schema(node)
+        schema = schema_of(node)
         formal = schema and schema.inputs[min(position, len(schema.inputs) - 1)]
         dtype = (
             TensorProto.INT64
@@ -66,7 +67,7 @@ def converted(node: Node, target: int) -> ModelProto:
             model = _resize_at_11(node)
         elif crosses(21, "GroupNormalization"):
             model = _group_normalization_at_21(node)
-        old, new = traits.schema(node), traits.find_schema(node.op, target)
+        old, new = schema_of(node), find_schema(node.op, target)
         if old is None or new is None or old.since_version == new.since_version:
             model.opset_import[0].version = target
         else:

@@ -13,7 +13,7 @@ from onnxopt.ir.importer import annotated_names
 from onnxopt.ops.standard import type_of
 from onnxopt.passes.cleanup import sweep
 from onnxopt.passes.constants import lift_constants
-from onnxopt.passes.context import Budget, Context
+from onnxopt.passes.context import Context
 
 
 def tensor_names(model: Model, texts: Sequence[str], flag: str) -> list[str]:
@@ -39,7 +39,7 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     values = {value.name: value for value in graph.values()}
     declared = {info.name: info for info in graph.declared}
     if inputs:
-        lift_constants(model, Context(Budget(0, 0)))  # so that inference can read them all
+        lift_constants(model, Context())  # so that inference can read them all
         infer_model(model)
         names = DimNames(graph)
         values |= {name: _as_input(values[name], names) for name in inputs}

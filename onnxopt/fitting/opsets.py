@@ -5,14 +5,11 @@ rewrites output dims and leaves the IR version behind. So it is shown one node a
 only what it makes of that node is taken over.
 """
 
-import tempfile
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 
 from onnx import (
     FunctionProto,
     NodeProto,
-    TensorProto,
     defs,
     helper,
 )
@@ -20,28 +17,26 @@ from onnx import (
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
 from onnxopt.fitting.conversion import ConversionError, alone, converted, input_type, ir_version_for
-from onnxopt.ir import Model, Node, Value, traits
+from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.importer import import_body
+from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, schema_of
 from onnxopt.passes.cleanup import drop_uncalled_functions
+from onnxopt.passes.context import Context
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runtime.session import empty_model, loads
-from onnxopt.storage.reader import Origin
-from onnxopt.storage.staging import stage
-from onnxopt.storage.writer import Serialized
-
-_TYPED_QUANTIZATION_OPSET = 21
 
 
-def raise_opset(model: Model, target: int) -> int:
-    """Returns how many nodes it had to look at.
+def raise_opset(model: Model, context: Context) -> int:
+    """Convert the model to the opset of --opset, and count the nodes whose op has changed.
 
     Raises InputError if one cannot be converted, or onnxruntime could no longer run it.
     """
-    current = model.graph.opset
-    if not max(current, 1) <= target <= traits.NEWEST_OPSET:
+    current, target = model.graph.opset, context.target.opset
+    assert target is not None
+    if not max(current, 1) <= target <= NEWEST_OPSET:
         raise InputError(
             f"--opset can only raise the model's opset, {current}, and onnxopt knows none above "
-            f"{traits.NEWEST_OPSET}; {target} was given"
+            f"{NEWEST_OPSET}; {target} was given"
         )
     if model.proto.training_info and target != current:
         raise InputError("--opset cannot convert a model that has training graphs")
@@ -69,8 +64,8 @@ def raise_opset(model: Model, target: int) -> int:
 def _changed_nodes(model: Model, target: int) -> list[Node]:
     """Those whose op has a newer version by then. Control flow and Constant only gained dtypes."""
     changed = []
-    for node in (node for graph in model.scopes() for node in graph.nodes()):
-        old, new = traits.schema(node), traits.find_schema(node.op, target)
+    for node in model.all_nodes():
+        old, new = schema_of(node), find_schema(node.op, target)
         if old is None or new is None or old.domain or node.op == "Constant":
             continue
         if node.op == "Scan" and old.since_version == 8 and target > 8:
@@ -83,7 +78,7 @@ def _changed_nodes(model: Model, target: int) -> list[Node]:
 def _refers_to_changed(node: Node, target: int) -> bool:
     if not any(attribute.ref_attr_name for attribute in node.proto.attribute):
         return False
-    old, new = traits.schema(node), traits.find_schema(node.op, target)
+    old, new = schema_of(node), find_schema(node.op, target)
     assert old is not None and new is not None
 
     def form(schema: defs.OpSchema) -> Hashable:
@@ -152,36 +147,12 @@ def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> Non
             specs.remove(spec)
 
 
-def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
-    """From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses.
-
-    Where it does so depends on how it moves other nodes, so only loading the result can tell.
-    """
-    if not old_opset < _TYPED_QUANTIZATION_OPSET <= model.graph.opset:
-        return
-    nodes = (node for graph in model.scopes() for node in graph.nodes())
-    ports = (v for n in nodes if n.op in traits.QUANTIZATION for v in (n.operand(0), n.output))
-    if not any(value.dtype == TensorProto.INT8 and value.producer for value in ports):
-        return
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        stage(result, Path(folder, "model.onnx"), Origin(), False) as staged,
-    ):
-        # If it does not load as written either, the cause is another, such as a custom op.
-        if not loads(staged.path, literal=False) and loads(staged.path):
-            raise InputError(
-                "this onnxruntime cannot load the model's int8 QuantizeLinear and DequantizeLinear "
-                f"at opset {model.graph.opset}; the highest opset that works is "
-                f"{_TYPED_QUANTIZATION_OPSET - 1}"
-            )
-
-
 def _check_kernels(model: Model, target: int) -> None:
     """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel.
 
     That also befalls ops that have not changed, and those that only onnxruntime knows.
     """
-    every = (node for graph in model.scopes() for node in graph.nodes())
+    every = model.all_nodes()
     leaves = (n for n in every if "::" not in n.op and n.op != "Constant" and not n.subgraphs)
     nodes = {_signature(node): node for node in leaves}.values()
 

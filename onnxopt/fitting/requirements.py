@@ -7,9 +7,10 @@ from onnx import ModelProto
 from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.shape_errors import shape_text
 from onnxopt.common.errors import InputError, TargetError, suggestion
-from onnxopt.ir import Graph, Model, Value, traits
+from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.importer import node_protos, standard_domain
-from onnxopt.jagged.schemas import OPS
+from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, standard_ops
+from onnxopt.jagged.schemas import JAGGED_OPS, OPS
 from onnxopt.ops.facts import Fact, is_static, record
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.rewrite.target import Target
@@ -21,8 +22,8 @@ def check_names(target: Target, model: Model) -> None:
     """A mistyped op would be avoided all too easily."""
     if not target.avoid_ops:
         return
-    present = {name for g in model.scopes() for n in g.nodes() for name in (n.op, n.proto.op_type)}
-    known = {*traits.standard_ops(), *present, *OPS, *traits.JAGGED}
+    present = {name for n in model.all_nodes() for name in (n.op, n.proto.op_type)}
+    known = {*standard_ops(), *present, *OPS, *JAGGED_OPS}
     for name in sorted(name for name in target.avoid_ops - known if "::" not in name):
         spelled = [op for op in known if op.lower() == name.lower()]
         hint = f"; did you mean {spelled[0]!r}?" if spelled else suggestion(name, known)
@@ -63,9 +64,9 @@ def _avoided(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
 
 
 def _has_definition(op: str) -> bool:
-    if op in traits.JAGGED:
+    if op in JAGGED_OPS:
         return True
-    newest = traits.find_schema(op, traits.NEWEST_OPSET)
+    newest = find_schema(op, NEWEST_OPSET)
     return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
 
 

@@ -4,11 +4,9 @@ from typing import Any
 
 from onnxopt.ir.node import Node, Value
 from onnxopt.ir.tensor import LARGE
-from onnxopt.ir.traits import REDUCTIONS
 
 # op: (the first opset with operands, their names from the second operand on)
 _BECAME_OPERANDS: dict[str, tuple[int, tuple[str, ...]]] = {
-    **dict.fromkeys(REDUCTIONS, (18, ("axes",))),
     "Clip": (11, ("min", "max")),
     "Expand": (8, ("shape",)),
     "Pad": (11, ("pads", "value", "axes")),
@@ -23,13 +21,18 @@ _BECAME_OPERANDS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 
 
+def _became_operands(op: str) -> tuple[int, tuple[str, ...]]:
+    is_reduction = op.startswith("Reduce") and "::" not in op
+    return _BECAME_OPERANDS.get(op, (18, ("axes",)) if is_reduction else (0, ()))
+
+
 def has_arguments(op: str) -> bool:
-    return op in _BECAME_OPERANDS
+    return bool(_became_operands(op)[1])
 
 
 def operand_names(op: str, opset: int) -> tuple[str, ...]:
     """The arguments that this opset takes as operands, from the second on."""
-    since, names = _BECAME_OPERANDS.get(op, (0, ()))
+    since, names = _became_operands(op)
     return names if opset >= since else ()
 
 

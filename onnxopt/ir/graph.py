@@ -1,6 +1,6 @@
 """Graphs and models, and every way to change them."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import (
     AttributeProto,
@@ -16,6 +16,7 @@ from onnxopt.ir.payload import Vault
 from onnxopt.ir.tensor import Tensor
 
 FunctionId = tuple[str, str, str]  # domain, name, overload
+_GAP = 2**32  # between the positions of nodes
 
 
 class Model:
@@ -40,6 +41,9 @@ class Model:
     def scopes(self) -> "list[Graph]":
         """Every graph, each before those nested in it."""
         return [graph for root in self.roots() for graph in root.scopes()]
+
+    def all_nodes(self) -> list[Node]:
+        return [node for root in self.roots() for node in root.all_nodes()]
 
     def callee(self, node: Node) -> "Graph | None":
         if "::" not in node.op:
@@ -103,6 +107,11 @@ class Graph:
             node = node.next
         return nodes
 
+    def all_nodes(self) -> list[Node]:
+        """Return a snapshot of this graph's nodes, followed by those of its subgraphs."""
+        nodes = self.nodes()
+        return nodes + [n for node in nodes for graph in node.subgraphs for n in graph.all_nodes()]
+
     def scopes(self) -> "Iterator[Graph]":
         yield self
         for node in self.nodes():
@@ -116,32 +125,26 @@ class Graph:
             yield from node.results()
 
     def first_reader(self, value: Value) -> Node:
-        """The first node here that uses one of this graph's values, itself or in a subgraph."""
-        readers = set()
-        for node in value.users():
-            while node.graph is not self and node.graph.owner is not None:
-                node = node.graph.owner
-            readers.add(node)
-        return self.earliest(readers)
+        """Return the first node here that uses a value of this graph, itself or in a subgraph."""
+        return self.earliest(filter(None, (node.within(self) for node, _ in value.uses)))
 
-    def earliest(self, nodes: Collection[Node]) -> Node:
-        """The first of some nodes of this graph, found in time that depends on their distance."""
-        unseen = set(nodes) - {self.sink}
-        if not unseen:
-            return self.sink
-        first = backward = forward = unseen.pop()
-        while unseen:
-            backward = backward if backward is self.sink else backward.previous
-            forward = forward if forward is self.sink else forward.next
-            if backward in unseen:
-                first = backward
-            unseen -= {backward, forward}
-        return first
+    def earliest(self, nodes: Iterable[Node]) -> Node:
+        inner = (node for node in nodes if node is not self.sink)
+        return min(inner, key=lambda node: node.position, default=self.sink)
 
     def link(self, node: Node, before: Node) -> None:
         node.graph, node.previous, node.next = self, before.previous, before
         before.previous.next = node
         before.previous = node
+        # Spread the node and as few of its successors as make room (Dietz and Sleator), which
+        # takes logarithmic time on average. The sink is at 0, and has room without end before it.
+        start, crowded = node.previous.position, [node]
+        while before is not self.sink and before.position - start <= len(crowded) ** 2:
+            crowded.append(before)
+            before = before.next
+        step = _GAP if before is self.sink else (before.position - start) // (len(crowded) + 1)
+        for index, moved in enumerate(crowded, 1):
+            moved.position = start + index * step
 
     def unlink(self, node: Node) -> None:
         node.previous.next, node.next.previous = node.next, node.previous
@@ -225,16 +228,19 @@ class Graph:
         if self.model.names[value.name]:
             value.name = self.model.fresh_name(value.name)
 
-    def splice(self, body: "Graph", node: Node) -> None:
-        """Put the content of `body`, whose inputs are bound already, in place of `node`."""
-        defined = [value for value in body.values() if value not in body.inputs]
-        for value in defined:
+    def hoist(self, body: "Graph", before: Node) -> list[Value]:
+        """Move the content of `body`, whose inputs are bound already, here. Returns its outputs."""
+        for value in [value for value in body.values() if value not in body.inputs]:
             self.adopt(value)
         for inner in body.nodes():
             body.unlink(inner)
-            self.link(inner, node)
-        moved = set(defined)
-        for old, new in zip(node.outputs, body.outputs, strict=False):
+            self.link(inner, before)
+        return body.outputs
+
+    def splice(self, body: "Graph", node: Node) -> None:
+        """Put the content of `body`, whose inputs are bound already, in place of `node`."""
+        moved = set(body.values()) - set(body.inputs)
+        for old, new in zip(node.outputs, self.hoist(body, node), strict=False):
             if old is not None:
                 self.replace(old, new)
                 if new in moved:  # the name outside is the one that the user knows
@@ -242,6 +248,25 @@ class Graph:
                     new.name = old.name
         body.set_inputs(body.sink, ())
         self.remove(node)
+
+    def check(self) -> None:
+        """Raise ValueError unless order, links and scopes are sound, here and in all subgraphs."""
+        for node in (*self.nodes(), self.sink):
+            is_ordered = node is self.sink or node.previous.position < node.position
+            if node.graph is not self or node.previous.next is not node or not is_ordered:
+                raise ValueError(f"{node} is out of place")
+            if any(v.producer is not node or v.graph is not self for v in node.results()):
+                raise ValueError(f"{node} has a result of another node or graph")
+            for position, value in enumerate(node.inputs):
+                if value is not None and (node, position) not in value.uses:
+                    raise ValueError(f"{value} does not know of its use by {node}")
+                if value is not None and not (node.can_read(value) and _is_defined(value)):
+                    raise ValueError(f"{node} reads {value}, which is not there yet")
+            for subgraph in node.subgraphs:
+                subgraph.check()
+        for value in self.values():
+            if any(node.input(position) is not value for node, position in value.uses):
+                raise ValueError(f"{value} knows of a use that is gone")
 
     def can_return(self, value: Value) -> bool:
         """Whether `value` could become one of the outputs without an Identity in between."""
@@ -300,3 +325,11 @@ class Graph:
                 # ONNX's inference types an output from its node, and there is none any more.
                 info.type.CopyFrom(value.const.type_proto())
         return added
+
+
+def _is_defined(value: Value) -> bool:
+    return (
+        value.producer is not None
+        or value in value.graph.initializers
+        or value in value.graph.inputs
+    )

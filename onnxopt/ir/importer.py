@@ -3,7 +3,6 @@
 import graphlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 
 from onnx import (
     AttributeProto,
@@ -13,18 +12,16 @@ from onnx import (
     NodeProto,
     OperatorSetIdProto,
     ValueInfoProto,
-    defs,
 )
 
 from onnxopt.common.errors import InputError
-from onnxopt.ir import traits
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.node import Node, Value
 from onnxopt.ir.payload import Vault
+from onnxopt.ir.schemas import NEWEST_OPSET, check_signature, find_schema
 from onnxopt.ir.tensor import Tensor
 
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
-_REQUIRED = defs.OpSchema.FormalParameterOption.Single
 
 MOST_NESTING = 30  # of subgraphs. Protobuf allows 100 levels of messages, and each takes three.
 TOO_DEEP = f"subgraphs are nested more than {MOST_NESTING} deep"
@@ -125,7 +122,7 @@ def functions_callees_first(model: Model) -> list[Graph]:
 
 
 def callees(root: Graph) -> list[Graph]:
-    called = (root.model.callee(node) for graph in root.scopes() for node in graph.nodes())
+    called = (root.model.callee(node) for node in root.all_nodes())
     return [function for function in called if function is not None]
 
 
@@ -207,7 +204,7 @@ class _Scope:
     def _connect(self, nodes: list[Node]) -> list[Node]:
         """Link each node to its operands. Returns the nodes in an order that can be run."""
         graph, values = self.graph, self.values
-        too_new = graph.opset > traits.NEWEST_OPSET
+        too_new = graph.opset > NEWEST_OPSET
         seen: set[Node | None] = {None}
         ordered = True
         for node in nodes:
@@ -227,7 +224,11 @@ class _Scope:
             if node.subgraphs and any(v.producer not in seen for v in self.captures.get(node, ())):
                 ordered = False
             if not too_new and "::" not in node.op:
-                _check_signature(node)
+                # Passes take a standard op's required operands and first result for granted.
+                if find_schema(node.op, graph.opset) and node.outputs and node.outputs[0]:
+                    check_signature(node)
+                else:
+                    node.frozen = True
             seen.add(node)
         self.current = graph.sink
         return nodes if ordered else self._sorted(nodes)
@@ -311,43 +312,3 @@ def _names_read(graph: GraphProto) -> list[str]:
             for subgraph in graph_protos(attribute):
                 names += _names_read(subgraph)
     return names
-
-
-@cache
-def _signature(op: str, opset: int) -> tuple[range, list[int], list[str]] | None:
-    """How many operands a standard op takes, and the operands and attributes that it requires."""
-    schema = traits.find_schema(op, opset)
-    if schema is None:
-        return None
-    return (
-        range(schema.min_input, schema.max_input + 1),
-        [position for position, formal in enumerate(schema.inputs) if formal.option == _REQUIRED],
-        [name for name, attribute in schema.attributes.items() if attribute.required],
-    )
-
-
-@cache
-def _attribute_types(op: str, opset: int) -> dict[str, int]:
-    schema = traits.find_schema(op, opset)
-    attributes = schema.attributes if schema else {}
-    return {name: int(a.type) for name, a in attributes.items()}  # type: ignore[call-overload]
-
-
-def _check_signature(node: Node) -> None:
-    """Passes take a standard op's required operands, result and attributes for granted."""
-    signature = _signature(node.op, node.graph.opset)
-    if signature is None or not node.outputs or node.outputs[0] is None:
-        node.frozen = True
-        return
-    counts, operands, attributes = signature
-    if len(node.inputs) not in counts:
-        raise InputError(f"{node} cannot take {len(node.inputs)} inputs at this opset")
-    if None in node.inputs and any(node.input(position) is None for position in operands):
-        raise InputError(f"{node} lacks a required input")
-    for name in attributes:
-        if name not in node.attributes:
-            raise InputError(f"{node} lacks its required attribute {name!r}")
-    types = _attribute_types(node.op, node.graph.opset)
-    for attribute in node.proto.attribute:
-        if types.get(attribute.name, attribute.type) != attribute.type:
-            raise InputError(f"attribute {attribute.name!r} of {node} has the wrong type")

@@ -11,6 +11,8 @@ from onnxopt.ir.tensor import Array, Tensor
 if TYPE_CHECKING:
     from onnxopt.ir.graph import Graph
 
+BARRIER_NOTE = "Keeps onnxruntime from rewriting the nodes around it wrongly."
+
 
 class Value:
     """A named tensor, sequence, map or optional: an input, an initializer or a node's result."""
@@ -38,7 +40,7 @@ class Value:
         # An initializer that is no constant to us: overridable, sparse, or pinned by name.
         self.stored: Tensor | SparseTensorProto | None = None
         self.info: ValueInfoProto | None = None  # as declared, and not to be trusted
-        # What `shapes` has inferred; see its `Fact`.
+        # What inference has found out; see `ops.facts.Fact`.
         self.dtype = 0
         self.shape: Shape | None = None
         self.items: Array | None = None
@@ -72,10 +74,12 @@ class Node:
         "_attributes",
         "frozen",
         "graph",
+        "history",
         "inputs",
         "next",
         "op",
         "outputs",
+        "position",
         "previous",
         "proto",
         "subgraphs",
@@ -90,6 +94,8 @@ class Node:
         # result is pinned by name.
         self.frozen = False
         self.previous = self.next = self
+        self.position = 0  # which grows along its graph, in steps of any size
+        self.history: tuple[str, ...] = ()  # the rewrites in a row that have led to it
         self._attributes: dict[str, AttributeProto] | None = None
 
     def __repr__(self) -> str:
@@ -99,6 +105,26 @@ class Node:
     @property
     def is_removed(self) -> bool:
         return self.next is self
+
+    @property
+    def is_used(self) -> bool:
+        return any(value.uses for value in self.outputs if value is not None)
+
+    def within(self, graph: "Graph") -> "Node | None":
+        """Return the node of `graph` that is this one, or holds it in a subgraph."""
+        node: Node | None = self
+        while node is not None and node.graph is not graph:
+            node = node.graph.owner
+        return node
+
+    def can_read(self, value: Value) -> bool:
+        """Return whether `value` is in scope here, and is computed by the time this node runs."""
+        node, source = self.within(value.graph), value.producer
+        if node is None or source is None:
+            return node is not None
+        return not source.is_removed and (
+            node is node.graph.sink or source.position < node.position
+        )
 
     @property
     def output(self) -> Value:
@@ -160,6 +186,11 @@ class Node:
             self.proto.doc_string = source.proto.doc_string
         if not self.proto.metadata_props:
             self.proto.metadata_props.extend(source.proto.metadata_props)
+
+    @property
+    def is_barrier(self) -> bool:
+        """Whether it is a Reshape that is there to stop a runtime's rewrite."""
+        return self.op == "Reshape" and self.proto.doc_string == BARRIER_NOTE
 
     def subgraph(self, name: str) -> "Graph":
         holders = [a.name for a in self.proto.attribute if a.type == AttributeProto.GRAPH]

@@ -2,17 +2,17 @@
 
 from onnx import ModelProto
 
-from onnxopt.ir import Graph, Model, Node, traits
+from onnxopt.ir import Graph, Model, Node
 from onnxopt.ir.importer import callees, functions_callees_first
 from onnxopt.ir.tensor import bits
 from onnxopt.jagged import bodies, nodes
-from onnxopt.jagged.schemas import DOMAIN, VERSION, is_ours, variant_of
+from onnxopt.jagged.schemas import DOMAIN, VERSION, is_jagged, is_ours, variant_of
 
 
 def our_nodes(model: Model) -> list[Node]:
     if all(DOMAIN not in root.opsets for root in model.roots()):
         return []
-    return [node for graph in model.scopes() for node in graph.nodes() if traits.is_jagged(node)]
+    return [node for node in model.all_nodes() if is_jagged(node)]
 
 
 def has_kernels(model: Model) -> bool:

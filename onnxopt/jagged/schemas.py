@@ -7,7 +7,7 @@ from typing import ClassVar
 from onnx import NodeProto, TensorProto, helper
 
 from onnxopt.common.errors import InputError
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
 
 DOMAIN, VERSION = "ai.onnxopt", 1
 # A permuting op has an output for each of these inputs, which follow its indices.
@@ -86,12 +86,22 @@ EMBEDDING_BAG = Pooling("EmbeddingBag", ("table", "indices", "offsets", "weights
 OPS = {op.name: op for op in (PERMUTE, INDEX_SELECT, EMBEDDING_BAG)}
 
 
+# The same ops as `Node.op` names them.
+PERMUTE_OP, INDEX_SELECT_OP, EMBEDDING_BAG_OP = JAGGED_OPS = [f"{DOMAIN}::{name}" for name in OPS]
+PERMUTING_OPS = PERMUTE_OP, INDEX_SELECT_OP
+
+
+def is_jagged(node: Node) -> bool:
+    """Return whether the node is one of ours. Another version of our domain may mean another op."""
+    return node.op in JAGGED_OPS and node.graph.opsets.get(DOMAIN) == VERSION
+
+
 def is_ours(domain: str, name: str) -> bool:
     return domain == DOMAIN and name in OPS
 
 
 def permuting_op(node: Node) -> Permuting | None:
-    op = OPS[node.proto.op_type] if traits.is_jagged(node) else None
+    op = OPS[node.proto.op_type] if is_jagged(node) else None
     return op if isinstance(op, Permuting) else None
 
 

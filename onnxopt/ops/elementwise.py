@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Array, Node, Value, dims, traits
+from onnxopt.ir import Array, Node, Value, dims
 from onnxopt.ir.dims import Dim
+from onnxopt.ops import groups
 from onnxopt.ops.facts import (
     ITEM_DTYPES,
     Deduction,
@@ -18,14 +19,22 @@ from onnxopt.ops.facts import (
     broadcast_shapes,
     can_have_items,
     fact_of,
-    infers,
     items_of,
     known_items,
     unknown_item,
 )
+from onnxopt.ops.info import OpInfo, infers
 
 BOOL = TensorProto.BOOL
 _LIMITS: dict[int, int] = {TensorProto.INT64: 2**63, TensorProto.INT32: 2**31, BOOL: 2}
+_SHAPE_KEEPING = groups.ops("""
+    Clip CumSum Hardmax InstanceNormalization LogSoftmax LpNormalization LRN PRelu RotaryEmbedding
+    ScatterElements ScatterND Softmax Trilu""")
+
+# Min and Max are not here: they tell -0.0 from 0.0 by the order of their operands.
+COMMUTATIVE = OpInfo(
+    groups.ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Sum Xor"), commutative=True
+)
 
 
 def _less(a: Dim, b: Dim) -> Dim | None:
@@ -115,20 +124,20 @@ def _items(node: Node, dtype: int, shape: Any) -> Array | None:
     return map_items(_ON_ITEMS[node.op], dtype, *arrays) if len(arrays) == len(operands) else None
 
 
-@infers(*traits.UNARY)
+@infers(*groups.UNARY)
 def unary(node: Node, _: Deduction) -> Fact:
     x = node.operand(0)
-    dtype = BOOL if node.op in traits.PREDICATES else x.dtype
+    dtype = BOOL if node.op in groups.PREDICATES else x.dtype
     return Fact(dtype, x.shape, _items(node, dtype, x.shape), single=x.single)
 
 
-@infers(*traits.BROADCASTING)
+@infers(*groups.BROADCASTING)
 def broadcasting(node: Node, _: Deduction) -> Fact | None:
     if node.graph.opset < 7:
         return None
     operands = node.operands()
     typed = operands[1:] if node.op == "Where" else operands[:1] if node.op == "Pow" else operands
-    dtype = BOOL if node.op in traits.PREDICATES else typed[0].dtype or typed[-1].dtype
+    dtype = BOOL if node.op in groups.PREDICATES else typed[0].dtype or typed[-1].dtype
     shape = broadcast_shapes(*[value.shape for value in operands if not value.single])
     if shape == () and any(value.single for value in operands):
         return Fact(dtype, single=True)
@@ -171,15 +180,14 @@ def _is_size(item: Dim) -> bool:
     return all(symbol.low >= 0 for symbol in dims.symbols_in(item))
 
 
-@infers("Clip", "CumSum", "Hardmax", "InstanceNormalization", "LogSoftmax", "LpNormalization")
-@infers("LRN", "PRelu", "RotaryEmbedding", "ScatterElements", "ScatterND", "Softmax", "Trilu")
+@infers(*_SHAPE_KEEPING)
 def same_as_first(node: Node, _: Deduction) -> Fact:
     return Fact(node.operand(0).dtype, node.operand(0).shape)
 
 
 @infers("BatchNormalization", "GroupNormalization", "LayerNormalization")
-def normalization(node: Node, deduction: Deduction) -> Fact | list[Fact] | None:
-    return same_as_first(node, deduction) if len(node.outputs) == 1 else None
+def normalization(node: Node, _: Deduction) -> Fact | None:
+    return Fact(node.operand(0).dtype, node.operand(0).shape) if len(node.outputs) == 1 else None
 
 
 @infers("RMSNormalization")

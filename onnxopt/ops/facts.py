@@ -1,7 +1,7 @@
-"""What is known about a value, and the registry of the rules that find it out."""
+"""What is known about a value, and the helpers with which shape rules read and state it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
@@ -34,20 +34,6 @@ class Deduction(Protocol):
 
     def require_equal(self, a: Dim, b: Dim) -> None:
         """Note that the node being inferred fails unless a == b."""
-
-
-# A rule returns a fact for each result that it knows, or None to leave the node to ONNX's own
-# inference. It may raise IndexError or ValueError on a node that makes no sense.
-Rule = Callable[[Node, Deduction], Fact | list[Fact] | None]
-RULES: dict[str, Rule] = {}
-
-
-def infers(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 def fact_of(value: Value) -> Fact:

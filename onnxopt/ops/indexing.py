@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.ir import Node, dims, traits
+from onnxopt.ir import Node, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim, Shape
+from onnxopt.ops import groups
 from onnxopt.ops.elementwise import map_items
 from onnxopt.ops.facts import (
     CannotRunError,
@@ -16,13 +17,13 @@ from onnxopt.ops.facts import (
     Fact,
     as_items,
     can_have_items,
-    infers,
     is_static,
     items_of,
     known_items,
     static,
     symbolic,
 )
+from onnxopt.ops.info import infers
 
 # Exporters write either for "to the end", and onnxruntime reads both so, whatever the size.
 OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -201,7 +202,7 @@ def reduced_axes(node: Node) -> list[int] | None:
     return sorted({from_front(axis, len(shape)) for axis in axes})
 
 
-@infers(*traits.REDUCTIONS, "ArgMax", "ArgMin")
+@infers(*groups.REDUCTIONS, "ArgMax", "ArgMin")
 def reduce(node: Node, _: Deduction) -> Fact:
     x, axes, keep = node.operand(0), reduced_axes(node), node.get("keepdims", 1)
     dtype = TensorProto.INT64 if node.op.startswith("Arg") else x.dtype

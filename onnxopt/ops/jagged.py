@@ -1,14 +1,34 @@
-"""Shapes of the jagged ops."""
+"""The ops of `ai.onnxopt`."""
 
 import numpy as np
+from onnx import FunctionProto
 
-from onnxopt.ir import Array, Node, Value, dims, traits
+from onnxopt.ir import Array, Node, Value, dims
 from onnxopt.ir.dims import Dim
-from onnxopt.jagged.schemas import operand, permuting_op
-from onnxopt.ops.facts import Deduction, Fact, infers, known_items
+from onnxopt.jagged import bodies
+from onnxopt.jagged.schemas import (
+    EMBEDDING_BAG_OP,
+    JAGGED_OPS,
+    OPS,
+    PERMUTING_OPS,
+    operand,
+    permuting_op,
+    variant_of,
+)
+from onnxopt.ops.facts import Deduction, Fact, known_items
+from onnxopt.ops.info import OpInfo, infers
 
 
-@infers(*traits.PERMUTING)
+def _body(node: Node) -> FunctionProto | None:
+    if node.graph.opset < bodies.FIRST_OPSET:
+        return None
+    return bodies.function(OPS[node.proto.op_type], variant_of(node), node.graph.opset)
+
+
+JAGGED = OpInfo(JAGGED_OPS, pure=True, removable=True, expand=_body)
+
+
+@infers(*PERMUTING_OPS)
 def _permuted(node: Node, _: Deduction) -> list[Fact]:
     if (op := permuting_op(node)) is None:
         return []
@@ -37,10 +57,8 @@ def _permuted(node: Node, _: Deduction) -> list[Fact]:
     return [resized(lengths, op.axis, count), *moved]
 
 
-@infers(traits.EMBEDDING_BAG)
+@infers(EMBEDDING_BAG_OP)
 def _pooled(node: Node, deduction: Deduction) -> list[Fact]:
-    if not traits.is_jagged(node):
-        return []
     table, offsets = node.operand(0), node.operand(2)
     if offsets.shape:
         deduction.require(offsets.shape[0], 1)

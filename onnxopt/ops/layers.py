@@ -5,18 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import (
     CannotRunError,
     Deduction,
     Fact,
     broadcast_shapes,
-    infers,
     is_static,
     items_of,
     known_items,
 )
+from onnxopt.ops.info import infers
+
+BATCHED_GEMM_OPSET = 29  # from which Gemm takes a first operand of any rank
 
 
 @infers("MatMul", "MatMulInteger")
@@ -58,7 +60,7 @@ def einsum(node: Node, _: Deduction) -> Fact:
 def gemm(node: Node, _: Deduction) -> Fact:
     a, b = node.operand(0), node.operand(1)
     columns = b.shape[not node.get("transB", 0)] if b.shape and len(b.shape) == 2 else None
-    if node.graph.opset >= traits.BATCHED_GEMM_OPSET and (a.shape is None or len(a.shape) != 2):
+    if node.graph.opset >= BATCHED_GEMM_OPSET and (a.shape is None or len(a.shape) != 2):
         if not a.shape:
             return Fact(a.dtype or b.dtype)
         flips = node.get("transA", 0) and len(a.shape) > 1

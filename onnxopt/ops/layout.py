@@ -16,13 +16,13 @@ from onnxopt.ops.facts import (
     as_items,
     broadcast_shapes,
     can_have_items,
-    infers,
     is_static,
     items_of,
     known_items,
     static,
     symbolic,
 )
+from onnxopt.ops.info import infers
 
 INT64 = TensorProto.INT64
 

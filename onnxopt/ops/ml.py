@@ -6,15 +6,15 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim
-from onnxopt.ops import facts
-from onnxopt.ops.facts import Deduction, Fact, Rule
+from onnxopt.ops import info
+from onnxopt.ops.facts import Deduction, Fact
 from onnxopt.ops.standard import facts_from_onnx
 
 FLOAT = TensorProto.FLOAT
 
 
-def infers(*ops: str) -> Callable[[Rule], Rule]:
-    return facts.infers(*(f"ai.onnx.ml::{op}" for op in ops))
+def infers(*ops: str) -> Callable[[info.ShapeRule], info.OpInfo]:
+    return info.infers(*(f"ai.onnx.ml::{op}" for op in ops))
 
 
 def _rows(x: Value) -> Dim | None:

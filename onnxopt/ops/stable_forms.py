@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from onnx import FunctionProto, TensorProto
 
@@ -9,21 +10,28 @@ from onnxopt.ir import Node
 from onnxopt.ir.arguments import argument
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.jagged.writing import Writer
+from onnxopt.ops.info import OpInfo
 
 _FIRST_OPSET = 9  # of Where
 _MVN_EPSILON = 1e-9
 
 
-def stable_form(node: Node) -> FunctionProto | None:
-    """Of an op in `FORMS`. None where too little is known of its operands."""
-    body = Writer(node.graph.opset)
-    if body.opset < _FIRST_OPSET or not node.operand(0).dtype:
-        return None
-    if (outputs := FORMS[node.op](node, body)) is None:
-        return None
-    return FunctionProto(
-        name=node.op, input=["x", "second", "third"], output=outputs, node=body.nodes
-    )
+Form = Callable[[Node, Writer], list[str] | None]  # which returns the names of the results
+
+
+def _expands(op: str) -> Callable[[Form], OpInfo]:
+    """Make a function the definition of an op, whose operands it calls x, second and third."""
+
+    def expand(form: Form, node: Node) -> FunctionProto | None:
+        body = Writer(node.graph.opset)
+        if body.opset < _FIRST_OPSET or not node.operand(0).dtype:
+            return None
+        if (outputs := form(node, body)) is None:
+            return None
+        inputs = ["x", "second", "third"]
+        return FunctionProto(name=op, input=inputs, output=outputs, node=body.nodes)
+
+    return lambda form: OpInfo([op], expand=partial(expand, form))
 
 
 def _working_dtype(node: Node) -> int:
@@ -33,7 +41,8 @@ def _working_dtype(node: Node) -> int:
     return TensorProto.FLOAT if narrow else TensorProto.DOUBLE
 
 
-def _softplus(node: Node, body: Writer) -> list[str]:
+@_expands("Softplus")
+def softplus(node: Node, body: Writer) -> list[str]:
     """max(x, 0) + log(exp(-|x|) + 1)"""
     zero, one = (body.constant(number, node.operand(0).dtype) for number in (0.0, 1.0))
     rest = body.Log(body.Add(body.Exp(body.Neg(body.Abs("x"))), one))
@@ -48,7 +57,8 @@ def _moments(node: Node, body: Writer, axes: list[int]) -> tuple[str, str, str]:
     return mean, centred, body.ReduceMean(body.Mul(centred, centred), axes=axes)
 
 
-def _layer_normalization(node: Node, body: Writer) -> list[str] | None:
+@_expands("LayerNormalization")
+def layer_normalization(node: Node, body: Writer) -> list[str] | None:
     x, axis = node.operand(0), node.get("axis", -1)
     if axis >= 0 and x.shape is None:
         return None
@@ -64,7 +74,8 @@ def _layer_normalization(node: Node, body: Writer) -> list[str] | None:
     return outputs
 
 
-def _mean_variance_normalization(node: Node, body: Writer) -> list[str] | None:
+@_expands("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node, body: Writer) -> list[str] | None:
     if not (axes := node.get("axes", [0, 2, 3])):
         return None
     _, centred, variance = _moments(node, body, axes)
@@ -72,7 +83,8 @@ def _mean_variance_normalization(node: Node, body: Writer) -> list[str] | None:
     return [body.Cast(body.Div(centred, deviation), to=node.operand(0).dtype)]
 
 
-def _log_sum_exp(node: Node, body: Writer) -> list[str] | None:
+@_expands("ReduceLogSumExp")
+def log_sum_exp(node: Node, body: Writer) -> list[str] | None:
     """m + log(sum(exp(x - m))), where m is the maximum, or 0 if that is not finite."""
     axes, keepdims = argument(node, "axes"), node.get("keepdims", 1)
     if node.get("noop_with_empty_axes", 0) and not axes:
@@ -87,11 +99,3 @@ def _log_sum_exp(node: Node, body: Writer) -> list[str] | None:
     if not keepdims:  # unlike Squeeze, this takes empty axes as the op does
         y = body.ReduceSum(y, keepdims=0, **along)
     return [body.Cast(y, to=node.operand(0).dtype)]
-
-
-FORMS: dict[str, Callable[[Node, Writer], list[str] | None]] = {
-    "LayerNormalization": _layer_normalization,
-    "MeanVarianceNormalization": _mean_variance_normalization,
-    "ReduceLogSumExp": _log_sum_exp,
-    "Softplus": _softplus,
-}

@@ -12,8 +12,9 @@ from onnx import (
     shape_inference,
 )
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
 from onnxopt.ir.dims import Dim
+from onnxopt.ir.schemas import schema_of
 from onnxopt.ir.tensor import LARGE
 from onnxopt.ops.facts import Fact
 
@@ -33,7 +34,7 @@ _REFUSALS = (
 def infer_with_onnx(node: Node, types: Sequence[TypeProto | None]) -> list[TypeProto | None]:
     """The type of each result, given that of each operand; None where ONNX cannot tell."""
     unknown: list[TypeProto | None] = [None] * len(node.outputs)
-    schema = traits.schema(node)
+    schema = schema_of(node)
     if schema is None:
         return unknown
     proto = NodeProto(

@@ -13,7 +13,6 @@ from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import declared_dims, fixed_sizes
 from onnxopt.optimizer.transform import Input, Output, Transform
 from onnxopt.verification.check import Checker
-from onnxopt.verification.compare import FLOAT16_ROUNDING
 from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.isolation import Worker
@@ -62,7 +61,7 @@ class Judge:
             self._answer(refusal)
         ir = output.source.ir
         # Branches that fixed inputs have ruled out are no gap in the check.
-        branches = any(node.op == "If" for graph in ir.scopes() for node in graph.nodes())
+        branches = any(node.op == "If" for node in ir.all_nodes())
         traced = branches or not self._transform.interface.sets_sizes
         return self._checker.judge(path, self._same_draws, has_kernels(ir), traced)
 
@@ -86,8 +85,8 @@ class Judge:
                 raise InputError(f"{CANNOT_RUN}: {refusal}")
 
     def _adjusted(self, signature: Signature) -> Signature:
-        if self._transform.target.float16:
-            signature.rounding = max(signature.rounding, FLOAT16_ROUNDING)
+        if rounding := max(contract.rounding for contract in self._transform.contracts.values()):
+            signature.rounding = max(signature.rounding, rounding)
             signature.hints.takes_large_numbers = False
         return replace(
             signature, pinned=self._source.change.pinned, order=self._source.change.order

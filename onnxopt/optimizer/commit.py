@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.common.errors import VerificationError
-from onnxopt.optimizer.schedule import EXPANSION, FLOAT16
+from onnxopt.optimizer.schedule import BARRIERS
 from onnxopt.optimizer.transform import Output, Transform
 from onnxopt.storage.staging import Staged, stage
 from onnxopt.storage.wire import size_of
@@ -19,10 +20,6 @@ if TYPE_CHECKING:
     from onnxopt.optimizer.checking import Judge
 
 _MOST_FAULTS = 3
-_ADVICE = {
-    FLOAT16: "--keep-float32 leaves a node as it is, and --rtol accepts a larger error",
-    EXPANSION: "the op's definition in ONNX is not what onnxruntime computes",
-}
 
 
 @dataclass
@@ -46,23 +43,20 @@ class Delivery:
             self._commit(staged)
 
     def checked(
-        self,
-        output: Output,
-        judge: "Judge",
-        transform: Transform,
-        chosen: set[str],
-        required: bool,
+        self, output: Output, judge: "Judge", transform: Transform, required: bool
     ) -> Output:
-        """Returns the output that was delivered, which leaves out any rule found at fault."""
+        """Return the output that was committed, which leaves out any rule found at fault."""
+        contracts = transform.contracts
 
         def is_wrong_after(steps: int) -> bool:
-            partial = transform.run(transform.read(), chosen, lambda _: None, steps)
+            partial = transform.run(transform.read(), lambda _: None, steps)
             with self._staged(partial, lambda _: None) as staged:
                 return judge.verdict(staged.path, partial).verdict == "differ"
 
-        def is_right_in_float32() -> bool:
-            steps = output.context.steps
-            return FLOAT16 in steps and not is_wrong_after(steps.index(FLOAT16))
+        def is_right_before_rounding() -> bool:
+            steps = enumerate(output.trace.steps)
+            lossy = (i for i, name in steps if name in contracts and contracts[name].rounding)
+            return any(not is_wrong_after(index) for index in islice(lossy, 1))
 
         while True:
             with self._staged(output) as staged:
@@ -77,30 +71,29 @@ class Delivery:
                     self._commit(staged)
                     return output
             # Untied sizes test what rewrites assume. A network may make nonsense of them, which
-            # any rounding changes, so there it is enough that the float32 result agrees.
-            if judge.excuses_untied(is_right_in_float32):
+            # any rounding changes, so there it is enough that it agrees before a step rounds.
+            if judge.excuses_untied(is_right_before_rounding):
                 continue
             self.tell("looking for the rule at fault")
-            rule = (
-                find_culprit(output.context.steps, is_wrong_after)
-                if len(self.faults) < _MOST_FAULTS
-                else None
-            )
+            rule = None
+            if len(self.faults) < _MOST_FAULTS:
+                rule = find_culprit(output.trace.steps, is_wrong_after)
+                rule = rule or (None if is_wrong_after(-1) else BARRIERS.name)
             if rule is None:
                 tried = ", ".join(fault["rule"] for fault in self.faults)
                 lead = f", even without {tried}" if tried else ", and no rule is at fault"
                 raise VerificationError(f"nothing was written{lead}: {self.verdict.detail}")
-            if rule in _ADVICE:
+            if rule in contracts:
                 raise VerificationError(
                     f"nothing was written, since {rule} changes the results: "
-                    f"{self.verdict.detail}; {_ADVICE[rule]}"
+                    f"{self.verdict.detail}; {contracts[rule].advice}"
                 )
             found = self.verdict
             self.faults.append(
                 {"rule": rule, "tensor": found.tensor, "node": found.node, "detail": found.detail}
             )
-            chosen = chosen - {rule}
-            output = transform.run(transform.read(), chosen, self.tell)
+            transform = replace(transform, chosen=transform.chosen - {rule})
+            output = transform.run(transform.read(), self.tell)
 
     @contextmanager
     def _staged(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from onnxopt.analysis.measurement import Measurement
 from onnxopt.common.errors import RunError
 from onnxopt.fitting.float16.probes import READINGS, Probes
-from onnxopt.fitting.float16.ranges import Measurement
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking

@@ -17,9 +17,12 @@ from onnxopt.fitting.interface import Interface
 from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import Delivery
+from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
+from onnxopt.quirks import kernels
 from onnxopt.report.notes import advice, warnings
 from onnxopt.report.summary import count_ops
+from onnxopt.rewrite.rules import RuleSources
 from onnxopt.rewrite.target import Target
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, SpillingVault, check_unchanged, suspecting_changes
@@ -86,6 +89,7 @@ def optimize(
     inline_functions: bool = False,
     max_growth: int | str | None = None,
     external_data: bool | None = None,
+    rules: RuleSources | None = None,
     skip: options.Names | None = None,
     only: options.Names | None = None,
     progress: Callable[[str], None] | None = None,
@@ -96,8 +100,9 @@ def optimize(
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
     start, tell = time.perf_counter(), progress or (lambda _: None)
+    rule_set = schedule.all_rules(rules)
     chosen = schedule.select(
-        options.rule_names(skip), options.rule_names(only), inline_functions, exact
+        rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
     libraries = options.library_paths(op_library)
     settings = Settings(feed, rtol, atol, libraries, timeout, check_shape)
@@ -120,13 +125,29 @@ def optimize(
         freeze_inputs,
         trust_dim_names,
     )
-    read = source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
+    read = (
+        source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
+        + rule_set.files
+    )
     target = None if output is None else check_model_destination(output, external_data, read)
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
-    goal = Target(options.parse_opset(opset), custom_ops, avoided, require_static, float16, kept)
+    goal = Target(
+        options.parse_opset(opset),
+        custom_ops,
+        avoided,
+        require_static,
+        float16,
+        kept,
+        exact,
+        kernels.KERNEL_DTYPES,
+        kernels.OPT_IN_OPS,
+    )
     growth = None if max_growth is None else parse_size(max_growth)
-    transform = Transform(model, target and target.parent, interface, goal, growth, exact)
+    transform = Transform(
+        model, target and target.parent, interface, goal, growth, rule_set, chosen
+    )
+    measures = any(step.measures for step in steps_of(transform.schedule))
 
     with collector_paused(), ExitStack() as stack:
         tell("reading")
@@ -137,30 +158,36 @@ def optimize(
         tell = _watching(files, tell)
         external = bool(source.origin.data_files) if external_data is None else external_data
         delivery = Delivery(target, external, tell)
-        checker = _checker(stack, transform, source, settings) if verify or float16 else None
-        if checker is not None and float16:
+        checker = _checker(stack, transform, source, settings) if verify or measures else None
+        if checker is not None and measures:
             from onnxopt.optimizer.measuring import Meter
 
             if not verify:  # no verdict would say that an input was left out
                 checker.require_feeds()
             transform = replace(transform, measure=Meter(checker, transform.scratch))
-        made = transform.run(source, chosen, tell)
+        made = transform.run(source, tell)
         if checker is None or not verify:
             delivery.unchecked(made)
         else:
-            made = delivery.checked(made, checker, transform, chosen, require_verified)
+            made = delivery.checked(made, checker, transform, require_verified)
         if target is None:  # a commit has made this check
             check_unchanged(files)
 
     report: dict[str, Any] = {
         "input": source.summary,
         "output": {**delivery.files, **count_ops(made.source.ir)},
-        "passes": [{"name": name, **asdict(tally)} for name, tally in made.tallies.items()],
+        "passes": [
+            {"name": entry.name, **asdict(made.trace.tallies[entry.name]), "summary": entry.summary}
+            for entry in schedule.describe(rule_set)
+            if entry.name in chosen - {fault["rule"] for fault in delivery.faults}
+        ],
         "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
-        "notes": advice(made.source.ir, made.context, made.source.change),
+        "notes": advice(made.source.ir, made.context, made.trace, made.source.change),
         "seconds": time.perf_counter() - start,
     }
-    report["warnings"] = warnings(made.source.ir, report["verification"], interface.cuts)
+    report["warnings"] = warnings(
+        made.source.ir, made.context, report["verification"], interface.cuts
+    )
     return Result(report, made.serialized.committed or made.serialized)
 
 

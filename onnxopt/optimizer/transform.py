@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxopt.analysis.measurement import Measure
 from onnxopt.fitting import requirements
 from onnxopt.fitting.cutting import drop_unused_inputs
-from onnxopt.fitting.float16.ranges import Measure
 from onnxopt.fitting.interface import Change, Interface, change, refuse_shape_errors
-from onnxopt.fitting.opsets import check_quantized
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
-from onnxopt.optimizer import schedule
-from onnxopt.passes.context import Budget, Context, Tally
+from onnxopt.optimizer.schedule import build_schedule
+from onnxopt.optimizer.steps import Contract, Schedule, run_schedule, steps_of
+from onnxopt.passes.context import Budget, Context
+from onnxopt.quirks.quantization import check_quantized
 from onnxopt.report.summary import count_ops
+from onnxopt.rewrite.rules import RuleSet
 from onnxopt.rewrite.target import Target
+from onnxopt.rewrite.trace import Trace
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.writer import Serialized
 
@@ -36,19 +39,31 @@ class Input:
 class Output:
     source: Input
     serialized: Serialized
-    tallies: dict[str, Tally]
     context: Context
+    trace: Trace
 
 
 @dataclass(frozen=True)
 class Transform:
+    """All that decides the result, so that running it again gives the same."""
+
     model: ModelSource
     scratch: Path | None
     interface: Interface
     target: Target
     max_growth: int | None
-    exact: bool
+    rules: RuleSet
+    chosen: frozenset[str]  # the names of the passes and rules to run
     measure: Measure | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        new_interface = self.interface.sets_sizes or self.interface.cuts
+        return build_schedule(self.target, self.rules, self.chosen, new_interface)
+
+    @property
+    def contracts(self) -> dict[str, Contract]:
+        return {step.name: step.contract for step in steps_of(self.schedule) if step.contract}
 
     def read(self) -> Input:
         ir, origin = read_model(self.model, self.scratch)
@@ -57,26 +72,19 @@ class Transform:
         portable = linking.take_bodies(ir)
         return Input(ir, origin, summary, change(ir, self.interface), portable)
 
-    def run(
-        self,
-        source: Input,
-        chosen: set[str],
-        tell: Callable[[str], None],
-        most_steps: int | None = None,
-    ) -> Output:
-        """Raises TargetError, unless it is to stop after `most_steps`."""
-        ir, budget = source.ir, Budget(self.max_growth, source.origin.size)
-        context = Context(budget, self.exact, self.target, self.measure, most_steps=most_steps)
-        retargeted, old_opset = self.interface.sets_sizes or self.interface.cuts, ir.graph.opset
-        tallies = schedule.run_passes(ir, context, chosen, retargeted, tell)
-        if self.interface.sets_sizes and not source.change.had_shape_errors and most_steps is None:
+    def run(self, source: Input, tell: Callable[[str], None], limit: int | None = None) -> Output:
+        """Raises TargetError, unless the run is to stop after `limit` steps."""
+        ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
+        context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
+        run_schedule(self.schedule, ir, context, trace, tell)
+        if self.interface.sets_sizes and not source.change.had_shape_errors and limit is None:
             refuse_shape_errors(ir)  # folding has made more shapes known
         if self.interface.cuts:  # the passes may have found another source for an input's shape
             drop_unused_inputs(ir, source.change.named)
         skeleton = export_model(ir)
         linking.write_bodies(ir, skeleton)
         serialized = Serialized(skeleton, ir.vault)
-        if most_steps is None:
+        if limit is None:
             requirements.enforce(self.target, ir, skeleton)
             check_quantized(ir, serialized, old_opset)
-        return Output(source, serialized, tallies, context)
+        return Output(source, serialized, context, trace)

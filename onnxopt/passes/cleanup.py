@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 
-from onnxopt.ir import Graph, Model, Node, traits
+from onnxopt.analysis.effects import Effects
+from onnxopt.ir import Graph, Model, Node, Value
 from onnxopt.ir.importer import callees
+from onnxopt.ir.schemas import domain_of
 from onnxopt.passes.context import Context
+from onnxopt.rewrite.rules import Apply
 
 
 def remove_dead_code(model: Model, _context: Context) -> int:
     """Nodes and initializers that no output depends on go."""
-    return sum(sweep(root, traits.Effects().is_removable) for root in model.roots())
+    return sum(sweep(root, Effects().is_removable) for root in model.roots())
 
 
 def sweep(graph: Graph, is_removable: Callable[[Node], bool]) -> int:
     removed = 0
     for node in reversed(graph.nodes()):
-        if not any(value.uses for value in node.outputs if value) and is_removable(node):
+        if not node.is_used and is_removable(node):
             graph.remove(node)
             removed += 1
         else:
@@ -33,14 +36,22 @@ def remove_identities(model: Model, _context: Context) -> int:
     removed = 0
     for graph in model.scopes():
         for node in graph.nodes():
-            if node.op != "Identity" or node.frozen:
-                continue
-            source, result = node.operand(0), node.output
-            if not result.is_output or graph.can_return(source):
-                graph.replace(result, source)
+            if (source := _behind_identity(node)) is not None:
+                graph.replace(node.output, source)
                 graph.remove(node)
                 removed += 1
     return removed
+
+
+def identity_remover(_context: Context) -> Apply:
+    return lambda node, _: _behind_identity(node)
+
+
+def _behind_identity(node: Node) -> Value | None:
+    if node.op != "Identity" or node.frozen:
+        return None
+    source = node.operand(0)
+    return source if not node.output.is_output or node.graph.can_return(source) else None
 
 
 def remove_unused_functions(model: Model, _context: Context) -> int:
@@ -63,10 +74,7 @@ def remove_unused_opsets(model: Model, _context: Context) -> int:
     """Imports of domains that no node uses go."""
     if _has_unindexed_nodes(model):
         return 0
-    used = {
-        root: {traits.domain_of(node) for graph in root.scopes() for node in graph.nodes()}
-        for root in model.roots()
-    }
+    used = {root: {domain_of(node) for node in root.all_nodes()} for root in model.roots()}
     # onnxruntime inlines functions into the main graph, whose imports must then cover them.
     used[model.graph] = set().union(*used.values())
     unused = [(r, domain) for r in used for domain in r.opsets if domain and domain not in used[r]]

@@ -2,10 +2,11 @@
 
 from onnx import TensorProto, helper
 
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.arguments import has_arguments
 from onnxopt.ir.constants import SMALL_GROWTH, constant_of
 from onnxopt.ir.tensor import LARGE
+from onnxopt.ops import groups
 from onnxopt.passes.context import Context
 
 # Large enough that folding's default budget would never write the copy out again.
@@ -58,7 +59,7 @@ def _can_be_tied(value: Value) -> bool:
         return False
     # Transpose has taken each new dtype only some opsets after it was introduced.
     plain = tensor.is_numeric or tensor.dtype == TensorProto.BFLOAT16
-    return plain and not any(node.op in traits.QUANTIZATION for node, _ in value.uses)
+    return plain and not any(node.op in groups.QUANTIZATION for node, _ in value.uses)
 
 
 def tie_transposed_weights(model: Model, context: Context) -> int:

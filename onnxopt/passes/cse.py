@@ -1,20 +1,29 @@
 """Common subexpression elimination: value numbering in one scoped walk."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import cache
 
 from onnx import AttributeProto, TensorProto
 
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.analysis.effects import Effects
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir.payload import Vault
+from onnxopt.ir.schemas import domain_of, find_schema, schema_of
+from onnxopt.jagged.schemas import is_jagged
+from onnxopt.ops import groups
+from onnxopt.ops.table import op_info
 from onnxopt.passes.context import Context
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.rules import Apply
 
 # An Identity that is left by now gives an output its name.
-_NEVER_MERGED = traits.QUANTIZATION | {"Identity"}
+_NEVER_MERGED = groups.QUANTIZATION | {"Identity"}
 
 
 def share_subexpressions(model: Model, context: Context) -> int:
     """Pure nodes with equal operands and attributes are computed once."""
-    numbering = _Numbering(model, context)
+    numbering = _Numbering(context)
     for root in model.roots():
         numbering.walk(root)
     return numbering.merged
@@ -23,10 +32,10 @@ def share_subexpressions(model: Model, context: Context) -> int:
 class _Numbering:
     """A value is its own number: by the time a node is reached, its operands are merged."""
 
-    def __init__(self, model: Model, context: Context) -> None:
+    def __init__(self, context: Context) -> None:
         self.merged = 0
-        self._vault, self._tensors = model.vault, context.tensors
-        self._effects = traits.Effects()
+        self._tensors = context.tensors
+        self._effects = Effects()
         self._available: dict[Hashable, Node] = {}
         # Attributes are only looked at once a second node has the same op and operands.
         self._told_apart: set[Node] = set()
@@ -38,7 +47,7 @@ class _Numbering:
                 self.walk(subgraph)
             if node.frozen or node.op in _NEVER_MERGED:
                 continue
-            key: Hashable = (node.op, _operands(node))
+            key: Hashable = (node.op, _operands(node, node.inputs))
             first = available.setdefault(key, node)
             if first is not node and self._effects.is_pure(node):
                 if first not in self._told_apart:
@@ -65,11 +74,11 @@ class _Numbering:
     def _details(self, node: Node, local: dict[Value | None, Hashable]) -> Hashable:
         """All but op and operands. `local` numbers the values of the subgraphs being compared."""
         results = tuple([value is None for value in node.outputs])
-        defaults = _defaults(node.op, node.graph.opsets.get(traits.domain_of(node), 0))
+        defaults = _defaults(node.op, node.graph.opsets.get(domain_of(node), 0))
         if not defaults and not node.proto.attribute:
             return node.proto.overload, results
-        attributes = dict(defaults)
-        attributes.update((name, self._attribute(a)) for name, a in node.attributes.items())
+        attributes, vault = dict(defaults), node.graph.model.vault
+        attributes.update((name, self._attribute(a, vault)) for name, a in node.attributes.items())
         holders = [name for name, a in node.attributes.items() if a.HasField("g") or a.graphs]
         return (
             node.proto.overload,
@@ -79,22 +88,22 @@ class _Numbering:
             tuple(self._structure(graph, local) for graph in node.subgraphs),
         )
 
-    def _attribute(self, attribute: AttributeProto) -> Hashable:
+    def _attribute(self, attribute: AttributeProto, vault: Vault) -> Hashable:
+        def tensor(proto: TensorProto) -> Tensor:
+            return self._tensors.first_equal(Tensor.from_proto(proto, vault))
+
         if attribute.ref_attr_name:
             return "reference", attribute.ref_attr_name
         if attribute.type == AttributeProto.TENSOR:
-            return self._tensor(attribute.t)
+            return tensor(attribute.t)
         if attribute.type == AttributeProto.TENSORS:
-            return tuple(map(self._tensor, attribute.tensors))
+            return tuple(map(tensor, attribute.tensors))
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             sparse = attribute.sparse_tensor
-            return self._tensor(sparse.values), self._tensor(sparse.indices), tuple(sparse.dims)
+            return tensor(sparse.values), tensor(sparse.indices), tuple(sparse.dims)
         if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
             return len(attribute.graphs)
         return _plain(attribute)
-
-    def _tensor(self, proto: TensorProto) -> Tensor:
-        return self._tensors.first_equal(Tensor.from_proto(proto, self._vault))
 
     def _structure(self, graph: Graph, local: dict[Value | None, Hashable]) -> Hashable:
         """A subgraph up to the names in it."""
@@ -114,20 +123,69 @@ class _Numbering:
         return tuple(steps)
 
 
+def twin_finder(context: Context) -> Apply:
+    return _Twins(context).merge
+
+
+class _Twins(_Numbering):
+    """Numbers one node again, after a rewrite has changed its operands.
+
+    The nodes of an op are entered when the first of them asks. An entry may have gone stale since,
+    so it counts only if its node still has that key.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._unentered: defaultdict[str, list[Node]] | None = None
+
+    def merge(self, node: Node, _: Builder) -> dict[Value, Value] | None:
+        if node.op in _NEVER_MERGED or not self._effects.is_pure(node):
+            return None
+        self._enter_others(node)
+        key = self._key(node)
+        for graph in node.graph.lineage():
+            twin = self._available.get((graph, key))
+            if twin is None or twin is node or twin.is_removed or twin.frozen:
+                continue
+            first, later = (twin, node) if node.can_read(twin.results()[0]) else (node, twin)
+            if not later.can_read(first.results()[0]) or _would_need_bad_identity(later):
+                continue
+            if self._key(twin) == key:
+                self._available[first.graph, key] = first
+                return dict(zip(later.results(), first.results(), strict=True))
+        self._available[node.graph, key] = node
+        return None
+
+    def _enter_others(self, node: Node) -> None:
+        if self._unentered is None:
+            self._unentered = defaultdict(list)
+            for other in node.graph.model.all_nodes():
+                self._unentered[other.op].append(other)
+        for other in self._unentered.pop(node.op, ()):
+            if other is not node and not (other.is_removed or other.frozen) and other.results():
+                self._available.setdefault((other.graph, self._key(other)), other)
+
+    def _key(self, node: Node) -> Hashable:
+        """Constants go by their content, since those that a rule has made are not pooled yet."""
+        operands = [self._tensors.first_equal(v.const) if v and v.const else v for v in node.inputs]
+        return node.op, _operands(node, operands), self._details(node, {})
+
+
 def _would_need_bad_identity(node: Node) -> bool:
     """A second name for an output takes an Identity, which need not accept sequences or maps."""
     outputs = [value for value in node.results() if value.is_output]
-    if not outputs or all(value.dtype for value in outputs) or traits.is_jagged(node):
+    if not outputs or all(value.dtype for value in outputs) or is_jagged(node):
         return False
-    schema = traits.schema(node)
+    schema = schema_of(node)
     kinds = {kind for formal in schema.outputs for kind in formal.types} if schema else {""}
     return not all(kind.startswith("tensor(") for kind in kinds)
 
 
-def _operands(node: Node) -> Hashable:
-    if traits.commutes(node):
-        return frozenset(node.inputs)
-    operands = tuple(node.inputs)
+def _operands(node: Node, inputs: Sequence[Hashable]) -> Hashable:
+    # Before opset 7, only the second operand could be broadcast.
+    if len(node.inputs) == 2 and op_info(node).commutative and node.graph.opset >= 7:
+        return frozenset(inputs)
+    operands = tuple(inputs)
     while operands and operands[-1] is None:
         operands = operands[:-1]
     return operands
@@ -135,7 +193,7 @@ def _operands(node: Node) -> Hashable:
 
 @cache
 def _defaults(op: str, opset: int) -> dict[str, Hashable]:
-    schema = traits.find_schema(op, opset)
+    schema = find_schema(op, opset)
     declared = {} if schema is None else schema.attributes
     return {name: _plain(a.default_value) for name, a in declared.items() if a.default_value.type}
 

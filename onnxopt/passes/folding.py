@@ -9,14 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import AttributeProto, TensorProto, TypeProto
 
+from onnxopt.analysis.effects import Effects
 from onnxopt.common.errors import RunError
 from onnxopt.common.units import MIB
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Vault
+from onnxopt.ir.schemas import schema_of
 from onnxopt.ir.tensor import LARGE, bits, byte_size, numpy_dtype
+from onnxopt.ops import groups
 from onnxopt.ops.standard import infer_with_onnx
 from onnxopt.passes.context import Context
 from onnxopt.passes.quick_fold import quick_fold
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.rules import Apply
 from onnxopt.runtime.evaluate import evaluate
 
 # Operands and results together. A larger node is left alone, unless its result is a view.
@@ -25,7 +30,7 @@ _MEMORY_PER_BATCH = 32 * MIB
 _NODES_PER_BATCH = 500
 _HEADER = 12  # of an initializer, beside its name
 
-_NEVER_FOLDED = traits.QUANTIZATION | {"Constant", "Identity"}
+_NEVER_FOLDED = groups.QUANTIZATION | {"Constant", "Identity"}
 
 
 def fold_constants(model: Model, context: Context) -> int:
@@ -46,7 +51,7 @@ def fold_constants(model: Model, context: Context) -> int:
 class _Wave:
     def __init__(self, context: Context) -> None:
         self.folded = 0
-        self._context, self._effects = context, traits.Effects()
+        self._context, self._effects = context, Effects()
         self._candidates: list[Node] = []
         self._types: dict[Value, TypeProto] = {}  # of the candidates' results
         self._sizes: dict[Value, int] = {}
@@ -66,9 +71,9 @@ class _Wave:
 
     def _is_foldable(self, node: Node) -> bool:
         # A loop may run for any length of time, and a function's results have no known size.
-        if node.frozen or node.subgraphs or node.op in _NEVER_FOLDED or not traits.schema(node):
+        if node.frozen or node.subgraphs or node.op in _NEVER_FOLDED or not schema_of(node):
             return False
-        if node in self._context.unfoldable or not any(value.uses for value in node.results()):
+        if node in self._context.unfoldable or not node.is_used:
             return False
         return self._effects.is_pure(node) and not any(map(_holds_ticket, node.proto.attribute))
 
@@ -89,11 +94,11 @@ class _Wave:
         sizes = {v: size for v, kind in results.items() if (size := _size_of(kind)) is not None}
         memory = sum(sizes.values()) + sum(map(self._size, node.operands()))
         dtypes = {kind.tensor_type.elem_type for kind in results.values() if kind}
-        if self._context.exact and quick is None and TensorProto.FLOAT16 in dtypes:
+        if self._context.target.exact and quick is None and TensorProto.FLOAT16 in dtypes:
             return  # onnxruntime keeps float32 precision between float16 nodes
         if len(sizes) < len(results):
             # A byte can become an eight-byte index for each axis.
-            if ready and node.op in traits.SELECTING and memory <= MIB:
+            if ready and node.op in groups.SELECTING and memory <= MIB:
                 self._fold_then_measure(node)
         elif TensorProto.STRING in dtypes:
             # These sizes count strings, each of which may be as long as all the operands.
@@ -212,6 +217,30 @@ class _Wave:
             if not value.uses and value in value.graph.initializers:
                 value.graph.drop_initializer(value)
         self.folded += len(nodes)
+
+
+def node_folder(context: Context) -> Apply:
+    def fold(node: Node, graph: Builder) -> dict[Value, Value] | None:
+        if not all(value.const for value in node.operands()):
+            return None
+        results = _SingleFold(context).results_of(node)
+        return {value: graph.store(tensor) for value, tensor in results.items() if value.uses}
+
+    return fold
+
+
+class _SingleFold(_Wave):
+    """A wave of one node, which hands out the results in place of changing the graph."""
+
+    def results_of(self, node: Node) -> dict[Value, Tensor]:
+        self._results: dict[Value, Tensor] = {}
+        if self._is_foldable(node):
+            self._consider(node)
+            self.fold_groups()
+        return self._results
+
+    def _commit(self, nodes: Sequence[Node], results: dict[Value, Tensor]) -> None:
+        self._results = results
 
 
 def _connected(nodes: list[Node]) -> Iterable[list[Node]]:

@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection, MutableSequence
 
 from onnx import AttributeProto, FunctionProto, NodeProto
 
-from onnxopt.ir import Graph, Model, Node, traits
+from onnxopt.ir import Graph, Model, Node, Value
 from onnxopt.ir.exporter import export_function
 from onnxopt.ir.importer import graph_protos, import_body
+from onnxopt.ir.schemas import domain_of, find_schema
 from onnxopt.passes.context import Context
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.rules import Apply
 
 
 def inline_ifs(model: Model, _context: Context) -> int:
@@ -17,16 +20,29 @@ def inline_ifs(model: Model, _context: Context) -> int:
 
 def inline_only_branches(model: Model, context: Context) -> int:
     """An If becomes one branch where the other would make the model fail on every input."""
-    known = context.only_branches
+    known = context.facts.only_branches
     return sum(_inline_ifs(root, known.get) for root in model.roots()) if known else 0
+
+
+def if_inliner(_context: Context) -> Apply:
+    def inline(node: Node, graph: Builder) -> list[Value] | None:
+        branch = _branch_to_inline(node, _branch_taken)
+        return None if branch is None else graph.inline(branch)
+
+    return inline
+
+
+def _branch_to_inline(node: Node, choose: Callable[[Node], Graph | None]) -> Graph | None:
+    branch = choose(node) if node.op == "If" and not node.frozen else None
+    if branch is None or branch.inputs or branch.pinned or len(branch.outputs) != len(node.outputs):
+        return None
+    return branch
 
 
 def _inline_ifs(graph: Graph, choose: Callable[[Node], Graph | None]) -> int:
     inlined = 0
     for node in graph.nodes():
-        branch = choose(node) if node.op == "If" and not node.frozen else None
-        if branch and (branch.inputs or branch.pinned or len(branch.outputs) != len(node.outputs)):
-            branch = None
+        branch = _branch_to_inline(node, choose)
         for subgraph in node.subgraphs if branch is None else [branch]:
             inlined += _inline_ifs(subgraph, choose)
         if branch is not None:
@@ -73,15 +89,15 @@ def _fits(function: Graph) -> bool:
     """Whether each op in the body means the same under the main graph's opset imports."""
     opsets = function.model.graph.opsets
     name = function.proto.name
-    if not getattr(function.proto, "domain", "") and traits.find_schema(name, opsets.get("", 0)):
+    if not getattr(function.proto, "domain", "") and find_schema(name, opsets.get("", 0)):
         return False  # named like a standard op: runtimes disagree on which of the two runs
     for graph in function.scopes():
         for node in graph.nodes():
-            domain = traits.domain_of(node)
+            domain = domain_of(node)
             theirs = function.opsets.get(domain, 0)
             ours = opsets.get(domain, theirs)
             if ours != theirs and function.model.callee(node) is None:
-                old, new = (traits.find_schema(node.op, version) for version in (theirs, ours))
+                old, new = (find_schema(node.op, version) for version in (theirs, ours))
                 if old is None or new is None or old.since_version != new.since_version:
                     return False
     return True

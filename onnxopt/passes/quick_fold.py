@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Array, Node, Tensor, traits
+from onnxopt.ir import Array, Node, Tensor
 from onnxopt.ir.constants import SMALL_GROWTH
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
+from onnxopt.ops import groups
 
 Operands = Sequence[Tensor | None]
 
@@ -62,7 +63,7 @@ def _view(node: Node, data: Tensor, operands: Operands) -> Tensor | None:
         return data
     if node.op == "Transpose" and data.is_transposable and data.nbytes >= LARGE:
         return data.transposed() if node.get("perm", [1, 0]) == [1, 0] else None
-    if node.op in traits.RESHAPING and bits(data.dtype):
+    if node.op in groups.RESHAPING and bits(data.dtype):
         second = operands[1] if len(operands) > 1 else None
         if second is not None and second.dtype != TensorProto.INT64:
             return None

@@ -4,24 +4,45 @@ from collections.abc import Hashable, Iterable
 
 from onnx import TensorProto
 
-from onnxopt.ir import Graph, Model, Node, Value, dims, traits
+from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import is_static, known_items
 from onnxopt.passes.context import Context
-from onnxopt.rewrite.builder import Builder, is_prunable
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.replacing import is_prunable
+from onnxopt.rewrite.rules import Apply, Replacement
 
 INT64 = TensorProto.INT64
+_NAME = "fold_shapes"
+_TARGETED = ("Reshape", "Expand")
 _LONGEST_CHAIN = 40  # of nodes that a cheaper way to a value is compared with
 
 
 def fold_shapes(model: Model, context: Context) -> int:
     """Known sizes become constants, targets use 0 and -1, and equal sizes are computed once."""
     # Targets first: most shape arithmetic feeds one, and then needs no further thought.
-    nodes = [node for graph in model.scopes() for node in graph.nodes()]
-    changes = sum(_fix_target(n, context) for n in nodes if n.op in ("Reshape", "Expand"))
+    nodes = model.all_nodes()
+    changes = 0
+    for node in (node for node in nodes if node.op in _TARGETED):
+        builder = Builder(node, context.target)
+        if (fixed := _with_constant_target(node, builder)) is not None:
+            builder.commit({node.output: fixed}, _NAME)
+            changes += 1
     for root in model.roots():
         changes += _Sharing(root, context).walk(root)
     return changes
+
+
+def size_folder(_context: Context) -> Apply:
+    def fold(node: Node, graph: Builder) -> Replacement:
+        known = {
+            value: graph.constant(value.items, value.dtype)
+            for value in node.results()
+            if value.uses and value.items is not None and is_static(value.items.flat)
+        }
+        return known or (_with_constant_target(node, graph) if node.op in _TARGETED else None)
+
+    return lambda node, graph: None if node.op == "Identity" else fold(node, graph)
 
 
 def constant_target(before: Shape | None, after: Shape, inferred: int = -1) -> list[int] | None:
@@ -42,15 +63,15 @@ def constant_target(before: Shape | None, after: Shape, inferred: int = -1) -> l
     return target if determined and target.count(-1) == 1 else None
 
 
-def _fix_target(node: Node, context: Context) -> bool:
+def _with_constant_target(node: Node, builder: Builder) -> Value | None:
     if node.is_removed or node.frozen or len(node.inputs) != 2 or node.operand(1).const:
-        return False
-    if traits.is_barrier(node):
-        return False
+        return None
+    if node.is_barrier:
+        return None
     x, computed, after = node.operand(0), node.operand(1), node.output.shape
     items = known_items(computed)
     if after is None:
-        return False
+        return None
     given = [] if items is None or node.get("allowzero", 0) else items.reshape(-1).tolist()
     if node.op == "Reshape":
         target = constant_target(x.shape, after, given.index(-1) if -1 in given else -1)
@@ -59,11 +80,8 @@ def _fix_target(node: Node, context: Context) -> bool:
         sizes = [1 if a == b else a for a, b in zip(after, kept[len(x.shape or ()) :], strict=True)]
         target = [size for size in sizes if isinstance(size, int)] if is_static(sizes) else None
     if target is None:
-        return False
-    builder = Builder(node, context)
-    fixed = builder.node(node.op, x, shape=target, like=node, allowzero=None)
-    builder.commit({node.output: fixed.output})
-    return True
+        return None
+    return builder.node(node.op, x, shape=target, like=node, allowzero=None).output
 
 
 class _Sharing:
@@ -87,14 +105,14 @@ class _Sharing:
             for value in node.outputs:
                 if value is None or value.items is None or not value.uses:
                     continue
-                builder, final = Builder(node, self._context), value
+                builder, final = Builder(node, self._context.target), value
                 if not node.frozen and node.op != "Identity":
                     final = self._better(value, builder) or value
                 if final is value or not builder.is_allowed:
                     final = value
                     builder.discard()
                 else:
-                    builder.commit({value: final})
+                    builder.commit({value: final}, _NAME)
                     changes += 1
                 for known in (*(built.output for built in builder.nodes), final):
                     if known.uses and known.items is not None and not known.const:

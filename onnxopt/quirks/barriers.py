@@ -9,51 +9,61 @@ from collections.abc import Collection, Iterator
 
 from onnx import TensorProto
 
-from onnxopt.ir import Model, Node, Value, dims, traits
+from onnxopt.ir import Model, Node, Value, dims
 from onnxopt.ir.arguments import argument
+from onnxopt.ir.constants import constant_of
 from onnxopt.ir.dims import Dim
+from onnxopt.ir.node import BARRIER_NOTE
 from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.ops import groups
 from onnxopt.ops.facts import static
+from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
-from onnxopt.passes.context import Context
 from onnxopt.quirks.false_norms import is_false_norm, is_number, looks_like_norm, made_by
 from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.target import Target
 
 _FIRST_OPSET = 7
 _UNION_OPSET = 11  # before it, inference takes the shape of either branch for that of both
-_ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
-_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_SUMS = groups.REDUCTIONS - {"ReduceMax", "ReduceMin", "ReduceProd"}
+_USUAL_ROOTS = _SUMS | groups.POOLS | {"Div"}
+_LONGEST_SUM = 4096  # whose rounding stays small in any order
 # ONNX's inference and onnxruntime's kernel may differ on the size of their results.
-_DISPUTED = frozenset({*_POOLS, "Conv", "ConvTranspose", "Einsum", "Resize", "Slice", "Upsample"})
+_DISPUTED = frozenset(
+    {*groups.POOLS, "Conv", "ConvTranspose", "Einsum", "Resize", "Slice", "Upsample"}
+)
 
 
-def usual_fusions(model: Model) -> set[Node]:
-    """Returns the nodes of an original that onnxruntime fuses, though that may be unproven.
+def usual_fusions(model: Model) -> dict[str, set[Node]]:
+    """Return the nodes of an original that onnxruntime rewrites, though that may be unproven.
 
     Exporters write these forms, and a barrier would make a model slower than it came.
     """
-    nodes = (node for graph in model.scopes() for node in graph.nodes())
-    return {n for n in nodes if (n.op == "Div" and looks_like_norm(n)) or _pad_before_pool(n)}
+    forms = looks_like_norm, _pad_before_pool, _sums_a_transpose
+    nodes = (node for node in model.all_nodes() if node.op in _USUAL_ROOTS)
+    return {"usual": {node for node in nodes if any(form(node) for form in forms)}}
 
 
-def insert_barriers(model: Model, context: Context, usual: Collection[Node]) -> int:
-    """Facts must be fresh. Returns how many barriers it has added."""
+def insert_barriers(model: Model, _context: object, usual: Collection[Node]) -> int:
+    """Add a barrier wherever onnxruntime would go wrong. The facts must be fresh."""
     inserted = 0
     for graph in (graph for graph in model.scopes() if graph.opset >= _FIRST_OPSET):
         splits: dict[Value, dict[int, Value]] = {}
         for node in graph.nodes():
             for position in _misread_operands(node):
-                inserted += _shield(node, position, context)
-            if node.op == "Div" and node not in usual and is_false_norm(node):
-                inserted += _shield(node, 1, context)
-            elif node.op in _POOLS and node not in usual and _pads_an_empty_axis(node):
-                inserted += _shield(node, 0, context)
+                inserted += _shield(node, position)
+            if node.op == "Div" and is_false_norm(node, node in usual):
+                inserted += _shield(node, 1)
+            elif (node not in usual and _sums_a_transpose(node) and _is_long_sum(node)) or (
+                node.op in groups.POOLS and node not in usual and _pads_an_empty_axis(node)
+            ):
+                inserted += _shield(node, 0)
             elif node.op == "If" and graph.opset < _UNION_OPSET and len(node.subgraphs) == 2:
-                inserted += _hide_branch_shapes(node, context)
+                inserted += _hide_branch_shapes(node)
             elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
-                inserted += _part_splits(node, splits.setdefault(node.operand(0), {}), context)
+                inserted += _part_splits(node, splits.setdefault(node.operand(0), {}))
             if node.op in _DISPUTED and not node.frozen:
-                inserted += _restate_size(node, context)
+                inserted += _restate_size(node)
     return inserted
 
 
@@ -62,16 +72,20 @@ def _barrier(builder: Builder, x: Value, target: Value | list[Dim] | None = None
     if target is None:
         target = builder.Shape(x) if x.shape is None else [0] * len(x.shape)
     barrier = builder.node("Reshape", x, shape=target)
-    barrier.proto.doc_string = traits.BARRIER_NOTE
+    barrier.proto.doc_string = BARRIER_NOTE
     return barrier.output
 
 
-def _shield(node: Node, position: int, context: Context) -> bool:
+def _is_shielded(value: Value) -> bool:
+    return value.producer is not None and value.producer.is_barrier
+
+
+def _shield(node: Node, position: int) -> bool:
     """Puts a barrier in front of an operand."""
     x = node.operand(position)
-    if x.const is not None or traits.is_barrier(x.producer):
+    if x.const is not None or _is_shielded(x):
         return False
-    node.graph.set_input(node, position, _barrier(Builder(node, context), x))
+    node.graph.set_input(node, position, _barrier(Builder(node, Target()), x))
     return True
 
 
@@ -103,7 +117,7 @@ def _misread_operands(node: Node) -> Iterator[int]:
 
 
 def _pad_before_pool(node: Node) -> Node | None:
-    return made_by(node.input(0), "Pad") if node.op in _POOLS else None
+    return made_by(node.input(0), "Pad") if node.op in groups.POOLS else None
 
 
 def _pads_an_empty_axis(pool: Node) -> bool:
@@ -125,25 +139,43 @@ def _adds_axes(node: Node) -> bool:
 
 def _follows_transpose(value: Value, depth: int = 4) -> bool:
     """onnxruntime moves a Transpose down through elementwise ops."""
-    node = made_by(value, "Transpose", *_ELEMENTWISE)
+    node = made_by(value, "Transpose", *groups.ELEMENTWISE)
     if node is None or node.op == "Transpose" or not depth:
         return node is not None and node.op == "Transpose"
     return any(_follows_transpose(operand, depth - 1) for operand in node.operands()[:2])
 
 
-def _part_splits(node: Node, by_count: dict[int, Value], context: Context) -> int:
+def _sums_a_transpose(node: Node, depth: int = 8) -> bool:
+    """onnxruntime moves the Transpose behind the sum, which then adds up one row at a time."""
+    source = made_by(node.input(0), "Transpose", *groups.ELEMENTWISE) if node.op in _SUMS else None
+    while source is not None and source.op != "Transpose" and (depth := depth - 1):
+        varying = {value for value in source.operands() if constant_of(value) is None}
+        source = made_by(
+            varying.pop() if len(varying) == 1 else None, "Transpose", *groups.ELEMENTWISE
+        )
+    return source is not None and source.op == "Transpose"
+
+
+def _is_long_sum(node: Node) -> bool:
+    x, axes = node.operand(0), reduced_axes(node)
+    if _is_integral(x) or x.shape is None or axes is None:
+        return not _is_integral(x)
+    return not dims.at_most(dims.product(x.shape[axis] for axis in axes), _LONGEST_SUM)
+
+
+def _part_splits(node: Node, by_count: dict[int, Value]) -> int:
     """Even splits of one tensor are taken for equal, even into different numbers of parts."""
     x, count = node.operand(0), len(node.outputs)
     if "num_outputs" in node.attributes:
         return 0
     if count not in by_count:
         last = next(reversed(by_count.values()), None)
-        by_count[count] = x if last is None else _barrier(Builder(node, context), last)
+        by_count[count] = x if last is None else _barrier(Builder(node, Target()), last)
     node.graph.set_input(node, 0, by_count[count])
     return by_count[count] is not x
 
 
-def _restate_size(node: Node, context: Context) -> int:
+def _restate_size(node: Node) -> int:
     """onnxruntime believes ONNX's inference at load, so the barrier tells it the kernel's size."""
     shape = node.output.shape
     if shape is None or (node.op == "Slice" and min(static(node, "steps") or [1]) > 0):
@@ -156,8 +188,8 @@ def _restate_size(node: Node, context: Context) -> int:
     target = [size if wrong else 0 for size, wrong in zip(shape, disputed, strict=False)]
     if not any(target):
         return 0
-    results = [v for v in node.results() if not all(map(traits.is_barrier, v.users()))]
-    builder = Builder(node, context)
+    results = [v for v in node.results() if not all(user.is_barrier for user in v.users())]
+    builder = Builder(node, Target())
     builder.before = node.next
     for value in results:
         uses = list(value.uses)
@@ -169,14 +201,14 @@ def _restate_size(node: Node, context: Context) -> int:
     return len(results)
 
 
-def _hide_branch_shapes(node: Node, context: Context) -> int:
+def _hide_branch_shapes(node: Node) -> int:
     """The targets depend on the condition, which is 1 in the branch, so none can be folded."""
     branches, hidden = [node.subgraph("then_branch"), node.subgraph("else_branch")], 0
     for position, pair in enumerate(zip(*(branch.outputs for branch in branches), strict=True)):
         for branch, value in zip(branches, pair, strict=True):
-            known = value.shape is not None and not traits.is_barrier(value.producer)
+            known = value.shape is not None and not _is_shielded(value)
             if known and pair[0].shape != pair[1].shape:
-                builder, condition = Builder(node, context), node.operand(0)
+                builder, condition = Builder(node, Target()), node.operand(0)
                 builder.graph, builder.before = branch, branch.sink
                 taken = condition if branch is branches[0] else builder.Not(condition)
                 one = builder.Reshape(builder.Cast(taken, to=TensorProto.INT64), shape=[1])

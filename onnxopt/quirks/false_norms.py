@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from onnxopt.ir import Node, Value, dims
+from onnxopt.ir.arguments import argument
 from onnxopt.ops.facts import fits_into
 from onnxopt.ops.indexing import reduced_axes
 
@@ -27,13 +28,19 @@ class _Norm(NamedTuple):
     affine: list[Value]  # the scale, and the bias if there is one
 
 
-def looks_like_norm(division: Node) -> bool:
-    return _as_norm(division) is not None
+def looks_like_norm(node: Node) -> bool:
+    return node.op == "Div" and _as_norm(node) is not None
 
 
-def is_false_norm(division: Node) -> bool:
-    norm = _as_norm(division)
-    return norm is not None and not _is_true_norm(norm)
+def is_false_norm(division: Node, came_so: bool) -> bool:
+    """Return whether onnxruntime may fuse the nodes wrongly, and would not have in the original.
+
+    A form that `came_so` was fused there too, unless that takes a rank which only we have found.
+    """
+    if (norm := _as_norm(division)) is None or _is_true_norm(norm):
+        return False
+    axes = argument(norm.mean, "axes") or ()
+    return not came_so or (norm.x.shape is not None and max(axes, default=-1) >= 0)
 
 
 def _as_norm(division: Node) -> _Norm | None:

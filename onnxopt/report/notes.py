@@ -6,13 +6,17 @@ from typing import Any
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.fitting.interface import Change, overridable_inputs
-from onnxopt.ir import Model, traits
+from onnxopt.ir import Model
+from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.passes.context import Context
+from onnxopt.rewrite.builder import NEEDS_CUSTOM_OPS
+from onnxopt.rewrite.trace import Trace
+from onnxopt.rules import BUILT_IN
 
 
-def advice(model: Model, context: Context, change: Change) -> list[str]:
+def advice(model: Model, context: Context, trace: Trace, change: Change) -> list[str]:
     notes, inputs = list(context.notes), model.graph.inputs
     if removed := [value.name for value in change.before if value not in inputs]:
         notes.append(f"inputs that these outputs don't need were removed: {some(removed)}")
@@ -26,7 +30,14 @@ def advice(model: Model, context: Context, change: Change) -> list[str]:
             f"({some(overridable)}); --freeze-inputs makes them constants"
         )
     # A Loop has gone if it was vectorized, which is still slower than our op.
-    wanted = Counter(n.op for n in context.for_custom_ops if n.op == "Loop" or not n.is_removed)
+    refusals = {
+        key: x for key, x in trace.refusals.items() if key[1].op == "Loop" or not key[1].is_removed
+    }
+    wanted = Counter(
+        node.op
+        for (rule, node), x in refusals.items()
+        if rule in BUILT_IN and x.reason == NEEDS_CUSTOM_OPS
+    )
     if wanted:
         kinds = {"Loop": "EmbeddingBag loop", "Concat": "jagged permute"}
         found = " and ".join(f"{n} {kinds[op]}{'s' * (n > 1)}" for op, n in wanted.items())
@@ -34,17 +45,26 @@ def advice(model: Model, context: Context, change: Change) -> list[str]:
             f"--custom-ops would turn {found} of the input into onnxopt's own ops, which run "
             "faster with its op library and still run without it"
         )
+    held_back = Counter((rule, x) for (rule, _), x in refusals.items() if rule not in BUILT_IN)
+    for (rule, (op, reason)), count in held_back.items():
+        notes.append(f"{rule} left {count} node{'s' * (count > 1)} alone, since {op} {reason}")
     for node in our_nodes(model):
         if any(value.dtype == TensorProto.STRING for value in node.operands()):
             notes.append(f"{node} moves strings, which the op library's kernels refuse")
     return notes
 
 
-def warnings(model: Model, verification: dict[str, Any], is_cut: bool) -> list[str]:
+def warnings(
+    model: Model, context: Context, verification: dict[str, Any], is_cut: bool
+) -> list[str]:
     notes = [
         f"{fault['rule']} changed the results, so the model was optimized again without it: "
         f"{fault['detail']}"
         for fault in verification["faults"]
+    ]
+    notes += [
+        f"no shape is known behind {cause}; the node is invalid, or its shape rule has a fault"
+        for cause in context.facts.errors.values()
     ]
     if verification["verdict"] == "not_checked":
         notes.append(f"the result could not be checked: {verification['detail']}")
@@ -54,9 +74,9 @@ def warnings(model: Model, verification: dict[str, Any], is_cut: bool) -> list[s
             f"the rank of {some(vague)} could not be inferred; onnxruntime does without it, but "
             "onnx.checker does not"
         )
-    if model.graph.opset > traits.NEWEST_OPSET:
+    if model.graph.opset > NEWEST_OPSET:
         notes.append(
-            f"opset {model.graph.opset} is newer than {traits.NEWEST_OPSET}, the newest that "
+            f"opset {model.graph.opset} is newer than {NEWEST_OPSET}, the newest that "
             "onnxopt knows here, so no node was rewritten"
         )
     return notes

@@ -10,7 +10,7 @@ from onnxopt.ir.tensor import dtype_name
 from onnxopt.jagged.linking import take_bodies
 from onnxopt.jagged.schemas import is_ours
 from onnxopt.passes import constants
-from onnxopt.passes.context import Budget, Context
+from onnxopt.passes.context import Context
 from onnxopt.storage.reader import Origin
 
 Data = dict[str, Any]
@@ -49,7 +49,7 @@ def inspect(model: Model, origin: Origin) -> Data:
         **count_ops(model),
     }
     take_bodies(model)  # their constants are no weights
-    context = Context(Budget(0, 0))
+    context = Context()
     constants.lift_constants(model, context)
     weights = _weights(model)
     data["weights"] = _total(weights)

@@ -1,63 +1,99 @@
-"""Adds nodes in front of the one being rewritten, and hides the differences between opsets."""
+"""Add nodes in front of the one being rewritten, and hide the differences between opsets."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, helper
+from onnx import FunctionProto, helper
 
 from onnxopt.analysis.inference import Inference
-from onnxopt.ir import Node, Tensor, Value, traits
+from onnxopt.common.errors import InputError
+from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.ir.arguments import operand_names
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.importer import import_body
+from onnxopt.ir.schemas import attribute_types, check_signature, find_schema
 from onnxopt.ir.tensor import dtype_name, numpy_dtype
-from onnxopt.ops.facts import Fact, fact_of, record
-from onnxopt.passes.context import Context
+from onnxopt.jagged.schemas import JAGGED_OPS
+from onnxopt.rewrite.replacing import replace_values
+from onnxopt.rewrite.target import Target
+from onnxopt.rewrite.trace import Refusal
 
 Operand = Value | None
+
+NEEDS_CUSTOM_OPS = "needs --custom-ops"
 
 
 class Builder:
     """`graph.Transpose(x, perm=[1, 0])` adds a node and returns its result, shape inferred.
 
     An argument such as `axes` is always a keyword, and becomes an operand where the opset wants
-    one. Whatever is built and then not used is removed again.
+    one. Whatever is built and then not used is removed again. Building what `can_emit` denies
+    makes the rewrite a non-match, or raises ValueError if the opset has no such op at all.
     """
 
-    def __init__(self, root: Node, context: Context) -> None:
-        self.root, self.context, self.graph = root, context, root.graph
+    def __init__(self, root: Node, target: Target) -> None:
+        self.root, self.target, self.graph = root, target, root.graph
         self.before = root
         self.nodes: list[Node] = []
+        self.moved: list[Node] = []  # out of a branch of the root
+        self.refusal: Refusal | None = None  # the latest
+        self.is_allowed = True
         self._constants: list[Value] = []
+        self._has_rebuilt_root = False
 
     @property
     def opset(self) -> int:
         return self.graph.opset
 
     @property
-    def is_empty(self) -> bool:
-        return not self.nodes and not self._constants
+    def is_untouched(self) -> bool:
+        return not (self.nodes or self._constants or self.refusal) and self.before is self.root
 
-    @property
-    def is_allowed(self) -> bool:
-        """Whether the opset has each new op for its dtypes, and the target avoids none of them.
+    def can_emit(self, op: str, *dtypes: int) -> bool:
+        """Return whether the opset and the target have `op`, for operands of these dtypes."""
+        reason = self._schema_objection(op, dtypes) or self._target_objection(op, dtypes)
+        if reason is not None:
+            self.refusal = Refusal(op, reason)
+        return reason is None
 
-        The root may be rebuilt as what it is.
-        """
-        target = self.context.target
-        if not all(map(_takes_its_dtypes, self.nodes)):
-            return False
-        if not target.avoid_ops:
-            return True
-        inner = [n for node in self.nodes for graph in node.nested() for n in graph.nodes()]
-        avoided = [node.op for node in (*self.nodes, *inner) if target.avoids(node.op)]
-        return avoided in ([], [self.root.op])
+    def _schema_objection(self, op: str, dtypes: tuple[int, ...]) -> str | None:
+        if "::" in op:
+            return None
+        if (allowed := _operand_types(op, self.opset)) is None:
+            return f"is not in opset {self.opset}"
+        for position, dtype in enumerate(dtypes if allowed else ()):
+            if dtype and dtype_name(dtype) not in allowed[min(position, len(allowed) - 1)]:
+                return f"takes no {dtype_name(dtype)} at opset {self.opset}"
+        return None
+
+    def _target_objection(self, op: str, dtypes: tuple[int, ...]) -> str | None:
+        target = self.target
+        if target.avoids(op):
+            return "is among --avoid-ops"
+        if op in JAGGED_OPS and not target.custom_ops:
+            return NEEDS_CUSTOM_OPS
+        if op in target.opt_in_ops and target.opset is None:
+            return "needs --opset"
+        if dtypes and dtypes[0] and dtypes[0] not in target.kernel_dtypes.get(op, dtypes):
+            return f"has no kernel for {dtype_name(dtypes[0])}"
+        return None
+
+    def _admit(self, node: Node, like: Node | None = None) -> None:
+        """The root may be rebuilt as what it is, and so may any node whose op is not avoided."""
+        dtypes = tuple(value.dtype if value else 0 for value in node.inputs)
+        reason = self._schema_objection(node.op, dtypes)
+        if node.op == self.root.op and not self._has_rebuilt_root:
+            self._has_rebuilt_root = True
+        elif like is None or like.op != node.op or self.target.avoids(node.op):
+            reason = reason or self._target_objection(node.op, dtypes)
+        if reason is not None:
+            self.refusal, self.is_allowed = Refusal(node.op, reason), False
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
-            raise AttributeError(op)
+            raise AttributeError(f"the builder has no {op!r}")
         return partial(self._single, op)
 
     def _single(self, op: str, *inputs: Operand, **arguments: Any) -> Value:
@@ -71,7 +107,9 @@ class Builder:
         like: Node | None = None,
         **arguments: Any,
     ) -> Node:
-        """`like` lends its name, notes and attributes; a keyword of None removes an attribute."""
+        """Add a node. `like` lends its name, notes and attributes; None removes an attribute."""
+        if not all(operand is None or isinstance(operand, Value) for operand in inputs):
+            raise TypeError(f"{op} takes values; make one of a number with graph.constant")
         operands = list(inputs)
         for position, name in enumerate(operand_names(op, self.opset), 1):
             if (given := arguments.pop(name, None)) is not None:
@@ -81,8 +119,15 @@ class Builder:
             operands.pop()
         attributes = [] if like is None else list(like.proto.attribute)
         attributes = [attribute for attribute in attributes if attribute.name not in arguments]
-        attributes += [helper.make_attribute(k, v) for k, v in arguments.items() if v is not None]
-        node = self._add(op, operands, results, attributes)
+        given = {name: x for name, x in arguments.items() if x is not None}
+        attributes += [helper.make_attribute(name, x) for name, x in given.items()]
+        names = [self._hint(op.rpartition("::")[2])] * results
+        node = self.graph.add_node(op, operands, names, self.before, attributes)
+        self.nodes.append(node)
+        if "::" not in op:
+            _check_against_schema(node, given)
+        self._admit(node, like)
+        Inference(supposing=True).node(node)
         if like is not None:
             node.inherit_notes(like)
         return node
@@ -91,27 +136,25 @@ class Builder:
         """Add the body of a function of one output, which is written for this opset."""
         call = self.graph.add_node("Identity", operands, [self._hint(function.name)], self.before)
         body = import_body(function, call)
-        for graph in body.scopes():
-            for node in graph.nodes():
-                if node.op == "Constant" and (tensor := constant_of(node.output)):
-                    graph.make_constant(node.output, tensor)
-                    graph.remove(node)
+        for node in body.all_nodes():
+            if node.op == "Constant" and (tensor := constant_of(node.output)):
+                node.graph.make_constant(node.output, tensor)
+                node.graph.remove(node)
         self._constants += body.initializers
-        nodes, (result,) = body.nodes(), body.outputs
+        nodes, every, (result,) = body.nodes(), body.all_nodes(), body.outputs
         self.graph.splice(body, call)
         self.nodes += nodes
         for node in nodes:
-            Inference().node(node)
+            Inference(supposing=True).node(node)
+        for node in every:
+            self._admit(node)
         return result
 
-    def _add(
-        self, op: str, operands: list[Operand], results: int, attributes: Iterable[AttributeProto]
-    ) -> Node:
-        names = [self._hint(op.rpartition("::")[2])] * results
-        node = self.graph.add_node(op, operands, names, self.before, attributes)
-        self.nodes.append(node)
-        Inference().node(node)
-        return node
+    def inline(self, branch: Graph) -> list[Value]:
+        """Move a branch of the root in front of it, for good. Returns the branch's results."""
+        self.moved += branch.nodes()
+        self._constants += branch.initializers
+        return self.graph.hoist(branch, self.root)
 
     def _as_operand(self, given: Any, data: Operand) -> Value:
         if isinstance(given, Value):
@@ -125,9 +168,11 @@ class Builder:
         return f"{self.root.results()[0].name}/{suffix}"
 
     def integers(self, values: Any) -> Value:
+        """Add an int64 constant."""
         return self.store(Tensor.from_array(np.array(values, np.int64), self.graph.model.vault))
 
     def constant(self, values: Any, dtype: int, hint: str = "") -> Value:
+        """Add a constant of an ONNX dtype, from a number, a list or an array."""
         array = np.asarray(values, numpy_dtype(dtype))
         return self.store(Tensor.from_array(array, self.graph.model.vault), hint)
 
@@ -144,65 +189,26 @@ class Builder:
             if not value.uses and value in value.graph.initializers:
                 value.graph.drop_initializer(value)
 
-    def commit(self, replacements: Mapping[Value, Value]) -> list[Value]:
-        """Redirect the uses, and remove what is then unused. Returns values that lost a use."""
-        built = {*self._constants, *(value for node in self.nodes for value in node.results())}
-        for old, new in replacements.items():
-            self.graph.replace(old, new)
-        self.discard()
-        relieved = prune(list(replacements))
-        for old, new in replacements.items():
-            if new in built and old.producer is not None and old.producer.is_removed:
-                built.remove(new)
-                _succeed(old, new)
-        return relieved
+    def commit(self, replacements: Mapping[Value, Value], name: str) -> list[Value]:
+        """Make the rewrite that is called `name`. Returns the values that have lost a use."""
+        nodes = [*self.nodes, *self.moved]
+        return replace_values(replacements, self.root, nodes, self._constants, self.discard, name)
 
 
-def _takes_its_dtypes(node: Node) -> bool:
-    if "::" in node.op:
-        return True
-    allowed = _operand_types(node.op, node.graph.opset)
-    return allowed is not None and all(
-        f"tensor({dtype_name(value.dtype)})" in allowed[min(position, len(allowed) - 1)]
-        for position, value in enumerate(node.inputs)
-        if value is not None and value.dtype
-    )
+def _check_against_schema(node: Node, arguments: Mapping[str, Any]) -> None:
+    op, opset = node.op, node.graph.opset
+    if find_schema(op, opset) is None:
+        raise ValueError(f"opset {opset} has no {op}; ask graph.can_emit({op!r}) first")
+    if unknown := arguments.keys() - attribute_types(op, opset).keys():
+        raise ValueError(f"{op} has no attribute {min(unknown)!r} at opset {opset}")
+    try:
+        check_signature(node)
+    except InputError as error:
+        raise ValueError(error) from None
 
 
 @cache
 def _operand_types(op: str, opset: int) -> list[set[str]] | None:
-    schema = traits.find_schema(op, opset)
-    return None if schema is None else [set(formal.types) for formal in schema.inputs]
-
-
-def _succeed(old: Value, new: Value) -> None:
-    """The new value is the old one by other means, so it takes its name and what is known of it."""
-    if new.graph is old.graph:
-        new.name, new.info = old.name, old.info
-    if new.producer is not None and old.producer is not None:
-        if not new.producer.proto.name:
-            new.producer.inherit_notes(old.producer)
-        if old.shape is not None:  # later shapes are written in its symbols
-            record(new, Fact(old.dtype or new.dtype, *fact_of(old)[1:]))
-
-
-def prune(values: list[Value]) -> list[Value]:
-    """Remove the sources of the unused values, and so on up. Returns those still used."""
-    used = []
-    while values:
-        value = values.pop()
-        node = value.producer
-        if value.uses:
-            used.append(value)
-        elif node is None:
-            if value.const is not None and value in value.graph.initializers:
-                value.graph.drop_initializer(value)
-        elif is_prunable(node) and not any(result.uses for result in node.results()):
-            values += node.operands()
-            node.graph.remove(node)
-    return used
-
-
-def is_prunable(node: Node) -> bool:
-    known = traits.schema(node) is not None or traits.is_jagged(node)
-    return known and not node.is_removed and not node.subgraphs
+    if (schema := find_schema(op, opset)) is None:
+        return None
+    return [{kind[len("tensor(") : -1] for kind in formal.types} for formal in schema.inputs]

@@ -1,6 +1,7 @@
 """What the result must be fit for, as plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,12 @@ class Target:
     require_static: bool = False
     float16: bool = False
     keep_float32: frozenset[str] = frozenset()
+    exact: bool = False  # whether results must stay the same bit for bit
+    # The ops that the runtime has for fewer dtypes than ONNX allows, with those that it has.
+    kernel_dtypes: Mapping[str, Collection[int]] = field(default_factory=dict)
+    # The ops that the runtime computes otherwise than their written-out forms in some corner.
+    opt_in_ops: Collection[str] = ()
 
     def avoids(self, op: str) -> bool:
-        """An op of another domain goes by its full name or by its bare one."""
+        """Return whether --avoid-ops names the op, with or without its domain."""
         return bool(self.avoid_ops) and not self.avoid_ops.isdisjoint((op, op.rpartition("::")[2]))

@@ -2,30 +2,11 @@
 
 from importlib import import_module
 
-from onnxopt.rewrite.rule import RULES
+from onnxopt.rewrite.rules import RuleSet
 
-# Importing a topic registers its rules. For one op, rules are tried in this order.
-for _topic in (
-    "casts",
-    "reshapes",
-    "transposes",
-    "slices",
-    "joins",
-    "broadcasts",
-    "arithmetic",
-    "clips",
-    "reductions",
-    "sequences",
-    "jagged",
-    "embedding_bags",
-    "activations",
-    "normalizations",
-    "rotary",
-    "attention",
-    "pads",
-    "weights",
-    "gemms",
-):
-    import_module(f"{__name__}.{_topic}")
+# For one node, rules are tried in this order.
+_TOPICS = """
+    casts reshapes transposes slices joins broadcasts arithmetic clips reductions sequences jagged
+    embedding_bags activations normalizations rotary attention pads weights gemms"""
 
-__all__ = ["RULES"]
+BUILT_IN = RuleSet(import_module(f"{__name__}.{topic}") for topic in _TOPICS.split())

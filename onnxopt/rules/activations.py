@@ -5,13 +5,10 @@ import math
 from onnxopt.ir import Node, Value
 from onnxopt.rewrite.algebra import downstream, equals, is_rounded, multiplied_out, peel, product
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
-from onnxopt.rewrite.matching import FLOAT, FLOAT16, other_operand, sole_user
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.matching import other_operand, sole_user
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.clips import clip_bounds
 
-# onnxruntime has no double kernels for the ops made here.
-_DTYPES = (FLOAT, FLOAT16)
 _TANH_SCALE = math.sqrt(2 / math.pi)
 
 
@@ -19,7 +16,7 @@ _TANH_SCALE = math.sqrt(2 / math.pi)
 def recompose_gelu(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x/2 * (1 + Erf(x/√2)) = Gelu(x), and the approximation with Tanh alike (opset 20)"""
     dtype = node.output.dtype
-    if graph.opset < 20 or dtype not in _DTYPES:
+    if not dtype or not graph.can_emit("Gelu", dtype):
         return None
     inside = multiplied_out(node.operand(0))
     x = next((values[0] for values in inside if values), None)
@@ -42,7 +39,9 @@ def recompose_hard_sigmoid(node: Node, graph: Builder) -> dict[Value, Value] | N
     dtype, clipped = node.output.dtype, node.output
     low, high = clip_bounds(node) or (1, 0)
     x, scale, shift = peel(node.operand(0))
-    if dtype not in _DTYPES or low != 0 or not high or not 0 < high < math.inf:
+    if not dtype or low != 0 or not high or not 0 < high < math.inf:
+        return None
+    if not graph.can_emit("HardSigmoid", dtype):
         return None
     alpha, beta = scale / high, shift / high
     # A bare Relu6 is left for runtimes to fuse, and a large shift would cancel differently.
@@ -61,7 +60,7 @@ def recompose_hard_sigmoid(node: Node, graph: Builder) -> dict[Value, Value] | N
 def recompose_hard_swish(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x * HardSigmoid(x, 1/6, 1/2) = HardSwish(x) (opset 14)"""
     x, times = node.operand(0), sole_user(node.output, "Mul")
-    if graph.opset < 14 or x.dtype not in _DTYPES or times is None:
+    if times is None or not x.dtype or not graph.can_emit("HardSwish", x.dtype):
         return None
     standard = is_rounded(node.get("alpha", 0.2), 1 / 6, x.dtype) and node.get("beta", 0.5) == 0.5
     if not standard or other_operand(times, node.output) is not x:

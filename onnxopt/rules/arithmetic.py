@@ -5,12 +5,14 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
 from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.ops import groups
 from onnxopt.ops.facts import fits_into
+from onnxopt.ops.random import is_training_dropout
+from onnxopt.ops.table import op_info
 from onnxopt.rewrite.algebra import ends_a_runtime_pattern
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
     DOUBLE,
     FLOAT,
@@ -21,7 +23,7 @@ from onnxopt.rewrite.matching import (
     source,
     uniform,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 
 # x + 0.0 is not x: it turns -0.0 into 0.0. The neutral element of addition is -0.0.
 _NEUTRAL = {
@@ -37,7 +39,7 @@ _NEUTRAL = {
     "Xor": 0,
 }
 # Ops whose result is the same for an operand of -0.0 as for 0.0.
-_SIGN_BLIND = traits.PREDICATES | {
+_SIGN_BLIND = groups.PREDICATES | {
     "Abs",
     "Cos",
     "Cosh",
@@ -52,7 +54,7 @@ _SIGN_BLIND = traits.PREDICATES | {
 def _beside(node: Node, element: float) -> Value | None:
     """The operand that is combined with a tensor full of `element`, and keeps its shape."""
     for x, other in either_order(node):
-        if x is node.inputs[0] or node.op in traits.COMMUTATIVE:
+        if x is node.inputs[0] or op_info(node).commutative:
             found = uniform(other)
             signed = isinstance(found, float) and math.copysign(1, found) != math.copysign(
                 1, element
@@ -168,7 +170,7 @@ def divide_by_root(node: Node, graph: Builder) -> Value | None:
 def remove_dropout(node: Node, graph: Builder) -> Value | None:
     """Dropout(x) = x outside training, where the mask is not read"""
     masked = any(mask.uses for mask in node.results()[1:])
-    return None if masked or traits.is_training_dropout(node) else node.operand(0)
+    return None if masked or is_training_dropout(node) else node.operand(0)
 
 
 def keeps_zero_sign(node: Node) -> bool:

@@ -10,9 +10,7 @@ from onnxopt.ir.dims import Shape
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.rewrite.algebra import peel
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
-    FLOAT,
     FLOAT16,
     axis_of,
     either_order,
@@ -24,7 +22,7 @@ from onnxopt.rewrite.matching import (
     sole_user,
     source,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.broadcasts import expanded
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.transposes import before_transpose, transposed
@@ -65,7 +63,7 @@ class _Match:
 @rule("Softmax", exact=False, stage=Stage.RECOMPOSE)
 def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Softmax(Q Kᵀ * scale + mask) V = Attention(Q, K, V, mask) (only with --opset 23 or more)"""
-    if graph.opset < 23 or graph.context.target.opset is None:
+    if not graph.can_emit("Attention", node.output.dtype):
         return None
     match = _match(node)
     if match is None:
@@ -80,7 +78,7 @@ def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None
 
 def _match(softmax: Node) -> _Match | None:
     weights, shape = softmax.output, _sizes(softmax.output)
-    if len(shape) not in (3, 4) or weights.dtype not in (FLOAT, FLOAT16):
+    if len(shape) not in (3, 4) or not weights.dtype:
         return None
     guard = _nan_guard(weights)
     mixing = sole_user(guard or weights, "MatMul")

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
+from onnxopt.ops import groups
 from onnxopt.ops.facts import broadcast
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import same_shape, single_use_producer, source, uniform
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 from onnxopt.rules.arithmetic import keeps_zero_sign
 
 
@@ -46,7 +47,7 @@ def merge_expands(node: Node, graph: Builder) -> Value | None:
 
 
 # Pow, Min and Max are left out: their kernels treat a scalar operand differently.
-@rule(*sorted(traits.BROADCASTING & traits.CORRECTLY_ROUNDED), "Where", exact=True)
+@rule(*sorted(groups.BROADCASTING & groups.CORRECTLY_ROUNDED), "Where", exact=True)
 def broadcast_instead_of_expand(node: Node, graph: Builder) -> Value | None:
     """Add(Expand(x), y) = Add(x, y) where the result's shape stays; ConstantOfShape alike"""
     operands = node.operands()

@@ -6,7 +6,7 @@ from onnxopt.ir import Node, Value
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
 
 @rule("CastLike", exact=True)

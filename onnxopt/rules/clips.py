@@ -7,7 +7,7 @@ from onnxopt.ir.arguments import argument
 from onnxopt.ops.facts import fits_into
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOAT, FLOATS, either_order, scalar, single_use_producer
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
 
 def clip_bounds(node: Node) -> tuple[Any, Any] | None:

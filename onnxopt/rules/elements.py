@@ -4,7 +4,8 @@ import math
 
 from onnx import TensorProto
 
-from onnxopt.ir import Value, traits
+from onnxopt.ir import Value
+from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.rewrite.matching import source
 from onnxopt.rules.slices import constant_cuts
@@ -32,11 +33,11 @@ def _origin(value: Value, position: int, casts: bool) -> Element:
 
 
 def _step_back(value: Value, position: int, casts: bool) -> Element | None:
-    node = source(value, *traits.RESHAPING, "Cast", "Concat", "Gather", "Slice", "Split")
+    node = source(value, *groups.RESHAPING, "Cast", "Concat", "Gather", "Slice", "Split")
     if node is None:
         return None
     x = node.operand(0)
-    if node.op in traits.RESHAPING:
+    if node.op in groups.RESHAPING:
         return x, position
     if node.op == "Cast":
         widens = (x.dtype, value.dtype) == _INDICES

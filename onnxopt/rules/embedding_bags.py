@@ -7,19 +7,18 @@ from functools import cached_property, partial
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.jagged import bodies
 from onnxopt.jagged.linking import can_add_our_ops
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET, FEWEST_BAGS
-from onnxopt.jagged.schemas import EMBEDDING_BAG, LENIENT
+from onnxopt.jagged.schemas import EMBEDDING_BAG, EMBEDDING_BAG_OP, LENIENT
 from onnxopt.jagged.writing import END
 from onnxopt.ops.facts import known_items
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.loop_terms import (
     Body,
     Call,
@@ -56,10 +55,9 @@ def fuse_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
         dtype == FLOAT or (dtype == FLOAT16 and graph.opset >= CAST_LIKE_OPSET)
     ):
         return None
-    if not graph.context.target.custom_ops:
-        graph.context.for_custom_ops[node] = None
+    if not graph.can_emit(EMBEDDING_BAG_OP):
         return None
-    pool = partial(graph.node, traits.EMBEDDING_BAG, mode=found.pool.mode, strict=0)
+    pool = partial(graph.node, EMBEDDING_BAG_OP, mode=found.pool.mode, strict=0)
     return _Lowering(found, graph).replacement(lambda *operands: pool(*operands).output)
 
 

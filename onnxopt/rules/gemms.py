@@ -2,26 +2,22 @@
 
 from onnxopt.ir import Node, Value
 from onnxopt.ops.facts import fits_into
+from onnxopt.quirks.kernels import SLOW_GEMM_DTYPE
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
-    DOUBLE,
-    FLOAT,
     either_order,
     permutation,
     rank,
     single_use_producer,
     source,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.reshapes import reshaped_from
 
-# onnxruntime's CPU provider has no integer Gemm, and a slow one for float16.
-_DTYPES = (FLOAT, DOUBLE)
 
-
-def _is_plain_product(node: Node) -> bool:
-    return node.output.dtype in _DTYPES and rank(node.operand(0)) == rank(node.operand(1)) == 2
+def _is_plain_product(node: Node, graph: Builder) -> bool:
+    dtype, ranks = node.output.dtype, [rank(value) for value in node.operands()[:2]]
+    return ranks == [2, 2] and dtype not in (0, SLOW_GEMM_DTYPE) and graph.can_emit("Gemm", dtype)
 
 
 @rule("Add", exact=False, stage=Stage.FUSE)
@@ -29,7 +25,7 @@ def add_into_gemm(node: Node, graph: Builder) -> Value | None:
     """MatMul(a, b) + c = Gemm(a, b, c) for matrices, where c does not enlarge the result"""
     for product, addend in either_order(node):
         inner = single_use_producer(product, "MatMul", "Gemm")
-        if inner is None or inner.input(2) is not None or not _is_plain_product(inner):
+        if inner is None or inner.input(2) is not None or not _is_plain_product(inner, graph):
             continue
         if addend is not product and addend.shape is not None and _is_within(addend, product):
             return graph.Gemm(*inner.inputs[:2], addend, like=inner, beta=None)
@@ -45,7 +41,7 @@ def _is_within(addend: Value, product: Value) -> bool:
 @rule("Gemm", "MatMul", exact=False, stage=Stage.FUSE)
 def transpose_into_gemm(node: Node, graph: Builder) -> Value | None:
     """MatMul(Transpose(a), b) = Gemm(a, b, transA=1) for matrices; b alike"""
-    if not _is_plain_product(node) or (node.op == "MatMul" and graph.opset < 11):
+    if not _is_plain_product(node, graph) or (node.op == "MatMul" and graph.opset < 11):
         return None
     for position, flag in enumerate(("transA", "transB")):
         inner = source(node.operand(position), "Transpose")

@@ -5,21 +5,20 @@ from collections.abc import Hashable
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import argument, operand_for
 from onnxopt.jagged.linking import can_add_our_ops
-from onnxopt.jagged.schemas import MOVABLE, operand, permuting_op
+from onnxopt.jagged.schemas import MOVABLE, PERMUTE_OP, PERMUTING_OPS, operand, permuting_op
 from onnxopt.ops.jagged import choices, constant_indices
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import axis_of, rank, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.elements import elements_of
 
 _INT64 = TensorProto.INT64
 
 
-@rule(*traits.PERMUTING, exact=True)
+@rule(*PERMUTING_OPS, exact=True)
 def remove_identity_permute(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """JaggedPermute([0, 1, ..., keys - 1], x) = x, and so for an index select"""
     order = constant_indices(node) if permuting_op(node) else None
@@ -29,7 +28,7 @@ def remove_identity_permute(node: Node, graph: Builder) -> dict[Value, Value] | 
     return {new: node.operand(1 + i) for i, new in enumerate(node.outputs) if new is not None}
 
 
-@rule(*traits.PERMUTING, exact=True)
+@rule(*PERMUTING_OPS, exact=True)
 def merge_permutes(node: Node, graph: Builder) -> list[Value] | None:
     """JaggedPermute(q, JaggedPermute(p, x)) = JaggedPermute(p[q], x), and so for index selects"""
     inner = source(node.operand(1), node.op) if permuting_op(node) else None
@@ -64,7 +63,7 @@ def _batches_follow(inner: Node, outer: Node) -> bool:
     return bool(in_range) and np.array_equal(before.const.numpy()[order], after.const.numpy())
 
 
-@rule(traits.JAGGED_PERMUTE, exact=True)
+@rule(PERMUTE_OP, exact=True)
 def cancel_permute_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Split(JaggedPermute(p, x)) = Split(x)[p] where the result is only split by key again"""
     order, keys = (constant_indices(node), choices(node)) if permuting_op(node) else (None, None)
@@ -142,8 +141,7 @@ def fuse_jagged_permute(node: Node, graph: Builder) -> Value | None:
         return None
     if x.dtype not in MOVABLE or split.graph is not node.graph or not can_add_our_ops(node.graph):
         return None
-    if not graph.context.target.custom_ops:
-        graph.context.for_custom_ops[node] = None
+    if not graph.can_emit(PERMUTE_OP):
         return None
     order = graph.integers([places[part] for part in node.inputs])
-    return graph.node(traits.JAGGED_PERMUTE, order, sizes, x, results=2).results()[1]
+    return graph.node(PERMUTE_OP, order, sizes, x, results=2).results()[1]

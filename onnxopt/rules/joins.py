@@ -1,10 +1,11 @@
 """Concat and Split."""
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
+from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, rank, single_use_producer, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 from onnxopt.rules.elements import elements_of
 
 
@@ -99,7 +100,7 @@ def concat_before_reshape(node: Node, graph: Builder) -> Value | None:
         return None
     flat = []
     for part in node.operands():
-        reshape = single_use_producer(part, *traits.RESHAPING)
+        reshape = single_use_producer(part, *groups.RESHAPING)
         x = reshape.operand(0) if reshape else None
         if x is None or x.shape is None or part.shape is None or x.shape[:-1] != part.shape[:axis]:
             return None

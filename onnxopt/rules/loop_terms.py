@@ -9,8 +9,9 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnxopt.ir import Graph, Node, Value, dims, traits
+from onnxopt.ir import Graph, Node, Value, dims
 from onnxopt.ir.arguments import argument, operand_for
+from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, known_items
 from onnxopt.rewrite.matching import (
     FLOAT,
@@ -27,7 +28,7 @@ from onnxopt.rules.slices import constant_cuts
 INDICES = (TensorProto.INT32, TensorProto.INT64)
 
 # None of these can fail, so they may be computed for the trips that took another branch too.
-_ARITHMETIC = traits.PREDICATES | {"Add", "And", "Cast", "Max", "Min", "Mul", "Not", "Or", "Sub"}
+_ARITHMETIC = groups.PREDICATES | {"Add", "And", "Cast", "Max", "Min", "Mul", "Not", "Or", "Sub"}
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze")
 _MODES = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max"}
 
@@ -328,7 +329,7 @@ def _gathered_rows(matrix: Value, start: Lane, end: Lane) -> Rows:
         if column is None:
             return rows
         need(column.shape and column.shape[1:] == (1,))
-        reshape = source(column, *traits.RESHAPING)
+        reshape = source(column, *groups.RESHAPING)
         weights = reshape.operand(0) if reshape and rank(reshape.operand(0)) == 1 else column
         parallel = (column.shape or ())[:1] == rows.indices.shape
         if parallel and _is_all_ones(weights):

@@ -10,7 +10,6 @@ from onnxopt.ops.facts import fits_into, is_static
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.rewrite.algebra import is_rounded, multiplied_out, number, peel
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
@@ -22,7 +21,7 @@ from onnxopt.rewrite.matching import (
     source,
     uniform,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.arithmetic import inverted
 from onnxopt.rules.reshapes import reshaped_from
 
@@ -79,14 +78,15 @@ def _centred(deviation: Value, axes: int) -> tuple[Value, Value] | None:
 def recompose_normalization(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x / Sqrt(Mean(x²) + ε) = RMSNormalization (opset 23); centred, LayerNormalization (17)"""
     exponent = 0.5 if node.op == "Sqrt" else number(node, 1)
-    if graph.opset < 17 or exponent not in (0.5, -0.5) or node.output.dtype not in (FLOAT, FLOAT16):
+    if exponent not in (0.5, -0.5) or node.output.dtype not in (FLOAT, FLOAT16):
         return None
     variance = _mean(node.operand(0))
     deviation = None if variance is None else _squared(variance.x)
     if variance is None or deviation is None or deviation.shape is None or variance.shift < 0:
         return None
     centred = _centred(deviation, variance.axes)
-    if centred is None and graph.opset < 23:
+    op, x = (_NORMALIZATIONS[1], deviation) if centred is None else (_NORMALIZATIONS[0], centred[0])
+    if not graph.can_emit(op):
         return None
     found = _division(node.output, exponent < 0, deviation, centred)
     if found is None:
@@ -97,7 +97,6 @@ def recompose_normalization(node: Node, graph: Builder) -> dict[Value, Value] | 
     assert result.producer is not None
     graph.before = result.producer
     ones = graph.constant(np.ones(deviation.shape[-variance.axes :]), deviation.dtype)
-    op, x = (_NORMALIZATIONS[1], deviation) if centred is None else (_NORMALIZATIONS[0], centred[0])
     normal = graph.node(op, x, ones, axis=-variance.axes, epsilon=variance.shift).output
     scaled = normal if scale is None else graph.Mul(normal, scale)
     return {result: scaled if bias is None else graph.Add(scaled, bias)}
@@ -145,7 +144,11 @@ def _distributed(
 def batch_to_layer_normalization(node: Node, graph: Builder) -> Value | None:
     """BatchNormalization of one sample by its own statistics = LayerNormalization (opset 17)"""
     x, scale, bias, mean, variance = node.operands()  # Keras writes its layer so
-    if graph.opset < 17 or len(node.outputs) > 1 or node.get("training_mode", 0):
+    if (
+        len(node.outputs) > 1
+        or node.get("training_mode", 0)
+        or not graph.can_emit(_NORMALIZATIONS[0])
+    ):
         return None
     if x.dtype != FLOAT or not x.shape or x.shape[0] != 1 or not is_static(inner := x.shape[2:]):
         return None

@@ -9,9 +9,8 @@ from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.ops.facts import static
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import rank, single_use_producer
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 
 
 class _Padding(NamedTuple):

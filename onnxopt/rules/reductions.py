@@ -1,10 +1,11 @@
 """Reductions over nothing, and reductions followed by a reshape."""
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
+from onnxopt.ops import groups
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOATS, same_shape, single_use_producer
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
 # The error of a sum grows with its length, which merging multiplies.
 _LONGEST_MERGED = 256
@@ -29,10 +30,10 @@ def remove_single_sum(node: Node, graph: Builder) -> Value | None:
     return _unreduced(node, graph)
 
 
-@rule(*sorted(traits.RESHAPING), exact=True)
+@rule(*sorted(groups.RESHAPING), exact=True)
 def reduce_to_final_shape(node: Node, graph: Builder) -> Value | None:
     """Unsqueeze(Reduce(x)) = Reduce(x, keepdims=1), and Squeeze(Reduce(x)) the reverse"""
-    inner = single_use_producer(node.operand(0), *traits.REDUCTIONS, "ArgMax", "ArgMin")
+    inner = single_use_producer(node.operand(0), *groups.REDUCTIONS, "ArgMax", "ArgMin")
     if inner is None:
         return None
     keep = int(not inner.get("keepdims", 1))

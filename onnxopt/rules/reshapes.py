@@ -1,20 +1,21 @@
 """Nodes that only give the same elements another shape."""
 
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
+from onnxopt.ops import groups
 from onnxopt.ops.facts import symbolic
 from onnxopt.passes.shape_folding import constant_target
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, permutation, same_shape, single_use_producer, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
-_CANDIDATES = (*sorted(traits.RESHAPING), "Expand", "Transpose")
+_CANDIDATES = (*sorted(groups.RESHAPING), "Expand", "Transpose")
 
 
 def only_reshapes(node: Node) -> bool:
     """Also true of an Expand that only adds axes, and of a Transpose that only moves axes of 1."""
     before, after = node.operand(0).shape, node.output.shape
-    if node.op in traits.RESHAPING:
+    if node.op in groups.RESHAPING:
         return True
     if before is None or after is None:
         return False
@@ -95,14 +96,14 @@ def has_literal_target(node: Node) -> bool:
     return all(size == -1 or dims.is_positive(size) for size in target)
 
 
-@rule(*sorted(traits.RESHAPING), exact=False)
+@rule(*sorted(groups.RESHAPING), exact=False)
 def remove_reshapes_around(node: Node, graph: Builder) -> Value | None:
     """Reshape(f(Reshape(x))) = f(x) for an elementwise f, or a Softmax over an axis that stays"""
-    inner = single_use_producer(node.operand(0), *traits.UNARY, "Hardmax", "LogSoftmax", "Softmax")
+    inner = single_use_producer(node.operand(0), *groups.UNARY, "Hardmax", "LogSoftmax", "Softmax")
     x = None if inner is None else reshaped_from(inner.operand(0))
     if inner is None or x is None or not x.shape or not same_shape(x, node.output):
         return None
-    if inner.op in traits.UNARY:
+    if inner.op in groups.UNARY:
         return graph.node(inner.op, x, like=inner).output
     shape = inner.output.shape
     if not shape or axis_of(inner, inner.output, -1 if graph.opset >= 13 else 1) != len(shape) - 1:

@@ -1,14 +1,12 @@
 """Rotary position embeddings that were written out, with the halves of each head as the pairs."""
 
 from onnxopt.common.units import MIB
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, static
 from onnxopt.rewrite.algebra import multiplied_out, product
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
-    FLOAT,
-    FLOAT16,
     axis_of,
     other_operand,
     rank,
@@ -18,7 +16,7 @@ from onnxopt.rewrite.matching import (
     sole_user,
     source,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.slices import sliced
 
@@ -26,8 +24,8 @@ from onnxopt.rules.slices import sliced
 @rule("Concat", exact=False, stage=Stage.RECOMPOSE)
 def recompose_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x * cos + Concat(-x₂, x₁) * sin = RotaryEmbedding(x) (opset 23)"""
-    shape = node.output.shape
-    if graph.opset < 23 or len(node.inputs) != 2 or node.output.dtype not in (FLOAT, FLOAT16):
+    shape, dtype = node.output.shape, node.output.dtype
+    if len(node.inputs) != 2 or not dtype or not graph.can_emit("RotaryEmbedding", dtype):
         return None
     if shape is None or len(shape) != 4 or axis_of(node, node.output) != 3:
         return None
@@ -151,7 +149,7 @@ def _same_columns(node: Node) -> Value | None:
     if x is None or not x.shape:
         return None
     last = len(x.shape) - 1
-    if node.op in traits.UNARY or node.op in ("Cast", "Expand") or reshaped_from(node.output):
+    if node.op in groups.UNARY or node.op in ("Cast", "Expand") or reshaped_from(node.output):
         return x
     if node.op in ("Mul", "Div") and scalar(node.operand(1)) is not None:
         return x

@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnxopt.ir import Node, Value
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, integer, sole_user, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
 _EDITS = ("SequenceErase", "SequenceInsert")
 

@@ -5,7 +5,7 @@ from onnxopt.ops.facts import static
 from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, integer, same_shape, single_use_producer
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 
 Cuts = dict[int, tuple[int, int, int]]  # axis: (start, end, step)
 

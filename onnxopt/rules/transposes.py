@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxopt.common.units import MIB
-from onnxopt.ir import Node, Value, dims, traits
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.ops import groups
 from onnxopt.ops.facts import symbolic
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import permutation, rank, same_shape, single_use_producer, source
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import rule
 from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
 
-_ELEMENTWISE = traits.UNARY | traits.BROADCASTING | {"Cast", "Clip"}
 # Relu is a maximum of two registers, the same in every loop of its kernel.
-_EXACT = traits.CORRECTLY_ROUNDED | {"Relu"}
+_EXACT = groups.CORRECTLY_ROUNDED | {"Relu"}
 _LARGEST_REGION = 32
 
 
@@ -107,7 +107,7 @@ def cancel_transposes(node: Node, graph: Builder) -> Value | None:
 @rule("Transpose", exact=False)
 def cancel_transposes_around_functions(node: Node, graph: Builder) -> Value | None:
     """The same for functions such as Exp, whose last bit may depend on an element's position"""
-    return _lift_through(node, graph, _ELEMENTWISE)
+    return _lift_through(node, graph, groups.ELEMENTWISE)
 
 
 def _lift_through(node: Node, graph: Builder, ops: frozenset[str]) -> Value | None:
@@ -186,7 +186,7 @@ def _is_enlarged(operand: Value, result: Value) -> bool:
     return any(a == 1 != b for a, b in zip(operand.shape, result.shape, strict=True))
 
 
-@rule(*sorted(_EXACT & traits.BROADCASTING), "Concat", exact=True)
+@rule(*sorted(_EXACT & groups.BROADCASTING), "Concat", exact=True)
 def share_transpose(node: Node, graph: Builder) -> Value | None:
     """Add(Transpose(x, p), Transpose(y, p)) = Transpose(Add(x, y), p); Concat alike"""
     if source(node.operand(0), "Transpose") is None or len(set(node.inputs)) < 2:

@@ -6,20 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.common.units import MIB
-from onnxopt.ir import Array, Node, Value, traits
+from onnxopt.ir import Array, Node, Value
 from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.ops import groups
 from onnxopt.rewrite.algebra import ROUNDS_TO_INTEGERS, ends_a_runtime_pattern
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import Stage
 from onnxopt.rewrite.matching import (
     FLOATS,
     either_order,
     rank,
     single_use_producer,
+    sole_user,
     source,
     uniform,
 )
-from onnxopt.rewrite.rule import rule
+from onnxopt.rewrite.rules import Stage, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
@@ -27,8 +29,9 @@ _LARGEST_WEIGHT = 64 * MIB  # it is held in memory while it is scaled
 # A large shift or bias is there to cancel the leading digits of its operand. What is left of
 # that would drown in the rounding of weights that are scaled, or of a sum that is not shifted yet.
 _LARGEST_SHIFT, _LARGEST_BIAS = 16, 256
-_ROUNDING = (*_LAYERS, "InstanceNormalization", "LayerNormalization", "RMSNormalization")
-_BETWEEN_LAYERS = traits.UNARY | traits.BROADCASTING | {"BatchNormalization", "Clip", "PRelu"}
+_SHORT_BITS = 5  # few trained weights have no more, even if they were stored in bfloat16
+_NORMALIZATIONS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization")
+_BETWEEN_LAYERS = groups.UNARY | groups.BROADCASTING | {"BatchNormalization", "Clip", "PRelu"}
 
 
 class _Affine(NamedTuple):
@@ -207,7 +210,11 @@ def fold_into_previous_layer(node: Node, graph: Builder) -> Value | None:
         return None
     if (scale != 1).any() and np.abs(bias).max() > _LARGEST_BIAS:
         return None
-    return layer.rebuild(graph, layer.node.operand(0), scale[:, :, None, None], bias)
+    x = layer.node.operand(0)
+    is_raw = _rounds(scale) and not _is_rounded_already(x)
+    if is_raw and (_may_be_exact(layer.node) or _is_cancelled_later(node.output)):
+        return None
+    return layer.rebuild(graph, x, scale[:, :, None, None], bias)
 
 
 @rule(*_LAYERS, exact=False, stage=Stage.FUSE)
@@ -223,6 +230,10 @@ def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
         return None
     scale, shift = found
     bias = layer.effective_bias()
+    # Rounded weights err the same way on every row, where rounded operands would average out.
+    is_cancelled = np.abs(bias).max() > _LARGEST_BIAS or _is_cancelled_later(node.output)
+    if is_cancelled and _rounds(scale) and not _is_rounded_already(affine.x):
+        return None
     if shift.any():
         padded = any(node.get("pads", ())) or node.get("auto_pad", "").startswith("SAME")
         if padded or node.op in ("ConvTranspose", "MatMul") or not _is_rounded_already(affine.x):
@@ -236,9 +247,40 @@ def fold_into_next_layer(node: Node, graph: Builder) -> Value | None:
     return layer.rebuild(graph, affine.x, scale[:, None, :, None], bias)
 
 
+def _rounds(scale: Array) -> bool:
+    """Return whether some factor is no power of two."""
+    return not np.isin(np.abs(np.frexp(scale)[0]), (0, 0.5)).all()
+
+
 def _is_rounded_already(value: Value, depth: int = 6) -> bool:
     """A layer's result has an error in its last digits, but a raw input may need them all."""
-    if source(value, *_ROUNDING) is not None:
+    if source(value, *_NORMALIZATIONS) is not None:
         return True
-    node = source(value, *_BETWEEN_LAYERS) if depth else None
+    node = source(value, *_LAYERS, *_BETWEEN_LAYERS) if depth else None
+    if node is not None and node.op in _LAYERS and not _may_be_exact(node):
+        return True
     return node is not None and any(_is_rounded_already(v, depth - 1) for v in node.operands()[:2])
+
+
+def _may_be_exact(layer: Node) -> bool:
+    """Return whether many weights are such short numbers that their products do not round.
+
+    Such a layer picks columns or takes differences, and keeps every digit of its input.
+    """
+    weight = layer.operand(1).const
+    if weight is None or weight.dtype not in FLOATS:
+        return False
+    sample = np.frombuffer(
+        weight.payload.read(0, min(weight.nbytes, MIB)), numpy_dtype(weight.dtype)
+    )
+    long = np.count_nonzero(np.frexp(sample)[0] * 2**_SHORT_BITS % 1)
+    return bool(long < 0.75 * np.count_nonzero(sample))
+
+
+def _is_cancelled_later(value: Value, depth: int = 4) -> bool:
+    """Return whether the plain arithmetic that follows takes off a large offset."""
+    reader = sole_user(value, *_AFFINE) if depth else None
+    if reader is None or (affine := _read_affine(reader)) is None:
+        return False
+    is_large = (np.abs(affine.shift) > _LARGEST_BIAS * np.abs(affine.scale)).any()
+    return bool(is_large) or _is_cancelled_later(reader.output, depth - 1)

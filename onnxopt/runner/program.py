@@ -5,16 +5,17 @@ from collections.abc import Callable
 
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
+from onnxopt.analysis.effects import Effects
 from onnxopt.analysis.inference import infer_each_part
 from onnxopt.common.errors import InputError, suggestion
-from onnxopt.ir import Graph, Model, Value, traits
+from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.collector import collector_paused
 from onnxopt.ir.constants import densified
 from onnxopt.ir.exporter import export_function
 from onnxopt.ir.tensor import bits, is_foreign_dtype
 from onnxopt.jagged import linking
 from onnxopt.passes.constants import lift_constants
-from onnxopt.passes.context import Budget, Context
+from onnxopt.passes.context import Context
 from onnxopt.passes.inlining import inline_calls
 from onnxopt.runner.order import choose_order
 from onnxopt.runner.partition import partition
@@ -54,7 +55,7 @@ class Program:
             self.segments = tuple(
                 partition(self.tasks, self.piecewise, self.inputs, sizes, can_pass, stop_at_data)
             )
-            effects = traits.Effects()
+            effects = Effects()
             self.impure = frozenset(task.node for task in tasks if not effects.is_pure(task.node))
 
     def value(self, name: str, role: str) -> Value:
@@ -80,7 +81,7 @@ def _flatten(model: Model) -> dict[str, Value]:
     replaced = graph.sink.operands()
     values.update(zip([value.name for value in results], replaced[len(own) :], strict=True))
     graph.set_inputs(graph.sink, replaced[: len(own)])
-    lift_constants(model, Context(Budget(0, 0)))
+    lift_constants(model, Context())
     _densify(graph)
     for inner in list(graph.scopes())[1:]:
         for value in [v for v in inner.initializers if v.const and weight_of(v)]:

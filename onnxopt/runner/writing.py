@@ -10,10 +10,12 @@ from collections.abc import Collection, Mapping
 
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
 
-from onnxopt.ir import Graph, Node, Value, traits
+from onnxopt.ir import Graph, Node, Value
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import callees, graph_protos
 from onnxopt.jagged import linking
+from onnxopt.jagged.schemas import is_jagged
+from onnxopt.ops import groups
 from onnxopt.runner.plan import Interface
 from onnxopt.runner.program import Program, known_type
 from onnxopt.runner.tasks import Task
@@ -68,10 +70,8 @@ class Written:
         self.skeleton.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
         called = self._called()
         self.skeleton.functions.extend(program.functions[function] for function in called)
-        inside = (
-            node for function in called for scope in function.scopes() for node in scope.nodes()
-        )
-        self.has_our_ops = any(map(traits.is_jagged, (*self._nodes, *inside)))
+        inside = (node for function in called for node in function.all_nodes())
+        self.has_our_ops = any(map(is_jagged, (*self._nodes, *inside)))
         if self.has_our_ops:
             linking.write_bodies(source, self.skeleton)
         self.legend = Legend(program, list(self._numbers), self._nodes)
@@ -130,7 +130,7 @@ class Written:
             proto.overload = node.proto.overload
         proto.attribute.extend(node.proto.attribute)
         # Left to itself, onnxruntime seeds by position, so two segments would draw the same.
-        if node.op in traits.RANDOM and "seed" not in node.attributes:
+        if node.op in groups.RANDOM and "seed" not in node.attributes:
             proto.attribute.append(helper.make_attribute("seed", float(secrets.randbits(24))))
         proto.input.extend(self.name(value) if value else "" for value in operands)
         if node.subgraphs:

@@ -11,7 +11,6 @@ from onnxopt.ir.tensor import bits, numpy_dtype
 
 # Relative to the largest finite magnitude in the tensor, by bytes per element.
 _TOLERANCES = {1: 0.13, 2: 2e-2, 4: 1e-4, 8: 1e-7}
-FLOAT16_ROUNDING = _TOLERANCES[2]
 _QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those add up
 _MASKED = -9000
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise

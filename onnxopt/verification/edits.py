@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
-from onnxopt.ir import traits
 from onnxopt.ir.importer import graph_protos, node_protos, standard_domain
+from onnxopt.ops import groups
 
 BRANCHES = "onnxopt.branches"  # the output that `trace_branches` adds
 
@@ -80,7 +80,7 @@ def seed(model: ModelProto) -> None:
     """One seed for every random node that has none, so that two models' nodes need no matching."""
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         for node in node_protos(nodes):
-            if _is(node, *traits.RANDOM) and all(a.name != "seed" for a in node.attribute):
+            if _is(node, *groups.RANDOM) and all(a.name != "seed" for a in node.attribute):
                 node.attribute.append(helper.make_attribute("seed", 1.0))
 
 

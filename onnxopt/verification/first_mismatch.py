@@ -6,7 +6,8 @@ from typing import Any
 import onnx
 
 from onnxopt.common.units import MIB
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import domain_of
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
 from onnxopt.verification import model_spec
@@ -64,7 +65,7 @@ def _makers(program: Program, outputs: Sequence[str], seeded: bool) -> dict[str,
     makers: dict[str, str] = {}
     for step in make_plan(program, fetched, frozenset()).steps():
         task = step.task
-        draws = not seeded and task.node in program.impure and not traits.domain_of(task.node)
+        draws = not seeded and task.node in program.impure and not domain_of(task.node)
         if draws or not random.isdisjoint(task.reads):
             random.update(task.writes)
         else:

@@ -1,10 +1,12 @@
 """`optimize` with a wrong rule planted among the real ones."""
 
+from dataclasses import replace
+
 import pytest
 
 import onnxopt
+from onnxopt import Rule, Stage
 from onnxopt.optimizer import schedule
-from onnxopt.rewrite.driver import Rule, Stage
 from tests.support import assert_same, f32, model, ops, rand, session
 
 # The Mul can meet the wrong rule only once another has removed the Cast, which is not to blame.
@@ -31,9 +33,8 @@ def break_cos(node, graph):
     return graph.Softmax(node.operand(0), axis=7)
 
 
-def plant(monkeypatch, *rules):
-    wrong = [Rule(name, "planted", (op,), True, Stage.SIMPLIFY, apply) for name, op, apply in rules]
-    monkeypatch.setattr(schedule, "RULES", [*schedule.RULES, *wrong])
+def planted(*rules):
+    return [Rule(name, "", (op,), True, Stage.SIMPLIFY, apply) for name, op, apply in rules]
 
 
 @pytest.mark.parametrize(
@@ -44,9 +45,8 @@ def plant(monkeypatch, *rules):
         ([("forget", "Mul", forget_the_factor), ("swap", "Cos", swap_cos)], ["m", "y"]),
     ],
 )
-def test_the_rule_is_named_and_left_out(monkeypatch, tmp_path, rules, tensors):
-    plant(monkeypatch, *rules)
-    report = onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx").report
+def test_the_rule_is_named_and_left_out(tmp_path, rules, tensors):
+    report = onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx", rules=planted(*rules)).report
     faults = report["verification"]["faults"]
     assert [(fault["rule"], fault["tensor"]) for fault in faults] == [
         (rule[0], t) for rule, t in zip(rules, tensors, strict=True)
@@ -60,27 +60,45 @@ def test_the_rule_is_named_and_left_out(monkeypatch, tmp_path, rules, tensors):
     assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
 
 
-def test_a_pass_can_be_at_fault_too(monkeypatch):
-    def remove_identities(ir, context):
-        """Takes Sin for one."""
-        nodes = [node for node in ir.graph.nodes() if node.op == "Sin"]
-        for node in nodes:
-            ir.graph.replace(node.output, node.operand(0))
-            ir.graph.remove(node)
-        return len(nodes)
+def take_sin_for_one(ir, context, **_):
+    nodes = [node for node in ir.graph.nodes() if node.op == "Sin"]
+    for node in nodes:
+        ir.graph.replace(node.output, node.operand(0))
+        ir.graph.remove(node)
+    return len(nodes)
 
-    monkeypatch.setattr(schedule, "_STRUCTURAL", (remove_identities, *schedule._STRUCTURAL[1:]))
+
+def test_a_pass_can_be_at_fault_too(monkeypatch):
+    first, *others = schedule._CLEANUP
+    monkeypatch.setattr(schedule, "_CLEANUP", (replace(first, run=take_sin_for_one), *others))
     result = onnxopt.optimize(ORIGINAL)
-    assert [fault["rule"] for fault in result.report["verification"]["faults"]] == [
-        "remove_identities"
-    ]
+    assert [fault["rule"] for fault in result.report["verification"]["faults"]] == [first.name]
     assert ops(result.model)["Sin"] == 1
 
 
-def test_nothing_is_written_if_it_stays_wrong(monkeypatch, tmp_path):
-    plant(monkeypatch, *((f"swap{i}", "Cos", swap_cos) for i in range(4)))
+@pytest.mark.parametrize(
+    ("constant", "options"),
+    [
+        ("_INLINING", {}),
+        ("BARRIERS", {}),
+        ("_OPSET", {"opset": 20}),
+        ("_EXPANSION", {"avoid_ops": "Gemm"}),
+        ("_FLOAT16", {"float16": True}),
+    ],
+)
+def test_a_step_that_cannot_be_left_out_is_named_with_its_advice(monkeypatch, constant, options):
+    step = getattr(schedule, constant)
+    monkeypatch.setattr(schedule, constant, replace(step, run=take_sin_for_one))
+    with pytest.raises(onnxopt.VerificationError) as caught:
+        onnxopt.optimize(ORIGINAL, **options)
+    assert f"since {step.name} changes the results" in str(caught.value)
+    assert str(caught.value).endswith(step.contract.advice)
+
+
+def test_nothing_is_written_if_it_stays_wrong(tmp_path):
+    rules = planted(*((f"swap{i}", "Cos", swap_cos) for i in range(4)))
     with pytest.raises(
         onnxopt.VerificationError, match=r"even without swap0, swap1, swap2: .*'y' differs"
     ):
-        onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx")
+        onnxopt.optimize(ORIGINAL, tmp_path / "out.onnx", rules=rules)
     assert not list(tmp_path.iterdir())

@@ -3,11 +3,7 @@ from pathlib import Path
 
 import onnxopt
 from onnxopt.cli.manual import rules_page
-from onnxopt.ir.exporter import export_model
-from onnxopt.passes.context import Budget, Context
-from onnxopt.rewrite.driver import Driver, Rule, Stage
-from onnxopt.rules import RULES
-from onnxopt.storage.reader import read_model
+from onnxopt.rules import BUILT_IN
 from tests.rules import test_arithmetic, test_layout, test_recomposition, test_weights
 from tests.rules.harness import EXACT, parse, typed
 from tests.support import assert_holds, model, ops, optimized
@@ -20,7 +16,9 @@ def test_every_rule_has_a_case_and_a_near_miss():
     covered = {(case.rule, case.after is None) for module in modules for case in module.CASES}
     # These topics have test files of their own.
     names = {
-        rule.name for rule in RULES if rule.topic not in ("attention", "embedding_bags", "jagged")
+        rule.name
+        for rule in BUILT_IN
+        if rule.topic not in ("attention", "embedding_bags", "jagged")
     }
     assert covered == {(name, miss) for name in names for miss in (False, True)}
 
@@ -34,17 +32,6 @@ def test_the_guide_shows_a_real_rule():
         r"```python\n(@rule.*?)```", (DOCS / "writing-a-rule.md").read_text(), re.S
     )
     assert any(example in path.read_text() for path in (DOCS.parent / "onnxopt/rules").glob("*.py"))
-
-
-def test_rules_that_undo_each_other_still_end():
-    ir, _ = read_model(model("(float x, float z) => (float y) { y = Add(x, z) }"))
-    swap = Rule(
-        "swap", "", ("Add",), True, Stage.SIMPLIFY, lambda n, graph: graph.Add(*n.inputs[::-1])
-    )
-    driver = Driver(ir, Context(Budget(0, 0)), [swap])
-    assert driver.run(Stage.SIMPLIFY) > 0
-    assert driver.run(Stage.SIMPLIFY) == 0
-    assert ops(export_model(ir)) == {"Add": 1}
 
 
 def test_a_chain_collapses_in_one_run_with_counts_and_times():

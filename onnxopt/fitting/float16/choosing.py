@@ -6,16 +6,20 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from onnxopt.fitting.float16.exactness import Exactness
-from onnxopt.fitting.float16.layers import MOVING, weights_of
+from onnxopt.fitting.float16.layers import weights_of
 from onnxopt.fitting.float16.overflow import is_unfit, overflowing_nodes
 from onnxopt.fitting.float16.ranges import FLOAT, Ranges, floats
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import NEWEST_OPSET, schema_of
 from onnxopt.ir.tensor import LARGE
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET
+from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, is_jagged
+from onnxopt.ops import groups
+from onnxopt.quirks.kernels import fails_in_float16
 
 # They read the bits, draw other numbers in another dtype, or have a float32 definition.
 _TYPE_BOUND = (
-    traits.RANDOM | traits.QUANTIZATION | traits.ops("BitCast CastLike MeanVarianceNormalization")
+    groups.RANDOM | groups.QUANTIZATION | groups.ops("BitCast CastLike MeanVarianceNormalization")
 )
 _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}  # operands that are no data
 
@@ -44,7 +48,7 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
             continue
         computed = [value for value in floats(node.inputs) if value.const is None]
         # There is nothing to gain from a Cast in front of a node that computes no float.
-        passes_on = node.op in MOVING or not floats(node.outputs)
+        passes_on = node.op in groups.MOVING or not floats(node.outputs)
         if passes_on and computed and halves.isdisjoint(computed):
             continue
         if (positions := _convertible(node)) is not None:
@@ -65,14 +69,12 @@ def _is_kept(node: Node, keep: Collection[str]) -> bool:
     """Whether the node must be left as it is, whatever its numbers are."""
     if (node.frozen and not _is_only_placed(node)) or node.subgraphs or node.op in _TYPE_BOUND:
         return True
-    if node.op.startswith("Scatter") and node.get("reduction", "none") != "none":
-        return True  # onnxruntime's CPU kernels refuse that, and only once they run
-    if node.op == "Transpose" and _moves_a_products_batch(node):
-        return True  # onnxruntime crashes as it fuses that across a Cast from float16
+    if fails_in_float16(node):
+        return True
     # Runtimes recognise a quantized op by the nodes on both sides of it.
     sources = (value.producer for value in node.operands() if value.producer)
     readers = (user for value in node.results() for user, _ in value.uses)
-    if any(other.op in traits.QUANTIZATION for other in (*sources, *readers)):
+    if any(other.op in groups.QUANTIZATION for other in (*sources, *readers)):
         return True
     return any(name in keep for name in names_of(node))
 
@@ -80,7 +82,7 @@ def _is_kept(node: Node, keep: Collection[str]) -> bool:
 def _is_only_placed(node: Node) -> bool:
     """Whether it is frozen just for its device configurations, which hold in any dtype."""
     is_pinned = any(value.name in node.graph.pinned for value in node.results())
-    is_known = node.graph.opset <= traits.NEWEST_OPSET
+    is_known = node.graph.opset <= NEWEST_OPSET
     return bool(node.proto.device_configurations) and is_known and not is_pinned
 
 
@@ -94,22 +96,12 @@ def names_of(node: Node) -> list[str]:
     ]
 
 
-def _moves_a_products_batch(transpose: Node) -> bool:
-    """Whether it takes the first axis to one of the last two, for a MatMul."""
-    perm = transpose.get("perm", [])
-    if len(perm) < 3 or 0 not in perm[-2:] or [a for a in perm if a] != [*range(1, len(perm))]:
-        return False
-    readers = transpose.output.users()
-    readers += [far for near in readers if near.op in ("Div", "Mul") for far in near.output.users()]
-    return any(reader.op == "MatMul" for reader in readers)
-
-
 def _idle(chosen: Mapping[Node, list[int]]) -> set[Node]:
     """Those in a connected group that neither computes nor holds a weight."""
     idle = {
         node
         for node, positions in chosen.items()
-        if node.op in MOVING | {"Cast"} and not any(node.operand(i).const for i in positions)
+        if node.op in groups.MOVING | {"Cast"} and not any(node.operand(i).const for i in positions)
     }
     pending = [node for node in chosen if node not in idle]
     while pending:
@@ -128,9 +120,9 @@ def _convertible(node: Node) -> list[int] | None:
     if not all(value.dtype for value in values) or all(value.dtype != FLOAT for value in values):
         return None
     places = [i for i, value in enumerate(node.inputs) if value and value.dtype == FLOAT]
-    if node.op == traits.EMBEDDING_BAG and traits.is_jagged(node):
+    if node.op == EMBEDDING_BAG_OP and is_jagged(node):
         return places if node.graph.opset >= CAST_LIKE_OPSET else None
-    schema = traits.schema(node)
+    schema = schema_of(node)
     if schema is None or schema.domain:
         return None
     if node.op in ("Cast", "ConstantOfShape"):  # an attribute gives the dtype

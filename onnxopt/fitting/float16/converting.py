@@ -9,14 +9,19 @@ from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError, suggestion
 from onnxopt.fitting.float16.choosing import choose, names_of
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, traits
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Halved
+from onnxopt.ir.schemas import standard_ops
 from onnxopt.passes.context import Context
-from onnxopt.rewrite.builder import prune
+from onnxopt.rewrite.replacing import prune
 
 # They take either dtype, and their result is the same.
 _INDIFFERENT = ("Cast", "Shape", "Size")
 _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
+
+
+def original_names(model: Model) -> dict[str, set[str]]:
+    return {"known": {name for node in model.all_nodes() for name in names_of(node)}}
 
 
 def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
@@ -24,7 +29,7 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     if 0 < model.graph.opset < _FIRST_OPSET:
         raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
-        infer_model(model, context.input_dims)
+        infer_model(model, context.facts.input_dims)
     nodes = _in_order(model.graph)
     keep = _names_to_keep(nodes, context, known)
     runs = context.measure(model) if context.measure else []
@@ -47,7 +52,7 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
 def _names_to_keep(nodes: Sequence[Node], context: Context, known: Collection[str]) -> set[str]:
     keep = {name.removesuffix("/float16") for name in context.target.keep_float32}
     present = {name for node in nodes for name in names_of(node)}
-    for name in sorted(keep - present - traits.standard_ops()):
+    for name in sorted(keep - present - standard_ops()):
         if name not in known:
             hint = suggestion(name, present)
             raise InputError(f"--keep-float32: no op, node or tensor is named {name!r}{hint}")

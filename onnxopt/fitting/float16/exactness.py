@@ -11,12 +11,15 @@ from enum import IntEnum
 
 from onnxopt.fitting.float16.layers import NORMALIZING, PRODUCTS, factors_of, is_layer
 from onnxopt.fitting.float16.ranges import DOUBLE, FLOAT, Ranges, floats
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import domain_of
 from onnxopt.ir.tensor import dtype_name
+from onnxopt.jagged.schemas import is_jagged
+from onnxopt.ops import groups
 
-_STEPPED = traits.ops("Ceil Floor Hardmax Mod Round Sign")
-_PERIODIC = traits.ops("Cos Sin Tan")
-_BLIND = traits.ops("IsInf IsNaN Shape Size")  # no digit of their operand matters
+_STEPPED = groups.ops("Ceil Floor Hardmax Mod Round Sign")
+_PERIODIC = groups.ops("Cos Sin Tan")
+_BLIND = groups.ops("IsInf IsNaN Shape Size")  # no digit of their operand matters
 # By position, the operands that are coordinates, indices or scales.
 _COORDINATES = {
     "AffineGrid": 0,
@@ -164,9 +167,9 @@ def _is_integral(value: Value) -> bool:
 
 def _is_discrete(node: Node) -> bool:
     """Whether the node makes an index, a bucket or a truth value, as any foreign op may."""
-    if node.op in _BLIND or node.subgraphs or traits.is_jagged(node):
+    if node.op in _BLIND or node.subgraphs or is_jagged(node):
         return False
-    if node.op in _STEPPED or traits.domain_of(node):
+    if node.op in _STEPPED or domain_of(node):
         return True
     return any(_is_integral(value) for value in node.results() if value.uses)
 

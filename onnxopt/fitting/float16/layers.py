@@ -1,16 +1,17 @@
 """The kinds of nodes that the analyses tell apart, above all the layers that hold the weights."""
 
-from onnxopt.ir import Node, Tensor, Value, traits
+from onnxopt.ir import Node, Tensor, Value
+from onnxopt.jagged.schemas import EMBEDDING_BAG_OP
+from onnxopt.ops import groups
 
-_RECURRENT = traits.ops("GRU LSTM RNN")
-PRODUCTS = _RECURRENT | traits.ops("Conv ConvTranspose DeformConv Einsum Gemm MatMul")
-MOVING = traits.RESHAPING | traits.ops("Concat Expand Gather Identity Slice Split Tile Transpose")
+_RECURRENT = groups.ops("GRU LSTM RNN")
+PRODUCTS = _RECURRENT | groups.ops("Conv ConvTranspose DeformConv Einsum Gemm MatMul")
 # They square their operand or take its exponential, and then scale the result back.
-NORMALIZING = traits.ops("""
+NORMALIZING = groups.ops("""
     GroupNormalization InstanceNormalization LayerNormalization LogSoftmax LpNormalization LRN
     RMSNormalization Softmax""")
 
-_CARRYING = (MOVING - {"Concat"}) | {"Cast", "DequantizeLinear"}
+_CARRYING = (groups.MOVING - {"Concat"}) | {"Cast", "DequantizeLinear"}
 _LAYER_WIDTH = 8  # a narrower matrix is a table of frequencies, say, or a transform of points
 
 
@@ -18,7 +19,7 @@ def factors_of(node: Node) -> list[Value]:
     """The operands that a product multiplies, or the table in which a node looks up rows."""
     if node.op in PRODUCTS:
         return node.operands()[: 3 if node.op in _RECURRENT else 2]
-    return node.operands()[:1] if node.op in ("Gather", traits.EMBEDDING_BAG) else []
+    return node.operands()[:1] if node.op in ("Gather", EMBEDDING_BAG_OP) else []
 
 
 def weights_of(node: Node) -> dict[Value, Tensor]:

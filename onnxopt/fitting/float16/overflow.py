@@ -11,7 +11,6 @@ from collections.abc import Sequence, Set
 from onnx import TensorProto
 
 from onnxopt.fitting.float16.layers import (
-    MOVING,
     NORMALIZING,
     PRODUCTS,
     factors_of,
@@ -19,14 +18,16 @@ from onnxopt.fitting.float16.layers import (
     weights_of,
 )
 from onnxopt.fitting.float16.ranges import FLOAT16, LARGEST, SMALLEST, Ranges, floats
-from onnxopt.ir import Node, Value, traits
+from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import domain_of
+from onnxopt.ops import groups
 
 # Their results grow faster than their operands, or with the size of those.
-_GROWING = traits.ops("""
+_GROWING = groups.ops("""
     Cosh CumProd CumSum Det DFT DynamicQuantizeLinear Exp Pow ReduceL1 ReduceL2 ReduceProd ReduceSum
     ReduceSumSquare Sinh STFT""")
 # Their results are as open as their operands.
-_PROPORTIONAL = (MOVING | traits.BROADCASTING | traits.REDUCTIONS) | traits.ops("""
+_PROPORTIONAL = (groups.MOVING | groups.BROADCASTING | groups.REDUCTIONS) | groups.ops("""
     Abs AveragePool Cast Clip GatherElements GatherND GlobalAveragePool MaxPool Neg Pad Range
     Reciprocal Relu Resize ScatterElements ScatterND Sqrt Trilu""")
 # No probe sees the squares or exponentials inside these, so their operand has narrower bounds.
@@ -78,7 +79,7 @@ def _terms_of_outliers(order: Sequence[Node], ranges: Ranges) -> set[Value]:
         is_norm = node.op in NORMALIZING and "Softmax" not in node.op
         if is_norm or node.op == "Pow" or _is_square(node):
             found.update(v for v in floats(node.inputs[:1]) if ranges.largest(v) > _MOST_SQUARED)
-        adds = node.op in MOVING or node.op in ("Add", "Sub", "Sum")
+        adds = node.op in groups.MOVING or node.op in ("Add", "Sub", "Sum")
         if adds and not found.isdisjoint(node.results()):
             found.update(floats(node.inputs))
     return found
@@ -105,7 +106,7 @@ def _stays_open(node: Node, opened: Set[Value], ranges: Ranges) -> bool:
 def _opens(node: Node) -> bool:
     if node.op in _GROWING or _is_square(node) or node.subgraphs:
         return True
-    if traits.domain_of(node):
+    if domain_of(node):
         return not weights_of(node)
     if node.op in ("Einsum", "Gemm", "MatMul") and not weights_of(node):
         return _sums_any_number_of_terms(node)
@@ -121,6 +122,6 @@ def _sums_any_number_of_terms(product: Node) -> bool:
     summed = shape if product.op == "Einsum" else shape[:1] if product.get("transA") else shape[-1:]
     if summed and all(isinstance(size, int) for size in summed):
         return False
-    while left.producer is not None and left.producer.op in (*MOVING, "Cast", "Where"):
+    while left.producer is not None and left.producer.op in (*groups.MOVING, "Cast", "Where"):
         left = left.producer.operand(-1 if left.producer.op == "Where" else 0)
     return left.producer is None or left.producer.op != "Softmax"

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from onnxopt.fitting.float16.ranges import FLOAT, Measurement, Range, floats, is_divisor
+from onnxopt.analysis.measurement import Measurement, Range
+from onnxopt.fitting.float16.ranges import FLOAT, floats, is_divisor
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.importer import graph_protos
 

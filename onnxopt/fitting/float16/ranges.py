@@ -1,12 +1,12 @@
 """The numbers that tensors were seen to hold, as plain data and as the analyses ask for them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.analysis.measurement import Measurement, Range
 from onnxopt.ir import Model, Tensor, Value
 from onnxopt.ir.payload import Transposed
 
@@ -19,22 +19,6 @@ SMALLEST = float(np.finfo(np.float16).smallest_normal) * _HEADROOM
 
 # The operands of which even one element near zero decides a result.
 _DIVISORS = {"BatchNormalization": 4, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
-    least: float  # the smallest magnitude, which is measured only for divisors
-
-    @property
-    def largest(self) -> float:
-        return max(-self.low, self.high)
-
-
-# One run's ranges, by the position of a tensor's graph in `Graph.scopes` and the tensor's name.
-# A tensor that was empty, or lies in a subgraph that did not run, is left out.
-Measurement = Mapping[tuple[int, str], Range]
-Measure = Callable[[Model], Sequence[Measurement]]  # which runs a model and leaves it as it is
 
 
 def is_divisor(value: Value) -> bool:

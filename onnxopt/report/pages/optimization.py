@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.common.units import format_size
-from onnxopt.optimizer.schedule import describe
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.markup import Html, box, count, join, remark, section, short, tag
 
@@ -101,13 +100,11 @@ def _ops(before: dict[str, int], after: dict[str, int]) -> list[Html]:
 
 
 def _passes(passes: list[Data]) -> list[Html]:
-    summaries = {entry.name: entry.summary for entry in describe()}
     columns = (("Name", "rule"), ("Changes", "n"), ("Seconds", "n"), ("What it does", "text"))
 
     def table(entries: list[Data]) -> Html:
         rows = (
-            (p["name"], f"{p['changes']:,}", f"{p['seconds']:.3f}", summaries[p["name"]])
-            for p in entries
+            (p["name"], f"{p['changes']:,}", f"{p['seconds']:.3f}", p["summary"]) for p in entries
         )
         return markup.table(columns, rows)
 

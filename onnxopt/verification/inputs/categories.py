@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from onnxopt.ir import Model, Node, Value, traits
+from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.constants import constant_of
+from onnxopt.ops import groups
 from onnxopt.ops.standard import declared_dims
 
-_PASSING = traits.RESHAPING | {"Cast", "Identity", "ai.onnx.ml::Imputer"}
+_PASSING = groups.RELABELING | {"ai.onnx.ml::Imputer"}
 _PICKING = ("Gather", "ai.onnx.ml::ArrayFeatureExtractor")
 
 

@@ -7,17 +7,26 @@ from collections.abc import Iterator, Sequence
 
 from onnx import TensorProto
 
-from onnxopt.ir import Array, Model, Node, Value, traits
+from onnxopt.ir import Array, Model, Node, Value
 from onnxopt.ir.arguments import operand_for
 from onnxopt.ir.constants import constant_of
-from onnxopt.jagged.schemas import permuting_op
+from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, PERMUTE_OP, is_jagged, permuting_op
+from onnxopt.ops import groups
 from onnxopt.verification.inputs.jagged import JaggedInput
 
 _KEYS, _MOST_STEPS = 4, 64
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
-_KEEPING = traits.RESHAPING | {"Cast", "Identity"}
 # On the way from lengths or offsets to the sizes or bounds of parts.
-_COUNTING = _KEEPING | {"Concat", "CumSum", "Gather", "Pad", "ReduceSum", "Slice", "Split", "Sub"}
+_COUNTING = groups.RELABELING | {
+    "Concat",
+    "CumSum",
+    "Gather",
+    "Pad",
+    "ReduceSum",
+    "Slice",
+    "Split",
+    "Sub",
+}
 
 
 def find_jagged_inputs(model: Model, nodes: Sequence[Node]) -> list[JaggedInput]:
@@ -25,7 +34,7 @@ def find_jagged_inputs(model: Model, nodes: Sequence[Node]) -> list[JaggedInput]
     permutes, highest = [node for node in nodes if permuting_op(node)], [-1, -1]
     for node in permutes:
         if (order := _constant(node.operand(0))) is not None and order.dtype.kind == "i":
-            axis = int(node.op != traits.JAGGED_PERMUTE)
+            axis = int(node.op != PERMUTE_OP)
             highest[axis] = max(highest[axis], int(order.max(initial=-1)))
     least = highest[0] + 1 or _KEYS, highest[1] + 1
     found = [_permuted(node, inputs, least) for node in permutes]
@@ -63,7 +72,7 @@ def _permuted(node: Node, inputs: set[Value], least: tuple[int, int]) -> JaggedI
 def _cuts(node: Node) -> Iterator[tuple[Value, Value]]:
     """What the node cuts into lists, and by which sizes or bounds."""
     sizes = None
-    if node.op == traits.EMBEDDING_BAG and traits.is_jagged(node):
+    if node.op == EMBEDDING_BAG_OP and is_jagged(node):
         yield from ((value, node.operand(2)) for value in node.inputs[1::2] if value)
     elif permuting_op(node):
         yield from ((value, node.operand(1)) for value in node.inputs[2:4] if value)
@@ -93,7 +102,7 @@ def _cut(
     reader: Node, values: Value, sizes: Value, inputs: set[Value], keys: int
 ) -> JaggedInput | None:
     """`keys` is the number that the permutes show."""
-    role = "offsets" if reader.op in ("Slice", traits.EMBEDDING_BAG) else "lengths"
+    role = "offsets" if reader.op in ("Slice", EMBEDDING_BAG_OP) else "lengths"
     if not permuting_op(reader):
         keys = len(reader.outputs) if reader.op == "Split" else 1
     layout, closed = None, True
@@ -101,7 +110,7 @@ def _cut(
         node = sizes.producer
         if node is None or not node.inputs:
             break
-        if node.op == traits.JAGGED_PERMUTE and sizes in node.outputs:
+        if node.op == PERMUTE_OP and sizes in node.outputs:
             sizes = node.operand(1 + node.outputs.index(sizes))
             continue
         if node.op not in _COUNTING:
@@ -117,7 +126,7 @@ def _cut(
         return None
     if sizes.info.type.tensor_type.elem_type not in _INTEGERS:
         return None
-    if layout is None and reader.op not in ("Split", traits.JAGGED_PERMUTE):
+    if layout is None and reader.op not in ("Split", PERMUTE_OP):
         layout = [1, -1]
     fed = {role: sizes.name, "values": values.name}
     return JaggedInput(fed, layout=layout, least=(keys, 0), closed=closed)
@@ -125,7 +134,7 @@ def _cut(
 
 def _is_counted(part: Value) -> bool:
     """Whether it is more than a constant or a size."""
-    while part.producer is not None and part.producer.op in _KEEPING:
+    while part.producer is not None and part.producer.op in groups.RELABELING:
         part = part.producer.operand(0)
     fillers = ("ConstantOfShape", "Expand", "Shape", "Size")
     return constant_of(part) is None and not (part.producer and part.producer.op in fillers)

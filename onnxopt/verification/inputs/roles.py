@@ -12,29 +12,30 @@ from typing import Literal, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.ir import Model, Node, Tensor, Value, traits
+from onnxopt.ir import Model, Node, Tensor, Value
 from onnxopt.ir.constants import constant_of
-from onnxopt.jagged.schemas import permuting_op
+from onnxopt.ir.schemas import schema_of
+from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, is_jagged, permuting_op
+from onnxopt.ops import groups
 from onnxopt.ops.standard import declared_dims
 from onnxopt.runner.tasks import stored_tensor
 
 Role = Literal["cache", "length", "mask", "position"]
 
 # They pass on their first operand's elements as they are: all of them, or only some.
-_KEEPING = traits.RESHAPING | traits.ops("Cast CastLike Expand Identity Pad Tile Transpose")
-_PARTING = traits.ops(
+_KEEPING = groups.REARRANGING | {"Cast", "CastLike", "Pad"}
+_PARTING = groups.ops(
     "Compress Gather GatherElements GatherND SequenceAt Slice Split SplitToSequence"
 )
 CARRIERS = _KEEPING | _PARTING | {"Concat"}
-_GUARDS = traits.ops("Clip Max Min Mod")
-_COMPARISONS = traits.PREDICATES - {"IsInf", "IsNaN"}
+_GUARDS = groups.ops("Clip Max Min Mod")
 # By op and operand: the operand that is the table.
 _LOOKUPS = {
     ("Gather", 1): 0,
     ("GatherElements", 1): 0,
     ("ScatterElements", 1): 0,
     ("RotaryEmbedding", 3): 1,
-    (traits.EMBEDDING_BAG, 1): 0,
+    (EMBEDDING_BAG_OP, 1): 0,
     ("com.microsoft::EmbedLayerNormalization", 0): 2,
     ("com.microsoft::EmbedLayerNormalization", 1): 4,
     ("com.microsoft::GatherBlockQuantized", 1): 0,
@@ -151,7 +152,7 @@ class _Walk:
             caller = graph.owner or (path.calls[-1] if path.calls else None)
             results = caller.outputs[position : position + 1] if caller else []  # type: ignore[assignment]
             path = path if graph.owner else path._replace(calls=path.calls[:-1])
-        elif (callee := graph.model.callee(node)) and not traits.is_jagged(node):
+        elif (callee := graph.model.callee(node)) and not is_jagged(node):
             results = callee.inputs[position : position + 1]
             path = path._replace(calls=(*path.calls, node))
         elif op in ("Shape", "Size") or (op, position) == ("CastLike", 1):
@@ -218,10 +219,10 @@ class _Walk:
             hides = any(n is not None and n <= _HIDDEN for n in numbers)
             self.uses.add("hiding" if hides and (path.altered or op == "Where") else "either")
             return None
-        if op in _COMPARISONS and others and _counts_up(others[0]):
+        if op in groups.COMPARISONS and others and _counts_up(others[0]):
             self.uses.add("length")
             return None
-        if op in (*_COMPARISONS, "Add", "And", "Not", "Or", "Sub"):
+        if op in (*groups.COMPARISONS, "Add", "And", "Not", "Or", "Sub"):
             self.uses.add("either")
             if op != "Add" and (op, position) != ("Sub", 0):
                 return path._replace(altered=True) if path.whole or number is not None else None
@@ -233,7 +234,7 @@ class _Walk:
         if op in _GUARDS and (path.whole or op == "Clip"):
             self.uses.add("either")
             return path._replace(guarded=True)
-        known = traits.schema(node) is not None and not node.subgraphs
+        known = schema_of(node) is not None and not node.subgraphs
         self.uses.add("data" if known else "unknown")
         return path._replace(altered=True) if op in ("Div", "Floor") and path.whole else None
 

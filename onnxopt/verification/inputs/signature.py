@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
-from onnxopt.ir import Array, Graph, Model, Node, Value, traits
+from onnxopt.analysis.effects import Effects
+from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
+from onnxopt.ir.schemas import domain_of
 from onnxopt.jagged.schemas import permuting_op
+from onnxopt.ops import groups
 from onnxopt.runner.tasks import stored_tensor, task_of
 from onnxopt.verification.compare import coarsest_rounding
 from onnxopt.verification.inputs.categories import Column, find_columns
@@ -59,9 +62,9 @@ class Signature:
 
 
 def read_signature(model: Model) -> Signature:
-    graph, effects = model.graph, traits.Effects()
-    nodes = [node for scope in model.scopes() for node in scope.nodes()]
-    draws = Counter(node.op.removesuffix("Like") for node in nodes if node.op in traits.RANDOM)
+    graph, effects = model.graph, Effects()
+    nodes = model.all_nodes()
+    draws = Counter(node.op.removesuffix("Like") for node in nodes if node.op in groups.RANDOM)
     drawn: set[Value] = set()
     for node in graph.nodes() if draws else ():
         if not effects.is_pure(node) or not drawn.isdisjoint(task_of(node).reads):
@@ -83,7 +86,7 @@ def read_signature(model: Model) -> Signature:
         varying=frozenset(
             info.name for info, v in zip(graph.declared, graph.outputs, strict=True) if v in varying
         ),
-        has_unknown_ops=any(n.op not in traits.RANDOM and not effects.is_pure(n) for n in leaves),
+        has_unknown_ops=any(n.op not in groups.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
         weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
     )
@@ -158,7 +161,7 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
                         TensorProto.INT64,
                     ):
                         hints.choices.setdefault(name, []).append(tensor.numpy().item())
-        elif node.op == "TfIdfVectorizer" or traits.domain_of(node) == "ai.onnx.ml":
+        elif node.op == "TfIdfVectorizer" or domain_of(node) == "ai.onnx.ml":
             splits = zip(
                 node.get("nodes_featureids", ()), node.get("nodes_values", ()), strict=False
             )

@@ -1,0 +1,49 @@
+"""Infer one node again after a rewrite in front of it, and keep whatever is new."""
+
+from onnxopt.analysis.inference import Inference
+from onnxopt.ir import Array, Node, Value
+from onnxopt.ir.dims import Dim
+from onnxopt.ops.facts import Fact, fact_of, record
+
+
+def refine(node: Node) -> list[Value]:
+    """Return the results of which more is known now.
+
+    Other facts stay as they are, because those of later nodes are written in their symbols.
+    """
+    # A call would leave its own facts in the function's body, where they must hold for all calls.
+    if node.graph.model.functions and (node.subgraphs or node.graph.model.callee(node)):
+        return []
+    results = node.results()
+    before = [fact_of(value) for value in results]
+    Inference(supposing=True).node(node)
+    refined = []
+    for value, old in zip(results, before, strict=True):
+        better = _better(old, fact_of(value))
+        record(value, better or old)
+        refined += [value] * (better is not None)
+    return refined
+
+
+def _better(old: Fact, new: Fact) -> Fact | None:
+    if old.shape is None:
+        typed = bool(new.dtype or new.container) and not (old.dtype or old.container)
+        return new if typed or new.shape is not None else None
+    if new.shape is None or len(new.shape) != len(old.shape):
+        return None
+    shape = tuple(min(pair, key=_novelty) for pair in zip(old.shape, new.shape, strict=True))
+    items = new.items if _known(new.items) > _known(old.items) else old.items
+    if shape == old.shape and items is old.items and (old.dtype or not new.dtype):
+        return None
+    return Fact(old.dtype or new.dtype, shape, items)
+
+
+def _novelty(dim: Dim | None) -> int:
+    """A number says most, and an older symbol is shared with more tensors than a newer one."""
+    if dim is None or isinstance(dim, int):
+        return -1
+    return max(atom.serial for atoms in dim.terms for atom in atoms)
+
+
+def _known(items: Array | None) -> int:
+    return -1 if items is None else sum(isinstance(item, int) for item in items.flat)

@@ -1,0 +1,75 @@
+"""Look up ONNX's schema of a node, and hold the node to it."""
+
+from functools import cache
+
+from onnx import defs
+
+from onnxopt.common.errors import InputError
+from onnxopt.ir.node import Node
+
+# The newest standard opset that the shape rules and the rewrite rules were checked against.
+NEWEST_OPSET = min(29, defs.onnx_opset_version())
+
+_OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
+
+
+def domain_of(node: Node) -> str:
+    return node.op.rpartition("::")[0]
+
+
+@cache
+def find_schema(op: str, opset: int) -> defs.OpSchema | None:
+    domain, mark, op_type = op.rpartition("::")
+    if mark and not domain:  # a local function in the standard domain
+        return None
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+@cache
+def standard_ops() -> frozenset[str]:
+    """Return the ops of every opset, in every domain that ONNX defines."""
+    return frozenset(found.name for found in defs.get_all_schemas_with_history())
+
+
+def schema_of(node: Node) -> defs.OpSchema | None:
+    return find_schema(node.op, node.graph.opsets.get(domain_of(node), 0))
+
+
+@cache
+def attribute_types(op: str, opset: int) -> dict[str, int]:
+    schema = find_schema(op, opset)
+    attributes = schema.attributes if schema else {}
+    return {name: int(a.type) for name, a in attributes.items()}  # type: ignore[call-overload]
+
+
+@cache
+def _signature(op: str, opset: int) -> tuple[range, set[int], list[str]]:
+    """Return the valid numbers of operands, the optional operands and the required attributes."""
+    schema = find_schema(op, opset)
+    assert schema is not None
+    return (
+        range(schema.min_input, schema.max_input + 1),
+        {position for position, formal in enumerate(schema.inputs) if formal.option == _OPTIONAL},
+        [name for name, attribute in schema.attributes.items() if attribute.required],
+    )
+
+
+def check_signature(node: Node) -> None:
+    """Raise InputError unless a standard node has the operands and attributes that its op needs."""
+    counts, optional, attributes = _signature(node.op, node.graph.opset)
+    if len(node.inputs) not in counts:
+        raise InputError(f"{node} cannot take {len(node.inputs)} inputs at this opset")
+    if None in node.inputs and any(
+        value is None and position not in optional for position, value in enumerate(node.inputs)
+    ):
+        raise InputError(f"{node} lacks a required input")
+    for name in attributes:
+        if name not in node.attributes:
+            raise InputError(f"{node} lacks its required attribute {name!r}")
+    types = attribute_types(node.op, node.graph.opset)
+    for attribute in node.proto.attribute:
+        if types.get(attribute.name, attribute.type) != attribute.type:
+            raise InputError(f"attribute {attribute.name!r} of {node} has the wrong type")

@@ -1,0 +1,41 @@
+"""Gather the records of all topics, and look up the one for a node."""
+
+from dataclasses import replace
+from functools import cache, reduce
+
+from onnxopt.ir import Node
+from onnxopt.ir.schemas import domain_of, find_schema
+from onnxopt.jagged.schemas import DOMAIN, VERSION
+from onnxopt.ops import elementwise, indexing, jagged, layers, layout, ml, random, stable_forms
+from onnxopt.ops.definitions import standard_definition
+from onnxopt.ops.info import OpInfo
+
+_TOPICS = (elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
+_RECORDS = [x for topic in _TOPICS for x in vars(topic).values() if isinstance(x, OpInfo)]
+
+_STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition)
+# Ops of these domains may draw random numbers, but none acts on the outside world.
+_EFFECT_FREE, _EFFECT_FREE_DOMAINS = OpInfo(removable=True), ("", "ai.onnx.ml", "com.microsoft")
+
+
+def op_info(node: Node) -> OpInfo:
+    return find_info(node.op, node.graph.opsets.get(domain_of(node), 0))
+
+
+@cache
+def find_info(op: str, version: int) -> OpInfo:
+    """Return all that is known of an op at that version of its domain.
+
+    An unknown op is neither pure nor removable, since it may be there to log or to assert.
+    """
+    domain = op.rpartition("::")[0]
+    if domain == DOMAIN and version != VERSION:  # it may mean something else by our names
+        return OpInfo()
+    default = OpInfo()
+    if domain in _EFFECT_FREE_DOMAINS:
+        default = _STANDARD if find_schema(op, version) else _EFFECT_FREE
+    return reduce(_overlay, (record for record in _RECORDS if op in record.ops), default)
+
+
+def _overlay(below: OpInfo, above: OpInfo) -> OpInfo:
+    return replace(below, **{name: x for name, x in vars(above).items() if x is not None})

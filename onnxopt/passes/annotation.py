@@ -1,0 +1,24 @@
+"""Write the inferred types and shapes into the result."""
+
+from onnxopt.analysis.annotate import annotate_outputs, annotate_values
+from onnxopt.ir import Model
+from onnxopt.passes.context import Context
+from onnxopt.quirks.declarations import misleading_values, new_residuals, respell
+
+
+def declare_outputs(model: Model, context: Context) -> int:
+    """The outputs get the types and shapes that the new inputs give them."""
+    context.facts.settle(model)
+    annotate_outputs(model)
+    return 0
+
+
+def annotate_shapes(model: Model, context: Context) -> int:
+    """The inferred types and shapes are written as value_info."""
+    declare_outputs(model, context)
+    nodes = model.graph.all_nodes()
+    unstated = misleading_values(nodes, context.facts.reads_doubtful_rank)
+    residuals = [value for value in new_residuals(nodes) if value not in unstated]
+    annotate_values(model, unstated)
+    respell(residuals)
+    return 0

@@ -1,0 +1,40 @@
+"""Quantized models that onnxruntime can no longer load at a higher opset."""
+
+import tempfile
+from pathlib import Path
+
+from onnx import TensorProto
+
+from onnxopt.common.errors import InputError
+from onnxopt.ir import Model
+from onnxopt.ops import groups
+from onnxopt.runtime.session import loads
+from onnxopt.storage.reader import Origin
+from onnxopt.storage.staging import stage
+from onnxopt.storage.writer import Serialized
+
+_TYPED_QUANTIZATION_OPSET = 21
+
+
+def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
+    """From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses.
+
+    Where it does so depends on how it moves other nodes, so only loading the result can tell.
+    """
+    if not old_opset < _TYPED_QUANTIZATION_OPSET <= model.graph.opset:
+        return
+    nodes = model.all_nodes()
+    ports = (v for n in nodes if n.op in groups.QUANTIZATION for v in (n.operand(0), n.output))
+    if not any(value.dtype == TensorProto.INT8 and value.producer for value in ports):
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stage(result, Path(folder, "model.onnx"), Origin(), False) as staged,
+    ):
+        # If it does not load as written either, the cause is another, such as a custom op.
+        if not loads(staged.path, literal=False) and loads(staged.path):
+            raise InputError(
+                "this onnxruntime cannot load the model's int8 QuantizeLinear and DequantizeLinear "
+                f"at opset {model.graph.opset}; the highest opset that works is "
+                f"{_TYPED_QUANTIZATION_OPSET - 1}"
+            )

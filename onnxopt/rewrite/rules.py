@@ -1,0 +1,121 @@
+"""Rules and sets of rules, as values."""
+
+import inspect
+import os
+import runpy
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onnxopt.common.errors import InputError, one_line
+from onnxopt.ir import Node, Value
+from onnxopt.rewrite.builder import Builder
+
+# For the root's first result; for each of its results; or for values anywhere after it.
+Replacement = Value | list[Value] | dict[Value, Value] | None
+Apply = Callable[[Node, Builder], Replacement]
+
+
+class Stage(IntEnum):
+    """When a rule runs. A stage starts once the earlier ones find nothing more."""
+
+    SIMPLIFY = 1  # no-ops and chains, which bring the graph into a normal form
+    RECOMPOSE = 2  # groups of nodes into one standard op
+    FUSE = 3  # arithmetic into weights, which would otherwise take those groups apart
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What `@rule` makes of a function."""
+
+    name: str
+    summary: str
+    ops: tuple[str, ...]
+    exact: bool
+    stage: Stage
+    apply: Apply
+
+    @property
+    def file(self) -> str:
+        return inspect.getfile(inspect.unwrap(self.apply))
+
+    @property
+    def topic(self) -> str:
+        return Path(self.file).stem
+
+
+def rule(*ops: str, exact: bool, stage: Stage = Stage.SIMPLIFY) -> Callable[[Apply], Rule]:
+    """Make a function a rule for nodes of these ops. Nothing is registered anywhere.
+
+    `exact` promises the same bits from onnxruntime's CPU kernels.
+    """
+    if not ops or not all(isinstance(op, str) for op in ops):
+        raise InputError('a rule needs the names of its ops, as in @rule("Add", exact=True)')
+
+    def make(apply: Apply) -> Rule:
+        summary = (apply.__doc__ or "").strip().partition("\n")[0]
+        return Rule(apply.__name__, summary, ops, exact, Stage(stage), apply)
+
+    return make
+
+
+_Source = Rule | ModuleType | str | os.PathLike[str]
+RuleSources = _Source | Iterable[_Source]
+
+
+class RuleSet:
+    """Rules with distinct names. For one node, they are tried in this order."""
+
+    def __init__(self, *sources: RuleSources) -> None:
+        """Take rules, and all that modules or Python files hold. Raises InputError."""
+        self._by_name: dict[str, Rule] = {}
+        for found in (found for source in sources for found in _rules_in(source)):
+            if self._by_name.setdefault(found.name, found) is not found:
+                raise InputError(f"two rules are named {found.name!r}; rename yours")
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self._by_name.values())
+
+    @property
+    def files(self) -> list[Path]:
+        """The source files of the rules."""
+        return list(map(Path, dict.fromkeys(rule.file for rule in self)))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+
+def _rules_in(source: object) -> list[Rule]:
+    if isinstance(source, Rule):
+        return [source]
+    if isinstance(source, ModuleType):
+        return _rules_among(vars(source), source.__name__)
+    if isinstance(source, str | os.PathLike):
+        return _rules_among(_run_file(Path(source)), os.fspath(source))
+    if isinstance(source, Iterable):
+        return [found for each in source for found in _rules_in(each)]
+    raise InputError(f"{source!r} is no rule; mark a function with @onnxopt.rule, or give a file")
+
+
+def _rules_among(names: Mapping[str, Any], origin: str) -> list[Rule]:
+    if found := [x for x in names.values() if isinstance(x, Rule)]:
+        return found
+    raise InputError(f"{origin} holds no rule; mark a function with @onnxopt.rule")
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    try:
+        return runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot load the rules in {path}: {explain(error, str(path))}") from error
+
+
+def explain(error: BaseException, file: str) -> str:
+    """Describe an exception in one line, with the innermost line of `file` that led to it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    place = f" ({Path(file).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {one_line(error)}{place}"
