@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from onnx import AttributeProto
 
 from onnxopt.analysis.input_dims import InputDims
-from onnxopt.common.errors import one_line
+from onnxopt.common.text import one_line
 from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.arguments import from_front
+from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.dims import Dim
-from onnxopt.ir.importer import functions_callees_first
 from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.ops.facts import (
     CannotRunError,
@@ -256,7 +256,7 @@ class Inference:
 
 
 def _is_understood(node: Node) -> bool:
-    """Of a frozen node: whether it is only pinned, or its attributes are bound for one call."""
+    """Return whether a frozen node's op is known, and its attributes are bound for this call."""
     if node.graph.opset > NEWEST_OPSET or not node.outputs:
         return False
     return not any(attribute.ref_attr_name for attribute in node.attributes.values())

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from onnxopt.common.errors import OutputError, printable
+from onnxopt.common.errors import OutputError
+from onnxopt.common.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -1,6 +1,5 @@
 """The errors that onnxopt raises on purpose."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -46,20 +45,3 @@ class TargetError(OnnxoptError):
 
 class VerificationError(OnnxoptError):
     """The result does not compute what the original does. Nothing was written."""
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a mistyped name: near matches, if there are any."""
-    near = difflib.get_close_matches(name, list(known))
-    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-
-
-def one_line(error: BaseException, limit: int = 400) -> str:
-    """Another library's error, cut down to fit in one of ours."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
-
-
-def printable(text: str) -> str:
-    """Escape the control characters in a name from a model, which a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

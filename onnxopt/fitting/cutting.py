@@ -6,7 +6,8 @@ from onnx import GraphProto, ValueInfoProto
 
 from onnxopt.analysis.annotate import DimNames
 from onnxopt.analysis.inference import infer_model
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.ir import Graph, Model, Value, dims
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.importer import annotated_names
@@ -45,8 +46,8 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         values |= {name: _as_input(values[name], names) for name in inputs}
     results = [values[name] for name in outputs]
     graph.declared = [declared.get(value.name) or _declaration(value) for value in results]
-    graph.pinned = _prune_annotations(graph, results, values)
-    graph.set_inputs(graph.sink, results + [values[name] for name in graph.pinned])
+    graph.annotated = _prune_annotations(graph, results, values)
+    graph.set_inputs(graph.sink, results + [values[name] for name in graph.annotated])
     graph.inputs = list(dict.fromkeys([*(values[name] for name in inputs), *graph.inputs]))
     sweep(graph, lambda _: True)
     drop_unused_inputs(model, inputs)

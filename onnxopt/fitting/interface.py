@@ -98,7 +98,7 @@ def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:
 
 def overridable_inputs(model: Model) -> list[Value]:
     graph = model.graph
-    pinned = set(graph.pinned)
+    pinned = set(graph.annotated)
     return [v for v in graph.inputs if isinstance(v.stored, Tensor) and v.name not in pinned]
 
 

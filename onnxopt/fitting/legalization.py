@@ -4,8 +4,9 @@ import numpy as np
 from onnx import FunctionProto, ValueInfoProto, helper, numpy_helper
 
 from onnxopt.fitting.conversion import alone
-from onnxopt.ir import Graph, Model, Node
-from onnxopt.ir.importer import callees, functions_callees_first, import_body
+from onnxopt.ir import Model, Node
+from onnxopt.ir.calls import functions_running
+from onnxopt.ir.importer import import_body
 from onnxopt.jagged.linking import functions_to_inline
 from onnxopt.jagged.schemas import is_jagged
 from onnxopt.ops.table import op_info
@@ -40,21 +41,15 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
 
 def inline_for_target(model: Model, context: Context) -> int:
     """Local functions that cannot stay for this target become their bodies."""
-    holders = functions_to_inline(model) | _functions_with_avoided_ops(model, context)
+    holders, avoids = functions_to_inline(model), context.target.avoids
+    if context.target.avoid_ops:  # a definition depends on the dtypes and attributes of a call
+        holders |= {
+            function for function in model.functions.values() if avoids(function.proto.name)
+        }
+        holders |= functions_running(model, lambda node: avoids(node.op))
     if context.target.float16 or context.target.require_static:  # dtypes and shapes vary by call
         holders = set(model.functions.values())
     return inline_calls(model, holders) + drop_uncalled_functions(model) if holders else 0
-
-
-def _functions_with_avoided_ops(model: Model, context: Context) -> set[Graph]:
-    """They must be inlined first: a definition depends on the dtypes and attributes of a call."""
-    found: set[Graph] = set()
-    for function in functions_callees_first(model) if context.target.avoid_ops else ():
-        ops = (node.op for node in function.all_nodes())
-        named = context.target.avoids(function.proto.name)
-        if named or any(map(context.target.avoids, ops)) or not found.isdisjoint(callees(function)):
-            found.add(function)
-    return found
 
 
 def _keeps_its_kernels(node: Node, function: FunctionProto) -> bool:

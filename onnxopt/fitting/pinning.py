@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.ir import Array, Model, Tensor
 from onnxopt.ir.tensor import bits, dtype_name, numpy_dtype
 from onnxopt.storage.arrays import read_array
@@ -23,7 +24,7 @@ def pinned_arrays(model: Model, given: Mapping[str, Any]) -> dict[str, Array]:
         if name not in infos:
             hint = suggestion(name, infos) or f"; its inputs are {', '.join(infos)}"
             raise InputError(f"--set-input: the model has no input {name!r}{hint}")
-        if name in model.graph.pinned:
+        if name in model.graph.annotated:
             raise InputError(f"--set-input: {name!r} is named by an annotation or a training graph")
         arrays[name] = _shaped(infos[name], _typed(infos[name], content))
     return arrays

@@ -1,12 +1,13 @@
 """Whether a result is fit for its target: no avoided op is left, and every shape is fixed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from onnx import ModelProto
 
 from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.shape_errors import shape_text
-from onnxopt.common.errors import InputError, TargetError, suggestion
+from onnxopt.common.errors import InputError, TargetError
+from onnxopt.common.text import listed, suggestion
 from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.importer import node_protos, standard_domain
 from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, standard_ops
@@ -37,7 +38,7 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
     dynamic = list(_dynamic(model)) if target.require_static else []
     reasons = []
     if avoided:
-        reasons.append(f"--avoid-ops cannot be met by {_listed(avoided)}")
+        reasons.append(f"--avoid-ops cannot be met by {listed(avoided, _MOST_LISTED)}")
         for op in sorted({op for op, _ in found}):
             how = (
                 "may be expanded at a higher --opset, or for another dtype"
@@ -46,7 +47,7 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
             )
             reasons.append(f"{op} {how}")
     if dynamic:
-        reasons.append(f"--require-static cannot be met by {_listed(dynamic)}")
+        reasons.append(f"--require-static cannot be met by {listed(dynamic, _MOST_LISTED)}")
         if not all(map(_is_fixed, model.graph.inputs)):
             reasons.append("--input-shape or --dim fixes an input")
     if reasons:
@@ -99,8 +100,3 @@ def _is_fixed(value: Value) -> bool:
     if (kind := value.container) is not None:  # a map holds no tensors
         return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
     return is_static(fixed_sizes(value.info) if value.shape is None else value.shape)
-
-
-def _listed(offenders: Sequence[str]) -> str:
-    more = len(offenders) - _MOST_LISTED
-    return ", ".join(offenders[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

@@ -73,11 +73,11 @@ class Graph:
         self.inputs: list[Value] = []
         self.initializers: dict[Value, None] = {}
         # The sink closes the ring of nodes and uses what the graph must keep: one value for each
-        # of `declared`, then one for each of `pinned` (names that annotations refer to).
+        # of `declared`, then one for each of `annotated` (names that annotations refer to).
         self.sink = Node("", NodeProto(), self)
         self.sink.frozen = True
         self.declared: list[ValueInfoProto] = []
-        self.pinned: list[str] = []
+        self.annotated: list[str] = []
 
     @property
     def outputs(self) -> list[Value]:
@@ -303,7 +303,7 @@ class Graph:
         """
         by_name = self is self.model.graph or self.is_foreign
         added = self._restore_inputs() if self.is_foreign else 0
-        names = [info.name for info in self.declared] + self.pinned
+        names = [info.name for info in self.declared] + self.annotated
         wanted = list(zip(self.sink.operands(), names, strict=True))
         bound = {
             name: value for value, name in wanted if value.name == name and value.graph is self

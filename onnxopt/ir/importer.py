@@ -15,6 +15,7 @@ from onnx import (
 )
 
 from onnxopt.common.errors import InputError
+from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.node import Node, Value
 from onnxopt.ir.payload import Vault
@@ -112,20 +113,6 @@ def node_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
                 yield from node_protos(graph.node)
 
 
-def functions_callees_first(model: Model) -> list[Graph]:
-    calls = {function: callees(function) for function in model.functions.values()}
-    try:
-        return list(graphlib.TopologicalSorter(calls).static_order())
-    except graphlib.CycleError as error:
-        name = error.args[1][0].proto.name
-        raise InputError(f"local function {name!r} calls itself, which ONNX forbids") from None
-
-
-def callees(root: Graph) -> list[Graph]:
-    called = (root.model.callee(node) for node in root.all_nodes())
-    return [function for function in called if function is not None]
-
-
 class _Scope:
     """Fills one graph, and knows the names that are visible in it."""
 
@@ -154,7 +141,7 @@ class _Scope:
         if isinstance(proto, GraphProto):
             self._pin(proto)
             del proto.initializer[:], proto.sparse_initializer[:]
-        names = [info.name for info in graph.declared] + graph.pinned
+        names = [info.name for info in graph.declared] + graph.annotated
         graph.set_inputs(graph.sink, [self._resolve(name, graph.sink) for name in names])
         del proto.node[:], proto.input[:], proto.output[:], proto.value_info[:]
         self._rename_shadows()
@@ -282,7 +269,7 @@ class _Scope:
                 names += _names_read(training.algorithm)
         for name in dict.fromkeys(names):
             if (value := self.values.get(name)) is not None:
-                self.graph.pinned.append(name)
+                self.graph.annotated.append(name)
                 if value.producer is not None:
                     value.producer.frozen = True
                 elif value.const is not None:

@@ -37,7 +37,7 @@ class Value:
         # (node, operand position), in any scope. A graph's outputs are uses by its `sink`.
         self.uses: dict[tuple[Node, int], None] = {}
         self.const: Tensor | None = None
-        # An initializer that is no constant to us: overridable, sparse, or pinned by name.
+        # An initializer that is no constant to us: overridable, sparse, or named by an annotation.
         self.stored: Tensor | SparseTensorProto | None = None
         self.info: ValueInfoProto | None = None  # as declared, and not to be trusted
         # What inference has found out; see `ops.facts.Fact`.
@@ -91,7 +91,7 @@ class Node:
         self.outputs: list[Value | None] = []
         self.subgraphs: tuple[Graph, ...] = ()  # in the order of the attributes that hold them
         # Not to be rewritten: its meaning is not known here, it is placed on a device, or its
-        # result is pinned by name.
+        # result is named by an annotation.
         self.frozen = False
         self.previous = self.next = self
         self.position = 0  # which grows along its graph, in steps of any size

@@ -3,7 +3,7 @@
 from onnx import ModelProto
 
 from onnxopt.ir import Graph, Model, Node
-from onnxopt.ir.importer import callees, functions_callees_first
+from onnxopt.ir.calls import functions_running
 from onnxopt.ir.tensor import bits
 from onnxopt.jagged import bodies, nodes
 from onnxopt.jagged.schemas import DOMAIN, VERSION, is_jagged, is_ours, variant_of
@@ -40,12 +40,7 @@ def take_bodies(model: Model) -> bool:
 
 def functions_to_inline(model: Model) -> set[Graph]:
     """Those that run one of our nodes that has an overload, which onnxruntime loses there."""
-    holders = {node.graph.lineage()[-1] for node in our_nodes(model) if variant_of(node)}
-    holders.discard(model.graph)
-    for function in functions_callees_first(model) if holders else ():
-        if not holders.isdisjoint(callees(function)):
-            holders.add(function)
-    return holders
+    return functions_running(model, lambda node: is_jagged(node) and bool(variant_of(node)))
 
 
 def can_add_our_ops(graph: Graph) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 from google.protobuf.message import EncodeError
 from onnx import FunctionProto, ModelProto, NodeProto, helper, inliner
 
-from onnxopt.common.errors import InputError, one_line
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import one_line
 from onnxopt.ir.importer import node_protos, read_opsets
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import (

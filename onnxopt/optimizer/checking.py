@@ -20,7 +20,7 @@ from onnxopt.verification.model_spec import is_large
 from onnxopt.verification.verdict import Settings, Verdict
 
 
-class Judge:
+class ResultCheck:
     """To be made before any pass has run on `source`."""
 
     def __init__(

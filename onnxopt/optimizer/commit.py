@@ -17,13 +17,13 @@ from onnxopt.verification.bisection import find_culprit
 from onnxopt.verification.verdict import Verdict
 
 if TYPE_CHECKING:
-    from onnxopt.optimizer.checking import Judge
+    from onnxopt.optimizer.checking import ResultCheck
 
 _MOST_FAULTS = 3
 
 
 @dataclass
-class Delivery:
+class Committer:
     target: Path | None
     external: bool
     tell: Callable[[str], None]
@@ -43,7 +43,7 @@ class Delivery:
             self._commit(staged)
 
     def checked(
-        self, output: Output, judge: "Judge", transform: Transform, required: bool
+        self, output: Output, check: "ResultCheck", transform: Transform, required: bool
     ) -> Output:
         """Return the output that was committed, which leaves out any rule found at fault."""
         contracts = transform.contracts
@@ -51,7 +51,7 @@ class Delivery:
         def is_wrong_after(steps: int) -> bool:
             partial = transform.run(transform.read(), lambda _: None, steps)
             with self._staged(partial, lambda _: None) as staged:
-                return judge.verdict(staged.path, partial).verdict == "differ"
+                return check.verdict(staged.path, partial).verdict == "differ"
 
         def is_right_before_rounding() -> bool:
             steps = enumerate(output.trace.steps)
@@ -61,7 +61,7 @@ class Delivery:
         while True:
             with self._staged(output) as staged:
                 self.tell("checking")
-                self.verdict = judge.located(judge.verdict(staged.path, output), staged.path)
+                self.verdict = check.located(check.verdict(staged.path, output), staged.path)
                 # After a difference, only agreement shows that it is gone.
                 if self.verdict.verdict == "not_checked" and (required or self.faults):
                     raise VerificationError(
@@ -72,7 +72,7 @@ class Delivery:
                     return output
             # Untied sizes test what rewrites assume. A network may make nonsense of them, which
             # any rounding changes, so there it is enough that it agrees before a step rounds.
-            if judge.excuses_untied(is_right_before_rounding):
+            if check.excuses_untied(is_right_before_rounding):
                 continue
             self.tell("looking for the rule at fault")
             rule = None

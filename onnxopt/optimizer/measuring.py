@@ -11,7 +11,7 @@ from onnxopt.fitting.float16.probes import READINGS, Probes
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
-from onnxopt.optimizer.checking import Judge
+from onnxopt.optimizer.checking import ResultCheck
 from onnxopt.storage.reader import Origin
 from onnxopt.storage.staging import stage
 from onnxopt.storage.writer import Serialized
@@ -19,14 +19,14 @@ from onnxopt.verification import edits
 
 
 @dataclass(frozen=True)
-class Meter:
-    judge: Judge
+class RangeMeasurer:
+    check: ResultCheck
     scratch: Path | None
 
     def __call__(self, model: Model) -> list[Measurement]:
         """One measurement for each input. There are none unless the model runs on all of them."""
         names = {value.name for value in model.graph.inputs}
-        feeds = ({n: x for n, x in feed.items() if n in names} for feed in self.judge.feeds())
+        feeds = ({n: x for n, x in feed.items() if n in names} for feed in self.check.feeds())
         if (first := next(feeds, None)) is None:
             return []
         skeleton = export_model(model)
@@ -36,7 +36,7 @@ class Meter:
         path = Path(self.scratch or tempfile.gettempdir(), "probed.onnx")
         with stage(Serialized(skeleton, model.vault), path, Origin(), external=True) as staged:
             try:
-                readings = self.judge.run(staged.path, READINGS, chain([first], feeds))
+                readings = self.check.run(staged.path, READINGS, chain([first], feeds))
             except RunError:
                 return []
         return list(map(probes.read, readings))

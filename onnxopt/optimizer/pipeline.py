@@ -16,7 +16,7 @@ from onnxopt.common.units import parse_size
 from onnxopt.fitting.interface import Interface
 from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
-from onnxopt.optimizer.commit import Delivery
+from onnxopt.optimizer.commit import Committer
 from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
 from onnxopt.quirks import kernels
@@ -32,7 +32,7 @@ from onnxopt.storage.writer import Serialized
 from onnxopt.verification.verdict import Settings
 
 if TYPE_CHECKING:
-    from onnxopt.optimizer.checking import Judge
+    from onnxopt.optimizer.checking import ResultCheck
 
 
 class Result:
@@ -157,31 +157,31 @@ def optimize(
         stack.enter_context(suspecting_changes(files))
         tell = _watching(files, tell)
         external = bool(source.origin.data_files) if external_data is None else external_data
-        delivery = Delivery(target, external, tell)
-        checker = _checker(stack, transform, source, settings) if verify or measures else None
+        committer = Committer(target, external, tell)
+        checker = _result_check(stack, transform, source, settings) if verify or measures else None
         if checker is not None and measures:
-            from onnxopt.optimizer.measuring import Meter
+            from onnxopt.optimizer.measuring import RangeMeasurer
 
             if not verify:  # no verdict would say that an input was left out
                 checker.require_feeds()
-            transform = replace(transform, measure=Meter(checker, transform.scratch))
+            transform = replace(transform, measure=RangeMeasurer(checker, transform.scratch))
         made = transform.run(source, tell)
         if checker is None or not verify:
-            delivery.unchecked(made)
+            committer.unchecked(made)
         else:
-            made = delivery.checked(made, checker, transform, require_verified)
+            made = committer.checked(made, checker, transform, require_verified)
         if target is None:  # a commit has made this check
             check_unchanged(files)
 
     report: dict[str, Any] = {
         "input": source.summary,
-        "output": {**delivery.files, **count_ops(made.source.ir)},
+        "output": {**committer.files, **count_ops(made.source.ir)},
         "passes": [
             {"name": entry.name, **asdict(made.trace.tallies[entry.name]), "summary": entry.summary}
             for entry in schedule.describe(rule_set)
-            if entry.name in chosen - {fault["rule"] for fault in delivery.faults}
+            if entry.name in chosen - {fault["rule"] for fault in committer.faults}
         ],
-        "verification": {**asdict(delivery.verdict), "faults": delivery.faults},
+        "verification": {**asdict(committer.verdict), "faults": committer.faults},
         "notes": advice(made.source.ir, made.context, made.trace, made.source.change),
         "seconds": time.perf_counter() - start,
     }
@@ -201,10 +201,12 @@ def _watching(files: list[InputFile], progress: Callable[[str], None]) -> Callab
     return tell
 
 
-def _checker(stack: ExitStack, transform: Transform, source: Input, settings: Settings) -> "Judge":
+def _result_check(
+    stack: ExitStack, transform: Transform, source: Input, settings: Settings
+) -> "ResultCheck":
     # Imported only now: it would add a tenth to an unchecked run on a small model.
-    from onnxopt.optimizer.checking import Judge
+    from onnxopt.optimizer.checking import ResultCheck
     from onnxopt.verification.isolation import worker
 
     remote = stack.enter_context(worker(settings.is_light(source.origin.size)))
-    return Judge(remote, transform, source, settings)
+    return ResultCheck(remote, transform, source, settings)

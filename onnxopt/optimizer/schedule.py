@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step

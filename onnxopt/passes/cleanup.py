@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnxopt.analysis.effects import Effects
 from onnxopt.ir import Graph, Model, Node, Value
-from onnxopt.ir.importer import callees
+from onnxopt.ir.calls import functions_run_by
 from onnxopt.ir.schemas import domain_of
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.rules import Apply
@@ -62,9 +62,7 @@ def remove_unused_functions(model: Model, _context: Context) -> int:
 def drop_uncalled_functions(model: Model) -> int:
     if not model.functions or _has_unindexed_nodes(model):
         return 0
-    used = [model.graph]
-    for graph in used:
-        used += [function for function in dict.fromkeys(callees(graph)) if function not in used]
+    used = set(functions_run_by(model.graph.all_nodes()))
     before = len(model.functions)
     model.functions = {key: body for key, body in model.functions.items() if body in used}
     return before - len(model.functions)

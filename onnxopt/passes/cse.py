@@ -107,7 +107,7 @@ class _Numbering:
 
     def _structure(self, graph: Graph, local: dict[Value | None, Hashable]) -> Hashable:
         """A subgraph up to the names in it."""
-        if graph.pinned or any(value.const is None for value in graph.initializers):
+        if graph.annotated or any(value.const is None for value in graph.initializers):
             return graph
         for value in graph.initializers:
             assert value.const is not None

@@ -34,7 +34,12 @@ def if_inliner(_context: Context) -> Apply:
 
 def _branch_to_inline(node: Node, choose: Callable[[Node], Graph | None]) -> Graph | None:
     branch = choose(node) if node.op == "If" and not node.frozen else None
-    if branch is None or branch.inputs or branch.pinned or len(branch.outputs) != len(node.outputs):
+    if (
+        branch is None
+        or branch.inputs
+        or branch.annotated
+        or len(branch.outputs) != len(node.outputs)
+    ):
         return None
     return branch
 

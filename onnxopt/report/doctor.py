@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxopt import __version__
-from onnxopt.common.errors import one_line
+from onnxopt.common.text import one_line
 from onnxopt.jagged import add_bodies, permute_node
 from onnxopt.runtime import library
 from onnxopt.runtime.session import available_providers, quiet_session

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
 
+from onnxopt.common.text import listed
 from onnxopt.fitting.interface import Change, overridable_inputs
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import NEWEST_OPSET
@@ -19,15 +20,15 @@ from onnxopt.rules import BUILT_IN
 def advice(model: Model, context: Context, trace: Trace, change: Change) -> list[str]:
     notes, inputs = list(context.notes), model.graph.inputs
     if removed := [value.name for value in change.before if value not in inputs]:
-        notes.append(f"inputs that these outputs don't need were removed: {some(removed)}")
+        notes.append(f"inputs that these outputs don't need were removed: {listed(removed)}")
     if change.named and (kept := [v.name for v in inputs if v.name not in change.named]):
         notes.append(f"these inputs are still needed beside --inputs, and stay: {', '.join(kept)}")
     if unused := [value.name for value in inputs if value.name in change.named and not value.uses]:
-        notes.append(f"the outputs do not depend on these --inputs: {some(unused)}")
+        notes.append(f"the outputs do not depend on these --inputs: {listed(unused)}")
     if overridable := [value.name for value in overridable_inputs(model)]:
         notes.append(
             f"initializers that are also inputs can be overridden, and were left alone "
-            f"({some(overridable)}); --freeze-inputs makes them constants"
+            f"({listed(overridable)}); --freeze-inputs makes them constants"
         )
     # A Loop has gone if it was vectorized, which is still slower than our op.
     refusals = {
@@ -71,7 +72,7 @@ def warnings(
     ends = (*(value.info for value in model.graph.inputs), *model.graph.declared) if is_cut else ()
     if vague := [info.name for info in ends if info and _lacks_rank(info)]:
         notes.append(
-            f"the rank of {some(vague)} could not be inferred; onnxruntime does without it, but "
+            f"the rank of {listed(vague)} could not be inferred; onnxruntime does without it, but "
             "onnx.checker does not"
         )
     if model.graph.opset > NEWEST_OPSET:
@@ -84,7 +85,3 @@ def warnings(
 
 def _lacks_rank(info: ValueInfoProto) -> bool:
     return info.type.WhichOneof("value") in (None, "tensor_type") and fixed_sizes(info) is None
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxopt.common.errors import InputError
+from onnxopt.common.text import listed
 from onnxopt.fitting import interface
 from onnxopt.ir import Value, dims
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.ops.standard import declared_dims
-from onnxopt.report.notes import some
 from onnxopt.runner import budget
 from onnxopt.runner.piecewise import footprint, large_weight
 from onnxopt.runner.plan import Plan, Step, make_plan
@@ -36,10 +36,10 @@ def describe_plan(
 
     notes = []
     if assumed:
-        notes.append(f"1 was taken for {some(assumed)}; --dim and --input-shape set sizes")
+        notes.append(f"1 was taken for {listed(assumed)}; --dim and --input-shape set sizes")
     results = (value for step in plan.steps() for value in step.task.writes)
     if unknown := [program.name(value) for value in results if sizes.known(value) is None]:
-        notes.append(f"sizes that only a run can tell count as 0: {some(unknown)}")
+        notes.append(f"sizes that only a run can tell count as 0: {listed(unknown)}")
     need = budget.most_needed(plan, sizes, sum(map(sizes, fed)))
     return {
         "steps": steps,

@@ -116,7 +116,7 @@ class Driver:
         if found is None or not builder.is_allowed:
             return False
         replacements = _as_mapping(builder.root, found)
-        if not any(old.uses for old in replacements):
+        if not any(old.uses for old in replacements):  # nothing would change
             return False
         readers = [reader for old in replacements for reader, _ in old.uses]
         relieved = builder.commit(replacements, rule.name)

@@ -22,14 +22,18 @@ def replace_values(
 
     `nodes` and `constants` are new, and `discard` removes those of them that nothing uses.
     """
-    _check_order(replacements, nodes)
+    uses = [(node, position) for node in nodes for position in range(len(node.inputs))]
+    uses += [use for old in replacements for use in old.uses]
     built = {*constants, *(value for node in nodes for value in node.results())}
     for old, new in replacements.items():
+        if old is new:
+            raise ValueError(f"it replaces {old.name!r} by itself; return None to change nothing")
         root.graph.replace(old, new)
     discard()
     # The rule vouches for the nodes that it replaces, even for those that might have an effect.
     replaced = {old.producer for old in replacements}
     removed, relieved = prune(list(replacements), lambda n: n in replaced or is_prunable(n))
+    _check_order(uses)
     _extend_history(removed or [root], nodes if removed else [*nodes, root], name)
     for old, new in replacements.items():
         if new in built and old.producer is not None and old.producer.is_removed:
@@ -38,18 +42,13 @@ def replace_values(
     return relieved
 
 
-def _check_order(replacements: Mapping[Value, Value], nodes: Iterable[Node]) -> None:
-    reads = [(node, value) for node in nodes for value in node.operands()]
-    reads += [(node, new) for old, new in replacements.items() for node, _ in old.uses]
-    for node, value in reads:
-        if not node.can_read(value):
+def _check_order(uses: Iterable[tuple[Node, int]]) -> None:
+    for node, position in uses:
+        if (value := node.input(position)) is not None and not node.can_read(value):
             raise ValueError(
-                f"{node} would read {value.name!r} before it is computed. That makes a cycle, "
-                "or graph.before must be a later node"
+                f"{node} would read {value.name!r} before it is computed, in a cycle or because "
+                "graph.before is the wrong node"
             )
-    for old, new in replacements.items():
-        if old is new and old.uses:
-            raise ValueError(f"it replaces {old.name!r} by itself; return None to change nothing")
 
 
 def _extend_history(consumed: Iterable[Node], made: Iterable[Node], name: str) -> None:

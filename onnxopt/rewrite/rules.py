@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnxopt.common.errors import InputError, one_line
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import one_line
 from onnxopt.ir import Node, Value
 from onnxopt.rewrite.builder import Builder
 

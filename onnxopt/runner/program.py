@@ -7,7 +7,8 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
 from onnxopt.analysis.effects import Effects
 from onnxopt.analysis.inference import infer_each_part
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.collector import collector_paused
 from onnxopt.ir.constants import densified

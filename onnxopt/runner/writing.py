@@ -11,8 +11,9 @@ from collections.abc import Collection, Mapping
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
 
 from onnxopt.ir import Graph, Node, Value
+from onnxopt.ir.calls import functions_run_by
 from onnxopt.ir.dims import Dim
-from onnxopt.ir.importer import callees, graph_protos
+from onnxopt.ir.importer import graph_protos
 from onnxopt.jagged import linking
 from onnxopt.jagged.schemas import is_jagged
 from onnxopt.ops import groups
@@ -68,7 +69,7 @@ class Written:
         if any(node.domain == _MICROSOFT for node in graph.node):
             opsets.setdefault(_MICROSOFT, 1)
         self.skeleton.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
-        called = self._called()
+        called = functions_run_by(self._nodes)
         self.skeleton.functions.extend(program.functions[function] for function in called)
         inside = (node for function in called for node in function.all_nodes())
         self.has_our_ops = any(map(is_jagged, (*self._nodes, *inside)))
@@ -155,14 +156,6 @@ class Written:
             proto.output.add(
                 name=self.name(value), type=info.type if info.HasField("type") else None
             )
-
-    def _called(self) -> list[Graph]:
-        """The functions that could not be inlined, and those that they call."""
-        found = (self._program.model.callee(node) for node in self._nodes)
-        called = [function for function in dict.fromkeys(found) if function is not None]
-        for function in called:
-            called += [inner for inner in dict.fromkeys(callees(function)) if inner not in called]
-        return called
 
 
 def _needs_dims(node: Node) -> bool:

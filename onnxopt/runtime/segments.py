@@ -6,7 +6,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.ir import Array
 from onnxopt.runtime.memory import share_allocator
 from onnxopt.runtime.session import (

@@ -8,7 +8,8 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
 
-from onnxopt.common.errors import InputError, RunError, one_line
+from onnxopt.common.errors import InputError, RunError
+from onnxopt.common.text import one_line
 from onnxopt.runtime.library import register_library
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
 

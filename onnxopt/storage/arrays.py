@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.common.errors import InputError, OutputError, one_line
+from onnxopt.common.errors import InputError, OutputError
+from onnxopt.common.text import one_line
 from onnxopt.ir import Array
 from onnxopt.storage.workspace import replacing
 

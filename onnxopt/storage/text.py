@@ -11,7 +11,8 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, serialization
 
-from onnxopt.common.errors import InputError, OutputError, one_line
+from onnxopt.common.errors import InputError, OutputError
+from onnxopt.common.text import one_line
 from onnxopt.ir.importer import MOST_NESTING, TOO_DEEP
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.storage.losses import first_loss

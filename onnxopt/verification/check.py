@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxopt.common.errors import OnnxoptError, RunError
 from onnxopt.common.options import library_paths
+from onnxopt.common.text import listed
 from onnxopt.common.units import GIB
 from onnxopt.runtime.library import find_library
 from onnxopt.storage.reader import ModelSource
@@ -279,10 +280,7 @@ class Checker:
         if (unrun := reference.unrun_branches if traced else []) is None:
             parts.append("which If branches ran is not known")
         elif unrun:
-            parts.append(
-                f"never ran: {', '.join(unrun[:2])}"
-                + f" and {len(unrun) - 2} more" * (len(unrun) > 2)
-            )
+            parts.append(f"never ran: {listed(unrun, 2)}")
         return Verdict(
             "agree", "; ".join(parts), unrun_branches=unrun or [], error=error, relative_error=share
         )

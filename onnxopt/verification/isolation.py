@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from onnxopt.common.errors import OnnxoptError, RunError, one_line
+from onnxopt.common.errors import OnnxoptError, RunError
+from onnxopt.common.text import one_line
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from onnxopt.common.errors import RunError, one_line
+from onnxopt.common.errors import RunError
+from onnxopt.common.text import one_line
 from tests.conformance.cases import all_cases, assert_close, run, with_constants
 from tests.support import optimized, runner
 

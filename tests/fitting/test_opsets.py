@@ -77,11 +77,11 @@ def test_weights_of_an_ir_3_model_do_not_become_inputs():
 
 
 def test_an_opset_without_a_kernel_is_refused_with_the_highest_that_works(monkeypatch):
-    def loads(probe, real=opsets._loads):
+    def loads(probe, real=opsets.loads):
         too_new = probe.opset_import[0].version >= 22 and "RandomNormalLike" in ops(probe)
         return not too_new and real(probe)
 
-    monkeypatch.setattr(opsets, "_loads", loads)  # whatever the installed onnxruntime has
+    monkeypatch.setattr(opsets, "loads", loads)  # whatever the installed onnxruntime has
     original = model("(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", opset=15)
     with pytest.raises(onnxopt.InputError, match=r"RandomNormalLike at opset 23; .* works is 21"):
         optimized(original, opset=23)

@@ -35,8 +35,19 @@ def test_each_constant_that_a_rule_reads_in_another_dtype(dtype, fill):
             sound = tensor.SerializeToString()
             tensor.CopyFrom(numpy_helper.from_array(np.full(tensor.dims, fill, dtype), tensor.name))
             with suppress(onnxopt.InputError):
-                optimized(subject)
+                onnxopt.optimize(subject, verify=False)
             tensor.ParseFromString(sound)
+
+
+def test_a_shape_rule_that_raises_is_reported():
+    original = model("(float[N] x) => (float[?] y) { y = Resize(x, , s) }", s=np.complex64([2j]))
+    (warning,) = onnxopt.optimize(original, verify=False).report["warnings"]
+    assert warning.startswith("no shape is known behind Resize node 'y'")
+
+
+def test_an_omitted_operand_of_a_variadic_op_is_refused():
+    with pytest.raises(onnxopt.InputError, match="lacks a required input"):
+        optimized(model('(float[2] x) => (float[?] y) { y = Concat<axis=0>("", x) }'))
 
 
 def test_an_operand_of_unknown_type_that_has_to_be_read():

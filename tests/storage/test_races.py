@@ -210,7 +210,7 @@ def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, 
         save("b", source, external=False)
         return onnxopt.Verdict(verdict, "")
 
-    monkeypatch.setattr("onnxopt.optimizer.checking.Judge.verdict", judge)
+    monkeypatch.setattr("onnxopt.optimizer.checking.ResultCheck.verdict", judge)
     with pytest.raises(onnxopt.InputError, match=r"in\.onnx has changed"):
         onnxopt.optimize(source, output and tmp_path / output, require_verified=True)
     assert os.listdir(tmp_path) == ["in.onnx"]

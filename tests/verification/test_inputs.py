@@ -5,7 +5,7 @@ import pytest
 
 import onnxopt
 from onnxopt.fitting.interface import Interface
-from onnxopt.optimizer.checking import Judge
+from onnxopt.optimizer.checking import ResultCheck
 from onnxopt.optimizer.transform import Transform
 from onnxopt.rewrite.target import Target
 from onnxopt.storage.reader import read_model
@@ -20,7 +20,7 @@ from tests.support import f32, i64, model, rand
 def fed(source, interface=None, **settings):
     transform = Transform(source, None, interface or Interface(), Target(), None, False)
     with worker(keep=True) as remote:
-        return list(Judge(remote, transform, transform.read(), Settings(**settings)).feeds())
+        return list(ResultCheck(remote, transform, transform.read(), Settings(**settings)).feeds())
 
 
 def shapes(source, **settings):

@@ -81,9 +81,9 @@ def _is_kept(node: Node, keep: Collection[str]) -> bool:
 
 def _is_only_placed(node: Node) -> bool:
     """Whether it is frozen just for its device configurations, which hold in any dtype."""
-    is_pinned = any(value.name in node.graph.pinned for value in node.results())
+    is_annotated = any(value.name in node.graph.annotated for value in node.results())
     is_known = node.graph.opset <= NEWEST_OPSET
-    return bool(node.proto.device_configurations) and is_known and not is_pinned
+    return bool(node.proto.device_configurations) and is_known and not is_annotated
 
 
 def names_of(node: Node) -> list[str]:

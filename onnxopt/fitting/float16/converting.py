@@ -6,7 +6,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt.analysis.inference import infer_model
-from onnxopt.common.errors import InputError, suggestion
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
 from onnxopt.fitting.float16.choosing import choose, names_of
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.ir import Graph, Model, Node, Tensor, Value

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from onnxopt import __version__
-from onnxopt.common.errors import printable
+from onnxopt.common.text import printable
 
 # Should a name ever get through unescaped, the browser still runs and fetches nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxopt.common.text import abridged
 from onnxopt.common.units import MIB, format_size
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.chart import Step, memory_chart
@@ -21,7 +22,12 @@ def plan_page(data: dict[str, Any]) -> str:
     inputs = [short(f"{port['name']}: {port['type']}") for port in data["inputs"]]
     return markup.page(
         f"Plan for {Path(data['path'] or 'a model').name}",
-        join(["Inputs: ", tag("span", ", ".join(_some(inputs)) or "none", class_="name")]),
+        join(
+            [
+                "Inputs: ",
+                tag("span", ", ".join(abridged(inputs, _MOST_NAMES)) or "none", class_="name"),
+            ]
+        ),
         markup.cards(
             (
                 "Peak of tensors",
@@ -99,13 +105,8 @@ def _step_table(steps: Sequence[Step], run: range, peak: int) -> Html:
             format_size(step["bytes"]),
             short(step["op"]),
             short(step["node"]),
-            join(tag("div", short(name)) for name in _some(step["releases"])),
+            join(tag("div", short(name)) for name in abridged(step["releases"], _MOST_NAMES)),
         )
         for index, step in enumerate(steps[run.start : run.stop], run.start)
     )
     return markup.table(columns, rows, marked=[peak - run.start])
-
-
-def _some(names: Sequence[str]) -> list[str]:
-    more = len(names) - _MOST_NAMES
-    return [*names[:_MOST_NAMES], f"and {more:,} more"] if more > 0 else list(names)

@@ -11,8 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, numpy_helper
 
-from onnxopt.common.errors import InputError, one_line, suggestion
+from onnxopt.common.errors import InputError
 from onnxopt.common.options import Feeds, Shapes, feed_sources, parse_shapes
+from onnxopt.common.text import one_line, suggestion
 from onnxopt.ir import Value
 from onnxopt.ops.facts import record
 from onnxopt.ops.standard import fact_from_type, fixed_sizes

@@ -1,0 +1,32 @@
+"""Fit names and other libraries' errors into a message."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+def abridged(names: Sequence[str], most: int) -> list[str]:
+    """Return the first names, and a count in place of any others."""
+    more = len(names) - most
+    return [*names[:most], f"and {more:,} more"] if more > 0 else list(names)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """Return a phrase such as "a, b and 3 more"."""
+    return " ".join([", ".join(names[:most]), *abridged(names, most)[most:]])
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return the end of a message about a mistyped name, with any near matches."""
+    near = difflib.get_close_matches(name, list(known))
+    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def one_line(error: BaseException, limit: int = 400) -> str:
+    """Cut another library's error down to fit in one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def printable(text: str) -> str:
+    """Escape the control characters in a name from a model, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
