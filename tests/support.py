@@ -7,10 +7,11 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 import onnxopt
 from onnxopt.runner import partition
+from onnxopt.testing import assert_same, feeds_for
 
 I64_MAX, I64_MIN = 2**63 - 1, -(2**63)
 NAN, INF = float("nan"), float("inf")
@@ -113,58 +114,6 @@ def ops(result):
 def weights(result):
     every = (tensor for graph in graphs(result.graph) for tensor in graph.initializer)
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in every}
-
-
-def feeds_for(original, sizes=((2, 3, 5, 4), (1, 1, 1, 1), (4, 1, 2, 3))):
-    """Random inputs; the named dims take each row of `sizes` in order of appearance."""
-    stored = {tensor.name for tensor in original.graph.initializer}
-    for row in sizes:
-        random, named, feed = np.random.default_rng(row), {}, {}
-        for info in (info for info in original.graph.input if info.name not in stored):
-            tensor = info.type.tensor_type
-            shape = [
-                named.setdefault(dim.dim_param, row[len(named) % len(row)])
-                if dim.dim_param
-                else dim.dim_value
-                for dim in tensor.shape.dim
-            ]
-            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-            whole = random.integers(0, 2 if dtype.kind == "b" else 3, shape)
-            draw = random.standard_normal(shape) if dtype.kind == "f" else whole
-            feed[info.name] = np.asarray(draw).astype(dtype)
-        yield feed
-
-
-def untied_feeds(original):
-    """Dims of one name differ: each in turn is 1 where the others are 3, and the reverse."""
-    untied = onnx.ModelProto(graph=onnx.GraphProto(input=original.graph.input))
-    untied.graph.initializer.extend(TensorProto(name=t.name) for t in original.graph.initializer)
-    dims = [d for i in untied.graph.input for d in i.type.tensor_type.shape.dim if d.dim_param]
-    for position, dim in enumerate(dims):
-        dim.dim_param = f"d{position}"
-    places = range(len(dims))
-    return feeds_for(
-        untied, [[a if i == k else b for i in places] for k in places for a, b in ((1, 3), (3, 1))]
-    )
-
-
-def assert_same(expected, actual, exact=False):
-    if isinstance(expected, dict):
-        assert list(expected) == list(actual)
-        expected, actual = (np.array(list(mapping.values())) for mapping in (expected, actual))
-    if isinstance(expected, list):
-        for want, got in zip(expected, actual, strict=True):
-            assert_same(want, got, exact)
-        return
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind == "f" and not exact:
-        tolerance = 1e-2 if expected.itemsize == 2 else 1e-4
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance / 10)
-        return
-    np.testing.assert_array_equal(actual, expected)
-    if expected.dtype.kind == "f":
-        zero = expected == 0
-        np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(expected[zero]))
 
 
 def interface(subject):

@@ -50,6 +50,7 @@ def folder(tmp_path, monkeypatch):
     )
     for name in ("in", "out", "model", "vad", "original", "converted", "exported"):
         onnx.save(example, f"{name}.onnx")
+    Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])
     np.savez("in.npz", input=rand(2, 576), sr=np.array(16000))
     return tmp_path
 

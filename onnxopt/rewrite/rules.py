@@ -11,9 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from onnx import defs
+
 from onnxopt.common.errors import InputError
-from onnxopt.common.text import one_line
+from onnxopt.common.text import one_line, suggestion
 from onnxopt.ir import Node, Value
+from onnxopt.ir.schemas import standard_ops
 from onnxopt.rewrite.builder import Builder
 
 # For the root's first result; for each of its results; or for values anywhere after it.
@@ -56,6 +59,13 @@ def rule(*ops: str, exact: bool, stage: Stage = Stage.SIMPLIFY) -> Callable[[App
     """
     if not ops or not all(isinstance(op, str) for op in ops):
         raise InputError('a rule needs the names of its ops, as in @rule("Add", exact=True)')
+
+    for op in (op for op in ops if "::" not in op and not defs.has(op)):
+        hint = (
+            suggestion(op.capitalize(), standard_ops())
+            or '; write another domain\'s as "domain::Op"'
+        )
+        raise InputError(f"ONNX has no op {op!r}{hint}")
 
     def make(apply: Apply) -> Rule:
         summary = (apply.__doc__ or "").strip().partition("\n")[0]

@@ -4,8 +4,9 @@ import onnx
 import pytest
 
 from models.catalogue import CACHE, MODELS
+from onnxopt.testing import SIZES
 from tests.analysis.oracle import check_facts
-from tests.rules.harness import SIZES, parse
+from tests.rules.harness import parse
 from tests.support import both_ways, feeds_for, i64, model, rand
 
 X = "float[N,M,4] x"

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from onnxopt.testing import SPECIALS
 from tests.support import I64_MAX, I64_MIN, f32, i64, session
 
 REFERENCE = {"a": 2, "b": 6, "c": 6}
@@ -33,7 +34,6 @@ INPUTS = {
     "fixed": [2, 3],
     "scalar": [],
 }
-SPECIALS = f32([0.0, -0.0, np.nan, np.inf, -np.inf])
 # The first opset at which these take their arguments as operands.
 OPERANDS_FROM = {
     "Slice": 10,

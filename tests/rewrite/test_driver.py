@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import onnxopt
@@ -25,13 +24,6 @@ def test_every_rule_has_a_case_and_a_near_miss():
 
 def test_the_list_of_rules_is_current():
     assert (DOCS / "rules.md").read_text() == rules_page(), "run `make docs`"
-
-
-def test_the_guide_shows_a_real_rule():
-    (example,) = re.findall(
-        r"```python\n(@rule.*?)```", (DOCS / "writing-a-rule.md").read_text(), re.S
-    )
-    assert any(example in path.read_text() for path in (DOCS.parent / "onnxopt/rules").glob("*.py"))
 
 
 def test_a_chain_collapses_in_one_run_with_counts_and_times():

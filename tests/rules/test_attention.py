@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from onnxopt.testing import untied_feeds
 from tests.rules.harness import accepted, parse, typed
-from tests.support import INF, NAN, assert_holds, f32, feeds_for, ops, untied_feeds
+from tests.support import INF, NAN, assert_holds, f32, feeds_for, ops
 
 LOWEST = np.finfo(np.float32).min
 CONSTANTS = {"lowest": f32(LOWEST), "never": f32(-INF)}
