@@ -46,9 +46,9 @@ def test_weights_and_arithmetic_are_converted_between_two_casts():
 @pytest.mark.parametrize(
     ("body", "kept"),
     [
-        ("s = Pow(m, 2.0)  v = ReduceMean(s, [1])  e = Add(v, 1.0e-12)  r = Sqrt(e)  d = Div(m, r)  y = Tanh(d)", ["Pow", "ReduceMean", "Add", "Sqrt", "Div"]),
+        ("s = Pow(m, 2.0)  v = ReduceMean(s, [1])  e = Add(v, 1.0e-12)  r = Sqrt(e)  d = Div(m, r)  y = Tanh(d)", ["MatMul", "Pow", "ReduceMean", "Add", "Sqrt", "Div"]),
         ("e = Exp(m)  s = Add(e, 1.0)  l = Log(s)  y = Tanh(l)", ["Exp", "Add", "Log"]),
-        ("a = Abs(m)  e = Add(a, 1.0e-9)  l = Log(e)  y = Tanh(l)", ["Add", "Log"]),
+        ("a = Abs(m)  e = Add(a, 1.0e-9)  l = Log(e)  y = Tanh(l)", ["MatMul", "Abs", "Add", "Log"]),
         ("n = Size(x)  f = Cast<to=1>(n)  s = Sin(f)  y = Mul(m, s)", ["Sin"]),
         ("u = Unsqueeze(m, [0, 1])  y = Resize(u, , [1.0, 1.0, 1.0, 2.0])", []),
         ("t = Transpose(x)  y = Det(W2x2)  y2 = Concat<axis=0>(t, t)  y3 = Neg(m)", ["Transpose", "Concat"]),

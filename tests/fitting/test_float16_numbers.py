@@ -7,6 +7,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnxopt
+from benchmarks.fitting import fused_ops
 from onnxopt.analysis.inference import infer_model
 from onnxopt.fitting.float16.probes import READINGS, Probes
 from onnxopt.fitting.float16.ranges import Range
@@ -100,6 +101,7 @@ def test_a_phase_is_followed_through_subgraphs(body):
         "y, y2 = TopK(h, [3])",
         "s = Sin(h)  p = Pow(s, 2.0)  y = Add(h, p)",
         "k = Mul(h, 50.0)  s = Sin(k)  p = Pow(s, 2.0)  y = Add(h, p)",
+        "s = Softmax(h)  y = Log(s)",
         "y, y2, y3 = DynamicQuantizeLinear(h)",
         "c = Greater(h, 0.5)  y = Where(c, h, 0.0)",
         "k = Mul(h, 255.0)  c = Clip(k, 0.0, 255.0)  y = Cast<to=2>(c)",
@@ -163,6 +165,120 @@ def test_the_users_input_is_measured(scale):
 def test_what_grows_or_vanishes_on_inputs_that_were_not_measured(tail, x):
     result = assert_close(typed(parse(X, f"{LAYERS}  {tail}", **WEIGHTS)), {"x": x}, 3e-2)
     assert computes_in_float16(result)[:3] == ["MatMul", "Relu", "MatMul"]
+
+
+SPECTRA = {
+    "STFT": "s = STFT(x, 16, , 32)  q = Mul(s, s)  p = ReduceSum<keepdims=0>(q, [-1])",
+    "basis": """f = Reshape(x, [-1, 32])  re = MatMul(f, W32x17)  im = MatMul(f, W32x17a)
+        a = Pow(re, 2.0)  b = Pow(im, 2.0)  p = Add(a, b)""",
+}
+
+
+@pytest.mark.parametrize("volume", [3e4, 3e-5])
+@pytest.mark.parametrize("spectrum", SPECTRA.values(), ids=SPECTRA)
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "m = MatMul(p, mel)  e = Add(m, 1.0e-10)  y = Log(e)",
+        "y = MatMul(p, mel)",
+        "m = MatMul(p, mel)  r = Relu(m)  y = MatMul(r, W16x16)",
+        "g = Sigmoid(p)  k = Mul(p, g)  y = MatMul(k, mel)",
+        "c = Max(p, 1.0e-14)  r = Sqrt(c)  m = MatMul(r, mel)  y = Log(m)",
+    ],
+)
+def test_a_filter_bank_behind_a_spectrum(spectrum, tail, volume):
+    original = typed(parse("float[1,512,1] x", f"{spectrum}  {tail}", mel=abs(rand(17, 16))))
+    assert_close(original, {"x": volume * rand(1, 512, 1)})
+
+
+@pytest.mark.parametrize(
+    ("growth", "x"),
+    [
+        ("g = Mul(h, h)", 400 * rand(3, 32)),
+        ("g = Exp(h)", 9 * rand(3, 32)),
+        ("p = Abs(h)  g = ReduceSum(p, [0])", np.full((9000, 32), 9, "f")),
+    ],
+)
+def test_a_layer_behind_what_grows_still_stores_its_weight_in_float16(growth, x):
+    original = typed(parse(X, f"{LAYERS}  {growth}  y = MatMul(g, W32x64)", **WEIGHTS))
+    assert halved(assert_close(original, {"x": x}, 3e-2)) == {"first", "second", "W32x64"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Sin(h)  p = Pow(s, 2.0)  n = Add(h, p)",
+        "p = Pow(h, 2.0)  v = ReduceMean(p, [1])  s = Sqrt(v)  i = Div(1.0, s)  n = Mul(h, i)",
+    ],
+)
+def test_a_layer_behind_a_square_that_is_bounded_or_scaled_back(body):
+    original = typed(parse(X, f"{LAYERS}  {body}  y = MatMul(n, W32x64)", **WEIGHTS))
+    assert computes_in_float16(assert_close(original, {"x": rand(4, 32)})).count("MatMul") == 3
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "p = Sigmoid(h)  q = Sub(1.0, p)  y = Log(q)",
+        "p = Sigmoid(h)  q = Sub(1.0, p)  y = Div(p, q)",
+        "p = Softmax(h)  y = Log(p)",
+        "p = Softmax(h)  m = MatMul(p, mixture)  y = Log(m)",
+        "k = Mul(h, 0.5)  t = Tanh(k)  s = Mul(t, t)  q = Sub(1.0, s)  y = Log(q)",
+        "k = Mul(h, 0.5)  t = Tanh(k)  y = Atanh(t)",
+    ],
+)
+def test_a_probability_near_0_or_1_that_enters_a_logarithm_or_a_divisor(tail):
+    original = typed(parse(X, f"{LAYERS}  {tail}", **WEIGHTS, mixture=np.eye(32, dtype="f") / 2))
+    result = assert_close(original, {"x": 4.5 * rand(40, 32)}, 2e-2)
+    assert computes_in_float16(result)[:3] == ["MatMul", "Relu", "MatMul"]
+
+
+def test_a_table_of_probabilities():
+    table = f32(10) ** -f32(np.arange(32 * 64).reshape(32, 64) % 12)
+    original = typed(parse("int64[N] i", "p = Gather(table, i)  y = Log(p)", table=table))
+    assert_close(original, {"i": np.arange(32)})
+
+
+CENTERS = 5 + rand(16, 16) / 10
+FRONT_ENDS = {
+    "a = MatMul(x, W16x16)  z = Sin(a)": 300 * abs(rand(9, 16)),
+    "a = MatMul(x, W16x32)  b = MatMul(a, W32x16)  k = Mul(b, 0.1)  z = Cos(k)": 300 * rand(9, 16),
+    """q = Mul(x, x)  s = ReduceSum(q, [1])  m = MatMul(x, centers)  a = Add(s, m)
+        z = Add(a, norms)""": 5 + rand(9, 16) / 10,
+    "z = MatMul(x, differences)": 1013 + rand(9, 16),
+    "z = Gemm<transB=1>(x, differences)": 1013 + rand(9, 16),
+    """p = Pad<mode="edge">(x, [0, 0, 0, 1])  u = Unsqueeze(p, [1])
+        z = Conv(u, step)""": 1013 + rand(9, 16),
+}
+
+
+@pytest.mark.parametrize(("front", "x"), FRONT_ENDS.items(), ids=range(len(FRONT_ENDS)))
+def test_a_raw_input_that_becomes_a_phase_or_cancels(front, x):
+    constants = {
+        "centers": -2 * CENTERS,
+        "step": f32([[[-1, 1]]]),
+        "norms": np.square(CENTERS).sum(0),
+        "differences": f32(np.eye(16) - np.roll(np.eye(16), 1, 0)),
+    }
+    original = typed(parse("float[N,16] x", f"{front}  y = MatMul(z, W16x24)", **constants))
+    assert "W16x24" in halved(assert_close(original, {"x": x}))
+
+
+def test_layers_that_add_up_two_inputs_are_converted():
+    body = "a = MatMul(x, W32x32)  b = MatMul(h, W32x32a)  s = Add(a, b)  y = Tanh(s)"
+    original = typed(parse(f"{X}, float[N,32] h", body))
+    assert halved(optimized(original, float16=True)) == {"W32x32", "W32x32a"}
+
+
+def test_onnxruntime_still_fuses_a_written_out_layer_normalization(tmp_path):
+    body = f"""{LAYERS}  u = Add(h, x)  m = ReduceMean<axes=[-1]>(u)  d = Sub(u, m)
+        p = Pow(d, 2.0)  v = ReduceMean<axes=[-1]>(p)  e = Add(v, 1.0e-5)  s = Sqrt(e)  n = Div(d, s)
+        k = Mul(n, W32)  b = Add(k, W32a)  y = MatMul(b, W32x64)"""
+    original = typed(parse("float[1,N,32] x", body, 14, **WEIGHTS))
+    result = assert_close(original, {"x": rand(1, 4, 32)})
+    assert computes_in_float16(result) == ["MatMul", "Relu", "MatMul", "MatMul"]
+    onnx.save(result, tmp_path / "half.onnx")
+    assert fused_ops(tmp_path / "half.onnx")["LayerNormalization"] == 1
 
 
 def test_a_count_in_front_of_a_narrow_weight():

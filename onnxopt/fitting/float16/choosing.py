@@ -1,6 +1,6 @@
 """Which nodes compute in float16, and which weights are only stored in it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -17,7 +17,7 @@ from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, is_jagged
 from onnxopt.ops import groups
 from onnxopt.quirks.kernels import fails_in_float16
 
-# They read the bits, draw other numbers in another dtype, or have a float32 definition.
+# These read the bits, draw other numbers in another dtype, or have a float32 definition.
 _TYPE_BOUND = (
     groups.RANDOM | groups.QUANTIZATION | groups.ops("BitCast CastLike MeanVarianceNormalization")
 )
@@ -25,12 +25,14 @@ _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}  # operands th
 
 
 class Choice(NamedTuple):
+    """The nodes that compute in float16, and the weights that are only stored in it."""
+
     nodes: dict[Node, list[int]]  # each with the positions of the operands that are converted
     weights: list[Value]  # of nodes that stay in float32, which read them through a Cast
 
 
 def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choice:
-    """`keep` has op types, and names of nodes, of their results or of their constants."""
+    """Decide what to convert. `keep` has op types, and names of nodes, results or constants."""
     exact, overflowing = Exactness(order, ranges), overflowing_nodes(order, ranges)
     kept = {node for node in order if _is_kept(node, keep)}
     weights = {
@@ -46,15 +48,12 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
     for node in order:
         if node in kept or node in exact.nodes or node in overflowing:
             continue
-        computed = [value for value in floats(node.inputs) if value.const is None]
-        # There is nothing to gain from a Cast in front of a node that computes no float.
-        passes_on = node.op in groups.MOVING or not floats(node.outputs)
-        if passes_on and computed and halves.isdisjoint(computed):
+        if _gains_nothing(node, halves):
             continue
-        if (positions := _convertible(node)) is not None:
+        if (positions := _positions_to_convert(node)) is not None:
             chosen[node] = positions
             halves.update(node.results())
-    idle = _idle(chosen)
+    idle = _idle_nodes(chosen)
     return Choice(
         {node: positions for node, positions in chosen.items() if node not in idle},
         [
@@ -65,8 +64,18 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
     )
 
 
+def _gains_nothing(node: Node, halves: Set[Value]) -> bool:
+    """Return whether the node reads only float32 data, and a Cast behind it is as good."""
+    computed = [value for value in floats(node.inputs) if value.const is None]
+    if not computed or not halves.isdisjoint(computed):
+        return False
+    # A scale or a bias goes with the node before it, since runtimes fuse no pattern across a Cast.
+    is_affine = node.op in ("Add", "Mul") and len(computed) == len(computed[0].uses) == 1
+    return is_affine or node.op in groups.MOVING or not floats(node.outputs)
+
+
 def _is_kept(node: Node, keep: Collection[str]) -> bool:
-    """Whether the node must be left as it is, whatever its numbers are."""
+    """Return whether the node must be left as it is, whatever its numbers are."""
     if (node.frozen and not _is_only_placed(node)) or node.subgraphs or node.op in _TYPE_BOUND:
         return True
     if fails_in_float16(node):
@@ -80,14 +89,14 @@ def _is_kept(node: Node, keep: Collection[str]) -> bool:
 
 
 def _is_only_placed(node: Node) -> bool:
-    """Whether it is frozen just for its device configurations, which hold in any dtype."""
+    """Return whether only device configurations freeze the node, which hold in any dtype."""
     is_annotated = any(value.name in node.graph.annotated for value in node.results())
     is_known = node.graph.opset <= NEWEST_OPSET
     return bool(node.proto.device_configurations) and is_known and not is_annotated
 
 
 def names_of(node: Node) -> list[str]:
-    """The names by which the user can keep the node in float32."""
+    """Return the names by which the user can keep the node in float32."""
     constants = (value for value in node.operands() if value.const)
     return [
         node.proto.op_type,
@@ -96,8 +105,8 @@ def names_of(node: Node) -> list[str]:
     ]
 
 
-def _idle(chosen: Mapping[Node, list[int]]) -> set[Node]:
-    """Those in a connected group that neither computes nor holds a weight."""
+def _idle_nodes(chosen: Mapping[Node, list[int]]) -> set[Node]:
+    """Return the chosen nodes of each connected group that neither computes nor holds a weight."""
     idle = {
         node
         for node, positions in chosen.items()
@@ -114,8 +123,11 @@ def _idle(chosen: Mapping[Node, list[int]]) -> set[Node]:
     return idle
 
 
-def _convertible(node: Node) -> list[int] | None:
-    """By the op's schema, under which all its float32 results must then turn into float16."""
+def _positions_to_convert(node: Node) -> list[int] | None:
+    """Return the positions of the operands to convert, or None if the op has no float16 form.
+
+    The op's schema must then turn all of the node's float32 results into float16.
+    """
     values = (*node.operands(), *node.results())
     if not all(value.dtype for value in values) or all(value.dtype != FLOAT for value in values):
         return None
@@ -126,7 +138,7 @@ def _convertible(node: Node) -> list[int] | None:
     if schema is None or schema.domain:
         return None
     if node.op in ("Cast", "ConstantOfShape"):  # an attribute gives the dtype
-        return [] if node.output.dtype == FLOAT and _is_plain(node.operand(0)) else None
+        return [] if node.output.dtype == FLOAT and _casts_to_float16(node.operand(0)) else None
     formals = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in places}
     settings = _SETTINGS.get(node.op, ())
     data = {i: f for i, f in formals.items() if i not in settings and "tensor(float16)" in f.types}
@@ -138,6 +150,6 @@ def _convertible(node: Node) -> list[int] | None:
     return [i for i, formal in formals.items() if formal.type_str in types] or None
 
 
-def _is_plain(value: Value) -> bool:
-    """Kernels for a Cast to float16 exist only from some dtypes."""
-    return value.dtype not in (TensorProto.STRING, TensorProto.BFLOAT16) and value.dtype <= 13
+def _casts_to_float16(value: Value) -> bool:
+    """Return whether onnxruntime has a kernel for a Cast from the value's dtype to float16."""
+    return value.dtype != TensorProto.STRING and value.dtype <= TensorProto.UINT64

@@ -16,22 +16,26 @@ from onnxopt.ir.schemas import standard_ops
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.replacing import prune
 
-# They take either dtype, and their result is the same.
+# These take either dtype, and give the same result.
 _INDIFFERENT = ("Cast", "Shape", "Size")
 _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
 
 
 def original_names(model: Model) -> dict[str, set[str]]:
+    """Return the `known` argument of `convert_to_float16`, before any pass has run."""
     return {"known": {name for node in model.all_nodes() for name in names_of(node)}}
 
 
 def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
-    """Facts must be fresh. `known` are the names that nodes had before any pass."""
+    """Convert what is safe to convert, and return the number of such nodes and weights.
+
+    Inference must be up to date. `known` has the names that nodes had before any pass.
+    """
     if 0 < model.graph.opset < _FIRST_OPSET:
         raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
         infer_model(model, context.facts.input_dims)
-    nodes = _in_order(model.graph)
+    nodes = _execution_order(model.graph)
     keep = _names_to_keep(nodes, context, known)
     runs = context.measure(model) if context.measure else []
     choice, converter = choose(nodes, Ranges(model, runs), keep), _Converter()
@@ -63,17 +67,17 @@ def _names_to_keep(nodes: Sequence[Node], context: Context, known: Collection[st
     return keep
 
 
-def _in_order(graph: Graph) -> list[Node]:
-    """A subgraph's nodes come where it runs, after all that they can read."""
+def _execution_order(graph: Graph) -> list[Node]:
+    """Return all nodes, with those of a subgraph in front of the node that owns it."""
     nodes = []
     for node in graph.nodes():
-        nodes += [inner for subgraph in node.subgraphs for inner in _in_order(subgraph)]
+        nodes += [inner for subgraph in node.subgraphs for inner in _execution_order(subgraph)]
         nodes.append(node)
     return nodes
 
 
 class _Converter:
-    """Each converted result gets a Cast back, which goes again if no reader is left for it."""
+    """Converts node by node. Each result gets a Cast back, which is dropped if nothing reads it."""
 
     def __init__(self) -> None:
         self._halves: dict[Value, Value] = {}
@@ -92,17 +96,17 @@ class _Converter:
             node.set_attribute(helper.make_attribute("value", half))
         for value in [value for value in node.results() if value.dtype == FLOAT]:
             needless = node.op == "Cast" and node.operand(0).dtype == FLOAT16
-            self._give_back(value, node.operand(0) if needless else value, node)
+            self._cast_back(value, node.operand(0) if needless else value, node)
 
     def store(self, weight: Value) -> None:
-        """The readers that are left in float32 get a Cast of the weight's float16 copy."""
+        """Store the weight in float16, and give the readers that stay in float32 a Cast of it."""
         graph, first = weight.graph, weight.graph.first_reader(weight)
         wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
         _place(wide, *next(iter(weight.uses)))
         graph.replace(weight, wide)
 
-    def _give_back(self, result: Value, half: Value, node: Node) -> None:
-        """`half` now holds the node's `result`, whose readers get a Cast of it."""
+    def _cast_back(self, result: Value, half: Value, node: Node) -> None:
+        """Make the readers of the node's `result` read a Cast of `half`, which now holds it."""
         graph = node.graph
         wide = _cast(graph, [], f"{result.name}/float32", node.next, FLOAT)
         _place(wide, node, len(node.proto.input) + node.outputs.index(result))
@@ -150,7 +154,7 @@ def _cast(graph: Graph, operands: list[Value], name: str, before: Node, dtype: i
 
 
 def _halved(tensor: Tensor) -> Tensor:
-    """The tensor in float16, with its doc string and its metadata."""
+    """Return the tensor in float16, with its doc string and its metadata."""
     payload, proto = Halved(tensor.payload), None
     if tensor.proto is not None and (tensor.proto.doc_string or tensor.proto.metadata_props):
         proto = TensorProto(data_type=FLOAT16, dims=tensor.shape, raw_data=b"in the payload")
@@ -160,7 +164,7 @@ def _halved(tensor: Tensor) -> Tensor:
 
 
 def _place(cast: Value, neighbour: Node, position: int) -> None:
-    """Put a new Cast on the devices of a node, and shard it as that does one of its tensors.
+    """Put a new Cast on the devices of a node, sharded like one of the node's tensors.
 
     `position` counts through the neighbour's operands, and then through its results.
     """

@@ -1,16 +1,28 @@
 """The backward analysis: which numbers need more digits than float16 has.
 
-Such a number is found where it is used, and followed back to where it comes from. The way usually
-ends at a layer of the network, whose result is an estimate in any dtype.
+Such a number is found where it is used, and followed back to where it comes from. The search
+usually ends at a layer of the network, whose result is an estimate in any dtype.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from enum import IntEnum
+from enum import Enum, auto
 
-from onnxopt.fitting.float16.layers import NORMALIZING, PRODUCTS, factors_of, is_layer
-from onnxopt.fitting.float16.ranges import DOUBLE, FLOAT, Ranges, floats
+from onnxopt.fitting.float16.layers import (
+    BLIND,
+    GROWING,
+    LINEAR,
+    NORMALIZING,
+    PRODUCTS,
+    PROPORTIONAL,
+    Depth,
+    factors_of,
+    is_layer,
+    takes_differences,
+    weights_of,
+)
+from onnxopt.fitting.float16.ranges import DOUBLE, FLOAT, Ranges, divisor_of, floats
 from onnxopt.ir import Node, Value
 from onnxopt.ir.schemas import domain_of
 from onnxopt.ir.tensor import dtype_name
@@ -19,7 +31,13 @@ from onnxopt.ops import groups
 
 _STEPPED = groups.ops("Ceil Floor Hardmax Mod Round Sign")
 _PERIODIC = groups.ops("Cos Sin Tan")
-_BLIND = groups.ops("IsInf IsNaN Shape Size")  # no digit of their operand matters
+_SUMS = groups.ops("Add Sub Sum")
+# These take an offset off their operand, whatever its size.
+_CENTERING = groups.ops("GroupNormalization InstanceNormalization MeanVarianceNormalization Sub")
+# These are as steep near 1 as a logarithm is near 0.
+_STEEP_NEAR_ONE = groups.ops("Acos Acosh Asin Atanh")
+# Where a result of these is tiny, that comes from the digits of their operands.
+_ARITHMETIC = (LINEAR | GROWING | PROPORTIONAL) - {"Exp"}
 # By position, the operands that are coordinates, indices or scales.
 _COORDINATES = {
     "AffineGrid": 0,
@@ -48,96 +66,103 @@ _LARGE_PHASE = 32  # from where float16 is off by a hundredth of a radian
 _OFFSET, _DEEP_OFFSET = 8, 1024
 
 
-class _Reach(IntEnum):
+class _Reach(Enum):
     """How far back a number is followed."""
 
-    NOWHERE = 0
-    TO_LAYERS = 1
-    THROUGH_FIRST_LAYERS = 2  # which may read a raw input
-    THROUGH_LAYERS = 3
+    TO_LAYERS = auto()
+    THROUGH_FRONT_END = auto()  # whose layers read a raw input
+    THROUGH_LAYERS = auto()
+    # Through the front end and through filter banks, up to and including the nearest activations.
+    TO_ACTIVATIONS = auto()
 
 
 class Exactness:
-    """`values` must not be rounded, and `nodes` make or use them. `order` has all the nodes."""
+    """The `values` that must not be rounded, and the `nodes` that make or use them."""
 
     def __init__(self, order: Sequence[Node], ranges: Ranges) -> None:
-        self._ranges, self._links = ranges, _links(order)
-        self._deep: set[Value] = set()  # with a layer somewhere in front of them
-        for node in order:
-            if is_layer(node) or self._is_deep(node):
-                self._deep.update(node.results())
+        self._ranges, self._depth, self._links = ranges, Depth(order), _links(order)
         self.nodes: set[Node] = set()
-        self.values: dict[Value, _Reach] = {}
+        self.values = defaultdict[Value, set[_Reach]](set)
         for node in order:
             for value, reach in self._needs(node):
                 if value.dtype == FLOAT and node.op not in ("Resize", "Upsample"):
                     self.nodes.add(node)
                 self._follow(value, reach)
 
-    def _is_deep(self, node: Node) -> bool:
-        return node.op not in _BLIND and not self._deep.isdisjoint(node.operands())
-
     def _follow(self, start: Value, reach: _Reach) -> None:
         pending = [start]
         while pending:
             value = pending.pop()
-            if self.values.get(value, _Reach.NOWHERE) >= reach:
+            if reach in self.values[value]:
                 continue
-            self.values[value], node = reach, value.producer
+            self.values[value].add(reach)
             if value in self._links:
                 pending += self._links[value]
-            elif node is not None and self._passes(node, value, reach):
+            elif (node := value.producer) is not None and self._passes(node, value, reach):
                 self.nodes.add(node)
-                pending += node.operands()
+                if reach is not _Reach.TO_ACTIVATIONS or node.op in _ARITHMETIC:
+                    pending += node.operands()
 
     def _passes(self, node: Node, result: Value, reach: _Reach) -> bool:
+        """Return whether the node that makes a needed result must keep its digits too."""
         if node.op != "Cast" and _is_integral(result) and floats(node.inputs):
             return False  # a shape, or a ranking or a comparison, which has its own need
         if reach is _Reach.THROUGH_LAYERS or not is_layer(node):
-            return node.op not in _BLIND
-        is_first = node.op in PRODUCTS and not self._is_deep(node)
-        return is_first and reach is _Reach.THROUGH_FIRST_LAYERS
+            return node.op not in BLIND
+        if reach is _Reach.TO_ACTIVATIONS and self._has_no_negative_weight(node):
+            return True  # no terms cancel, so even a tiny result is more than noise
+        is_in_front = node.op in PRODUCTS and not self._depth.is_deep(node)
+        return is_in_front and reach is not _Reach.TO_LAYERS
+
+    def _has_no_negative_weight(self, layer: Node) -> bool:
+        seen = [seen for weight in weights_of(layer) for seen in self._ranges.of(weight)]
+        return bool(seen) and all(weight.low >= 0 for weight in seen)
 
     def _needs(self, node: Node) -> Iterator[tuple[Value, _Reach]]:
-        """The operands that the node needs with all their digits."""
+        """Yield the operands that the node needs with all their digits."""
         for position in _SIZES.get(node.op, ()):  # a size that is off by one is another result
             if size := node.input(position):
                 yield size, _Reach.THROUGH_LAYERS
         if node.op in _COORDINATES:
             yield node.operand(_COORDINATES[node.op]), _Reach.TO_LAYERS
+        # In log(1 - p), float16 would round p to 1. In log(p), it would flush p to 0.
+        steep = node.operand(0) if node.op in _STEEP_NEAR_ONE else divisor_of(node)
+        if steep is not None and steep.dtype in (FLOAT, DOUBLE) and steep.const is None:
+            yield steep, _Reach.TO_ACTIVATIONS
         operands = [value for value in node.operands() if value.dtype in (FLOAT, DOUBLE)]
         if operands and (reach := self._reach(node, operands)):
             yield from ((value, reach) for value in operands)
 
-    def _reach(self, node: Node, operands: list[Value]) -> _Reach:
+    def _reach(self, node: Node, operands: list[Value]) -> _Reach | None:
+        """Return how far all the node's operands must be followed, if it needs their digits."""
         ranges = self._ranges
         if node.op.startswith("ai.onnx.ml::TreeEnsemble"):  # a rounded feature takes another branch
             return _Reach.THROUGH_LAYERS
         if node.op in _PERIODIC:
             is_large = ranges.largest(operands[0]) > _LARGE_PHASE and not _is_summed(operands[0])
-            return _Reach.THROUGH_LAYERS if is_large else _Reach.TO_LAYERS
-        if self._takes_off_an_offset(node, operands):
-            return _Reach.THROUGH_FIRST_LAYERS
-        if node.op == "Sub" and not self._is_deep(node):  # a raw input may have any offset
-            return _Reach.TO_LAYERS
+            return _Reach.THROUGH_LAYERS if is_large else _Reach.THROUGH_FRONT_END
+        if self._may_cancel_an_offset(node, operands) or self._cancels_an_offset(node, operands):
+            return _Reach.THROUGH_FRONT_END
         constants = (value for value in operands if value.const and node.op in ("Div", "Mul"))
         if any(ranges.is_too_large(value) or ranges.is_too_small(value) for value in constants):
-            return _Reach.THROUGH_FIRST_LAYERS  # it may bring out numbers that float16 flushes
-        return _Reach.TO_LAYERS if _is_discrete(node) else _Reach.NOWHERE
+            return _Reach.THROUGH_FRONT_END  # it may bring out numbers that float16 flushes
+        return _Reach.TO_LAYERS if _is_discrete(node) else None
 
-    def _takes_off_an_offset(self, node: Node, operands: list[Value]) -> bool:
-        """Whether only the last digits of a term are left in the node's result."""
-        ranges, results = self._ranges, floats(node.outputs)
+    def _may_cancel_an_offset(self, node: Node, operands: list[Value]) -> bool:
+        """Return whether the node would cancel an offset of a raw input, which may have any."""
+        if self._depth.is_deep(node):
+            return False
+        if node.op in LINEAR and takes_differences(node):
+            return True
+        # Two terms from one input may cancel each other, as in |x|² - 2xc + |c|².
+        return node.op in _CENTERING or self._depth.share_an_input(_terms(node, operands))
+
+    def _cancels_an_offset(self, node: Node, operands: list[Value]) -> bool:
+        """Return whether the ranges show that only the last digits of a term are left."""
+        ranges, results, terms = self._ranges, floats(node.outputs), _terms(node, operands)
         if node.op in NORMALIZING:
             return any(0 < _OFFSET * (x.high - x.low) < x.largest for x in ranges.of(operands[0]))
-        if node.op in ("Conv", "Gemm", "MatMul"):
-            terms = [factors_of(node), operands[2:]]
-        elif node.op in ("Add", "Sub", "Sum"):
-            terms = [[value] for value in operands]
-        else:
-            return False
-        is_deep_layer = is_layer(node) and self._is_deep(node)
-        ratio, terms = _DEEP_OFFSET if is_deep_layer else _OFFSET, [t for t in terms if floats(t)]
+        ratio = _DEEP_OFFSET if is_layer(node) and self._depth.is_behind_layer(node) else _OFFSET
         for term in terms if results else ():
             for result, *factors in ranges.together(results[0], *term):
                 if 0 < ratio * result.largest < math.prod(factor.largest for factor in factors):
@@ -154,8 +179,15 @@ class Exactness:
         return any(seen.high == 0 for seen in self._ranges.of(constant))
 
 
+def _terms(node: Node, operands: list[Value]) -> list[list[Value]]:
+    """Return the factors of each term that the node adds up."""
+    if node.op in groups.PRODUCTS:
+        return [term for term in (factors_of(node), operands[2:]) if floats(term)]
+    return [[value] for value in floats(operands)] if node.op in _SUMS else []
+
+
 def _is_summed(phase: Value) -> bool:
-    """Whether it is a term as well, as in x + sin(ax)², where x then dwarfs the wave's error."""
+    """Return whether the phase is a term too, as in x + sin(ax)², where x dwarfs the error."""
     scaled = phase.producer.operands() if phase.producer and phase.producer.op == "Mul" else []
     terms = (value for value in (phase, *scaled) if value.const is None)
     return any(node.op == "Add" for value in terms for node in value.users())
@@ -166,8 +198,8 @@ def _is_integral(value: Value) -> bool:
 
 
 def _is_discrete(node: Node) -> bool:
-    """Whether the node makes an index, a bucket or a truth value, as any foreign op may."""
-    if node.op in _BLIND or node.subgraphs or is_jagged(node):
+    """Return whether the node makes an index, a bucket or a truth value, as any foreign op may."""
+    if node.op in BLIND or node.subgraphs or is_jagged(node):
         return False
     if node.op in _STEPPED or domain_of(node):
         return True
@@ -175,7 +207,7 @@ def _is_discrete(node: Node) -> bool:
 
 
 def _links(order: Sequence[Node]) -> dict[Value, list[Value]]:
-    """The values that flow into the inputs of each subgraph, and into the results of its node."""
+    """Return the values that flow into each input of a subgraph, and each result of its node."""
     links = defaultdict[Value, list[Value]](list)
     for node, body in ((owner, body) for owner in order for body in owner.subgraphs):
         if node.op not in ("If", "Loop", "Scan"):

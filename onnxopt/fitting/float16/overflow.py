@@ -1,63 +1,76 @@
 """The measured analysis: which nodes meet a number near either end of float16's range.
 
 A measurement vouches for a tensor only as far as other inputs leave it about as large. That does
-not hold for an *open* tensor: a raw input, a square, a sum of any length, or whatever a mask or
-an epsilon enters. What reads one stays in float32, up to the node that scales it back.
+not hold for a raw input, a square, a sum of any length, or whatever a mask or an epsilon enters.
+A node that reads such a tensor stays in float32, up to the node that scales the tensor back.
 """
 
 import math
-from collections.abc import Sequence, Set
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 from onnx import TensorProto
 
 from onnxopt.fitting.float16.layers import (
+    GROWING,
+    LINEAR,
     NORMALIZING,
     PRODUCTS,
+    PROPORTIONAL,
     factors_of,
     is_layer,
+    source_of,
     weights_of,
 )
-from onnxopt.fitting.float16.ranges import FLOAT16, LARGEST, SMALLEST, Ranges, floats
+from onnxopt.fitting.float16.ranges import (
+    FLOAT,
+    FLOAT16,
+    LARGEST,
+    SMALLEST,
+    Ranges,
+    divisor_of,
+    floats,
+)
 from onnxopt.ir import Node, Value
 from onnxopt.ir.schemas import domain_of
 from onnxopt.ops import groups
 
-# Their results grow faster than their operands, or with the size of those.
-_GROWING = groups.ops("""
-    Cosh CumProd CumSum Det DFT DynamicQuantizeLinear Exp Pow ReduceL1 ReduceL2 ReduceProd ReduceSum
-    ReduceSumSquare Sinh STFT""")
-# Their results are as open as their operands.
-_PROPORTIONAL = (groups.MOVING | groups.BROADCASTING | groups.REDUCTIONS) | groups.ops("""
-    Abs AveragePool Cast Clip GatherElements GatherND GlobalAveragePool MaxPool Neg Pad Range
-    Reciprocal Relu Resize ScatterElements ScatterND Sqrt Trilu""")
+_WITHIN_ONE = groups.ops("Cos Erf HardSigmoid Sigmoid Sin Softmax Softsign Tanh")
 # No probe sees the squares or exponentials inside these, so their operand has narrower bounds.
 _SQUARING = NORMALIZING | {"Attention"}
 _LEAST_SQUARED, _MOST_SQUARED = math.sqrt(SMALLEST), math.sqrt(LARGEST)
 
 
+class _Scale(IntEnum):
+    """How far other inputs may take a tensor from its measured range."""
+
+    MEASURED = 0
+    RAW = 1  # as far as the inputs themselves go; a layer was trained on those, and may read it
+    GROWN = 2  # much further, and a layer passes that on
+
+
 def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
-    """Those that must compute in float32. Their weights may still be stored in float16."""
-    found, opened = set(), set[Value]()
+    """Return the nodes that need float32's range. Their weights may still be stored in float16."""
     values = {value for node in order for value in floats([*node.inputs, *node.outputs])}
     unfit = {value for value in values if value.uses and is_unfit(value, ranges)}
     unfit |= _terms_of_outliers(order, ranges)
+    found, scales = set(), defaultdict[Value, _Scale](lambda: _Scale.MEASURED)
     for node in order:
         operands, results = floats(node.inputs), floats(node.outputs)
-        opened.update(v for v in operands if v.producer is None and v.const is None)
-        # A layer goes by the measurement alone, as does an input that meets a weight at once.
-        factors = factors_of(node) if weights_of(node) else []
-        exempt = [value for value in factors if value.producer is None or is_layer(node)]
-        reads_open = any(value in opened and value not in exempt for value in operands)
-        if _opens(node) or _stays_open(node, opened, ranges):
-            opened.update(results)
-            found.add(node)
-        elif reads_open or not unfit.isdisjoint([*operands, *results]):
+        for value in (v for v in operands if v.producer is None and v.const is None):
+            outer = value.graph.owner.operands() if value.graph.owner else []
+            scales[value] = max([_Scale.RAW, *(scales[v] for v in outer)])
+        scale = _scale_of_results(node, scales, ranges)
+        scales.update(dict.fromkeys(results, scale))
+        beyond = any(scales[value] > _readable_scale(node, value) for value in operands)
+        if scale or beyond or not unfit.isdisjoint([*operands, *results]):
             found.add(node)
     return found
 
 
 def is_unfit(value: Value, ranges: Ranges) -> bool:
-    """Whether float16 lacks the range for the value. One that was never measured is unfit too."""
+    """Return whether float16 lacks the range for the value, or the value was never measured."""
     if not ranges.of(value):
         return value.const is None
     is_squared = any(node.op in _SQUARING and position == 0 for node, position in value.uses)
@@ -69,15 +82,14 @@ def is_unfit(value: Value, ranges: Ranges) -> bool:
 
 
 def _terms_of_outliers(order: Sequence[Node], ranges: Ranges) -> set[Value]:
-    """Each large sum that is squared, as by a normalization, with all of its terms.
+    """Return each large sum that is squared, as by a normalization, with all of its terms.
 
     Training leaves the size of such a residual stream free. Where a sample shows outliers in it,
     a rare token may make any of its terms a hundred times larger.
     """
     found: set[Value] = set()
     for node in reversed(order):
-        is_norm = node.op in NORMALIZING and "Softmax" not in node.op
-        if is_norm or node.op == "Pow" or _is_square(node):
+        if (node.op in NORMALIZING and "Softmax" not in node.op) or _is_power(node):
             found.update(v for v in floats(node.inputs[:1]) if ranges.largest(v) > _MOST_SQUARED)
         adds = node.op in groups.MOVING or node.op in ("Add", "Sub", "Sum")
         if adds and not found.isdisjoint(node.results()):
@@ -85,43 +97,74 @@ def _terms_of_outliers(order: Sequence[Node], ranges: Ranges) -> set[Value]:
     return found
 
 
-def _is_square(node: Node) -> bool:
-    return node.op == "Mul" and node.inputs[0] is node.inputs[1]
+def _readable_scale(node: Node, operand: Value) -> _Scale:
+    """Return the widest scale of the operand with which the node may compute in float16."""
+    meets_weight = operand in factors_of(node) and weights_of(node)
+    is_trained_on = meets_weight and (operand.producer is None or is_layer(node))
+    return _Scale.RAW if is_trained_on else _Scale.MEASURED
 
 
-def _stays_open(node: Node, opened: Set[Value], ranges: Ranges) -> bool:
-    if node.op not in _PROPORTIONAL:  # but for a bias, which may be a mask
-        return node.op == "Gemm" and any(
-            bias in opened or ranges.is_too_large(bias) for bias in node.operands()[2:]
-        )
-    operands = floats(node.inputs)
+def _scale_of_results(node: Node, scales: Mapping[Value, _Scale], ranges: Ranges) -> _Scale:
+    operands = floats([*node.inputs, *(v for body in node.subgraphs for v in body.outputs)])
+    widest = max((scales[value] for value in operands), default=_Scale.MEASURED)
+    if _grows(node):
+        return _Scale.GROWN
+    if _is_opaque(node):
+        return max(widest, _Scale.RAW)
+    if node.op in LINEAR and widest is _Scale.GROWN:
+        return widest
+    if node.op == "Gemm":  # its bias may be a mask
+        is_masked = any(scales[bias] or ranges.is_too_large(bias) for bias in operands[2:])
+        return _Scale.RAW if is_masked else _Scale.MEASURED
+    if node.op not in PROPORTIONAL:
+        return _Scale.MEASURED
     if any(ranges.is_too_large(v) or (v.const and ranges.is_too_small(v)) for v in operands):
-        return True
-    if node.op in ("Div", "Mul") and all(value.const is None for value in operands):
-        # A computed divisor or an ordinary factor scales it back, as in a normalization.
-        return node.op == "Mul" and opened >= set(operands)
-    return not opened.isdisjoint(operands)
+        return max(widest, _Scale.RAW)
+    if node.op not in ("Div", "Mul") or not operands or any(value.const for value in operands):
+        return widest
+    if node.op == "Div":  # a computed divisor scales it back, as in a normalization
+        return _Scale.MEASURED
+    if widest is _Scale.GROWN and not any(map(_is_inverse, operands)):
+        return widest
+    return min(_Scale.RAW, *(scales[value] for value in operands))
 
 
-def _opens(node: Node) -> bool:
-    if node.op in _GROWING or _is_square(node) or node.subgraphs:
-        return True
-    if domain_of(node):
-        return not weights_of(node)
+def _is_power(node: Node) -> bool:
+    return node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
+
+
+def _is_inverse(value: Value) -> bool:
+    """Return whether a product with the value is a division, as with 1 / sqrt(variance)."""
+    node = source_of(value, {*groups.RELABELING, "Expand", "Sqrt"}).producer
+    if node is None or node.op not in ("Div", "Pow", "Reciprocal"):
+        return False
+    return (divisor := divisor_of(node)) is not None and divisor.const is None
+
+
+def _grows(node: Node) -> bool:
+    """Return whether the result grows faster than the operands, or with their size."""
+    if _is_power(node):
+        base = node.operand(0).producer
+        return base is None or base.op not in _WITHIN_ONE or divisor_of(node) is not None
     if node.op in ("Einsum", "Gemm", "MatMul") and not weights_of(node):
         return _sums_any_number_of_terms(node)
+    return node.op in GROWING
+
+
+def _is_opaque(node: Node) -> bool:
+    """Return whether as little is known of the node's results as of a raw input."""
     if node.op in ("Cast", "SequenceAt", "ConcatFromSequence"):
-        return node.operand(0).dtype not in (TensorProto.BOOL, TensorProto.FLOAT, FLOAT16)
-    return False
+        return node.operand(0).dtype not in (TensorProto.BOOL, FLOAT, FLOAT16)
+    is_foreign = bool(domain_of(node)) and not weights_of(node)
+    return is_foreign or bool(node.subgraphs) or node.op == "DynamicQuantizeLinear"
 
 
 def _sums_any_number_of_terms(product: Node) -> bool:
-    """Attention does too, but its weights add up to 1."""
+    """Return whether the summed axis is dynamic, unless a Softmax makes the sum an average."""
     left = product.operand(0)
     shape = left.shape or ()
     summed = shape if product.op == "Einsum" else shape[:1] if product.get("transA") else shape[-1:]
     if summed and all(isinstance(size, int) for size in summed):
         return False
-    while left.producer is not None and left.producer.op in (*groups.MOVING, "Cast", "Where"):
-        left = left.producer.operand(-1 if left.producer.op == "Where" else 0)
-    return left.producer is None or left.producer.op != "Softmax"
+    source = source_of(left, {*groups.MOVING, "Cast", "Where"}).producer
+    return source is None or source.op != "Softmax"

@@ -1,4 +1,4 @@
-"""The numbers that tensors were seen to hold, as plain data and as the analyses ask for them."""
+"""The measured ranges of a model's tensors, and whether they fit into float16."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.analysis.measurement import Measurement, Range
-from onnxopt.ir import Model, Tensor, Value
+from onnxopt.ir import Model, Node, Tensor, Value
 from onnxopt.ir.payload import Transposed
 
 DOUBLE, FLOAT, FLOAT16 = TensorProto.DOUBLE, TensorProto.FLOAT, TensorProto.FLOAT16
@@ -17,17 +17,24 @@ _HEADROOM = 8
 LARGEST = float(np.finfo(np.float16).max) / _HEADROOM
 SMALLEST = float(np.finfo(np.float16).smallest_normal) * _HEADROOM
 
-# The operands of which even one element near zero decides a result.
-_DIVISORS = {"BatchNormalization": 4, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
+# By position, the operands of which even one element near zero decides a result.
+_STEEP_NEAR_ZERO = {
+    "BatchNormalization": 4,
+    "Div": 1,
+    **dict.fromkeys(("Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt"), 0),
+}
+
+
+def divisor_of(node: Node) -> Value | None:
+    """Return the operand that the node divides by, or takes a root or a logarithm of."""
+    exponent = node.operand(1).const if node.op == "Pow" else None
+    if exponent is not None and exponent.size == 1 and exponent.numpy().item() >= 1:
+        return None
+    return node.input(_STEEP_NEAR_ZERO[node.op]) if node.op in _STEEP_NEAR_ZERO else None
 
 
 def is_divisor(value: Value) -> bool:
-    readers = (node for node, position in value.uses if _DIVISORS.get(node.op) == position)
-    return any(node.op != "Pow" or _may_take_a_root(node.operand(1).const) for node in readers)
-
-
-def _may_take_a_root(exponent: Tensor | None) -> bool:
-    return exponent is None or exponent.size != 1 or exponent.numpy().item() < 1
+    return any(divisor_of(node) is value for node, _ in value.uses)
 
 
 def floats(values: Sequence[Value | None]) -> list[Value]:
@@ -35,6 +42,8 @@ def floats(values: Sequence[Value | None]) -> list[Value]:
 
 
 class Ranges:
+    """The range of each tensor in each measured run. A constant's is read from its data."""
+
     def __init__(self, model: Model, runs: Sequence[Measurement]) -> None:
         self._scopes = {graph: number for number, graph in enumerate(model.graph.scopes())}
         self._runs = runs
@@ -42,7 +51,7 @@ class Ranges:
         self.is_too_small = cache(self._is_too_small)  # it looks at all of a value's readers
 
     def together(self, *values: Value) -> Iterator[tuple[Range, ...]]:
-        """The ranges of the values, for each run that gave all of them one."""
+        """Yield the ranges of the values for each run that measured all of them."""
         for run in self._runs or [{}]:
             found = [seen for value in values if (seen := self._in_run(run, value))]
             if len(found) == len(values):
@@ -58,7 +67,7 @@ class Ranges:
         return self.largest(value) > LARGEST
 
     def _is_too_small(self, value: Value) -> bool:
-        """Whether the whole tensor would lose digits, or one element of a divisor."""
+        """Return whether the whole tensor would lose digits, or one element of a divisor would."""
         if is_divisor(value):
             return any(seen.least < SMALLEST for seen in self.of(value))
         # A computed term, such as a mean near 0, counts only as much as the sums that it enters.
