@@ -19,7 +19,7 @@ Shape = Sequence[int | str | None]
 
 
 @dataclass(frozen=True)
-class Interface:
+class InterfaceOptions:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)  # of --set-input
@@ -38,19 +38,19 @@ class Interface:
 
 
 @dataclass
-class Change:
-    """What `change` has done."""
+class InterfaceChange:
+    """What `change_interface` has done to a model."""
 
-    before: list[Value]  # the model's own inputs, less those that are constants now
-    order: list[str]  # of all that the original must be fed
+    original_inputs: list[Value]  # less those that are constants now
+    feed_order: list[str]  # the names of all inputs that the original must be fed
     pinned: dict[str, Array]
-    named: list[str]  # by --inputs
-    sizes: dict[str, int]  # of the named dims that it has fixed
-    freed: list[tuple[str, int, int]]  # an input, an axis, and the size that it had been fixed at
+    cut_inputs: list[str]  # the tensors that --inputs names
+    fixed_dims: dict[str, int]  # the size of each named dim that is fixed now
+    freed_dims: list[tuple[str, int, int]]  # each as an input, an axis and its former size
     had_shape_errors: bool
 
 
-def change(model: Model, wanted: Interface) -> Change:
+def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
     """Raises InputError, also for sizes with which some node cannot run."""
     graph, model.trusts_dim_names = model.graph, wanted.trust_dim_names
     inputs = [] if wanted.inputs is None else tensor_names(model, wanted.inputs, "--inputs")
@@ -87,7 +87,7 @@ def change(model: Model, wanted: Interface) -> Change:
         sizes |= _set_shapes(model, shapes, {})
     if wanted.sets_sizes:
         refuse_shape_errors(model, excused)
-    return Change(before, order, pinned, inputs, sizes, freed, bool(excused))
+    return InterfaceChange(before, order, pinned, inputs, sizes, freed, bool(excused))
 
 
 def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:

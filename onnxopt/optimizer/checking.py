@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.common.errors import InputError
-from onnxopt.fitting.interface import CANNOT_RUN, Interface
+from onnxopt.fitting.interface import CANNOT_RUN, InterfaceOptions
 from onnxopt.ir import Model
 from onnxopt.jagged.linking import has_kernels
 from onnxopt.ops.facts import is_static
@@ -73,14 +73,14 @@ class ResultCheck:
 
     def _answer(self, refusal: str) -> None:
         feeds = self._checker.shapes
-        for name, axis, size in self._source.change.freed if feeds else ():
+        for name, axis, size in self._source.change.freed_dims if feeds else ():
             if all(name in feed and feed[name][axis] == size for feed in feeds):
                 raise InputError(f"axis {axis} of {name!r} can only be {size}: {refusal}")
         if not feeds and self._may_cut:  # no input of the whole gives the sizes that the cut has
             self._checker = self._checker_for(self._part, retargeted=True, cut=True)
             self._may_cut, self._same_draws = False, True
         elif not feeds and self._is_fixed:
-            as_it_came = self._checker_for(read_signature(self._read(Interface())), False)
+            as_it_came = self._checker_for(read_signature(self._read(InterfaceOptions())), False)
             if as_it_came.shapes:
                 raise InputError(f"{CANNOT_RUN}: {refusal}")
 
@@ -89,7 +89,7 @@ class ResultCheck:
             signature.rounding = max(signature.rounding, rounding)
             signature.hints.takes_large_numbers = False
         return replace(
-            signature, pinned=self._source.change.pinned, order=self._source.change.order
+            signature, pinned=self._source.change.pinned, order=self._source.change.feed_order
         )
 
     def _checker_for(self, signature: Signature, retargeted: bool, cut: bool = False) -> Checker:
@@ -104,20 +104,20 @@ class ResultCheck:
             cut=cut,
         )
 
-    def _read(self, interface: Interface) -> Model:
+    def _read(self, interface: InterfaceOptions) -> Model:
         return replace(self._transform, interface=interface).read().ir
 
     def _fed_as_a_whole(self, part: Signature) -> Signature:
         """The whole original runs, and the result is fed what that has at the cut."""
         wanted, change = self._transform.interface, self._source.change
-        own = {value.name for value in change.before}
+        own = {value.name for value in change.original_inputs}
         shapes = {name: shape for name, shape in wanted.shapes.items() if name in own}
         whole = read_signature(
             self._read(replace(wanted, shapes=shapes, inputs=None, outputs=None))
         )
         for dim in (dim for info in whole.inputs for dim in declared_dims(info.type)):
-            if dim.dim_param in change.sizes:
-                dim.dim_value = change.sizes[dim.dim_param]
+            if dim.dim_param in change.fixed_dims:
+                dim.dim_value = change.fixed_dims[dim.dim_param]
         inner = [info for info in part.inputs if info.name not in own]
         # A seeded copy of the original would draw other numbers in front of the cut.
         self._same_draws = not inner or whole.draws == part.draws

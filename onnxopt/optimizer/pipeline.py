@@ -13,7 +13,7 @@ from onnx import ModelProto
 from onnxopt.common import options
 from onnxopt.common.errors import InputError
 from onnxopt.common.units import parse_size
-from onnxopt.fitting.interface import Interface
+from onnxopt.fitting.interface import InterfaceOptions
 from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import Committer
@@ -116,7 +116,7 @@ def optimize(
         raise InputError("--keep-float32 needs --float16")
     if not callable(tell):
         raise InputError(f"progress must be a function, such as print, not {progress!r}")
-    interface = Interface(
+    interface = InterfaceOptions(
         options.parse_shapes(input_shape),
         options.parse_dims(dim),
         options.parse_values(set_input),

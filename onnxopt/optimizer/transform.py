@@ -8,7 +8,12 @@ from typing import Any
 from onnxopt.analysis.measurement import Measure
 from onnxopt.fitting import requirements
 from onnxopt.fitting.cutting import drop_unused_inputs
-from onnxopt.fitting.interface import Change, Interface, change, refuse_shape_errors
+from onnxopt.fitting.interface import (
+    InterfaceChange,
+    InterfaceOptions,
+    change_interface,
+    refuse_shape_errors,
+)
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
@@ -31,7 +36,7 @@ class Input:
     ir: Model
     origin: Origin
     summary: dict[str, Any]
-    change: Change
+    change: InterfaceChange
     portable: bool  # whether it runs without our op library
 
 
@@ -49,7 +54,7 @@ class Transform:
 
     model: ModelSource
     scratch: Path | None
-    interface: Interface
+    interface: InterfaceOptions
     target: Target
     max_growth: int | None
     rules: RuleSet
@@ -70,7 +75,7 @@ class Transform:
         summary = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
         requirements.check_names(self.target, ir)
         portable = linking.take_bodies(ir)
-        return Input(ir, origin, summary, change(ir, self.interface), portable)
+        return Input(ir, origin, summary, change_interface(ir, self.interface), portable)
 
     def run(self, source: Input, tell: Callable[[str], None], limit: int | None = None) -> Output:
         """Raises TargetError, unless the run is to stop after `limit` steps."""
@@ -80,7 +85,7 @@ class Transform:
         if self.interface.sets_sizes and not source.change.had_shape_errors and limit is None:
             refuse_shape_errors(ir)  # folding has made more shapes known
         if self.interface.cuts:  # the passes may have found another source for an input's shape
-            drop_unused_inputs(ir, source.change.named)
+            drop_unused_inputs(ir, source.change.cut_inputs)
         skeleton = export_model(ir)
         linking.write_bodies(ir, skeleton)
         serialized = Serialized(skeleton, ir.vault)

@@ -6,7 +6,7 @@ from typing import Any
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.text import listed
-from onnxopt.fitting.interface import Change, overridable_inputs
+from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.jagged.linking import our_nodes
@@ -17,13 +17,15 @@ from onnxopt.rewrite.trace import Trace
 from onnxopt.rules import BUILT_IN
 
 
-def advice(model: Model, context: Context, trace: Trace, change: Change) -> list[str]:
+def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange) -> list[str]:
     notes, inputs = list(context.notes), model.graph.inputs
-    if removed := [value.name for value in change.before if value not in inputs]:
+    if removed := [value.name for value in change.original_inputs if value not in inputs]:
         notes.append(f"inputs that these outputs don't need were removed: {listed(removed)}")
-    if change.named and (kept := [v.name for v in inputs if v.name not in change.named]):
+    if change.cut_inputs and (kept := [v.name for v in inputs if v.name not in change.cut_inputs]):
         notes.append(f"these inputs are still needed beside --inputs, and stay: {', '.join(kept)}")
-    if unused := [value.name for value in inputs if value.name in change.named and not value.uses]:
+    if unused := [
+        value.name for value in inputs if value.name in change.cut_inputs and not value.uses
+    ]:
         notes.append(f"the outputs do not depend on these --inputs: {listed(unused)}")
     if overridable := [value.name for value in overridable_inputs(model)]:
         notes.append(

@@ -56,7 +56,7 @@ def _input_sizes(
     program: Program, shapes: Mapping[str, interface.Shape], named: Mapping[str, int]
 ) -> tuple[Sizes, list[str]]:
     """Also returns the dims that were given no size."""
-    interface.change(program.model, interface.Interface(shapes, named))
+    interface.change_interface(program.model, interface.InterfaceOptions(shapes, named))
     sizes, inputs = Sizes(), [v for v in program.inputs if v.info and v.shape is not None]
     for value in inputs:
         assert value.info is not None and value.shape is not None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.fitting.interface import Interface
+from onnxopt.fitting.interface import InterfaceOptions
 from onnxopt.optimizer.checking import ResultCheck
 from onnxopt.optimizer.transform import Transform
 from onnxopt.rewrite.target import Target
@@ -18,7 +18,7 @@ from tests.support import f32, i64, model, rand
 
 
 def fed(source, interface=None, **settings):
-    transform = Transform(source, None, interface or Interface(), Target(), None, False)
+    transform = Transform(source, None, interface or InterfaceOptions(), Target(), None, False)
     with worker(keep=True) as remote:
         return list(ResultCheck(remote, transform, transform.read(), Settings(**settings)).feeds())
 
@@ -39,7 +39,7 @@ def with_row_changed(table, row):
 
 def test_the_feeds_of_a_cut_model_are_the_users_and_generated_ones():
     source = model("(float[N,4] x) => (float[N,4] y) { t = Neg(x)  y = Abs(t) }")
-    given, *generated = fed(source, Interface(inputs=["t"]), feed={"x": rand(11, 4)})
+    given, *generated = fed(source, InterfaceOptions(inputs=["t"]), feed={"x": rand(11, 4)})
     np.testing.assert_array_equal(given["t"], -rand(11, 4))
     assert [list(feed) for feed in generated] == [["t"]] * 4
 
