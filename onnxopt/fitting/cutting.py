@@ -18,7 +18,7 @@ from onnxopt.passes.context import Context
 
 
 def tensor_names(model: Model, texts: Sequence[str], flag: str) -> list[str]:
-    """From lists with commas. Raises InputError for a name that the main graph lacks."""
+    """Split lists with commas into names, and raise InputError for one that the graph lacks."""
     known = {value.name for value in model.graph.values()}
     # A name with a comma in it is taken whole.
     names = [n for text in texts for n in ([text] if text in known else text.split(",")) if n]
@@ -53,13 +53,14 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     drop_unused_inputs(model, inputs)
 
 
-def drop_unused_inputs(model: Model, but: Sequence[str]) -> None:
+def drop_unused_inputs(model: Model, keep: Sequence[str]) -> None:
     graph = model.graph
-    graph.inputs = [value for value in graph.inputs if value.uses or value.name in but]
+    graph.inputs = [value for value in graph.inputs if value.uses or value.name in keep]
     sweep(graph, lambda _: False)
 
 
 def _as_input(old: Value, names: DimNames) -> Value:
+    """Return an input that takes the place of the tensor, with its name and type."""
     graph = old.graph
     if old in graph.inputs:
         return old
@@ -76,14 +77,14 @@ def _as_input(old: Value, names: DimNames) -> Value:
 
 
 def _declared_name(dim: Dim) -> str:
-    """A new input takes the name that the model's own have for a dim, as --dim expects."""
+    """Return the name that the model's own inputs have for the dim, which --dim expects."""
     atoms = map(dims.atom_of, dims.arguments_of(dim, "broadcast") or [dim])
     name, *others = {atom.name if atom else "" for atom in atoms}
     return "" if others else name
 
 
 def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Value]) -> list[str]:
-    """Drop the annotations of tensors that are cut away. Returns the names in those that stay."""
+    """Drop the annotations of tensors that are cut away, and return the names in the others."""
     assert isinstance(graph.proto, GraphProto)
     notes, needed = graph.proto.quantization_annotation, set(outputs)
     for node in reversed(graph.nodes()):

@@ -1,4 +1,4 @@
-"""The changes to inputs and outputs that the user asks for. No other pass makes any."""
+"""Change a model's inputs and outputs as the user asks. No other step changes them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ Shape = Sequence[int | str | None]
 
 @dataclass(frozen=True)
 class InterfaceOptions:
+    """The options that change a model's inputs and outputs."""
+
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)  # of --set-input
@@ -51,7 +53,7 @@ class InterfaceChange:
 
 
 def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
-    """Raises InputError, also for sizes with which some node cannot run."""
+    """Apply the options. Raise InputError for a bad one, or if a node can no longer run."""
     graph, model.trusts_dim_names = model.graph, wanted.trust_dim_names
     inputs = [] if wanted.inputs is None else tensor_names(model, wanted.inputs, "--inputs")
     outputs = [info.name for info in graph.declared]
@@ -97,15 +99,16 @@ def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:
 
 
 def overridable_inputs(model: Model) -> list[Value]:
+    """Return the inputs that have an initializer and may become constants."""
     graph = model.graph
-    pinned = set(graph.annotated)
-    return [v for v in graph.inputs if isinstance(v.stored, Tensor) and v.name not in pinned]
+    annotated = set(graph.annotated)
+    return [v for v in graph.inputs if isinstance(v.stored, Tensor) and v.name not in annotated]
 
 
-def _freeze_inputs(model: Model, but: Sequence[str]) -> None:
-    """Inputs that have an initializer become constants."""
+def _freeze_inputs(model: Model, keep: Sequence[str]) -> None:
+    """Turn the inputs that have an initializer into constants, except those in `keep`."""
     graph = model.graph
-    for value in (value for value in overridable_inputs(model) if value.name not in but):
+    for value in (value for value in overridable_inputs(model) if value.name not in keep):
         assert isinstance(value.stored, Tensor)
         graph.make_constant(value, value.stored)
     graph.inputs = [value for value in graph.inputs if value.const is None]
@@ -114,15 +117,10 @@ def _freeze_inputs(model: Model, but: Sequence[str]) -> None:
 def _set_shapes(
     model: Model, shapes: Mapping[str, Shape], dims: Mapping[str, int]
 ) -> dict[str, int]:
-    """Give inputs new shapes, and fix the named dims wherever they occur. Returns those."""
+    """Give inputs new shapes, fix named dims wherever they occur, and return the fixed dims."""
     graph = model.graph
     infos = {value.name: value.info for value in graph.inputs if value.info is not None}
-    named = {
-        dim.dim_param
-        for info in infos.values()
-        for dim in declared_dims(info.type)
-        if dim.dim_param
-    }
+    named = {dim.dim_param for info in infos.values() for dim in declared_dims(info.type)} - {""}
     for name in dims:
         if name not in named:
             known = f"its inputs have {', '.join(sorted(named))}" if named else "use --input-shape"
@@ -132,10 +130,11 @@ def _set_shapes(
     for name, shape in shapes.items():
         if name not in infos:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(infos)}")
-        if any(value.name == name and value.stored is not None for value in graph.inputs):
+        value = next(value for value in graph.inputs if value.name == name)
+        if value.stored is not None:
             raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")
-        _check_rank(next(value for value in graph.inputs if value.name == name), len(shape))
-        for old, size in _reshape(infos[name], shape):
+        _check_rank(value, len(shape))
+        for old, size in _declare_shape(infos[name], shape):
             if old.dim_param not in ANONYMOUS:
                 implied.setdefault(old.dim_param, set()).add(size)
             overruled |= old.dim_value > 0 and old.dim_value != size
@@ -149,8 +148,10 @@ def _set_shapes(
         for dim in declared_dims(info.type):
             if (fixed := sizes.get(dim.dim_param)) is not None:
                 _set_dim(dim, fixed)
-    if overruled:
-        _forget_shapes(graph)
+    if overruled:  # sizes that were derived from the input's old size are wrong now
+        for info in _inner_declarations(graph):
+            for dim in declared_dims(info.type):
+                dim.ClearField("value")
     return {name: size for name, size in sizes.items() if isinstance(size, int)}
 
 
@@ -164,10 +165,10 @@ def _check_rank(value: Value, rank: int) -> None:
         raise InputError(f"input {value.name!r} has {len(tensor.shape.dim)} dims{why}, not {rank}")
 
 
-def _reshape(
+def _declare_shape(
     info: ValueInfoProto, shape: Shape
 ) -> list[tuple[TensorShapeProto.Dimension, int | str | None]]:
-    """Returns each dim as it was, with its new size."""
+    """Declare the new shape, and return each dim as it was, with its new size."""
     if not info.type.HasField("tensor_type"):
         raise InputError(f"input {info.name!r} is not a tensor, so it has no shape to set")
     tensor = info.type.tensor_type
@@ -191,15 +192,8 @@ def _set_dim(dim: TensorShapeProto.Dimension, size: int | str | None) -> None:
         dim.dim_param = size
 
 
-def _forget_shapes(root: Graph) -> None:
-    """Sizes that were derived from a fixed input size are wrong once that is overruled."""
-    for info in _inner_declarations(root):
-        for dim in declared_dims(info.type):
-            dim.ClearField("value")
-
-
 def _inner_declarations(root: Graph) -> Iterator[ValueInfoProto]:
-    """Yields every declared type but those of the model's inputs and initializers."""
+    """Yield every declared type but those of the model's inputs and initializers."""
     for graph in root.scopes():
         inner = [v for v in graph.values() if v.producer or (graph.owner and v in graph.inputs)]
         yield from (*graph.declared, *(value.info for value in inner if value.info))

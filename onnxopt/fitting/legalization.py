@@ -1,9 +1,9 @@
-"""Ops that the target lacks are replaced by the functions that ONNX defines them by."""
+"""Replace the ops that the target lacks by the functions that ONNX defines them by."""
 
 import numpy as np
 from onnx import FunctionProto, ValueInfoProto, helper, numpy_helper
 
-from onnxopt.fitting.conversion import alone
+from onnxopt.fitting.node_conversion import single_node_model
 from onnxopt.ir import Model, Node
 from onnxopt.ir.calls import functions_running
 from onnxopt.ir.importer import import_body
@@ -20,16 +20,17 @@ from onnxopt.runtime.session import loads
 
 def expand_avoided_ops(model: Model, context: Context) -> int:
     """An op of --avoid-ops becomes the function that ONNX defines it by."""
-    nodes = model.graph.all_nodes()
     expanded = 0
-    for node in [n for n in nodes if context.target.avoids(n.op) and not n.frozen]:
+    for node in (
+        n for n in model.graph.all_nodes() if context.target.avoids(n.op) and not n.frozen
+    ):
         expand = None if departs_from_definition(node) else op_info(node).expand
         if expand is not None and (function := expand(node)) is not None:
             # A definition has all the op's outputs, but makes only those that the node has.
             function.output[:] = [
                 n for n, v in zip(function.output, node.outputs, strict=False) if v
             ]
-            function = _with_tensors(instance(function, node))
+            function = _with_tensor_constants(instance(function, node))
             if is_jagged(node) or _keeps_its_kernels(node, function):
                 node.outputs = list(node.results())
                 node.graph.splice(import_body(function, node), node)
@@ -41,20 +42,18 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
 
 def inline_for_target(model: Model, context: Context) -> int:
     """Local functions that cannot stay for this target become their bodies."""
-    holders, avoids = functions_to_inline(model), context.target.avoids
+    inlined, avoids = functions_to_inline(model), context.target.avoids
     if context.target.avoid_ops:  # a definition depends on the dtypes and attributes of a call
-        holders |= {
-            function for function in model.functions.values() if avoids(function.proto.name)
-        }
-        holders |= functions_running(model, lambda node: avoids(node.op))
+        inlined |= {body for body in model.functions.values() if avoids(body.proto.name)}
+        inlined |= functions_running(model, lambda node: avoids(node.op))
     if context.target.float16 or context.target.require_static:  # dtypes and shapes vary by call
-        holders = set(model.functions.values())
-    return inline_calls(model, holders) + drop_uncalled_functions(model) if holders else 0
+        inlined = set(model.functions.values())
+    return inline_calls(model, inlined) + drop_uncalled_functions(model) if inlined else 0
 
 
 def _keeps_its_kernels(node: Node, function: FunctionProto) -> bool:
-    """onnxruntime may have the op for a dtype, and lack one of those that define it."""
-    before, after = alone(node), alone(node)
+    """Return whether onnxruntime has kernels for the definition, if it has one for the node."""
+    before, after = single_node_model(node), single_node_model(node)
     del after.graph.node[:], after.graph.output[:]
     after.graph.node.extend(function.node)
     after.graph.output.extend(ValueInfoProto(name=name) for name in function.output)
@@ -64,8 +63,8 @@ def _keeps_its_kernels(node: Node, function: FunctionProto) -> bool:
     return loads(after) or not loads(before)
 
 
-def _with_tensors(function: FunctionProto) -> FunctionProto:
-    """Before opset 12, a Constant takes no plain number."""
+def _with_tensor_constants(function: FunctionProto) -> FunctionProto:
+    """Give each Constant a tensor, since it takes no plain number before opset 12."""
     for proto in (p for p in function.node if p.op_type == "Constant"):
         for attribute in (a for a in proto.attribute if a.name.startswith(("value_f", "value_i"))):
             dtype = np.float32 if attribute.name.startswith("value_f") else np.int64

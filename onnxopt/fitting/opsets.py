@@ -7,16 +7,17 @@ only what it makes of that node is taken over.
 
 from collections.abc import Hashable, Mapping
 
-from onnx import (
-    FunctionProto,
-    NodeProto,
-    defs,
-    helper,
-)
+from onnx import FunctionProto, NodeProto, defs, helper
 
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
-from onnxopt.fitting.conversion import ConversionError, alone, converted, input_type, ir_version_for
+from onnxopt.fitting.node_conversion import (
+    ConversionError,
+    convert_node,
+    input_type,
+    ir_version_for,
+    single_node_model,
+)
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.importer import import_body
 from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, schema_of
@@ -29,7 +30,7 @@ from onnxopt.runtime.session import empty_model, loads
 def raise_opset(model: Model, context: Context) -> int:
     """Convert the model to the opset of --opset, and count the nodes whose op has changed.
 
-    Raises InputError if one cannot be converted, or onnxruntime could no longer run it.
+    Raises InputError if a node cannot be converted, or onnxruntime could no longer run it.
     """
     current, target = model.graph.opset, context.target.opset
     assert target is not None
@@ -41,11 +42,11 @@ def raise_opset(model: Model, context: Context) -> int:
     if model.proto.training_info and target != current:
         raise InputError("--opset cannot convert a model that has training graphs")
     # What a function's attribute becomes, an operand for instance, depends on its value.
-    if any(_refers_to_changed(node, target) for node in _changed_nodes(model, target)):
+    if any(_needs_inlining(node, target) for node in _changed_nodes(model, target)):
         inline_calls(model)
         drop_uncalled_functions(model)
         for node in _changed_nodes(model, target):
-            if _refers_to_changed(node, target):
+            if _needs_inlining(node, target):
                 raise InputError(f"--opset cannot convert {node} in a function that must stay")
     infer_model(model, for_rewriting=True)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
@@ -62,7 +63,10 @@ def raise_opset(model: Model, context: Context) -> int:
 
 
 def _changed_nodes(model: Model, target: int) -> list[Node]:
-    """Those whose op has a newer version by then. Control flow and Constant only gained dtypes."""
+    """Return the nodes whose op has a newer version at the target opset.
+
+    Control flow and Constant are left out, since they only gained dtypes.
+    """
     changed = []
     for node in model.all_nodes():
         old, new = schema_of(node), find_schema(node.op, target)
@@ -75,8 +79,13 @@ def _changed_nodes(model: Model, target: int) -> list[Node]:
     return changed
 
 
-def _refers_to_changed(node: Node, target: int) -> bool:
-    if not any(attribute.ref_attr_name for attribute in node.proto.attribute):
+def _has_references(node: Node) -> bool:
+    return any(attribute.ref_attr_name for attribute in node.proto.attribute)
+
+
+def _needs_inlining(node: Node, target: int) -> bool:
+    """Return whether the node takes an attribute from its function, and its op changes form."""
+    if not _has_references(node):
         return False
     old, new = schema_of(node), find_schema(node.op, target)
     assert old is not None and new is not None
@@ -89,7 +98,7 @@ def _refers_to_changed(node: Node, target: int) -> bool:
 
 
 def _signature(node: Node) -> Hashable:
-    """All that the conversion of a node can depend on."""
+    """Return all that a node's conversion depends on, so that equal nodes are converted once."""
     attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
     types = tuple(
         v and input_type(node, i, v).SerializeToString() for i, v in enumerate(node.inputs)
@@ -100,10 +109,10 @@ def _signature(node: Node) -> Hashable:
 
 
 def _replacement(node: Node, target: int) -> FunctionProto | None:
-    """None if the node stays as it is."""
-    if any(attribute.ref_attr_name for attribute in node.proto.attribute):
+    """Return the nodes that replace this one as a function, or None if it stays as it is."""
+    if _has_references(node):
         return None
-    (old,), graph = alone(node).graph.node, converted(node, target).graph
+    (old,), graph = single_node_model(node).graph.node, convert_node(node, target).graph
 
     def form(proto: NodeProto) -> object:
         attributes = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
@@ -136,7 +145,7 @@ def _replace(node: Node, body: FunctionProto) -> None:
 
 
 def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> None:
-    """The new node runs on the old one's devices, and shards the tensors that they share."""
+    """Put the new node on the old one's devices, and shard the tensors that both have."""
     new.frozen, names = True, {value: name for name, value in values.items() if value}
     new.proto.input[:] = [names.get(value, "") if value else "" for value in new.inputs]
     new.proto.output[:] = [names.get(value, "") if value else "" for value in new.outputs]
@@ -150,24 +159,23 @@ def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> Non
 def _check_kernels(model: Model, target: int) -> None:
     """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel.
 
-    That also befalls ops that have not changed, and those that only onnxruntime knows.
+    Even an op that has not changed may lose its kernel, and so may one that only onnxruntime knows.
     """
-    every = model.all_nodes()
-    leaves = (n for n in every if "::" not in n.op and n.op != "Constant" and not n.subgraphs)
-    nodes = {_signature(node): node for node in leaves}.values()
+    standard = (n for n in model.all_nodes() if "::" not in n.op and n.op != "Constant")
+    nodes = {_signature(node): node for node in standard if not node.subgraphs}.values()
 
-    def obstacle(opset: int) -> str | None:
+    def why_not(opset: int) -> str | None:
         if not loads(empty_model(opset)):
             return f"this onnxruntime does not support opset {opset}"
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
-                if not loads(converted(node, opset)) and loads(alone(node)):
+                if not loads(convert_node(node, opset)) and loads(single_node_model(node)):
                     return f"this onnxruntime has no kernel for {node.op} at opset {opset}"
             except ConversionError as error:
                 return str(error)
         return None
 
-    if target > model.graph.opset and (reason := obstacle(target)):
+    if target > model.graph.opset and (reason := why_not(target)):
         lower = range(target - 1, model.graph.opset, -1)
-        highest = next((opset for opset in lower if not obstacle(opset)), model.graph.opset)
+        highest = next((opset for opset in lower if not why_not(opset)), model.graph.opset)
         raise InputError(f"{reason.rstrip('.')}; the highest opset that works is {highest}")

@@ -13,20 +13,24 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Array, Model, Tensor
 from onnxopt.ir.tensor import bits, dtype_name, numpy_dtype
+from onnxopt.ops.standard import declared_dims, fixed_sizes
 from onnxopt.storage.arrays import read_array
 
 
-def pinned_arrays(model: Model, given: Mapping[str, Any]) -> dict[str, Array]:
-    """Each in the dtype and shape of its input. A text is a literal or the path of a .npy file."""
+def pinned_arrays(model: Model, values: Mapping[str, Any]) -> dict[str, Array]:
+    """Return each value of --set-input as an array with the dtype and shape of its input.
+
+    A value that is given as text is a literal or the path of a .npy file.
+    """
     infos = {value.name: value.info for value in model.graph.inputs if value.info is not None}
     arrays = {}
-    for name, content in given.items():
+    for name, content in values.items():
         if name not in infos:
             hint = suggestion(name, infos) or f"; its inputs are {', '.join(infos)}"
             raise InputError(f"--set-input: the model has no input {name!r}{hint}")
         if name in model.graph.annotated:
             raise InputError(f"--set-input: {name!r} is named by an annotation or a training graph")
-        arrays[name] = _shaped(infos[name], _typed(infos[name], content))
+        arrays[name] = _with_shape(infos[name], _with_dtype(infos[name], content))
     return arrays
 
 
@@ -37,7 +41,8 @@ def pin(model: Model, arrays: Mapping[str, Array]) -> None:
     graph.inputs = [value for value in graph.inputs if value.name not in arrays]
 
 
-def _typed(info: ValueInfoProto, content: Any) -> Array:
+def _with_dtype(info: ValueInfoProto, content: Any) -> Array:
+    """Return the content in the input's dtype, and refuse any loss but a float's rounding."""
     dtype = info.type.tensor_type.elem_type
     is_text = dtype == TensorProto.STRING
     if not bits(dtype) and not is_text:
@@ -47,7 +52,7 @@ def _typed(info: ValueInfoProto, content: Any) -> Array:
     ):
         content = read_array(content)
     elif isinstance(content, str) and (not is_text or content.lstrip().startswith(("[", '"'))):
-        content = _literal(info.name, content, is_text)
+        content = _parse_literal(info.name, content, is_text)
     try:
         array = np.asarray(content)
         if is_text and (array.dtype.kind in "SU" or all(isinstance(x, str) for x in array.flat)):
@@ -66,15 +71,15 @@ def _typed(info: ValueInfoProto, content: Any) -> Array:
     )
 
 
-def _literal(name: str, text: str, is_text: bool) -> Any:
-    """JSON, or numbers as Python and people write them: True, inf, .5, 1,2,3."""
+def _parse_literal(name: str, text: str, is_text: bool) -> Any:
+    """Parse JSON, or numbers as Python and people write them: True, inf, .5, 1,2,3."""
     try:
         return json.loads(text if is_text else text.lower())
     except ValueError:
         pass
     try:
         numbers = [
-            _number(part) for part in text.strip().strip("[]()").removesuffix(",").split(",")
+            _parse_number(part) for part in text.strip().strip("[]()").removesuffix(",").split(",")
         ]
     except ValueError:
         raise InputError(
@@ -84,34 +89,26 @@ def _literal(name: str, text: str, is_text: bool) -> Any:
     return numbers if len(numbers) > 1 or text.strip()[0] in "[(" else numbers[0]
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     try:
         return int(text)
     except ValueError:
         return float(text)
 
 
-def _shaped(info: ValueInfoProto, array: Array) -> Array:
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
+def _with_shape(info: ValueInfoProto, array: Array) -> Array:
+    """Return the array in the input's shape. A number or a flat list may fill a fixed shape."""
+    if (sizes := fixed_sizes(info)) is None:
         return array
-    sizes = [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
-        for d in tensor.shape.dim
-    ]
-    fixed = [size for size in sizes if size is not None]
-    # One number fills a fixed shape, and a flat list is folded into one.
+    fixed = [size for size in sizes if isinstance(size, int)]
     if len(fixed) == len(sizes) and array.ndim == 0:
         return np.full(fixed, array, array.dtype)
     if len(fixed) == len(sizes) and array.ndim == 1 and array.size == math.prod(fixed):
         return array.reshape(fixed)
-    if array.ndim != len(sizes) or any(
-        s not in (None, n) for s, n in zip(sizes, array.shape, strict=True)
-    ):
-        wanted = ", ".join(
-            str(s) if s is not None else d.dim_param or "?"
-            for s, d in zip(sizes, tensor.shape.dim, strict=True)
-        )
+    pairs = zip(sizes, array.shape, strict=False)
+    if array.ndim != len(sizes) or any(size not in (None, found) for size, found in pairs):
+        dims = zip(sizes, declared_dims(info.type), strict=True)
+        wanted = ", ".join(dim.dim_param or "?" if n is None else str(n) for n, dim in dims)
         raise InputError(
             f"--set-input: the value for {info.name!r} has shape {list(array.shape)}, but the "
             f"model takes [{wanted}]"

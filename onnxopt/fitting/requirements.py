@@ -1,4 +1,4 @@
-"""Whether a result is fit for its target: no avoided op is left, and every shape is fixed."""
+"""Check that a result meets --avoid-ops and --require-static."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _MOST_LISTED = 12
 
 
 def check_names(target: Target, model: Model) -> None:
-    """A mistyped op would be avoided all too easily."""
+    """Raise InputError for an unknown op in --avoid-ops, where a typo would always be met."""
     if not target.avoid_ops:
         return
     present = {name for n in model.all_nodes() for name in (n.op, n.proto.op_type)}
@@ -32,20 +32,16 @@ def check_names(target: Target, model: Model) -> None:
 
 
 def enforce(target: Target, model: Model, exported: ModelProto) -> None:
-    """Facts must be fresh. Raises TargetError."""
-    found = list(_avoided(target, exported)) if target.avoid_ops else []
+    """Raise TargetError for an avoided op or a dynamic shape. Inference must be up to date."""
+    found = list(_avoided_nodes(target, exported)) if target.avoid_ops else []
     avoided = [description for _, description in found]
-    dynamic = list(_dynamic(model)) if target.require_static else []
+    dynamic = list(_dynamic_places(model)) if target.require_static else []
     reasons = []
     if avoided:
         reasons.append(f"--avoid-ops cannot be met by {listed(avoided, _MOST_LISTED)}")
         for op in sorted({op for op, _ in found}):
-            how = (
-                "may be expanded at a higher --opset, or for another dtype"
-                if _has_definition(op)
-                else "has no definition"
-            )
-            reasons.append(f"{op} {how}")
+            hint = "may be expanded at a higher --opset, or for another dtype"
+            reasons.append(f"{op} {hint if _has_definition(op) else 'has no definition'}")
     if dynamic:
         reasons.append(f"--require-static cannot be met by {listed(dynamic, _MOST_LISTED)}")
         if not all(map(_is_fixed, model.graph.inputs)):
@@ -54,8 +50,8 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
         raise TargetError(f"nothing was written: {'; '.join(reasons)}", avoided + dynamic)
 
 
-def _avoided(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
-    """Each op, with a description of its node."""
+def _avoided_nodes(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
+    """Yield each avoided op that is left, with a description of its node."""
     roots = [("", model.graph.node), *((f" in {f.name}", f.node) for f in model.functions)]
     for where, nodes in roots:
         for node in node_protos(nodes):
@@ -71,8 +67,8 @@ def _has_definition(op: str) -> bool:
     return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
 
 
-def _dynamic(model: Model) -> Iterator[str]:
-    """Only where a shape stops being fixed: all that follows would bury those places."""
+def _dynamic_places(model: Model) -> Iterator[str]:
+    """Describe each place where a shape stops being fixed, but not the many that follow from it."""
     _fill_in_declared_shapes(model.graph)
     for value in model.graph.inputs:
         if not _is_fixed(value):
@@ -86,7 +82,7 @@ def _dynamic(model: Model) -> Iterator[str]:
 
 
 def _fill_in_declared_shapes(graph: Graph) -> None:
-    """Behind an op of another domain only the file knows, and inference goes on from there."""
+    """Take from the file the shapes that inference lacks, as behind a custom op, and infer on."""
     inference, outputs = Inference(), dict(zip(graph.outputs, graph.declared, strict=True))
     for node in graph.nodes():
         inference.node(node)

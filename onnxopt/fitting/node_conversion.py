@@ -1,4 +1,4 @@
-"""One node at a newer opset: ONNX's converter, and the cases that it gets wrong."""
+"""Convert one node to a newer opset with ONNX's converter, and mend what that gets wrong."""
 
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper, parser, version_converter
 
@@ -9,19 +9,17 @@ from onnxopt.ops.standard import type_of
 
 
 class ConversionError(InputError):
-    """A node has no equal at the opset."""
+    """A node cannot be expressed at the requested opset."""
 
 
 def input_type(node: Node, position: int, value: Value) -> TypeProto:
+    """Return the type of an operand, with only as much detail as a conversion depends on."""
     kind = type_of(value, lambda _: None)
     if kind is None:  # any dtype that is allowed stands in
         schema = schema_of(node)
         formal = schema and schema.inputs[min(position, len(schema.inputs) - 1)]
-        dtype = (
-            TensorProto.INT64
-            if formal and "tensor(float)" not in formal.types
-            else TensorProto.FLOAT
-        )
+        takes_float = not formal or "tensor(float)" in formal.types
+        dtype = TensorProto.FLOAT if takes_float else TensorProto.INT64
         return helper.make_tensor_type_proto(dtype, None)
     if node.graph.opset >= 7:  # before that, how to broadcast depended on the sizes
         for dim in kind.tensor_type.shape.dim:
@@ -33,8 +31,8 @@ def ir_version_for(opset: int) -> int:
     return helper.find_min_ir_version_for([helper.make_opsetid("", opset)], ignore_unknown=True)
 
 
-def alone(node: Node) -> ModelProto:
-    """A model of just this node."""
+def single_node_model(node: Node) -> ModelProto:
+    """Return a model of just this node, with inputs i0, i1, ... and outputs o0, o1, ..."""
     proto = NodeProto(
         op_type=node.op,
         attribute=[a for a in node.proto.attribute if not a.ref_attr_name],
@@ -53,16 +51,17 @@ def alone(node: Node) -> ModelProto:
     return model
 
 
-def converted(node: Node, target: int) -> ModelProto:
-    """`alone(node)` at the target opset."""
+def convert_node(node: Node, target: int) -> ModelProto:
+    """Return the node's `single_node_model` at the target opset, or raise ConversionError."""
 
     def crosses(opset: int, *ops: str) -> bool:
         return node.op in ops and node.graph.opset < opset <= target
 
-    if crosses(10, "Dropout") or crosses(12, "Dropout"):
-        _refuse_read_mask(node)
+    reads_mask = any(mask.uses for mask in node.results()[1:])
+    if reads_mask and (crosses(10, "Dropout") or crosses(12, "Dropout")):
+        raise ConversionError(f"{node} cannot be converted: its mask would change")
     try:
-        model = alone(node)
+        model = single_node_model(node)
         if crosses(11, "Resize", "Upsample"):
             model = _resize_at_11(node)
         elif crosses(21, "GroupNormalization"):
@@ -87,13 +86,8 @@ def converted(node: Node, target: int) -> ModelProto:
     return model
 
 
-def _refuse_read_mask(node: Node) -> None:
-    if any(mask.uses for mask in node.results()[1:]):
-        raise ConversionError(f"{node} cannot be converted: its mask would change")
-
-
 def _cast_new_operands(node: Node, model: ModelProto, target: int) -> None:
-    """The converter writes a bound or a fill value as float32, whatever the data is."""
+    """Cast a bound or a fill value to the data's dtype, since the converter writes float32."""
     dtype, nodes = node.operand(0).dtype, model.graph.node
     if dtype == TensorProto.FLOAT:
         return
@@ -110,8 +104,8 @@ def _cast_new_operands(node: Node, model: ModelProto, target: int) -> None:
     del model.graph.value_info[:]
 
 
-def _rewritten(model: ModelProto, opset: int, text: str) -> ModelProto:
-    """The one-node model with other nodes; those of the old op get the old node's attributes."""
+def _replace_node(model: ModelProto, opset: int, text: str) -> ModelProto:
+    """Replace the model's node by those in `text`. Nodes of the same op inherit its attributes."""
     (old,) = model.graph.node
     nodes = parser.parse_graph(f"g () => () {{ {text} }}").node
     for node in nodes:
@@ -124,8 +118,8 @@ def _rewritten(model: ModelProto, opset: int, text: str) -> ModelProto:
 
 
 def _resize_at_11(node: Node) -> ModelProto:
-    """The old Resize samples at other coordinates than the new one's defaults do."""
-    model = version_converter.convert_version(alone(node), 10)
+    """Convert a Resize so that it samples at the old coordinates, unlike the new defaults."""
+    model = version_converter.convert_version(single_node_model(node), 10)
     *constants, resize = model.graph.node
     del model.graph.node[:-1]
     x, scales = resize.input
@@ -137,14 +131,14 @@ def _resize_at_11(node: Node) -> ModelProto:
             down = Min(i1, one)  up = Max(i1, one)
             small = {call.format("ceil", "i0", "down")}
             o0 = {call.format("floor", "small", "up")}"""
-    _rewritten(model, 11, f"roi = Constant<value = float[0] {{}}>()  {text}")
+    _replace_node(model, 11, f"roi = Constant<value = float[0] {{}}>()  {text}")
     for constant in constants:
         model.graph.node.insert(0, constant)
     return model
 
 
 def _group_normalization_at_21(node: Node) -> ModelProto:
-    """Scale and bias were given per group, and now are per channel."""
+    """Convert a GroupNormalization, whose scale and bias were per group and now are per channel."""
     spread = "{0}_column = Unsqueeze({0}, one)  {0}_wide = Expand({0}_column, each)"
     text = f"""
         one = Constant<value_ints = [1]>()  flat = Constant<value_ints = [-1]>()
@@ -153,4 +147,4 @@ def _group_normalization_at_21(node: Node) -> ModelProto:
         {spread.format("i1")}  scale = Reshape(i1_wide, flat)
         {spread.format("i2")}  bias = Reshape(i2_wide, flat)
         o0 = GroupNormalization(i0, scale, bias)"""
-    return _rewritten(alone(node), 21, text)
+    return _replace_node(single_node_model(node), 21, text)
