@@ -50,7 +50,7 @@ def assert_rewrites(
     """
     original, expected = (parse(text, opset, constants) for text in (before, after))
     own = [] if rules is None else list(RuleSet(rules))
-    options = {"verify": False, "rules": own, "only": [rule.name for rule in own]} | options
+    options = {"verify": False, "rules": own, "only": [rule.name for rule in own], **options}
     result = optimize(original, **options)
     assert_same_structure(result.model, expected)
     fired = {entry["name"] for entry in result.report["passes"] if entry["changes"]}

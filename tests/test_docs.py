@@ -108,3 +108,10 @@ def test_the_flags_and_rules_for_those_who_migrate_exist():
     assert set(re.findall(r"--[a-z][\w-]+", ours)) <= flags
     skipped = {name for names in re.findall(r"--skip ([\w,]+)", ours) for name in names.split(",")}
     assert skipped and skipped <= {entry.name for entry in describe()}
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md", "writing-a-rule.md"])
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / page).read_text())
+    assert paths
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "onnxopt" / p).exists())] == []

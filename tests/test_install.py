@@ -60,6 +60,8 @@ SLICE = [
     "tests/jagged/test_ops.py",
     "tests/jagged/test_optimizing.py",
     "tests/passes",
+    "tests/quirks/test_barriers.py",
+    "tests/rewrite/test_own_rules.py",
     "tests/rules",
     "tests/runner/test_requests.py",
     "tests/storage",

@@ -24,7 +24,7 @@ _MOST_FAULTS = 3
 
 @dataclass
 class Committer:
-    target: Path | None
+    destination: Path | None
     external: bool
     tell: Callable[[str], None]
     # What has become of the last output.
@@ -35,7 +35,7 @@ class Committer:
     faults: list[dict[str, Any]] = field(default_factory=list)
 
     def unchecked(self, output: Output) -> None:
-        if self.target is None:
+        if self.destination is None:
             size = size_of(output.serialized.embedded())
             self.files = {"path": None, "data_path": None, "bytes": size}
             return
@@ -101,7 +101,7 @@ class Committer:
     ) -> Iterator[Staged]:
         (tell or self.tell)("writing")
         with ExitStack() as stack:
-            path = self.target or Path(
+            path = self.destination or Path(
                 stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx"
             )
             yield stack.enter_context(
@@ -109,11 +109,11 @@ class Committer:
             )
 
     def _commit(self, staged: Staged) -> None:
-        if self.target is not None:
+        if self.destination is not None:
             staged.commit()
-        data = self.target and staged.data and str(staged.data)
+        data = self.destination and staged.data and str(staged.data)
         self.files = {
-            "path": self.target and str(self.target),
+            "path": self.destination and str(self.destination),
             "data_path": data,
             "bytes": staged.size,
         }

@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """What `optimize` returns. `report` is the plain data behind `--json`."""
+    """This is what `optimize` returns. `report` is the plain data behind `--json`."""
 
     def __init__(self, report: dict[str, Any], serialized: Serialized | InputFile) -> None:
         self.report, self._serialized = report, serialized
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a process pool. A model that was not written may lie in files that only we hold."""
+        """Support process pools. A model that was not written may lie in files that only we hold."""
         if isinstance(self._serialized, InputFile):
             return {"report": self.report, "_serialized": self._serialized}
         return {"report": self.report, "model": self.model, "_serialized": None}
@@ -129,10 +129,10 @@ def optimize(
         source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
         + rule_set.files
     )
-    target = None if output is None else check_model_destination(output, external_data, read)
+    destination = None if output is None else check_model_destination(output, external_data, read)
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
-    goal = Target(
+    target = Target(
         options.parse_opset(opset),
         custom_ops,
         avoided,
@@ -145,7 +145,7 @@ def optimize(
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(
-        model, target and target.parent, interface, goal, growth, rule_set, chosen
+        model, destination and destination.parent, interface, target, growth, rule_set, chosen
     )
     measures = any(step.measures for step in steps_of(transform.schedule))
 
@@ -157,20 +157,20 @@ def optimize(
         stack.enter_context(suspecting_changes(files))
         tell = _watching(files, tell)
         external = bool(source.origin.data_files) if external_data is None else external_data
-        committer = Committer(target, external, tell)
-        checker = _result_check(stack, transform, source, settings) if verify or measures else None
-        if checker is not None and measures:
+        committer = Committer(destination, external, tell)
+        check = _result_check(stack, transform, source, settings) if verify or measures else None
+        if check is not None and measures:
             from onnxopt.optimizer.measuring import RangeMeasurer
 
             if not verify:  # no verdict would say that an input was left out
-                checker.require_feeds()
-            transform = replace(transform, measure=RangeMeasurer(checker, transform.scratch))
+                check.require_feeds()
+            transform = replace(transform, measure=RangeMeasurer(check, transform.scratch))
         made = transform.run(source, tell)
-        if checker is None or not verify:
+        if check is None or not verify:
             committer.unchecked(made)
         else:
-            made = committer.checked(made, checker, transform, require_verified)
-        if target is None:  # a commit has made this check
+            made = committer.checked(made, check, transform, require_verified)
+        if destination is None:  # a commit has made this check
             check_unchanged(files)
 
     report: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""From a model's source to the optimized one in memory. A faulty result is made again from here."""
+"""Read a model and run the schedule on it. The search for a fault repeats both."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from onnxopt.storage.writer import Serialized
 
 @dataclass
 class Input:
-    """With the interface that the user asked for. The passes use it up."""
+    """A model that has the interface that the user asked for. The steps change it in place."""
 
     ir: Model
     origin: Origin
@@ -50,7 +50,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Transform:
-    """All that decides the result, so that running it again gives the same."""
+    """It holds all that decides the result, so that running it again gives the same."""
 
     model: ModelSource
     scratch: Path | None
@@ -78,7 +78,7 @@ class Transform:
         return Input(ir, origin, summary, change_interface(ir, self.interface), portable)
 
     def run(self, source: Input, tell: Callable[[str], None], limit: int | None = None) -> Output:
-        """Raises TargetError, unless the run is to stop after `limit` steps."""
+        """Run the schedule, or only `limit` steps of it. A full run may raise TargetError."""
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
         run_schedule(self.schedule, ir, context, trace, tell)

@@ -21,9 +21,9 @@ from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
 from onnxopt.quirks.false_norms import is_false_norm, is_number, looks_like_norm, made_by
 from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import FIRST_OPSET
 from onnxopt.rewrite.target import Target
 
-_FIRST_OPSET = 7
 _UNION_OPSET = 11  # before it, inference takes the shape of either branch for that of both
 _SUMS = groups.REDUCTIONS - {"ReduceMax", "ReduceMin", "ReduceProd"}
 _USUAL_ROOTS = _SUMS | groups.POOLS | {"Div"}
@@ -47,16 +47,14 @@ def usual_fusions(model: Model) -> dict[str, set[Node]]:
 def insert_barriers(model: Model, _context: object, usual: Collection[Node]) -> int:
     """Add a barrier wherever onnxruntime would go wrong. The facts must be fresh."""
     inserted = 0
-    for graph in (graph for graph in model.scopes() if graph.opset >= _FIRST_OPSET):
+    for graph in (graph for graph in model.scopes() if graph.opset >= FIRST_OPSET):
         splits: dict[Value, dict[int, Value]] = {}
         for node in graph.nodes():
             for position in _misread_operands(node):
                 inserted += _shield(node, position)
             if node.op == "Div" and is_false_norm(node, node in usual):
                 inserted += _shield(node, 1)
-            elif (node not in usual and _sums_a_transpose(node) and _is_long_sum(node)) or (
-                node.op in groups.POOLS and node not in usual and _pads_an_empty_axis(node)
-            ):
+            elif node.op in _USUAL_ROOTS and node not in usual and _would_be_harmed(node):
                 inserted += _shield(node, 0)
             elif node.op == "If" and graph.opset < _UNION_OPSET and len(node.subgraphs) == 2:
                 inserted += _hide_branch_shapes(node)
@@ -81,7 +79,7 @@ def _is_shielded(value: Value) -> bool:
 
 
 def _shield(node: Node, position: int) -> bool:
-    """Puts a barrier in front of an operand."""
+    """Put a barrier in front of an operand, unless it needs none."""
     x = node.operand(position)
     if x.const is not None or _is_shielded(x):
         return False
@@ -94,7 +92,7 @@ def _is_integral(value: Value) -> bool:
 
 
 def _misread_operands(node: Node) -> Iterator[int]:
-    """Yields the positions of the operands whose sources would be fused with the node wrongly."""
+    """Yield the positions of the operands whose sources would be fused with the node wrongly."""
     for position, value in enumerate(node.inputs[:2]):
         if value is None or (source := value.producer) is None:
             continue
@@ -103,17 +101,19 @@ def _misread_operands(node: Node) -> Iterator[int]:
             wrong = value.dtype not in (0, TensorProto.FLOAT, TensorProto.FLOAT16)
         elif pair == ("Div", "Mul"):  # (1 / x) * y becomes y / x
             wrong = is_number(source.operand(0)) and (_is_integral(value) or _adds_axes(source))
-        elif source.op == "MatMul":  # a scale is taken in, whatever its rank
-            wrong = node.op in ("Mul", "Div") and _adds_axes(node)
         elif node.op == "MatMul":
             other = node.operand(1 - position).shape
-            wrong = source.op in ("Mul", "Div") and _adds_axes(source)
-            wrong |= other is not None and len(other) == 1 and _follows_transpose(value)
+            wrong = other is not None and len(other) == 1 and _follows_transpose(value)
         else:  # Gelu and Swish
             wrong = node.op in ("Erf", "Sigmoid") and source.op in ("Mul", "Div")
             wrong = wrong and _adds_axes(source)
         if wrong:
             yield position
+
+
+def _would_be_harmed(node: Node) -> bool:
+    """Return whether a pool or a sum goes wrong once onnxruntime has taken its source in."""
+    return _pads_an_empty_axis(node) or (_sums_a_transpose(node) and _is_long_sum(node))
 
 
 def _pad_before_pool(node: Node) -> Node | None:
@@ -129,7 +129,7 @@ def _pads_an_empty_axis(pool: Node) -> bool:
 
 
 def _adds_axes(node: Node) -> bool:
-    """Returns whether a constant of one element raises the rank of the other operand."""
+    """Return whether a constant of one element raises the rank of the other operand."""
     a, b = node.operands()
     return any(
         is_number(number) and shape is not None and len(number.shape or ()) > len(shape)

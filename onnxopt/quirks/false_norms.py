@@ -9,7 +9,7 @@ from onnxopt.ops.indexing import reduced_axes
 
 
 def made_by(value: Value | None, *ops: str) -> Node | None:
-    """Returns the producer if it is one of `ops`, frozen or not, since runtimes do not care."""
+    """Return the producer if it is one of `ops`, frozen or not, since runtimes do not care."""
     node = None if value is None else value.producer
     return node if node is not None and node.op in ops else None
 

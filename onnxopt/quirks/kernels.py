@@ -36,7 +36,7 @@ def fails_in_float16(node: Node) -> bool:
 
 
 def _moves_a_products_batch(transpose: Node) -> bool:
-    """Whether it takes the first axis to one of the last two, for a MatMul."""
+    """Return whether a Transpose takes the first axis to one of the last two, for a MatMul."""
     perm = transpose.get("perm", [])
     if len(perm) < 3 or 0 not in perm[-2:] or [a for a in perm if a] != [*range(1, len(perm))]:
         return False

@@ -3,18 +3,23 @@
 Each chain of nodes is also computed in float64 by numpy, which gives the error of both.
 """
 
+import random
+
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
+from onnxopt.testing import parse
 from tests.properties.effort import effort
 from tests.properties.random_graphs import Growth
-from tests.support import f32, optimized, plain_session
+from tests.support import f32, optimized, plain_session, rand
 
 SHAPES = [(1, 700, 900, 3), (2, 7, 7, 512), (1, 16, 16, 16), (1, 1, 3, 200_000), (300, 2, 2, 64)]
 # The mean and the spread of the input. Photos have large even areas.
 DATA = [(0, 1), (200 / 255, 0), (15.9, 1e-3), (1, 1e-4), (1000, 1), (3e6, 50), (0, 1e-6)]
+THIRD = f32([[1 / 3], [0.3]])
 
 
 class Chain(Growth):
@@ -80,3 +85,27 @@ def test_the_error_stays_at_the_level_of_the_original(choices):
     note(f"{chain.x.shape} {chain.x.mean()} {onnx.printer.to_text(chain.original.graph)[-1500:]}")
     level, scale = chain.error_of(chain.original), np.abs(chain.exact).max()
     assert chain.error_of(optimized(chain.original)) <= 20 * level + 2e-5 * scale
+
+
+@pytest.mark.parametrize(
+    ("body", "exact"),
+    [
+        ("a = MatMul(x, d)  y = Div(a, 60.0)", lambda x: (x[:, :1] - x[:, 1:]) / 60),
+        ("a = Gemm(x, d)  y = BatchNormalization(a, [1.0], [0.0], [0.0], [3600.0])", lambda x: (x[:, :1] - x[:, 1:]) / 60),
+        ("a = MatMul(x, eye)  s = Sub(a, 15.0)  y = Gemm(s, third)", lambda x: (x - 15) @ THIRD),
+    ],
+)  # fmt: skip
+def test_a_layer_whose_products_are_exact_keeps_the_digits_of_a_raw_input(body, exact):
+    constants = {"d": f32([[1], [-1]]), "eye": f32(np.eye(2)), "third": THIRD}
+    centre, spread = (15, 1e-4) if "eye" in body else (1e7, 20)
+    x = f32(centre + spread * rand(50, 2))
+    result = optimized(parse(f"(float[N,2] x) => (y) {{ {body} }}", constants=constants))
+    expected = exact(x.astype(np.float64))
+    (found,) = plain_session(result).run(None, {"x": x})
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_scale_stays_out_of_weights_whose_results_lose_a_large_offset():
+    chain = Chain(random.Random(21539))
+    assert [node.op_type for node in chain.original.graph.node][:3] == ["Mul", "MatMul", "Sub"]
+    assert chain.error_of(optimized(chain.original)) <= 2 * chain.error_of(chain.original)

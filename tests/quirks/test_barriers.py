@@ -97,6 +97,27 @@ def test_a_size_on_which_inference_and_the_kernel_differ(size, node):
     )
 
 
+def test_a_long_mean_is_not_summed_along_another_axis():
+    body = "t = Transpose(a)  u = Transpose(b)  s = Add(t, u)  y = ReduceMean<keepdims=0>(s, [1])"
+    original, even = (
+        typed(parse("float[A,3] a, float[A,3] b", body)),
+        np.full((1_000_000, 3), f32(0.35)),
+    )
+    feed = {"a": even, "b": even}
+    for options in ({}, {"exact": True}):
+        assert_right_in_plain_session(original, [feed], **options)
+
+
+def test_a_rank_that_we_declare_uncovers_no_false_norm():
+    original = model(
+        """(float[N,4,1] x) => (float[?,?,?] y) { y = Loop(once, , x) <body = b (int64 i, bool c, float[] z) => (bool d, float[] r) {
+        d = Identity(c)  p = Pow(z, two)  m = ReduceMean<axes=[2]>(p)  e = Add(m, two)  s = Sqrt(e)
+        q = Div(z, s)  k = Mul(g, q)  r = ReduceMax<axes=[2]>(k) }> }""",
+        13, once=i64(1), two=f32(2), g=rand(6),
+    )  # fmt: skip
+    assert_right_in_plain_session(original, [{"x": rand(2, 4, 1)}])
+
+
 @pytest.mark.parametrize("other", ["b = Reshape(x, size)", "b = Concat<axis=1>(x, x)"])
 def test_branches_of_different_shapes_before_opset_11(other):
     original = model(

@@ -226,3 +226,20 @@ def test_the_harness_tells_a_near_miss_from_a_match():
         "(float[N,3,4] x) => (y) { t = Transpose<perm=[1,0,2]>(x)  y = Transpose<perm=[0,2,1]>(t) }",
         "(float[N,3,4] x) => (y) { y = Transpose<perm=[1,2,0]>(x) }",
     )
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda node, graph: graph.Cast(node.operand(0), to=7),
+        lambda node, graph: graph.Flatten(node.operand(0), axis=0),
+        lambda node, graph: graph.Shape(node.operand(0)),
+        lambda node, graph: graph.constant(0.5, node.output.dtype),
+        lambda node, graph: graph.MatMul(node.operand(0), graph.constant([[1.0]], 1)),
+    ],
+)
+def test_a_rule_that_changes_a_type_or_a_shape_is_blamed_too(apply):
+    text = "(float[N,4] x) => (float[N,3] y) { s = Sin(x)  t = Transpose(s)  u = Transpose(t)  m = MatMul(u, W4x3)  y = Add(m, W3) }"
+    wrong = onnxopt.Rule("wrong", "", ("Sin",), True, Stage.SIMPLIFY, apply)
+    verification = onnxopt.optimize(parse(text), rules=wrong).report["verification"]
+    assert [fault["rule"] for fault in verification["faults"]] == ["wrong"]
