@@ -42,7 +42,7 @@ class Result:
         self.report, self._serialized = report, serialized
 
     def __getstate__(self) -> dict[str, Any]:
-        """Support process pools. A model that was not written may lie in files that only we hold."""
+        """Embed a model that was not written, since it may lie in files that only we hold."""
         if isinstance(self._serialized, InputFile):
             return {"report": self.report, "_serialized": self._serialized}
         return {"report": self.report, "model": self.model, "_serialized": None}

@@ -18,9 +18,10 @@ CHAINS = {
     ),
     "folding": ("t0 = Sin(W4x4)", "m{i} = Where(c, t{i}, t{i})  t{j} = Cos(m{i})"),
     "branches": (
-        "t0 = Sin(1.0)",
-        """m{i} = Where(yes, t{i}, z)  p{i} = Greater(m{i}, -2.0)  t{j} = If<
-        then_branch = a () => (u{i}) {{ u{i} = Cos(m{i}) }}, else_branch = b () => (v{i}) {{ v{i} = Sin(z) }}>(p{i})""",
+        "t0 = Sin(z)  k0 = Abs(1)  n = Cast<to=7>(z)",
+        """m{i} = Where(yes, k{i}, n)  p{i} = Greater(m{i}, 0)  k{j} = If<
+        then_branch = a () => (u{i}) {{ u{i} = Add(m{i}, 1) }}, else_branch = b () => (v{i}) {{ v{i} = Neg(n) }}>(p{i})
+        f{i} = Cast<to=1>(k{j})  t{j} = Pow(f{i}, t0)""",
     ),
 }  # fmt: skip
 
