@@ -12,14 +12,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from typer.main import get_command
 
 import onnxopt
-from onnxopt.cli import commands
+from onnxopt.cli import app
 from onnxopt.optimizer.schedule import describe
 from tests.support import model, rand
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SUBCOMMANDS = get_command(app).commands
 
 
 def blocks(page, language):
@@ -90,11 +92,7 @@ def test_every_public_name_flag_and_keyword_is_described():
     )
     assert [name for name in onnxopt.__all__ if f"`{name}" not in api] == []
     flags = {
-        flag
-        for c in commands.commands.values()
-        for p in c.params
-        for flag in p.opts
-        if flag[:2] == "--"
+        flag for c in SUBCOMMANDS.values() for p in c.params for flag in p.opts if flag[:2] == "--"
     }
     assert [flag for flag in flags - {"--verify"} if flag not in manual] == []
     keywords = set(inspect.signature(onnxopt.optimize).parameters) - {"model", "output", "progress"}
@@ -104,7 +102,7 @@ def test_every_public_name_flag_and_keyword_is_described():
 def test_the_flags_and_rules_for_those_who_migrate_exist():
     rows = (line.split("|") for line in (ROOT / "docs/migrating.md").read_text().splitlines())
     ours = " ".join(row[2] for row in rows if len(row) > 3)
-    flags = {flag for p in commands.commands["optimize"].params for flag in p.opts}
+    flags = {flag for p in SUBCOMMANDS["optimize"].params for flag in p.opts}
     assert set(re.findall(r"--[a-z][\w-]+", ours)) <= flags
     skipped = {name for names in re.findall(r"--skip ([\w,]+)", ours) for name in names.split(",")}
     assert skipped and skipped <= {entry.name for entry in describe()}

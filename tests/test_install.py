@@ -52,6 +52,7 @@ LITTER = [
 # The tests that lean most on each dependency, as far as they fit into about a minute.
 SLICE = [
     "tests/cli/test_commands.py",
+    "tests/cli/test_shell.py",
     "tests/fitting",
     "tests/hazards",
     "tests/ir",
@@ -62,6 +63,7 @@ SLICE = [
     "tests/passes",
     "tests/quirks/test_barriers.py",
     "tests/rewrite/test_own_rules.py",
+    "tests/report",
     "tests/rules",
     "tests/runner/test_requests.py",
     "tests/storage",

@@ -1,18 +1,16 @@
-"""Lines and tables: styled and fitted on a terminal, plain and whole anywhere else.
+"""Print lines and tables, which are styled and fitted on a terminal and plain anywhere else.
 
 Text from a model is shown as text, never as markup or terminal codes.
 """
 
 import os
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
 
 from onnxopt.common.errors import OutputError
 from onnxopt.common.text import printable
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 # In a pipe, one long name would otherwise pad every other row to its length.
 _WIDEST_COLUMN = 80
@@ -23,12 +21,11 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def write(text: str, stream: TextIO | None) -> None:
-    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    """Write and flush the text. It is no error if the reader has left, as `head` does."""
     if stream is None:  # closed before we started
         return
     try:
-        encoding = stream.encoding or "utf-8"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(text)
         stream.flush()
     except OSError as error:
         # What is still buffered would fail again when Python exits.
@@ -38,26 +35,29 @@ def write(text: str, stream: TextIO | None) -> None:
             raise OutputError(f"cannot write to stdout: {error.strerror}") from None
 
 
-def complain(kind: str, message: str) -> None:
+def print_problem(kind: str, message: str) -> None:
     write(f"{kind}: {printable(message)}\n", sys.stderr)
 
 
-def line(text: str, colour: str = "") -> None:
+def print_line(text: str, colour: str = "") -> None:
     if colour and is_terminal(sys.stdout):
+        from rich.console import Console
         from rich.text import Text
 
-        _draw(Text(printable(text), colour), soft_wrap=True)
+        Console().print(Text(printable(text), colour), soft_wrap=True)
     else:
         write(f"{printable(text)}\n", sys.stdout)
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[object]], bold_rows: int = 0) -> None:
-    """A header that starts with `>` is aligned to the right. The last `bold_rows` stand out."""
+def print_table(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], bold_rows: int = 0
+) -> None:
+    """Print a table whose last `bold_rows` are bold. A header with `>` aligns to the right."""
     right = [header.startswith(">") for header in headers]
     titles = [header.removeprefix(">") for header in headers]
     cells = [[printable(str(cell)) for cell in row] for row in (titles, *rows)]
     if is_terminal(sys.stdout):
-        _draw(_fitted(cells, right, bold_rows))
+        _print_fitted(cells, right, bold_rows)
     else:
         write(_plain(cells, right), sys.stdout)
     write("\n", sys.stdout)
@@ -75,7 +75,8 @@ def _plain(cells: list[list[str]], right: list[bool]) -> str:
     return "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
 
 
-def _fitted(cells: list[list[str]], right: list[bool], bold_rows: int) -> "RenderableType":
+def _print_fitted(cells: list[list[str]], right: list[bool], bold_rows: int) -> None:
+    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -84,11 +85,17 @@ def _fitted(cells: list[list[str]], right: list[bool], bold_rows: int) -> "Rende
         fitted.add_column(Text(title), justify="right" if to_right else "left", overflow="fold")
     for index, row in enumerate(rows):
         fitted.add_row(*map(Text, row), style="bold" if index >= len(rows) - bold_rows else None)
-    return fitted
+    Console().print(fitted)
 
 
-def _draw(content: "RenderableType", soft_wrap: bool = False) -> None:
+@contextmanager
+def spinner() -> Iterator[Callable[[str], None] | None]:
+    """Show a spinner on a terminal, and yield the function that names the current step."""
+    if not (is_terminal(sys.stderr) and is_terminal(sys.stdout)):  # it would draw over a pager
+        yield None
+        return
     from rich.console import Console
+    from rich.text import Text
 
-    console = Console(highlight=False)  # which obeys NO_COLOR and TERM=dumb
-    console.print(content, soft_wrap=soft_wrap)
+    with Console(stderr=True).status("starting") as status:
+        yield lambda step: status.update(Text(printable(step)))

@@ -1,20 +1,19 @@
-import sys
-from pathlib import Path
+from typer import Exit
 
-from onnxopt.cli.flags import json_option
-from onnxopt.cli.helptext import command
-from onnxopt.cli.output import check_json_path, deliver
+from onnxopt.cli.flags import JsonPath
+from onnxopt.cli.output import check_report_paths, publish
 
 
-@command("onnxopt doctor")
-@json_option
-def doctor(json_path: Path | None) -> None:
-    """Show which runtime, providers and kernels this install has, and try them."""
+def doctor(json_path: JsonPath = None) -> None:
+    """Show and try this install's runtime, providers and kernels.
+
+    Example: onnxopt doctor
+    """
     from onnxopt.cli.terminal import show_install
     from onnxopt.report.doctor import examine
 
-    check_json_path(json_path)
+    check_report_paths([], json_path)
     data = examine()
-    deliver(data, json_path, show_install)
+    publish(data, json_path, show_install)
     if any(state.startswith("failed") for state in data["jagged_ops"].values()):
-        sys.exit(1)
+        raise Exit(1)

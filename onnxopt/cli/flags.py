@@ -1,79 +1,51 @@
-"""The options that several commands take."""
+"""The arguments and options that several commands take."""
 
 import os
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
+from typer import Argument, Context, Option
 
-from onnxopt.cli.helptext import Decorator, under
 from onnxopt.common.errors import InputError
 
+Repeated = list[str] | None
+
+
+def destination(text: str) -> Path:
+    """Parse the name of a file to write. `Path` alone would drop a final slash."""
+    if text.endswith(("/", os.sep)):
+        raise InputError(f"{text}: a folder; give a file name")
+    return Path("-" if text == "/dev/stdout" else text)
+
+
+def api_keywords(ctx: Context) -> dict[str, Any]:
+    """Return the command's options as keywords of the Python API, which has the same names."""
+    names = (p.name for p in ctx.command.params if p.name and p.param_type_name == "option")
+    return {
+        name: ctx.params[name]
+        for name in names
+        if name not in ("json_path", "page_path") and ctx.params[name] != ()
+    }
+
+
 # The commands check their files themselves, so that the errors are those of the Python API.
-FILE = click.Path(path_type=Path, readable=False)
-# Completes as a file, and stays as it was typed: with a final slash, or as NAME=file.
-FILE_TEXT = click.Path(readable=False)
+model_argument = partial(Argument, readable=False)
+checking = partial(Option, rich_help_panel="Checking")
+_report = partial(Option, parser=destination, metavar="FILE", rich_help_panel="Reports")
+op_library_option = partial(Option, metavar="FILE", help="A library of custom ops for onnxruntime.")
+trust_option = partial(Option, "--trust-dim-names", help="Take input dims of one name to be equal.")
 
+ModelPath = Annotated[Path, model_argument(metavar="MODEL")]
+JsonPath = Annotated[Path | None, _report("--json", help="Write the report as JSON; - is stdout.")]
+PagePath = Annotated[Path | None, _report("--report", help="Write it as an HTML page with charts.")]
 
-class _SideFile(click.Path):
-    """One that is written beside the main result."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        if os.fspath(value).endswith(("/", os.sep)):
-            raise InputError(f"{value}: a folder; give a file name")
-        return Path("-" if value == "/dev/stdout" else value)
-
-
-SIDE_FILE = _SideFile()
-
-checking, reports = under("Checking"), under("Reports")
-
-json_option = reports(
-    "--json",
-    "json_path",
-    type=SIDE_FILE,
-    metavar="FILE",
-    help="Write the report as JSON; - is stdout.",
-)
-report_option = reports(
-    "--report",
-    "page_path",
-    type=SIDE_FILE,
-    metavar="FILE",
-    help="Write it as one HTML page, with charts.",
-)
-
-
-def files_option(option: Callable[..., Decorator], flag: str, text: str) -> Decorator:
-    return option(flag, type=FILE_TEXT, multiple=True, metavar="FILE", help=text)
-
-
-def op_library_option(option: Callable[..., Decorator]) -> Decorator:
-    return files_option(option, "--op-library", "A library of custom ops for onnxruntime.")
-
-
-def trust_option(option: Callable[..., Decorator]) -> Decorator:
-    return option(
-        "--trust-dim-names", is_flag=True, help="Take input dims of one name to be equal."
-    )
-
-
-def check_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Those that `optimize` and `verify` have in common."""
-    for add in (
-        checking(
-            "--timeout", type=float, metavar="SECONDS", help="For each load or run of a check."
-        ),
-        op_library_option(checking),
-        checking("--atol", type=float, metavar="X", help="The check's absolute tolerance."),
-        checking("--rtol", type=float, metavar="X", help="The check's relative tolerance."),
-        checking(
-            "--check-shape", multiple=True, metavar="NAME:SIZES", help="Check at a size: x:1,512."
-        ),
-        files_option(
-            checking, "--feed", "Check on in.npz, NAME=file.npy or a test_data_set folder."
-        ),
-    ):
-        command = add(command)
-    return command
+Feed = Annotated[
+    Repeated,
+    checking(metavar="FILE", help="Check on in.npz, NAME=file.npy or a test_data_set folder."),
+]
+CheckShape = Annotated[Repeated, checking(metavar="NAME:SIZES", help="Check at a size: x:1,512.")]
+Rtol = Annotated[float | None, checking(metavar="X", help="The check's relative tolerance.")]
+Atol = Annotated[float | None, checking(metavar="X", help="The check's absolute tolerance.")]
+Timeout = Annotated[float | None, checking(metavar="SECONDS", help="Limit each load and run.")]
+CheckLibrary = Annotated[Repeated, op_library_option(rich_help_panel="Checking")]

@@ -1,4 +1,4 @@
-"""The list of rules in the manual: `python -m onnxopt.cli.manual > docs/rules.md`."""
+"""Generate the manual's list of rules: `python -m onnxopt.cli.manual > docs/rules.md`."""
 
 import itertools
 

@@ -1,99 +1,132 @@
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from textwrap import shorten
+from typing import Annotated, Any
 
-from click import argument
+from typer import Argument, Context, Option
 
 import onnxopt
-from onnxopt.cli.completion import rule_names
-from onnxopt.cli.console import complain
-from onnxopt.cli.flags import (
-    FILE,
-    FILE_TEXT,
-    check_options,
-    checking,
-    files_option,
-    json_option,
-    report_option,
-    trust_option,
-)
-from onnxopt.cli.helptext import command, under
-from onnxopt.cli.output import check_report_paths, deliver, progress
-
-interface, target = under("Inputs and outputs"), under("Fitting a target")
-rewrites, storage = under("Choosing rewrites"), under("Storage")
+from onnxopt.cli import flags
+from onnxopt.cli.console import print_problem, spinner
+from onnxopt.cli.flags import Repeated, checking
+from onnxopt.cli.output import check_report_paths, publish
 
 
-@command(
-    "onnxopt optimize in.onnx out.onnx",
-    "onnxopt optimize in.onnx out.onnx --dim batch=1 --report report.html",
-    "onnxopt optimize in.onnx out.onnx --float16 --feed in.npz",
-)
-@argument("model", metavar="IN", type=FILE)
-@argument("output", metavar="OUT", type=FILE_TEXT)
-@interface("--dim", multiple=True, metavar="NAME=SIZE", help="Fix a named dim: batch=1.")
-@interface("--input-shape", multiple=True, metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
-@interface(
-    "--set-input", multiple=True, metavar="NAME=VALUE", help="Pin an input: sr=16000, x=x.npy."
-)
-@interface("--inputs", multiple=True, metavar="NAMES", help="Start at these tensors.")
-@interface("--outputs", multiple=True, metavar="NAMES", help="Return these tensors, cut the rest.")
-@interface("--freeze-inputs", is_flag=True, help="Make constants of inputs with an initializer.")
-@trust_option(interface)
-@target("--opset", type=int, metavar="N", help="Raise the opset first, to use its newer ops.")
-@target("--custom-ops", is_flag=True, help="Use onnxopt's ops for bags and jagged permutes.")
-@target("--avoid-ops", multiple=True, metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
-@target("--require-static", is_flag=True, help="Write nothing unless every shape is fixed.")
-@target("--float16", is_flag=True, help="Convert weights and arithmetic to float16.")
-@target(
-    "--keep-float32", multiple=True, metavar="NAMES", help="Ops or nodes that --float16 leaves."
-)
-@rewrites("--exact", is_flag=True, help="Use only rules that keep results bit for bit.")
-@files_option(rewrites, "--rules", "A Python file with rules of your own.")
-@rewrites(
-    "--skip",
-    multiple=True,
-    metavar="NAME",
-    shell_complete=rule_names,
-    help="Leave out a pass or rule; see `onnxopt rules`.",
-)
-@rewrites(
-    "--only",
-    multiple=True,
-    metavar="NAME",
-    shell_complete=rule_names,
-    help="Run only this pass or rule.",
-)
-@rewrites("--inline-functions", is_flag=True, help="Replace calls of functions by their bodies.")
-@checking("--verify/--no-verify", default=True, help="Compare with the original first (default).")
-@checking("--require-verified", is_flag=True, help="Write nothing that could not be checked.")
-@check_options
-@storage("--max-growth", metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
-@storage(
-    "--external-data/--no-external-data",
-    default=None,
-    help="Put the weights in OUT.data. Default: if IN has external data, or past 2 GB.",
-)
-@json_option
-@report_option
+def _complete_rule(incomplete: str) -> Iterator[tuple[str, str]]:
+    """Complete the last name in a list with commas, where a dash may stand for an underscore."""
+    from rich.markup import escape
+
+    from onnxopt.optimizer.schedule import describe
+
+    *taken, start = incomplete.replace("-", "_").split(",")
+    for entry in describe():
+        if entry.name.startswith(start) and entry.name not in taken:
+            # typer reads a description as markup and wraps it, and fish takes a line for a name.
+            yield incomplete + entry.name[len(start) :], escape(shorten(entry.summary, 60))
+
+
+interface = partial(Option, rich_help_panel="Inputs and outputs")
+target = partial(Option, rich_help_panel="Fitting a target")
+rewrites = partial(Option, rich_help_panel="Choosing rewrites")
+storage = partial(Option, rich_help_panel="Storage")
+rule_name = partial(rewrites, metavar="NAME", autocompletion=_complete_rule)
+
+
 def optimize(
-    model: Path, output: str, json_path: Path | None, page_path: Path | None, **keywords: Any
+    ctx: Context,
+    model: Annotated[Path, flags.model_argument(metavar="IN")],
+    output: Annotated[str, Argument(metavar="OUT")],  # a Path would drop a final slash
+    dim: Annotated[Repeated, interface(metavar="NAME=SIZE", help="Fix a dim: batch=1.")] = None,
+    input_shape: Annotated[
+        Repeated, interface(metavar="NAME:SIZES", help="Set a shape: x:1,3,224,224.")
+    ] = None,
+    set_input: Annotated[
+        Repeated, interface(metavar="NAME=VALUE", help="Pin an input: sr=16000, x=x.npy.")
+    ] = None,
+    inputs: Annotated[Repeated, interface(metavar="NAMES", help="Start at these tensors.")] = None,
+    outputs: Annotated[
+        Repeated, interface(metavar="NAMES", help="Return these tensors, cut the rest.")
+    ] = None,
+    freeze_inputs: Annotated[
+        bool, interface("--freeze-inputs", help="Make constants of inputs with an initializer.")
+    ] = False,
+    trust_dim_names: Annotated[
+        bool, flags.trust_option(rich_help_panel="Inputs and outputs")
+    ] = False,
+    opset: Annotated[
+        int | None, target(metavar="N", help="Raise the opset first, to use its newer ops.")
+    ] = None,
+    custom_ops: Annotated[
+        bool, target("--custom-ops", help="Use onnxopt's ops for bags and jagged permutes.")
+    ] = False,
+    avoid_ops: Annotated[
+        Repeated, target(metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
+    ] = None,
+    require_static: Annotated[
+        bool, target("--require-static", help="Write nothing unless every shape is fixed.")
+    ] = False,
+    float16: Annotated[
+        bool, target("--float16", help="Convert weights and arithmetic to float16.")
+    ] = False,
+    keep_float32: Annotated[
+        Repeated, target(metavar="NAMES", help="Ops or nodes that --float16 leaves.")
+    ] = None,
+    exact: Annotated[
+        bool, rewrites("--exact", help="Use only rules that keep results bit for bit.")
+    ] = False,
+    rules: Annotated[Repeated, rewrites(metavar="FILE", help="Add a Python file's rules.")] = None,
+    skip: Annotated[Repeated, rule_name(help="Skip a pass or rule; see `onnxopt rules`.")] = None,
+    only: Annotated[Repeated, rule_name(help="Run only this pass or rule.")] = None,
+    inline_functions: Annotated[
+        bool, rewrites("--inline-functions", help="Replace calls of functions by their bodies.")
+    ] = False,
+    verify: Annotated[bool, checking(help="Compare with the original first.")] = True,
+    require_verified: Annotated[
+        bool, checking("--require-verified", help="Write nothing that could not be checked.")
+    ] = False,
+    feed: flags.Feed = None,
+    check_shape: flags.CheckShape = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
+    op_library: flags.CheckLibrary = None,
+    timeout: flags.Timeout = None,
+    max_growth: Annotated[
+        str | None, storage(metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
+    ] = None,
+    external_data: Annotated[
+        bool | None,
+        storage(
+            help="Put the weights in OUT.data. Default: if IN has external data, or past 2 GB."
+        ),
+    ] = None,
+    json_path: flags.JsonPath = None,
+    page_path: flags.PagePath = None,
 ) -> None:
-    """Write a smaller model that computes the same. OUT may be IN."""
+    """Write a smaller model that computes the same. OUT may be IN.
+
+    \b
+    Examples:
+      onnxopt optimize in.onnx out.onnx
+      onnxopt optimize in.onnx out.onnx --dim batch=1 --report report.html
+      onnxopt optimize in.onnx out.onnx --float16 --feed in.npz
+    """
     from onnxopt.cli.terminal import show_optimization
     from onnxopt.storage.arrays import source_files
 
     if json_path or page_path:
-        read = source_files([*keywords["feed"], *keywords["set_input"]])
-        libraries = map(Path, keywords["op_library"] + keywords["rules"])
-        check_report_paths(json_path, page_path, model, Path(output), *read, *libraries)
-    given = {name: value for name, value in keywords.items() if value != ()}
-    with progress() as tell:
-        report = onnxopt.optimize(model, output, progress=tell, **given).report
+        arrays = source_files([*(feed or ()), *(set_input or ())])
+        files = map(Path, [output, *(op_library or ()), *(rules or ())])
+        check_report_paths([model, *files, *arrays], json_path, page_path)
+    with spinner() as progress:
+        report = onnxopt.optimize(
+            model, output, progress=progress, **flags.api_keywords(ctx)
+        ).report
     try:
-        deliver(report, json_path, show_optimization, (page_path, _page) if page_path else None)
+        publish(report, json_path, show_optimization, (page_path, _page) if page_path else None)
     finally:
         for warning in report["warnings"]:
-            complain("warning", warning)
+            print_problem("warning", warning)
 
 
 def _page(report: dict[str, Any]) -> str:

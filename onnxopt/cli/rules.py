@@ -1,13 +1,17 @@
-from click import option
+from typing import Annotated
 
-from onnxopt.cli.flags import files_option
-from onnxopt.cli.helptext import command
+from typer import Option
+
+from onnxopt.cli.flags import Repeated
 
 
-@command("onnxopt rules")
-@files_option(option, "--rules", "List the rules of this Python file too.")
-def rules(rules: tuple[str, ...]) -> None:
-    """List every pass and rule by the name that --skip and --only take."""
+def rules(
+    rules: Annotated[Repeated, Option(metavar="FILE", help="Add a Python file's rules.")] = None,
+) -> None:
+    """List the passes and rules that --skip and --only take.
+
+    Example: onnxopt rules
+    """
     from onnxopt.cli.terminal import show_rules
     from onnxopt.optimizer.schedule import all_rules, describe
 

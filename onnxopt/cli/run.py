@@ -1,37 +1,42 @@
 import gc
 import time
 from pathlib import Path
+from typing import Annotated
 
-from click import IntRange, argument, option
+from typer import Option
 
-from onnxopt.cli.console import complain
-from onnxopt.cli.flags import FILE, SIDE_FILE, files_option, json_option, op_library_option
-from onnxopt.cli.helptext import command
-from onnxopt.cli.output import check_json_path, check_side_file, deliver
+from onnxopt.cli.console import print_problem
+from onnxopt.cli.flags import JsonPath, ModelPath, Repeated, destination, op_library_option
+from onnxopt.cli.output import check_report_paths, check_writable, publish
 
 
-@command("onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB")
-@argument("model", type=FILE)
-@files_option(option, "--feed", "Inputs: in.npz, or NAME=file.npy.")
-@option("--fetch", multiple=True, metavar="NAME", help="Any tensor; by default the outputs.")
-@option("--out", type=SIDE_FILE, metavar="FILE", help="Write the results as .npz.")
-@option("--memory-budget", metavar="SIZE", help="Stay within it, above the imports: 200MiB.")
-@option("--provider", multiple=True, metavar="NAME", help="An onnxruntime provider; default CPU.")
-@option("--threads", type=IntRange(1), metavar="N", help="By default, one for each core.")
-@op_library_option(option)
-@json_option
 def run(
-    model: Path,
-    feed: tuple[str, ...],
-    fetch: tuple[str, ...],
-    out: Path | None,
-    memory_budget: str | None,
-    provider: tuple[str, ...],
-    threads: int | None,
-    op_library: tuple[str, ...],
-    json_path: Path | None,
+    model: ModelPath,
+    feed: Annotated[Repeated, Option(metavar="FILE", help="Read in.npz, or NAME=file.npy.")] = None,
+    fetch: Annotated[
+        Repeated, Option(metavar="NAME", help="Return this tensor, not the outputs.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(parser=destination, metavar="FILE", help="Write the results as .npz.")
+    ] = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="Stay within it, above the imports: 200MiB.")
+    ] = None,
+    provider: Annotated[
+        Repeated, Option(metavar="NAME", help="An onnxruntime provider; default CPU.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default, one for each core.")
+    ] = None,
+    op_library: Annotated[Repeated, op_library_option()] = None,
+    json_path: JsonPath = None,
 ) -> None:
-    """Run a model in little memory, and report the time and the peak."""
+    """Run a model in little memory, and report the time and the peak.
+
+    \b
+    Example:
+      onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB
+    """
     from onnxopt.cli.terminal import show_run
     from onnxopt.report.summary import describe_result
     from onnxopt.runner.runner import Runner
@@ -39,9 +44,12 @@ def run(
     from onnxopt.runtime.session import silence
     from onnxopt.storage import arrays
 
-    kept = [model, *arrays.source_files(feed), *map(Path, op_library)]
-    check_side_file(out, "the results", *kept)
-    check_json_path(json_path, *kept, *filter(None, [out]))
+    feed, provider, op_library = feed or [], provider or [], op_library or []
+    protected = [model, *arrays.source_files(feed), *map(Path, op_library)]
+    if out is not None:
+        check_writable(out, "the results", protected)
+        protected.append(out)
+    check_report_paths(protected, json_path)
     silence()  # which imports onnxruntime, and that is not the run's memory
     gc.enable()  # a run makes garbage
     before, start = resident_bytes(), time.perf_counter()
@@ -49,7 +57,7 @@ def run(
     runner = Runner(model, provider, memory_budget, threads=threads, op_library=op_library)
     providers = runner.get_providers()
     for name in (name for name in provider if name not in providers):
-        complain("warning", f"{name} could not start, so {providers[0]} runs the model")
+        print_problem("warning", f"{name} could not start, so {providers[0]} runs the model")
     names = list(dict.fromkeys(fetch or (port.name for port in runner.get_outputs())))
     loaded = time.perf_counter()
     results = dict(zip(names, runner.run(names, feeds), strict=True))
@@ -65,4 +73,4 @@ def run(
         "import_bytes": before and before[0],
         "out": out and str(out),
     }
-    deliver(data, json_path, show_run)
+    publish(data, json_path, show_run)

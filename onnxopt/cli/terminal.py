@@ -1,9 +1,9 @@
-"""Reports as tables."""
+"""Print each command's report as tables and lines."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from onnxopt.cli.console import line, table
+from onnxopt.cli.console import print_line, print_table
 from onnxopt.common.units import MIB, format_size
 
 if TYPE_CHECKING:
@@ -30,20 +30,20 @@ def show_optimization(report: dict[str, Any]) -> None:
         ("Nodes", before["nodes"], after["nodes"]),
         ("Size", format_size(before["bytes"]), format_size(after["bytes"])),
     ]
-    table(("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
+    print_table(("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
     passes = [(p["name"], p["changes"], f"{p['seconds']:.3f}") for p in report["passes"]]
     if passes := [row for row in passes if row[1]]:
-        table(("Pass", ">Changes", ">Seconds"), passes)
+        print_table(("Pass", ">Changes", ">Seconds"), passes)
     for note in report["notes"]:
-        line(f"Note: {note}")
+        print_line(f"Note: {note}")
     show_verdict(report["verification"])
     files = " and ".join(filter(None, (after["path"], after["data_path"])))
-    line(f"Wrote {files} in {report['seconds']:.2f} s")
+    print_line(f"Wrote {files} in {report['seconds']:.2f} s")
 
 
 def show_verdict(verdict: dict[str, Any]) -> None:
     lead, colour = _VERDICTS[verdict["verdict"]]
-    line(f"{lead} {verdict['detail']}", colour)
+    print_line(f"{lead} {verdict['detail']}", colour)
 
 
 def show_plan(data: dict[str, Any]) -> None:
@@ -59,31 +59,25 @@ def show_plan(data: dict[str, Any]) -> None:
         )
         for index, step in enumerate(data["steps"])
     ]
-    table((">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
+    print_table((">Step", ">Segment", "Op", "Node", ">Alive", "Releases"), rows)
     alive = [(t["name"], t["kind"], t["type"], format_size(t["bytes"])) for t in peak["tensors"]]
-    table(("Alive at the peak", "Kind", "Type", ">Size"), alive)
+    print_table(("Alive at the peak", "Kind", "Type", ">Size"), alive)
     where = "" if peak["step"] is None else f" at step {peak['step']}, {rows[peak['step']][3]}"
-    lines = [
-        *(f"Note: {note}" for note in data["notes"]),
-        f"Peak: {format_size(peak['bytes'])} of tensors{where}",
-        f"Least --memory-budget: {data['least_budget'] // MIB}MiB",
-    ]
-    for text in lines:
-        line(text)
+    for note in data["notes"]:
+        print_line(f"Note: {note}")
+    print_line(f"Peak: {format_size(peak['bytes'])} of tensors{where}")
+    print_line(f"Least --memory-budget: {data['least_budget'] // MIB}MiB")
 
 
 def show_run(data: dict[str, Any]) -> None:
-    table(("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
-    lines = [
-        f"Loaded in {data['load_seconds']:.2f} s, compiled and ran in {data['run_seconds']:.2f} s"
-    ]
+    print_table(("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
+    load, run = data["load_seconds"], data["run_seconds"]
+    print_line(f"Loaded in {load:.2f} s, compiled and ran in {run:.2f} s")
     if data["peak_bytes"] is not None:
         above, imports = format_size(data["peak_bytes"]), format_size(data["import_bytes"])
-        lines.append(f"Peak memory: {above}, above {imports} for Python and its imports")
+        print_line(f"Peak memory: {above}, above {imports} for Python and its imports")
     if data["out"]:
-        lines.append(f"Wrote {data['out']}")
-    for text in lines:
-        line(text)
+        print_line(f"Wrote {data['out']}")
 
 
 def show_install(data: dict[str, Any]) -> None:
@@ -100,7 +94,7 @@ def show_install(data: dict[str, Any]) -> None:
         *(("Note", note) for note in data["notes"]),
     ]
     for name, fact in facts:
-        line(f"{name:25}{fact}")
+        print_line(f"{name:25}{fact}")
 
 
 def show_model(data: dict[str, Any]) -> None:
@@ -121,21 +115,21 @@ def show_model(data: dict[str, Any]) -> None:
         ("Transposed duplicates", amount("transposed_duplicates")),
         ("Metadata", ", ".join(data["metadata"]) or "none"),
     ]
-    table(("Model", data["path"]), facts)
+    print_table(("Model", data["path"]), facts)
     inputs = [
         (p["name"], p["type"] + " (has a default)" * p["has_default"]) for p in data["inputs"]
     ]
-    table(("Input", "Type"), inputs)
-    table(("Output", "Type"), [(port["name"], port["type"]) for port in data["outputs"]])
-    table(("Op", ">Count"), sorted(data["ops"].items(), key=lambda item: -item[1]))
+    print_table(("Input", "Type"), inputs)
+    print_table(("Output", "Type"), [(port["name"], port["type"]) for port in data["outputs"]])
+    print_table(("Op", ">Count"), sorted(data["ops"].items(), key=lambda item: -item[1]))
     weights = [
         (weight["name"], f"{weight['dtype']}{weight['shape']}", format_size(weight["bytes"]))
         for weight in data["largest_weights"]
     ]
     if weights:
-        table(("Largest weights", "Type", ">Size"), weights)
+        print_table(("Largest weights", "Type", ">Size"), weights)
 
 
 def show_rules(entries: "Iterable[Description]") -> None:
     rows = [(entry.name, "yes" if entry.exact else "no", entry.summary) for entry in entries]
-    table(("Name", "Exact", "What it does"), rows)
+    print_table(("Name", "Exact", "What it does"), rows)

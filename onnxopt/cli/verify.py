@@ -1,30 +1,37 @@
-import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from click import argument
+from typer import Context, Exit
 
 import onnxopt
-from onnxopt.cli.flags import FILE, check_options, checking, json_option, trust_option
-from onnxopt.cli.helptext import command
-from onnxopt.cli.output import check_json_path, deliver
+from onnxopt.cli import flags
+from onnxopt.cli.output import check_report_paths, publish
 
 
-@command("onnxopt verify original.onnx converted.onnx --feed in.npz")
-@argument("a", type=FILE)
-@argument("b", type=FILE)
-@check_options
-@trust_option(checking)
-@json_option
-def verify(a: Path, b: Path, json_path: Path | None, **keywords: Any) -> None:
-    """Tell whether B computes what A does. The exit status is 0 only if they agree."""
+def verify(
+    ctx: Context,
+    a: Annotated[Path, flags.model_argument(metavar="A")],
+    b: Annotated[Path, flags.model_argument(metavar="B")],
+    feed: flags.Feed = None,
+    check_shape: flags.CheckShape = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
+    op_library: flags.CheckLibrary = None,
+    timeout: flags.Timeout = None,
+    trust_dim_names: Annotated[bool, flags.trust_option(rich_help_panel="Checking")] = False,
+    json_path: flags.JsonPath = None,
+) -> None:
+    """Tell whether B computes what A does. The exit status is 0 only if they agree.
+
+    \b
+    Example:
+      onnxopt verify original.onnx converted.onnx --feed in.npz
+    """
     from onnxopt.cli.terminal import show_verdict
     from onnxopt.storage.arrays import source_files
 
-    check_json_path(
-        json_path, a, b, *source_files(keywords["feed"]), *map(Path, keywords["op_library"])
-    )
-    verdict = onnxopt.verify(a, b, **keywords)
-    deliver(asdict(verdict), json_path, show_verdict)
-    sys.exit(0 if verdict else 1)
+    check_report_paths([a, b, *source_files(feed or ()), *map(Path, op_library or ())], json_path)
+    verdict = onnxopt.verify(a, b, **flags.api_keywords(ctx))
+    publish(asdict(verdict), json_path, show_verdict)
+    raise Exit(0 if verdict else 1)

@@ -6,7 +6,6 @@ import pytest
 
 import onnxopt
 from models.demo import build
-from onnxopt.common.units import parse_size
 from tests.support import model, ops
 
 
@@ -101,14 +100,6 @@ def test_names_from_a_model_are_printed_as_text(cli, tmp_path):
 def test_rules_and_version(cli):
     assert "pool_constants" in cli("rules").stdout
     assert cli("--version").stdout == f"onnxopt {onnxopt.__version__}\n"
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [(0, 0), ("12", 12), ("200MB", 200 * 10**6), ("200 MiB", 200 << 20), ("1.5g", 3 << 29)],
-)
-def test_sizes(text, size):
-    assert parse_size(text) == size
 
 
 def test_the_json_report_never_lands_on_weights(cli, tmp_path):

@@ -265,7 +265,8 @@ def test_a_signal_in_mid_write_leaves_the_model_whole_in_place(tmp_path, number,
         ],
         capture_output=True,
     )
-    assert done.returncode != 0 and b"Traceback" not in done.stderr
+    assert done.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert b"Traceback" not in done.stderr
     feed = {"x": rand(2, 32)}
     assert_same(session(GOOD).run(None, feed), session(path).run(None, feed))
     assert number == signal.SIGKILL or not [entry for entry in tmp_path.iterdir() if entry.is_dir()]

@@ -82,6 +82,9 @@ def test_a_file_name_that_is_not_utf8(cli, tmp_path):
     onnx.save(model("(float x) => (float y) { y = Neg(x) }"), tmp_path / name)
     assert cli("plan", name, "--report", "r.html").returncode == 0
     assert r"Plan for &lt;b&gt;\udcff.onnx" in (tmp_path / "r.html").read_text()
+    np.save(tmp_path / f"{name}.npy", np.float32(1))
+    done = cli("run", name, "--feed", f"x={name}.npy")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,21 @@ import os
 import pty
 import re
 import shlex
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from textwrap import shorten
 
 import onnx
 import pytest
+from typer.main import get_command
 
-from onnxopt.cli import commands
+from onnxopt.cli import app
+from onnxopt.optimizer.schedule import describe
 from tests.support import model
 
+COMMANDS = get_command(app).commands
 OPTIMIZE = ("optimize", "in.onnx", "out.onnx", "--no-verify")
 HEAVY = {"numpy", "onnx", "onnxruntime", "rich", "onnxopt.report.pages"}
 LIST_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -21,7 +27,7 @@ COLOUR = re.compile(r"\x1b\[(\d+;)*[349]\d")
 
 def imported(done):
     names = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "click" in names
+    assert done.returncode == 0 and "typer" in names
     return names
 
 
@@ -56,29 +62,65 @@ def closed_pipe():
 
 
 def complete(cli, shell, typed, **env):
-    words = typed.split(" ")
-    position = words[-1] if shell == "fish" else str(len(words))
-    asked = {"COMP_WORDS": f"onnxopt {typed}", "COMP_CWORD": position}
-    return cli(env={"_ONNXOPT_COMPLETE": f"{shell}_complete", **asked, **env})
+    """Ask for completions with the variables that typer's script for the shell would set."""
+    asked = {
+        "_ONNXOPT_COMPLETE": f"complete_{shell}",
+        "COMP_WORDS": f"onnxopt {typed}",
+        "COMP_CWORD": str(len(typed.split(" "))),
+        "_TYPER_COMPLETE_ARGS": f"onnxopt {typed}",
+        "_TYPER_COMPLETE_FISH_ACTION": "get-args",
+    }
+    return cli(env={**asked, **env})
 
 
-@pytest.mark.parametrize("name", ["", *commands.commands])
+@pytest.mark.parametrize("name", ["", *COMMANDS])
 def test_help_is_light_and_has_examples_that_parse(cli, name):
     done = cli(*name.split(), "--help", env=LIST_IMPORTS)
     assert not HEAVY & imported(done)
-    examples = re.split(r"\nExamples?:\n", done.stdout)[1].splitlines()
-    assert examples and all(line.startswith(f"  onnxopt {name}") for line in examples)
+    examples = re.search(r"Examples?:\s+(.*?)\n\n", done.stdout, re.S)[1].split("\n    ")
+    assert all(line.startswith(f"onnxopt {name}") for line in examples)
     for _, called, *arguments in (shlex.split(line) for line in examples if "--help" not in line):
-        commands.commands[called].make_context(called, arguments)
+        COMMANDS[called].make_context(called, arguments)
 
 
 def test_every_option_of_optimize_has_a_heading_and_fits_a_terminal(cli):
     screen, _ = on_terminal(cli, ["optimize", "--help"])
     lines = screen.splitlines()
     assert max(map(len, lines)) <= 80 and not re.search(r" \r?$", screen, re.MULTILINE)
-    assert re.search(r"\nOptions:\s+-h, --help +Show this message and exit.\s+Examples", screen)
+    assert re.search(r"\nOptions:\s+-h, --help +Show this message and exit.\s+$", screen)
     listed = {line.split()[0] for line in lines if line.startswith("  --")}
-    assert listed == {option.opts[0] for option in commands.commands["optimize"].params[2:]}
+    assert listed == {option.opts[0] for option in COMMANDS["optimize"].params[2:]}
+
+
+def test_help_and_usage_errors_are_never_read_as_markup(cli):
+    code = (
+        "from onnxopt.cli import main, rules\n"
+        "rules.__doc__ = 'Take x=[batch, 3] or [/x] :star:'\n"
+        "main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "rules", "-h"], capture_output=True)
+    assert b"Take x=[batch, 3] or [/x] :star:" in done.stdout
+    screen, done = on_terminal(cli, ["[bold]x[/x]"])
+    assert done.returncode == 2 and screen.startswith("Usage: onnxopt ")
+    assert "Error: No such command '[bold]x[/x]'" in screen
+
+
+def test_a_crash_gets_a_plain_traceback_without_locals():
+    code = (
+        "import onnxopt.cli\n"
+        "def crash(weights: str = 'pri' + 'vate'): raise KeyError\n"
+        "onnxopt.cli.app.command()(crash)\n"
+        "onnxopt.cli.main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "crash"], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("Traceback (most recent call last):")
+    assert done.stderr.endswith("KeyError\n") and "private" not in done.stderr
+
+
+def test_a_pipe_gets_each_option_on_one_line(cli):
+    lines = [line for line in cli("optimize", "-h").stdout.splitlines() if line.startswith("  --")]
+    for line, option in zip(lines, COMMANDS["optimize"].params[2:], strict=True):
+        assert option.opts[0] in line and option.help in line
 
 
 def test_the_page_code_is_imported_only_for_a_page(cli):
@@ -89,9 +131,8 @@ def test_the_page_code_is_imported_only_for_a_page(cli):
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
 def test_flags_complete_without_onnx(cli, shell):
-    assert "_ONNXOPT_COMPLETE" in cli(env={"_ONNXOPT_COMPLETE": f"{shell}_source"}).stdout
     done = complete(cli, shell, "optimize --skip fold_shapes --rep", **LIST_IMPORTS)
-    assert "--report" in done.stdout and not HEAVY & imported(done)
+    assert "--report" in done.stdout and not (HEAVY - {"rich"}) & imported(done)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +140,7 @@ def test_flags_complete_without_onnx(cli, shell):
     ["optimize i", "optimize a i", "optimize --feed i", "plan --report i", "run --op-library i"],
 )
 def test_files_complete(cli, typed):
-    assert complete(cli, "bash", typed).stdout == "file,i\n"
+    assert complete(cli, "zsh", typed).stdout == "_files\n"
 
 
 @pytest.mark.parametrize(
@@ -112,8 +153,14 @@ def test_files_complete(cli, typed):
     ],
 )
 def test_rule_names_complete(cli, typed, offered):
-    lines = complete(cli, "bash", f"optimize {typed}").stdout.split()
-    assert lines == [f"plain,{name}" for name in offered]
+    assert complete(cli, "bash", f"optimize {typed}").stdout.split() == offered
+
+
+def test_each_rule_is_offered_on_one_line_with_its_formula_as_text(cli):
+    lines = complete(cli, "fish", "optimize --skip ", COLUMNS="80").stdout.splitlines()
+    offered, entries = dict(line.split("\t") for line in lines), describe()
+    assert offered == {entry.name: shorten(entry.summary, 60) for entry in entries}
+    assert "p[q]" in offered["merge_transposes"]
 
 
 def test_a_terminal_gets_colour_unless_it_is_turned_off(cli):
@@ -131,7 +178,8 @@ def test_there_is_no_spinner_if_either_stream_is_a_pipe(cli):
 
 
 @pytest.mark.parametrize(
-    "arguments", [OPTIMIZE, ("plan", "in.onnx"), ("inspect", "in.onnx"), ("rules",), ("run", "-h")]
+    "arguments",
+    [OPTIMIZE, ("plan", "in.onnx"), ("inspect", "in.onnx"), ("rules",), ("optimize", "-h")],
 )
 def test_a_pipe_gets_plain_whole_lines(cli, arguments):
     narrow = cli(*arguments, env={"COLUMNS": "30", "FORCE_COLOR": "1", "TERM": "xterm"}).stdout
@@ -160,6 +208,12 @@ def test_a_closed_pipe_changes_neither_the_work_nor_the_status(cli, tmp_path, cl
         done = cli(*arguments, stdout=closed_pipe)
         assert (done.returncode, done.stderr) == (0, "")
     assert cli("inspect", "missing.onnx", stderr=closed_pipe).returncode == 2
+
+
+@pytest.mark.parametrize("arguments", [OPTIMIZE, ("--help",), ("--version",)])
+def test_stdout_may_be_closed_from_the_start(cli, arguments):
+    done = cli(*arguments, preexec_fn=lambda: os.close(1))
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
