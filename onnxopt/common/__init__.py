@@ -1,1 +1,1 @@
-"""Errors, units and options, which every package needs and which need no onnx."""
+"""Every package may use these errors, units and option parsers, which do not import onnx."""

@@ -1,10 +1,10 @@
-"""The errors that onnxopt raises on purpose."""
+"""These are the errors that onnxopt raises on purpose."""
 
 from collections.abc import Iterable
 
 
 class OnnxoptError(Exception):
-    """Base of every error that onnxopt raises on purpose."""
+    """Every error that onnxopt raises on purpose derives from this one."""
 
 
 class InputError(OnnxoptError):
@@ -20,7 +20,7 @@ class RunError(OnnxoptError):
 
 
 class BudgetError(InputError):
-    """A run does not fit its memory budget. `least` is what it is known to need, in bytes."""
+    """A run does not fit its memory budget. It needs at least `least` bytes."""
 
     def __init__(self, message: str, least: int = 0) -> None:
         super().__init__(message)

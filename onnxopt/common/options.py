@@ -1,4 +1,4 @@
-"""Options as people type them, turned into the values that the passes take."""
+"""Parse the options of the command line and the Python API into the values that passes take."""
 
 import numbers
 import os
@@ -18,29 +18,32 @@ Shapes = Names | Mapping[str, Sequence[Size]]
 Values = Names | Mapping[str, Any]
 Dims = Names | Mapping[str, int]
 
-_MOST = 2**63 - 1
+_INT64_MAX = 2**63 - 1
 
 
 def as_list(names: Names | None) -> list[str]:
-    listed = _listed(names, str)
+    listed = _items(names, str)
     if not all(isinstance(name, str) for name in listed):
         raise InputError(f"expected a text or a list of texts, not {reprlib.repr(names)}")
     return listed
 
 
 def feed_sources(feeds: Feeds | None) -> list[_Feed]:
-    return _listed(feeds, str | Mapping)
+    return _items(feeds, str | Mapping)
 
 
-def _listed(given: Any, single: Any) -> list[Any]:
-    if given is None:
+def _items(option: Any, single: Any) -> list[Any]:
+    """Return the items of an option that takes None, one item of type `single`, or several."""
+    if option is None:
         return []
-    return [given] if isinstance(given, single) or not isinstance(given, Iterable) else list(given)
+    return (
+        [option] if isinstance(option, single) or not isinstance(option, Iterable) else list(option)
+    )
 
 
 def library_paths(paths: Paths | None) -> tuple[str, ...]:
-    """Absolute, since the loader would look a bare name up elsewhere."""
-    listed = _listed(paths or None, str)
+    """Return absolute paths of the op libraries, since the loader would search for a bare name."""
+    listed = _items(paths or None, str)
     for path in listed:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"an op library is a path, not a {type(path).__name__}")
@@ -55,6 +58,7 @@ def split_names(names: Names | None) -> list[str]:
 
 
 def parse_values(values: Values | None) -> dict[str, Any]:
+    """Return the value for each input, from a mapping or from texts such as `sr=16000`."""
     if isinstance(values, Mapping):
         return dict(values)
     parsed: dict[str, Any] = {}
@@ -72,6 +76,7 @@ def rule_names(names: Names | None) -> list[str]:
 
 
 def parse_shapes(shapes: Shapes | None, flag: str = "--input-shape") -> dict[str, list[Size]]:
+    """Return the shape for each input, from a mapping or from texts such as `x:1,3,224,224`."""
     if isinstance(shapes, Mapping):
         return {name: _shape(shape, name) for name, shape in shapes.items()}
     parsed: dict[str, list[Size]] = {}
@@ -90,6 +95,7 @@ def parse_shapes(shapes: Shapes | None, flag: str = "--input-shape") -> dict[str
 
 
 def parse_dims(dims: Dims | None) -> dict[str, int]:
+    """Return the size for each named dim, from a mapping or from texts such as `batch=1`."""
     if isinstance(dims, Mapping):
         pairs = [(name, str(size)) for name, size in dims.items()]
     else:
@@ -97,7 +103,7 @@ def parse_dims(dims: Dims | None) -> dict[str, int]:
         pairs = [(name.strip(), size) for name, _, size in (t.rpartition("=") for t in texts)]
     parsed: dict[str, int] = {}
     for name, size in pairs:
-        if not name or not size.strip().isdecimal() or int(size) > _MOST:
+        if not name or not size.strip().isdecimal() or int(size) > _INT64_MAX:
             raise InputError(f"cannot read the dim {name}={size}; write it like batch=1")
         if parsed.setdefault(name, int(size)) != int(size):
             raise InputError(f"--dim gives {name!r} two sizes")
@@ -121,6 +127,10 @@ def _size(size: object, name: str) -> Size:
         return None
     if isinstance(size, str) and size.isidentifier():
         return size
-    if isinstance(size, numbers.Integral | str) and str(size).isdecimal() and int(size) <= _MOST:
+    if (
+        isinstance(size, numbers.Integral | str)
+        and str(size).isdecimal()
+        and int(size) <= _INT64_MAX
+    ):
         return int(size)
     raise InputError(f"{size!r} in the shape of {name!r} is not a size, a dim name or ?")

@@ -15,6 +15,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return " ".join([", ".join(names[:most]), *abridged(names, most)[most:]])
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a phrase such as "1 step" or "2,000 steps"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about a mistyped name, with any near matches."""
     near = difflib.get_close_matches(name, list(known))

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Parse and format sizes in bytes."""
 
 import re
 
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?")
 
 
 def parse_size(size: int | str) -> int:
-    """`200MB` is decimal; `200MiB` and the bare `200m` are binary."""
+    """Return the number of bytes. `200MB` is decimal; `200MiB` and the bare `200m` are binary."""
     match = _SIZE.fullmatch(str(size).strip().lower())
     if match is None:
         raise InputError(f"{size!r} is not a size; write it like 4096, 64KiB or 1.5MB")

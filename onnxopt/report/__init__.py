@@ -1,1 +1,1 @@
-"""What a model holds and what a run did: as plain data, for the terminal and as a page."""
+"""Describe what a model holds and what a command did, as plain data and as HTML pages."""

@@ -1,4 +1,4 @@
-"""What this install has, found out by trying it. The keys are those of `--json`, and permanent."""
+"""Find out what this install can do, by trying it."""
 
 import ctypes
 import platform
@@ -20,6 +20,7 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def examine() -> dict[str, Any]:
+    """Return the report of `onnxopt doctor`. Its keys are those of `--json`, and permanent."""
     versions = {"onnxopt": __version__, "python": platform.python_version()}
     for name in ("onnx", *_WHEELS):
         with suppress(metadata.PackageNotFoundError):
@@ -36,7 +37,10 @@ def examine() -> dict[str, Any]:
     else:
         cpu = _try_permute(_CPU, kernel=True)
         with suppress(OSError):  # which `cpu` reports
-            variant, targets = _ask("OnnxoptCpuVariant"), _ask("OnnxoptCudaTargets")
+            variant, targets = (
+                _library_string("OnnxoptCpuVariant"),
+                _library_string("OnnxoptCudaTargets"),
+            )
     if targets:
         absent = "built, but this onnxruntime has no CUDA provider"
         cuda = _try_permute(_CUDA, kernel=True) if _CUDA in providers else absent
@@ -51,13 +55,14 @@ def examine() -> dict[str, Any]:
     }
 
 
-def _ask(name: str) -> str:
+def _library_string(name: str) -> str:
     function = getattr(library.entry_points(), name)
     function.restype = ctypes.c_char_p
     return str(function().decode())
 
 
 def _try_permute(provider: str, kernel: bool) -> str:
+    """Run a small jagged permute on the kernel or on its function, and say how that went."""
     feed = {"permute": [1, 0], "lengths": [1, 2], "values": [7, 8, 9]}
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.INT64, [None]) for name in names]

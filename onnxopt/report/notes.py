@@ -1,11 +1,11 @@
-"""What the user may want to know or do about the result."""
+"""Word the notes and warnings in the report of `optimize`."""
 
 from collections import Counter
 from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
 
-from onnxopt.common.text import listed
+from onnxopt.common.text import counted, listed
 from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import NEWEST_OPSET
@@ -18,6 +18,7 @@ from onnxopt.rules import BUILT_IN
 
 
 def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange) -> list[str]:
+    """Return notes on what was left alone or removed, and on the flags that would change it."""
     notes, inputs = list(context.notes), model.graph.inputs
     if removed := [value.name for value in change.original_inputs if value not in inputs]:
         notes.append(f"inputs that these outputs don't need were removed: {listed(removed)}")
@@ -43,14 +44,14 @@ def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange
     )
     if wanted:
         kinds = {"Loop": "EmbeddingBag loop", "Concat": "jagged permute"}
-        found = " and ".join(f"{n} {kinds[op]}{'s' * (n > 1)}" for op, n in wanted.items())
+        found = " and ".join(counted(n, kinds[op]) for op, n in wanted.items())
         notes.append(
             f"--custom-ops would turn {found} of the input into onnxopt's own ops, which run "
             "faster with its op library and still run without it"
         )
     held_back = Counter((rule, x) for (rule, _), x in refusals.items() if rule not in BUILT_IN)
     for (rule, (op, reason)), count in held_back.items():
-        notes.append(f"{rule} left {count} node{'s' * (count > 1)} alone, since {op} {reason}")
+        notes.append(f"{rule} left {counted(count, 'node')} alone, since {op} {reason}")
     for node in our_nodes(model):
         if any(value.dtype == TensorProto.STRING for value in node.operands()):
             notes.append(f"{node} moves strings, which the op library's kernels refuse")
@@ -60,6 +61,7 @@ def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange
 def warnings(
     model: Model, context: Context, verification: dict[str, Any], is_cut: bool
 ) -> list[str]:
+    """Return the reasons to doubt the result, such as a check that could not run."""
     notes = [
         f"{fault['rule']} changed the results, so the model was optimized again without it: "
         f"{fault['detail']}"

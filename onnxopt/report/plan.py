@@ -1,4 +1,4 @@
-"""A plan as plain data, for given sizes of the inputs. The keys are those of `--json`."""
+"""Describe the runner's plan as plain data, whose keys are those of `plan --json`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,10 +25,11 @@ def describe_plan(
     model: ModelSource,
     fetch: Sequence[str],
     shapes: Mapping[str, interface.Shape],
-    named: Mapping[str, int],
+    dim_sizes: Mapping[str, int],
 ) -> Data:
+    """Return the steps and the peak of a run, for these input shapes and sizes of named dims."""
     program = Program(model, stop_at_data=True)
-    sizes, assumed = _input_sizes(program, shapes, named)
+    sizes, assumed = _input_sizes(program, shapes, dim_sizes)
     fetched = frozenset(program.value(name, "fetch") for name in fetch or program.output_names)
     fed = make_plan(program, fetched, frozenset()).missing
     plan = make_plan(program, fetched, frozenset(fed))
@@ -53,10 +54,10 @@ def describe_plan(
 
 
 def _input_sizes(
-    program: Program, shapes: Mapping[str, interface.Shape], named: Mapping[str, int]
+    program: Program, shapes: Mapping[str, interface.Shape], dim_sizes: Mapping[str, int]
 ) -> tuple[Sizes, list[str]]:
-    """Also returns the dims that were given no size."""
-    interface.change_interface(program.model, interface.InterfaceOptions(shapes, named))
+    """Return the sizes of the inputs, and the names of the dims for which 1 was assumed."""
+    interface.change_interface(program.model, interface.InterfaceOptions(shapes, dim_sizes))
     sizes, inputs = Sizes(), [v for v in program.inputs if v.info and v.shape is not None]
     for value in inputs:
         assert value.info is not None and value.shape is not None
@@ -77,6 +78,8 @@ def _input_sizes(
 
 
 class _Timeline:
+    """Replays a plan without running it, and counts the bytes that are alive at each step."""
+
     def __init__(self, program: Program, plan: Plan, sizes: Sizes) -> None:
         self._program, self._plan, self._sizes = program, plan, sizes
         self._piecewise = {segment.interface.piecewise for segment in plan.segments}

@@ -1,4 +1,4 @@
-"""Plain data about models. The keys are those of `--json`, and permanent."""
+"""Describe a model as plain data. The keys are those of `--json`, and permanent."""
 
 from collections import Counter
 from typing import Any
@@ -19,7 +19,7 @@ _LARGEST = 5
 
 
 def count_ops(model: Model) -> Data:
-    """Nodes at every depth. A function's body counts once, and that of our own ops not at all."""
+    """Count the nodes at every depth. A function's body counts once, unless it is onnxopt's."""
     functions = [body for key, body in model.functions.items() if not is_ours(*key[:2])]
     scopes = (graph for root in (model.graph, *functions) for graph in root.scopes())
     ops = Counter(node.op for graph in scopes for node in graph.nodes())
@@ -29,7 +29,7 @@ def count_ops(model: Model) -> Data:
 
 
 def inspect(model: Model, origin: Origin) -> Data:
-    """Uses the model up: duplicates are counted by removing them."""
+    """Return the report of `onnxopt inspect`. This changes the model, to count its duplicates."""
     proto, graph = model.proto, model.graph
     data: Data = {
         "path": str(origin.path),

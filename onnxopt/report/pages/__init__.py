@@ -1,1 +1,1 @@
-"""Reports as HTML pages that need no other file and no script, from the data of `--json`."""
+"""Render the data of `--json` as HTML pages that need no other file and no script."""

@@ -1,8 +1,9 @@
-"""The parts of a page. Each escapes what it is given, unless that is `Html` already."""
+"""Build the parts of a page. Each function escapes any content that is not `Markup` already."""
 
-import html
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+
+from markupsafe import Markup, escape
 
 from onnxopt import __version__
 from onnxopt.common.text import printable
@@ -16,39 +17,27 @@ Row = Sequence[object]
 Column = tuple[str, str]  # the header, and the class of its cells in style.css
 
 
-class Html(str):
-    """Markup, as opposed to text."""
+def join(parts: Iterable[object], separator: str = "") -> Markup:
+    """Concatenate markup and text. Control characters in the text are shown as escapes."""
+    return Markup(separator).join(p if isinstance(p, Markup) else printable(str(p)) for p in parts)
 
 
-def escape(content: object) -> Html:
-    """Safe between tags and in a quoted attribute."""
-    return content if isinstance(content, Html) else Html(html.escape(printable(str(content))))
-
-
-def join(parts: Iterable[object], separator: str = "") -> Html:
-    return Html(separator.join(map(escape, parts)))
-
-
-def tag(element: str, /, *content: object, **attributes: object) -> Html:
-    """`class_` is written as `class`, and `text_anchor` as `text-anchor`."""
+def tag(element: str, /, *content: object, **attributes: object) -> Markup:
+    """Return an element. `class_` is written as `class`, and `text_anchor` as `text-anchor`."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
         for key, value in attributes.items()
         if value != ""
     )
-    return Html(f"<{element}{written}>{join(content)}</{element}>")
+    return Markup(f"<{element}{written}>{join(content)}</{element}>")
 
 
 def short(name: str, longest: int = _LONGEST_NAME) -> str:
-    """Names in one model tend to differ at either end, so the middle goes."""
+    """Cut the middle out of a long name, since the names in a model differ at either end."""
     return name if len(name) <= longest else f"{name[: longest // 2]}…{name[-longest // 2 :]}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def page(title: str, subtitle: object, *sections: Html) -> str:
+def page(title: str, subtitle: object, *sections: Markup) -> str:
     style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
     lines = (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -65,17 +54,17 @@ def page(title: str, subtitle: object, *sections: Html) -> str:
     return "\n".join(lines)
 
 
-def section(title: str, *content: Html) -> Html:
-    """Nothing, if it would be empty."""
-    return tag("section", tag("h2", title), *content) if any(content) else Html()
+def section(title: str, *content: Markup) -> Markup:
+    """Return a titled section, or nothing if it has no content."""
+    return tag("section", tag("h2", title), *content) if any(content) else Markup()
 
 
-def remark(*content: object) -> Html:
+def remark(*content: object) -> Markup:
     return tag("p", *content, class_="faint")
 
 
-def cards(*entries: tuple[str, object, object]) -> Html:
-    """Each has a label, a figure and a line below it."""
+def cards(*entries: tuple[str, object, object]) -> Markup:
+    """Return a row of cards, each made of a label, a figure and a line below the figure."""
     items = (
         tag("div", tag("dt", label), tag("dd", figure, class_="figure"), tag("dd", below))
         for label, figure, below in entries
@@ -83,38 +72,38 @@ def cards(*entries: tuple[str, object, object]) -> Html:
     return tag("dl", *items, class_="cards")
 
 
-def box(lead: str, text: str, tone: str = "") -> Html:
+def box(lead: str, text: str, tone: str = "") -> Markup:
     return tag("div", tag("p", tag("strong", lead), " ", text), class_=f"box {tone}".strip())
 
 
-def fold(summary: str, *content: Html) -> Html:
+def fold(summary: str, *content: Markup) -> Markup:
     return tag("details", tag("summary", summary), *content)
 
 
-def legend(second: str, main: str) -> Html:
+def legend(second: str, main: str) -> Markup:
     keys = (("key second", second), ("key", main))
     entries = (tag("span", tag("i", class_=kind), text) for kind, text in keys)
     return tag("p", *entries, class_="legend faint")
 
 
-def bars(whole: int, *sizes: int) -> Html:
-    """One that is not 0 stays visible, however small."""
+def bars(whole: int, *sizes: int) -> Markup:
+    """Return a bar for each size, as a share of `whole`. Only a size of 0 is invisible."""
     shares = (max(100 * size / whole, 0.4) if size else 0 for size in sizes)
     return join(tag("i", style=f"width:{share:.1f}%") for share in shares)
 
 
-def table(columns: Sequence[Column], rows: Iterable[Row], marked: Collection[int] = ()) -> Html:
+def table(columns: Sequence[Column], rows: Iterable[Row], marked: Collection[int] = ()) -> Markup:
     head = tag("tr", *(tag("th", title, class_="n" * (kind == "n")) for title, kind in columns))
     body = []
     for index, row in enumerate(rows):
         cells = (tag("td", cell, class_=kind) for cell, (_, kind) in zip(row, columns, strict=True))
         body.append(tag("tr", *cells, class_="marked" * (index in marked)))
     whole = tag("table", tag("thead", head), tag("tbody", join(body, "\n")))
-    return tag("div", whole, class_="scroll") if body else Html()
+    return tag("div", whole, class_="scroll") if body else Markup()
 
 
-def long_table(columns: Sequence[Column], rows: Sequence[Row]) -> Html:
-    """For rows in order of importance: the first are shown, more are folded, the rest are cut."""
+def long_table(columns: Sequence[Column], rows: Sequence[Row]) -> Markup:
+    """Return a table that shows the first rows, folds more of them and leaves out the rest."""
     if len(rows) <= _OPEN_ROWS + 5:  # a fold is not worth a handful
         return table(columns, rows)
     folded, cut = rows[_OPEN_ROWS:_MOST_ROWS], len(rows) - _MOST_ROWS

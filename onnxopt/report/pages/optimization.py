@@ -1,11 +1,14 @@
-"""The page of `onnxopt optimize --report`."""
+"""Render the page of `onnxopt optimize --report`."""
 
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
+from onnxopt.common.text import counted
 from onnxopt.common.units import format_size
 from onnxopt.report.pages import markup
-from onnxopt.report.pages.markup import Html, box, count, join, remark, section, short, tag
+from onnxopt.report.pages.markup import box, join, remark, section, short, tag
 
 Data = dict[str, Any]
 
@@ -56,7 +59,7 @@ def _change(before: int, after: int) -> str:
     return f", {'down' if after < before else 'up'} {share:.1%}"
 
 
-def _check(check: Data) -> list[Html]:
+def _check(check: Data) -> list[Markup]:
     _, lead, tone = _VERDICTS[check["verdict"]]
     parts = [box(lead, _sentence(check["detail"]), tone)]
     if check["error"]:
@@ -81,7 +84,7 @@ def _check(check: Data) -> list[Html]:
     ]
 
 
-def _ops(before: dict[str, int], after: dict[str, int]) -> list[Html]:
+def _ops(before: dict[str, int], after: dict[str, int]) -> list[Markup]:
     pairs = {op: (before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})}
     most = max(map(max, pairs.values()), default=0)
     order = sorted(pairs.items(), key=lambda e: (-abs(e[1][0] - e[1][1]), -e[1][0]))
@@ -99,10 +102,10 @@ def _ops(before: dict[str, int], after: dict[str, int]) -> list[Html]:
     return [markup.legend("Before", "After"), markup.long_table(columns, rows)] if rows else []
 
 
-def _passes(passes: list[Data]) -> list[Html]:
+def _passes(passes: list[Data]) -> list[Markup]:
     columns = (("Name", "rule"), ("Changes", "n"), ("Seconds", "n"), ("What it does", "text"))
 
-    def table(entries: list[Data]) -> Html:
+    def table(entries: list[Data]) -> Markup:
         rows = (
             (p["name"], f"{p['changes']:,}", f"{p['seconds']:.3f}", p["summary"]) for p in entries
         )
@@ -112,6 +115,6 @@ def _passes(passes: list[Data]) -> list[Html]:
     parts = [table(active) or remark("No pass or rule changed a node.")]
     if idle := [p for p in passes if not p["changes"]]:
         seconds = sum(p["seconds"] for p in idle)
-        summary = f"{count(len(idle), 'other')} changed no node, in {seconds:.3f} s"
+        summary = f"{counted(len(idle), 'other')} changed no node, in {seconds:.3f} s"
         parts.append(markup.fold(summary, table(idle)))
     return parts

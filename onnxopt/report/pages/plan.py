@@ -1,14 +1,16 @@
-"""The page of `onnxopt plan --report`."""
+"""Render the page of `onnxopt plan --report`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxopt.common.text import abridged
+from markupsafe import Markup
+
+from onnxopt.common.text import abridged, counted
 from onnxopt.common.units import MIB, format_size
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.chart import Step, memory_chart
-from onnxopt.report.pages.markup import Html, count, join, remark, section, short, tag
+from onnxopt.report.pages.markup import join, remark, section, short, tag
 
 _NEAR_PEAK = 5  # steps on either side
 _FOLD, _MOST_FOLDS = 250, 12  # which keeps the page to about 1 MB
@@ -20,31 +22,24 @@ def plan_page(data: dict[str, Any]) -> str:
     at, budget = peak["step"], f"{data['least_budget'] // MIB}MiB"
     segments = len({step["segment"] for step in steps})
     inputs = [short(f"{port['name']}: {port['type']}") for port in data["inputs"]]
+    shown = ", ".join(abridged(inputs, _MOST_NAMES)) or "none"
+    where = "nothing runs" if at is None else f"at step {at}, {short(steps[at]['op'], 40)}"
     return markup.page(
         f"Plan for {Path(data['path'] or 'a model').name}",
-        join(
-            [
-                "Inputs: ",
-                tag("span", ", ".join(abridged(inputs, _MOST_NAMES)) or "none", class_="name"),
-            ]
-        ),
+        join(["Inputs: ", tag("span", shown, class_="name")]),
         markup.cards(
-            (
-                "Peak of tensors",
-                format_size(peak["bytes"]),
-                "nothing runs" if at is None else f"at step {at}, {short(steps[at]['op'], 40)}",
-            ),
+            ("Peak of tensors", format_size(peak["bytes"]), where),
             ("Least --memory-budget", budget, "with the runner's own needs"),
-            ("Steps", f"{len(steps):,}", f"in {count(segments, 'segment')}"),
+            ("Steps", f"{len(steps):,}", f"in {counted(segments, 'segment')}"),
         ),
         join(markup.box("Note:", short(note, 2000)) for note in data["notes"]),
-        Html() if at is None else section("Memory over the steps", memory_chart(steps, at)),
+        Markup() if at is None else section("Memory over the steps", memory_chart(steps, at)),
         section("Alive at the peak", *_alive(peak)),
-        Html() if at is None else _steps(steps, at),
+        Markup() if at is None else _steps(steps, at),
     )
 
 
-def _alive(peak: dict[str, Any]) -> list[Html]:
+def _alive(peak: dict[str, Any]) -> list[Markup]:
     tensors, whole = peak["tensors"], peak["bytes"]
     columns = (
         ("Tensor", "name"),
@@ -69,7 +64,7 @@ def _alive(peak: dict[str, Any]) -> list[Html]:
     return parts
 
 
-def _steps(steps: Sequence[Step], peak: int) -> Html:
+def _steps(steps: Sequence[Step], peak: int) -> Markup:
     near = range(max(0, peak - _NEAR_PEAK), min(len(steps), peak + _NEAR_PEAK + 1))
     if len(steps) <= 6 * _NEAR_PEAK:
         return section("Steps", _step_table(steps, range(len(steps)), peak))
@@ -89,7 +84,7 @@ def _steps(steps: Sequence[Step], peak: int) -> Html:
     )
 
 
-def _step_table(steps: Sequence[Step], run: range, peak: int) -> Html:
+def _step_table(steps: Sequence[Step], run: range, peak: int) -> Markup:
     columns = (
         ("Step", "n"),
         ("Segment", "n"),
