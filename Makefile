@@ -57,7 +57,7 @@ bench: $(VENV)/.with-dev $(if $(filter jagged torchrec,$(ONLY)),$(VENV)/.fbgemm)
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.built: pyproject.toml customops/CMakeLists.txt $(wildcard customops/src/*) | $(BIN)/python
+$(VENV)/.built: pyproject.toml customops/CMakeLists.txt $(wildcard customops/src/* customops/src/*/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 

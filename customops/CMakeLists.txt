@@ -13,13 +13,15 @@ endif()
 enable_language(CXX)
 
 add_library(onnxopt_ops MODULE
-  src/bag_avx2.cc src/bag_avx512.cc src/bag_cpu.cc src/bag_neon.cc src/bag_portable.cc src/cpu.cc
-  src/faults.cc src/library.cc src/ort_bag.cc src/ort_call.cc src/ort_kernel.cc)
+  src/bag/avx2.cc src/bag/avx512.cc src/bag/neon.cc src/bag/portable.cc
+  src/bag/cpu.cc src/bag/faults.cc src/permute/cpu.cc src/permute/faults.cc
+  src/ort/bag.cc src/ort/call.cc src/ort/library.cc src/ort/permute.cc)
+target_include_directories(onnxopt_ops PRIVATE src)
 set_target_properties(onnxopt_ops PROPERTIES
   CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
   CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_sources(onnxopt_ops PRIVATE src/ort_allocator.cc src/page_pool.cc)
+  target_sources(onnxopt_ops PRIVATE src/allocator/page_pool.cc src/ort/allocator.cc)
   # Our cudart stays apart from onnxruntime's, and our one op domain is never unloaded.
   target_link_options(onnxopt_ops PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-z,nodelete")
 endif()

@@ -6,9 +6,10 @@ OUT := ../build/customops
 # The folder that holds onnxruntime_c_api.h. By default it is fetched from conda-forge.
 ORT_INCLUDE ?= $(OUT)/onnxruntime/include/onnxruntime/core/session
 
-HEADERS := $(wildcard src/*.h src/*.cuh check/*.h check/*.cuh emulation/*.h) Makefile
-CORE := src/bag_cpu.cc src/cpu.cc src/faults.cc src/cuda.cu
-VARIANTS := src/bag_avx512.cc src/bag_avx2.cc src/bag_neon.cc src/bag_portable.cc
+HEADERS := $(wildcard src/*/*.h src/*/*.cuh check/*.h check/*.cuh emulation/*.h) Makefile
+CORE := src/bag/cpu.cc src/bag/faults.cc src/permute/cpu.cc src/permute/faults.cc src/cuda.cu
+BINDINGS := src/ort/bag.cc src/ort/call.cc src/ort/library.cc src/ort/permute.cc
+VARIANTS := src/bag/avx512.cc src/bag/avx2.cc src/bag/neon.cc src/bag/portable.cc
 WARNINGS := -Wall -Wextra -Werror
 EMULATED := emulation/cuda_runtime.cc $(CORE)
 EMULATE = $(CXX) -std=c++20 -pthread $(WARNINGS) -Wno-unknown-pragmas -fno-strict-aliasing \
@@ -51,7 +52,7 @@ gpu-check: $(OUT)/gpu_check
 
 # Their hundreds of loops would take most of the build to optimize, and no check times them.
 $(OUT)/variants_%.o: $(VARIANTS) $(HEADERS) | $(OUT)
-	$(CXX) -std=c++17 -O0 -fPIC -fvisibility=hidden $(WARNINGS) $(FLAGS_$*) -r -nostdlib \
+	$(CXX) -std=c++17 -O0 -fPIC -fvisibility=hidden $(WARNINGS) $(FLAGS_$*) -Isrc -r -nostdlib \
 		$(VARIANTS) -o $@
 
 $(OUT)/gpu_check: check/gpu_check.cu $(CORE) $(OUT)/variants_plain.o $(HEADERS) | $(OUT)
@@ -62,14 +63,12 @@ $(OUT)/gpu_check_arm $(OUT)/variants_arm.o: CXX := aarch64-linux-gnu-g++
 $(OUT)/gpu_check_%: $(OUT)/variants_%.o $(EMULATED) check/gpu_check.cu $(HEADERS) | $(OUT)
 	$(EMULATE) -O1 $(FLAGS_$*) $< -x c++ $(EMULATED) check/gpu_check.cu -o $@
 
-$(OUT)/page_pool: check/page_pool.cc src/page_pool.cc $(HEADERS) | $(OUT)
-	$(CXX) -std=c++17 -O2 -pthread $(WARNINGS) -Isrc $< src/page_pool.cc -o $@
+$(OUT)/page_pool: check/page_pool.cc src/allocator/page_pool.cc $(HEADERS) | $(OUT)
+	$(CXX) -std=c++17 -O2 -pthread $(WARNINGS) -Isrc $< src/allocator/page_pool.cc -o $@
 
-$(OUT)/libonnxopt_emulated.so: $(OUT)/variants_plain.o $(wildcard src/*.cc src/*.cu emulation/*.cc) \
-		$(HEADERS) | $(OUT)
+$(OUT)/libonnxopt_emulated.so: $(OUT)/variants_plain.o $(EMULATED) $(BINDINGS) $(HEADERS) | $(OUT)
 	$(EMULATE) -O2 -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete -DONNXOPT_EMULATED= \
-		-DONNXOPT_CUDA_TARGETS='"emulated"' $< -x c++ $(EMULATED) src/library.cc src/ort_bag.cc \
-		src/ort_call.cc src/ort_kernel.cc -o $@
+		-DONNXOPT_CUDA_TARGETS='"emulated"' $< -x c++ $(EMULATED) $(BINDINGS) -o $@
 
 $(OUT)/onnxruntime/include/onnxruntime/core/session:
 	micromamba create --quiet --yes --no-deps -p $(abspath $(OUT))/onnxruntime -c conda-forge onnxruntime-cpp

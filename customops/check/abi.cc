@@ -1,9 +1,9 @@
-// Compiles only if src/ort_api.h agrees with onnxruntime's own header.
+// Compiles only if src/ort/api.h agrees with onnxruntime's own header.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>
 
-#include "ort_api.h"
+#include "ort/api.h"
 
 namespace onnxopt::ort {
 

@@ -1,9 +1,9 @@
 // Inputs for EmbeddingBag: seeded random ones, broken ones, and the workloads that are timed.
 #pragma once
 
-#include "bag.h"
+#include "bag/bags.h"
+#include "bag/floats.h"
 #include "cases.h"
-#include "floats.h"
 
 namespace onnxopt::check {
 

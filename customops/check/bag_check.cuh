@@ -3,8 +3,8 @@
 
 #include <cstdio>
 
+#include "bag/cpu.h"
 #include "bag_cases.h"
-#include "bag_cpu.h"
 #include "memory.cuh"
 #include "support.cuh"
 

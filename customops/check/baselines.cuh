@@ -1,7 +1,7 @@
 // Two simpler ways to share out the copy. They use our prefix sums, and move a word at a time.
 #pragma once
 
-#include "cuda_device.cuh"
+#include "permute/cuda.cuh"
 
 namespace onnxopt::check {
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "jagged.h"
+#include "permute/request.h"
 
 namespace onnxopt::check {
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "cases.h"
-#include "cuda_launch.cuh"
+#include "common/cuda_launch.cuh"
 
 namespace onnxopt::check {
 

@@ -1,5 +1,5 @@
 // Random allocations from several threads: none overlaps another, and little is held beyond them.
-#include "page_pool.h"
+#include "allocator/page_pool.h"
 
 #include <unistd.h>
 

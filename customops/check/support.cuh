@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "cuda_launch.cuh"
+#include "common/cuda_launch.cuh"
 
 namespace onnxopt::check {
 
@@ -20,7 +20,7 @@ inline void require(bool holds, const std::string& what) {
   if (!holds) throw std::runtime_error(what);
 }
 
-// Of the whole op, with its launches queued back to back: the best of several batches.
+// Times the whole op, with its launches queued back to back: the best of several batches.
 inline double seconds(const std::function<void()>& work) {
   constexpr int kBatches = kEmulated ? 1 : 7, kRuns = kEmulated ? 1 : 20;
   cudaEvent_t start, end;

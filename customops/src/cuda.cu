@@ -1,5 +1,6 @@
-#include "cuda_bag.cuh"
-#include "cuda_device.cuh"
+// The one file that nvcc compiles, so the ops share one copy of the kernels in common/.
+#include "bag/cuda.cuh"
+#include "permute/cuda.cuh"
 
 namespace onnxopt {
 

@@ -1,4 +1,4 @@
-"""The signatures of our ops. They are permanent, and customops/src/library.cc has the same."""
+"""The permanent signatures of the jagged ops, which customops/src/ort/library.cc repeats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

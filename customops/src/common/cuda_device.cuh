@@ -1,0 +1,66 @@
+// What every op needs of the GPU: prefix sums, grid sizes and downloads. All work is queued on
+// the caller's stream.
+#pragma once
+
+#include <vector>
+
+#include "common/cuda_scan.cuh"
+
+namespace onnxopt {
+
+class CudaDevice {
+ public:
+  explicit CudaDevice(Resources& caller)
+      : caller_(caller),
+        stream_(static_cast<cudaStream_t>(caller.stream())),
+        multiprocessors_(multiprocessors()) {}
+
+  template <class Items>
+  const int64_t* prefix_sums(const Items& items, int64_t count, const Conditions& conditions) {
+    Scan scan{new_table(caller_, count), count, share(count, kItemsPerRound, 4), nullptr,
+              conditions};
+    const int64_t blocks = divide_up(count, scan.per_block);
+    if (blocks <= 1) {
+      launch(scan_blocks<Items>, 1, stream_, items, scan);
+    } else {
+      scan.block_totals = new_table(caller_, blocks);
+      launch(total_blocks<Items>, blocks, stream_, items, scan);
+      launch(scan_blocks<StoredItems>, blocks, stream_, StoredItems{scan.table}, scan);
+    }
+    return scan.table;
+  }
+
+ protected:
+  cudaStream_t stream() const { return stream_; }
+  Resources& resources() const { return caller_; }
+  // As many blocks as the device can hold at once, or fewer if they cover `threads`.
+  int64_t grid(int64_t threads) const {
+    return least(divide_up(threads, kThreads), multiprocessors_ * 8);
+  }
+
+  void download(void* to, const void* from, size_t bytes) {
+    ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_));
+    ONNXOPT_CUDA(cudaStreamSynchronize(stream_));
+  }
+
+  // Points `array` at a copy on the host, which the result owns.
+  std::vector<int64_t> bring(Integers& array) {
+    std::vector<int64_t> copy(array.count);
+    if (array.count != 0) download(copy.data(), array.data, array.count * array.width);
+    array.data = copy.data();
+    return copy;
+  }
+
+  // What each block takes of `work`: whole rounds, and enough of them to bound the grid.
+  int64_t share(int64_t work, int64_t round, int blocks_per_multiprocessor) const {
+    const int64_t blocks = int64_t{multiprocessors_} * blocks_per_multiprocessor;
+    return round * most(1, divide_up(work, blocks * round));
+  }
+
+ private:
+  Resources& caller_;
+  cudaStream_t stream_;
+  int multiprocessors_;
+};
+
+}  // namespace onnxopt
