@@ -1,4 +1,4 @@
-"""ONNX's text formats, which are read and written by the serializers behind `onnx.load`."""
+"""Read and write ONNX's text formats, with the serializers behind `onnx.load`."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def format_of(path: Path) -> str | None:
 
 
 def read_text_model(path: Path) -> ModelProto | None:
-    """Try each format, starting with the extension's. Returns None for a file that is no text."""
+    """Parse a file in each format, the extension's first. Return None if the file is no text."""
     expected, errors = format_of(path), []
     if (text := _read_text(path, expected)) is None:
         return None
@@ -56,11 +56,14 @@ def _read_text(path: Path, expected: str | None) -> str | None:
             head = file.read(_HEAD)  # a damaged binary model of gigabytes ends here
             if not expected and re.search(r"[\x00-\x08]", head):
                 return None
-            return head + file.read()
+            text = head + file.read()
     except UnicodeError:
         if expected:
             raise InputError(f"not valid {encoding.upper()}; save it as UTF-8") from None
         return None
+    # A string in onnxtxt holds its line ends as they are. A CRLF in it is data, unless every line
+    # of the file ends so.
+    return text.replace("\r\n", "\n") if text.count("\r\n") == text.count("\n") else text
 
 
 def _parse(text: str, name: str) -> ModelProto:
@@ -74,7 +77,7 @@ def _parse(text: str, name: str) -> ModelProto:
 
 
 def as_text(model: ModelProto, output: Path, name: str) -> bytes:
-    """Raises OutputError unless reading the text back gives the same model."""
+    """Print a model, and raise OutputError unless reading the text back gives the same model."""
     text, copy = _round_trip(model, name)
     if copy is not None:
         loss = first_loss(model, copy)
@@ -98,15 +101,13 @@ def _round_trip(model: ModelProto, name: str) -> tuple[bytes, ModelProto | None]
 
 
 def _parts(model: ModelProto) -> Iterator[tuple[str, ModelProto]]:
-    """Describe each initializer and node of the main graph, and give a model that has only that."""
+    """Yield a description and a model of its own for each initializer and node of the graph."""
 
     def alone(**part: Any) -> ModelProto:
         return ModelProto(ir_version=model.ir_version, graph=GraphProto(name="g", **part))
 
     for tensor in model.graph.initializer:
-        yield (
-            f"the {dtype_name(tensor.data_type)} tensor {tensor.name!r}",
-            alone(initializer=[tensor]),
-        )
+        what = f"the {dtype_name(tensor.data_type)} tensor {tensor.name!r}"
+        yield what, alone(initializer=[tensor])
     for node in model.graph.node:
         yield f"the {node.op_type} node that makes {', '.join(node.output)!r}", alone(node=[node])

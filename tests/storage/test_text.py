@@ -187,6 +187,19 @@ def test_a_binary_model_is_read_in_any_field_order_and_under_a_text_name(tmp_pat
     np.testing.assert_array_equal(weights(result.model)["w"], EIGHTHS)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_neither_the_encoding_nor_the_line_ends_change_a_string(
+    tmp_path, suffix, line_end, encoding
+):
+    strings = ["é\nb", "c\r\nd", "e\rf"]
+    onnx.save(plain(np.array(strings, object)), path := tmp_path / f"m.{suffix}")
+    path.write_bytes(path.read_bytes().decode().replace("\n", line_end).encode(encoding))
+    result = onnxopt.optimize(path, verify=False)
+    assert weights(result.model)["w"].tolist() == strings
+
+
 def test_text_in_another_encoding_is_refused_instead_of_garbled(tmp_path):
     onnx.save(with_input_name("entrée"), path := tmp_path / "m.textproto")
     path.write_bytes(path.read_text().replace(r"\303\251", "é").encode("latin-1"))
