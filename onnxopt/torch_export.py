@@ -44,12 +44,12 @@ _DTYPES = [f"tensor({dtype_name(dtype)})" for dtype in MOVABLE]
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
-    """The `custom_translation_table` for `torch.onnx.export(dynamo=True)`.
+    """Return the `custom_translation_table` for `torch.onnx.export(dynamo=True)`.
 
     That exporter drops all local functions, so its file needs our op library until
     `onnxopt.optimize` has added them. `export` writes them at once.
     """
-    with suppress(ImportError):  # which registers its ops; a model without them needs none
+    with suppress(ImportError):  # importing registers FBGEMM's ops, if it is installed
         import_module("fbgemm_gpu")
     table = {}
     for name, translate in _TRANSLATIONS.items():
@@ -68,7 +68,7 @@ def export(
     custom_translation_table: dict[Any, Callable[..., Any]] | None = None,
     **keywords: Any,
 ) -> None:
-    """`torch.onnx.export` with our translations. The file runs with or without our op library."""
+    """Call `torch.onnx.export` with our translations. The file also runs without our library."""
     saving = {
         "include_initializers": keywords.get("export_params", True),
         "keep_initializers_as_inputs": keywords.get("keep_initializers_as_inputs", False),
@@ -84,7 +84,7 @@ def export(
 
 
 def _add_bodies(model: Any) -> None:
-    """As `jagged.add_bodies`, in the exporter's own IR, which leaves the weights where they are."""
+    """Do what `jagged.add_bodies` does in the exporter's IR, so that no weight is copied."""
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if is_ours(node.domain, node.op_type):
             ours, proto = OPS[node.op_type], ir.serde.serialize_node(node)
@@ -97,8 +97,8 @@ def _add_bodies(model: Any) -> None:
 
 
 @cache
-def _callable(ours: Op, results: int) -> Any:
-    """The exporter makes a node from a schema, with as many outputs as that has."""
+def _exporter_op(ours: Op, results: int) -> Any:
+    """Return one of our ops as the exporter calls it, from a schema with `results` outputs."""
     formal = defs.OpSchema.FormalParameter
     optional = defs.OpSchema.FormalParameterOption.Optional
     outputs = [f"result{position}" for position in range(results)]
@@ -118,21 +118,22 @@ def _callable(ours: Op, results: int) -> Any:
 def _move(
     ours: Op, indices: Tensor, lengths: Tensor, values: Tensor, weights: Tensor
 ) -> list[Tensor]:
-    """FBGEMM's total is left out: TorchRec gets it by waiting for the device, as our op does."""
-    return list(_callable(ours, 2 + (weights is not None))(indices, lengths, values, weights))
+    """Emit a permuting op without FBGEMM's total, for which TorchRec waits just as our op does."""
+    return list(_exporter_op(ours, 2 + (weights is not None))(indices, lengths, values, weights))
 
 
 def _unused() -> Tensor:
-    """The exporter wants a tensor for every output of torch's op."""
+    """Return a placeholder, since the exporter wants a tensor for every output of torch's op."""
     return op.Constant(value_floats=[0.0])
 
 
 def _vector(*sizes: Any) -> Tensor:
-    """Of integers, each a number or a scalar tensor."""
-    parts = [[size] if isinstance(size, int) else op.Reshape(size, [1]) for size in sizes]
-    return op.Concat(
-        *(op.Constant(value_ints=p) if isinstance(p, list) else p for p in parts), axis=0
-    )
+    """Return a vector of these integers, each of which is a number or a scalar tensor."""
+    parts = [
+        op.Constant(value_ints=[size]) if isinstance(size, int) else op.Reshape(size, [1])
+        for size in sizes
+    ]
+    return op.Concat(*parts, axis=0)
 
 
 def _permute(
@@ -172,7 +173,7 @@ def _select_samples(
 
 
 def _complete_cumsum(t_in: Tensor) -> Tensor:
-    """Along the last axis, with a 0 in front."""
+    """Return the cumulative sums along the last axis, with a 0 in front."""
     rank = len(t_in.shape)
     return op.CumSum(op.Pad(t_in, [0] * (rank - 1) + [1] + [0] * rank), rank - 1)
 
@@ -186,7 +187,7 @@ def _inclusive_cumsum(t_in: Tensor) -> Tensor:
 
 
 def _select_in_each(inputs: Sequence[Tensor], group_size: int) -> Sequence[Tensor]:
-    """A variable batch's `inverse_indices`. The last two results serve the backward pass."""
+    """Gather by a variable batch's `inverse_indices`. The last two results are for training."""
     pairs = zip(inputs[:group_size], inputs[group_size:], strict=True)
     return [*(op.Gather(x, indices) for indices, x in pairs), _unused(), _unused()]
 
@@ -213,12 +214,12 @@ def _embedding_bag(
     weights = None if weights is None else op.CastLike(weights, weight)
     if not include_last_offset:
         offsets = op.Concat(offsets, op.CastLike(op.Shape(indices), offsets), axis=0)
-    if padding_idx is not None and padding_idx >= 0:  # torch has made it so, and -1 means none
+    if padding_idx is not None and padding_idx >= 0:  # torch passes -1 for no padding
         kept = op.Not(op.Equal(indices, padding_idx))
         offsets = op.Gather(op.CumSum(op.Pad(op.Cast(kept, to=_INT64), [1, 0]), 0), offsets)
         indices = op.Compress(indices, kept, axis=0)
         weights = None if weights is None else op.Compress(weights, kept, axis=0)
-    pooled = _callable(EMBEDDING_BAG, 1)(weight, indices, offsets, weights, mode=MODES[mode])
+    pooled = _exporter_op(EMBEDDING_BAG, 1)(weight, indices, offsets, weights, mode=MODES[mode])
     return [pooled, _unused(), _unused(), _unused()]  # the others serve the backward pass
 
 

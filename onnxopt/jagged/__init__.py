@@ -1,4 +1,4 @@
-"""The ops of domain `ai.onnxopt`, for those who build models. docs/jagged.md describes them."""
+"""Build models with the ops of domain `ai.onnxopt`, which docs/jagged.md describes."""
 
 from onnxopt.jagged.nodes import add_bodies, embedding_bag_node, index_select_node, permute_node
 

@@ -1,4 +1,4 @@
-"""Our ops as local functions of standard ones, for a runtime that lacks the library.
+"""Express the jagged ops as local functions of standard ops, for a runtime without our library.
 
 A body cannot ask whether an optional input is there, or branch on an attribute. So each variant
 of an op has its own overload.
@@ -21,7 +21,7 @@ def overload(variant: Sequence[str]) -> str:
 
 
 def function(op: Op, variant: Sequence[str], opset: int, dtype: int | None = None) -> FunctionProto:
-    """`dtype` is that of `PoolingBody`."""
+    """Return the function for one variant of an op. `PoolingBody` explains `dtype`."""
     body = (
         PermutingBody(op, variant, opset)
         if isinstance(op, Permuting)

@@ -1,4 +1,4 @@
-"""The passes see our ops as built in: the bodies are taken out first, and written anew last."""
+"""Take the jagged ops' functions out before the passes, and write them anew afterwards."""
 
 from onnx import ModelProto
 
@@ -16,14 +16,14 @@ def our_nodes(model: Model) -> list[Node]:
 
 
 def has_kernels(model: Model) -> bool:
-    """Whether it holds our ops, and the op library can run them all."""
+    """Return whether the model holds jagged ops, and the op library can run them all."""
     found = our_nodes(model)
     dtypes = {value.dtype for node in found for value in node.operands()}
     return bool(found) and all(not dtype or bits(dtype) >= 8 for dtype in dtypes)
 
 
 def take_bodies(model: Model) -> bool:
-    """Returns whether the model could run without the op library.
+    """Remove the jagged ops' functions, and return whether the model ran without the library.
 
     Raises InputError for a node that does not fit its op.
     """
@@ -39,14 +39,15 @@ def take_bodies(model: Model) -> bool:
 
 
 def functions_to_inline(model: Model) -> set[Graph]:
-    """Those that run one of our nodes that has an overload, which onnxruntime loses there."""
+    """Return the functions that run a jagged node with an overload, which onnxruntime loses."""
     return functions_running(model, lambda node: is_jagged(node) and bool(variant_of(node)))
 
 
 def can_add_our_ops(graph: Graph) -> bool:
-    """Before IR 4, every weight would become an input once the version is raised for the bodies."""
+    """Return whether a rule may put a jagged op into this graph."""
     model = graph.model
-    is_main = graph.lineage()[-1] is model.graph  # and not a function, which loses overloads
+    is_main = graph.lineage()[-1] is model.graph  # a function would lose the overloads
+    # The bodies raise the IR version, and every weight of an older model would become an input.
     return is_main and model.proto.ir_version >= 4 and _can_write_bodies(model)
 
 
@@ -56,6 +57,6 @@ def write_bodies(model: Model, exported: ModelProto) -> None:
 
 
 def _can_write_bodies(model: Model) -> bool:
-    """A later version of our domain is somebody else's to us, and its functions are left alone."""
+    """Return whether the opset allows our functions, and our domain has the version we know."""
     versions = {root.opsets.get(DOMAIN, VERSION) for root in model.roots()}
     return versions == {VERSION} and model.graph.opset >= bodies.FIRST_OPSET

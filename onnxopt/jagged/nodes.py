@@ -34,7 +34,7 @@ def permute_node(
     total_samples: str | None = None,
     name: str | None = None,
 ) -> NodeProto:
-    """A JaggedPermute. `outputs` name the new lengths, the values and, if any, the weights."""
+    """Make a JaggedPermute node. `outputs` name the new lengths, values and any weights."""
     inputs = [permute, lengths, values, weights, batch_sizes, total, total_samples]
     return _node(PERMUTE, inputs, outputs, name)
 
@@ -49,7 +49,7 @@ def index_select_node(
     total: str | None = None,
     name: str | None = None,
 ) -> NodeProto:
-    """A KeyedJaggedIndexSelect, with `outputs` as in `permute_node`."""
+    """Make a KeyedJaggedIndexSelect node, with `outputs` as in `permute_node`."""
     return _node(INDEX_SELECT, [indices, lengths, values, weights, total], outputs, name)
 
 
@@ -64,7 +64,7 @@ def embedding_bag_node(
     strict: bool = True,
     name: str | None = None,
 ) -> NodeProto:
-    """An EmbeddingBag. `offsets` has one entry more than there are bags."""
+    """Make an EmbeddingBag node. `offsets` has one entry more than there are bags."""
     inputs = [table, indices, offsets, weights]
     return _node(EMBEDDING_BAG, inputs, [output], name, mode=mode, strict=None if strict else 0)
 
@@ -72,7 +72,7 @@ def embedding_bag_node(
 def _node(
     op: Op, inputs: list[str | None], outputs: Sequence[str], name: str | None, **attributes: Any
 ) -> NodeProto:
-    names = [given or "" for given in inputs]
+    names = [operand or "" for operand in inputs]
     results = [outputs] if isinstance(outputs, str) else outputs
     node = helper.make_node(op.name, names, results, name, domain=DOMAIN, **attributes)
     _link(node)
@@ -90,9 +90,7 @@ def add_bodies(model: ModelProto) -> None:
     """
     if not isinstance(model, ModelProto):
         raise InputError(f"add_bodies changes an onnx.ModelProto, not a {type(model).__name__}")
-    others = [
-        function for function in model.functions if not is_ours(function.domain, function.name)
-    ]
+    others = [f for f in model.functions if not is_ours(f.domain, f.name)]
     roots: list[tuple[ModelProto | FunctionProto, list[NodeProto]]] = [
         (model, list(_our_nodes(model.graph.node))),
         *((function, list(_our_nodes(function.node))) for function in others),
@@ -108,7 +106,7 @@ def add_bodies(model: ModelProto) -> None:
             raise InputError(f"this onnxopt knows {DOMAIN} version {VERSION}, not {version}")
     for node in nodes:
         _variant(node)  # nothing is changed until all are found sound
-    if holders := _holders(others):
+    if holders := _functions_to_inline(others):
         add_bodies(inlined := _inlined(model, holders))
         model.CopyFrom(inlined)
         return
@@ -126,8 +124,8 @@ def add_bodies(model: ModelProto) -> None:
         model.ir_version = max(model.ir_version, bodies.IR_VERSION)
 
 
-def _holders(functions: list[FunctionProto]) -> list[tuple[str, str]]:
-    """The functions in which a node with an overload runs, also by way of others."""
+def _functions_to_inline(functions: list[FunctionProto]) -> list[tuple[str, str]]:
+    """Return the functions that run a jagged node with an overload, also by way of others."""
     found = [f for f in functions if any(map(_variant, _our_nodes(f.node)))]
     for inner in found:
         key = inner.domain, inner.name
@@ -165,7 +163,7 @@ def _variant(node: NodeProto) -> list[str]:
 
 
 def _link(node: NodeProto) -> tuple[str, ...]:
-    """Point a node at the overload for its variant, and return that."""
+    """Point a node at the overload for its variant, and return the variant."""
     variant = _variant(node)
     node.ClearField("overload")
     if variant:

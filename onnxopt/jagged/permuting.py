@@ -1,4 +1,4 @@
-"""JaggedPermute and KeyedJaggedIndexSelect in standard ops."""
+"""Write JaggedPermute and KeyedJaggedIndexSelect in standard ops."""
 
 from collections.abc import Collection
 
@@ -12,7 +12,7 @@ class PermutingBody(Writer):
         self._op, self._options = op, options
 
     def write(self) -> list[str]:
-        """Returns the names of the outputs."""
+        """Write the nodes, and return the names of the outputs."""
         op, variable = self._op, "batch_sizes" in self._options
         self._check_shapes()
         row_count = self.size("values")
@@ -50,7 +50,7 @@ class PermutingBody(Writer):
         return first, self.Add(first, 1)
 
     def _positions(self, starts: str, ends: str, total: str) -> str:
-        """The ranges starts[j]:ends[j], joined: steps of 1, with a jump where a range begins."""
+        """Join the ranges starts[j]:ends[j], as a sum of steps of 1 that jumps at each range."""
         sizes = self.Sub(ends, starts)
         offsets = self.offsets(sizes)
         count = self.last(offsets)

@@ -1,4 +1,4 @@
-"""EmbeddingBag in standard ops, which hold about a MiB of the table's rows at a time.
+"""Write EmbeddingBag in standard ops, which hold about a MiB of the table's rows at a time.
 
 Many short bags are padded to one size and pooled a block at a time. All others are pooled one by
 one, as an exported Loop does it, and a long one in chunks. A scatter is no way out in onnxruntime:
@@ -24,9 +24,9 @@ FEWEST_BAGS = 8  # fewer are pooled faster one by one
 
 
 class PoolingBody(Writer):
-    """With `dtype`, it stands in for one node whose operands have the right ranks.
+    """This writes the function's body or, given the table's `dtype`, the nodes for one call.
 
-    The table of a maximum must then hold no NaN.
+    A call's operands must have the right ranks, and the table of a maximum must hold no NaN.
     """
 
     def __init__(self, variant: Collection[str], opset: int, dtype: int | None = None) -> None:
@@ -37,7 +37,7 @@ class PoolingBody(Writer):
         self._widens = dtype != self._wide if dtype else opset >= CAST_LIKE_OPSET
 
     def write(self) -> list[str]:
-        """Returns the name of the output."""
+        """Write the nodes, and return the name of the output in a list."""
         starts, sizes = self._bags()
         bags, columns = self.Shape(sizes), self.size("table", 1)
         # onnxruntime is slow to reduce an axis of one, and misses a largest int64 just past 2^31.
@@ -64,7 +64,7 @@ class PoolingBody(Writer):
         ]
 
     def _bags(self) -> tuple[str, str]:
-        """Returns where each bag starts, and its size."""
+        """Return where each bag starts, and its size."""
         count = self.size("indices")
         if self._dtype is None:
             names = ("indices", "offsets", *["weights"] * self._weighted)
@@ -88,7 +88,7 @@ class PoolingBody(Writer):
         return starts, self.after_guards(self.Sub(ends, starts))
 
     def _in_blocks(self, starts: str, sizes: str, width: str, bag_cost: str) -> str:
-        """Pools the bags in equal blocks, the last of which is filled up with empty bags."""
+        """Pool the bags in equal blocks, the last of which is filled up with empty bags."""
         bags = self.Shape(sizes)
         blocks = self.Add(self.Div(self.Mul(bags, bag_cost), _BLOCK_COST), 1)
         block_size = self.Add(self.Div(bags, blocks), 1)
@@ -139,7 +139,7 @@ class PoolingBody(Writer):
         return self._reduced(self._rows(lambda x: self.Slice(x, start, end)))
 
     def _rows(self, select: Callable[[str], str]) -> str:
-        """Returns the weighted rows for those entries that `select` takes from a vector."""
+        """Return the weighted rows for the entries that `select` takes from a vector."""
         rows = self._widened(self.Gather("table", select("indices")))
         if not self._weighted:
             return rows

@@ -1,4 +1,4 @@
-"""The permanent signatures of the jagged ops, which customops/src/ort/library.cc repeats."""
+"""These are the jagged ops' permanent signatures, which customops/src/ort/library.cc repeats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,15 +30,15 @@ class Op:
     attributes: ClassVar[tuple[str, ...]] = ()
 
     def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
-        """What sets a node apart from the op's plainest form, such as its optional inputs.
+        """Return what sets a node apart from the op's plainest form, such as optional inputs.
 
         Raises InputError unless the node fits the signature.
         """
-        given = [name for name, value in zip(self.inputs, inputs, strict=False) if value]
-        if len(inputs) > len(self.inputs) or given[:3] != list(self.inputs[:3]):
+        present = [name for name, value in zip(self.inputs, inputs, strict=False) if value]
+        if len(inputs) > len(self.inputs) or present[:3] != list(self.inputs[:3]):
             wanted = f"{', '.join(self.inputs[:3])} and optionally {', '.join(self.inputs[3:])}"
             raise InputError(f"{node} must have the inputs {wanted}")
-        return given[3:]
+        return present[3:]
 
 
 def _are_exactly(count: int, outputs: Names) -> bool:
@@ -68,9 +68,9 @@ class Pooling(Op):
             raise InputError(f"{node} must have one output")
         if any(a.name not in self.attributes or a.ref_attr_name for a in proto.attribute):
             raise InputError(f"{node} takes only the attributes mode and strict, with fixed values")
-        given = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
-        mode = next((m for m in MODES if m.encode() == given.get("mode", b"sum")), None)
-        strict = given.get("strict", 1)
+        present = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
+        mode = next((m for m in MODES if m.encode() == present.get("mode", b"sum")), None)
+        strict = present.get("strict", 1)
         if mode is None or type(strict) is not int or strict not in (0, 1):
             raise InputError(f"{node} must have a mode of sum, mean or max, and strict 0 or 1")
         if options and mode != "sum":
@@ -110,6 +110,6 @@ def variant_of(node: Node) -> list[str]:
 
 
 def operand(node: Node, name: str) -> Value | None:
-    """Of one of our nodes; None also where its op has no such input."""
+    """Return a jagged node's input by name, or None if the node or its op has no such input."""
     inputs = OPS[node.proto.op_type].inputs
     return node.input(inputs.index(name)) if name in inputs else None

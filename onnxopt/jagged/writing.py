@@ -1,4 +1,4 @@
-"""Writes the nodes of a function body, for any opset from 11 on. Sizes are 1-D int64 tensors."""
+"""Write the nodes of a function body, for any opset from 11 on. Sizes are 1-D int64 tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ def tensor(value: float | Sequence[float], dtype: int = INT64) -> TensorProto:
 
 
 class Writer:
-    """`self.Add(x, [1])` writes a node and returns the name of its result.
+    """A call like `self.Add(x, [1])` writes a node and returns the name of its result.
 
     `axes` is a keyword in every opset.
     """
@@ -49,7 +49,7 @@ class Writer:
         return self._constants[key]
 
     def subgraph(self, write: Callable[..., str], inputs: Iterable[int], output: int) -> GraphProto:
-        """`write` goes from the names of inputs of these dtypes to that of one matrix."""
+        """Return a graph with inputs of these dtypes, from whose names `write` makes a matrix."""
         outer = self.nodes, self._constants
         self.nodes, self._constants = [], {}
         infos = [helper.make_tensor_value_info(next(self._names), dtype, None) for dtype in inputs]
@@ -60,15 +60,15 @@ class Writer:
         return helper.make_graph(nodes, result, infos, [matrix])
 
     def refuse(self, faults: str, message: str) -> None:
-        """ONNX has no assertion. This is a Reshape that fails, and its name says why."""
-        size = self.Add(self.Size(self.NonZero(faults)), [1])
+        """Fail the run if any of `faults` is true, in a Reshape whose name is the message."""
+        size = self.Add(self.Size(self.NonZero(faults)), [1])  # ONNX has no assertion
         self._guard = self.Reshape(self._guard or [0], size, name=message)
 
     def refuse_ranks(self, ranks: dict[str, tuple[int, int]]) -> None:
-        """Each input has a least and a most."""
+        """Fail the run unless each named input has a rank within its inclusive bounds."""
         found = self.Concat(*(self.Shape(self.Shape(name)) for name in ranks), axis=0)
-        least, most = map(list, zip(*ranks.values(), strict=True))
-        wrong = self.Or(self.Less(found, least), self.Greater(found, most))
+        lowest, highest = map(list, zip(*ranks.values(), strict=True))
+        wrong = self.Or(self.Less(found, lowest), self.Greater(found, highest))
         self.refuse(wrong, "an input has the wrong rank")
 
     def after_guards(self, value: str) -> str:

@@ -12,7 +12,7 @@ from onnxopt.ir.tensor import dtype_name
 from onnxopt.ops.standard import declared_dims
 from onnxopt.runner import budget
 from onnxopt.runner.piecewise import footprint, large_weight
-from onnxopt.runner.plan import Plan, Step, make_plan
+from onnxopt.runner.plan import Plan, PlanStep, make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import weight_of
@@ -82,7 +82,7 @@ class _Timeline:
 
     def __init__(self, program: Program, plan: Plan, sizes: Sizes) -> None:
         self._program, self._plan, self._sizes = program, plan, sizes
-        self._piecewise = {segment.interface.piecewise for segment in plan.segments}
+        self._piecewise = {segment.spec.piecewise for segment in plan.segments}
 
     def walk(self, fed: Sequence[Value]) -> tuple[list[Data], Data]:
         name, steps = self._program.name, list[Data]()
@@ -102,7 +102,7 @@ class _Timeline:
                         "outputs": [*map(name, step.task.writes)],
                         "loads": [*map(name, step.loads)],
                         "releases": [*map(name, step.releases)],
-                        "bytes": total + self._sizes.inside(step.task),
+                        "bytes": total + self._sizes.scratch_bytes(step.task),
                         "weight_bytes": weights,
                     }
                 )
@@ -112,13 +112,13 @@ class _Timeline:
         size = total if at is None else steps[at]["bytes"]
         return steps, {"bytes": size, "step": at, "tensors": self._alive_at(at, fed)}
 
-    def _add(self, step: Step, alive: dict[Value, int]) -> int:
+    def _add(self, step: PlanStep, alive: dict[Value, int]) -> int:
         new = {value: self._loaded(step, value) for value in step.loads}
         new.update((v, self._sizes(v)) for v in step.task.writes)
         alive.update(new)
         return sum(new.values())
 
-    def _loaded(self, step: Step, weight: Value) -> int:
+    def _loaded(self, step: PlanStep, weight: Value) -> int:
         if step.task in self._piecewise and weight is large_weight(step.task):
             return footprint(step.task, self._sizes(step.task.writes[0]))
         return self._sizes(weight)

@@ -16,13 +16,13 @@ from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.runner import piecewise
-from onnxopt.runner.plan import Interface
+from onnxopt.runner.plan import SegmentSpec
 from onnxopt.runner.program import Program
+from onnxopt.runner.segment_model import ErrorTranslator, SegmentModel
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, mapped, weight_of
-from onnxopt.runner.writing import Legend, Written
 from onnxopt.runtime.memory import trim_heap, trim_pool
-from onnxopt.runtime.segments import Engine, Needs, SegmentSession
+from onnxopt.runtime.segments import LoadOptions, SegmentSession, SessionFactory
 from onnxopt.runtime.values import on_host, parse_type
 from onnxopt.storage.reader import read_skeleton
 from onnxopt.storage.writer import Serialized, write_pieces
@@ -32,7 +32,7 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose")
 # It leaves the weights of these as they are.
 _AS_STORED = ("Gather", "Gemm", "MatMul", "MatMulInteger")
 # A session would hold a mask or a fill for good. Past this size, it is computed in each run.
-_MOST_FOLDED = MIB // 4
+_MAX_FOLDED = MIB // 4
 
 
 class Compiled(Protocol):
@@ -48,19 +48,17 @@ class _Piecewise:
     multiplier: SegmentSession | None  # None for a lookup
 
     def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
-        given = dict(zip(self.inputs, map(on_host, inputs), strict=True))
+        arrays = dict(zip(self.inputs, map(on_host, inputs), strict=True))
         try:
             if self.multiplier is None:
-                return [piecewise.look_up(self.task, given)]
+                return [piecewise.look_up(self.task, arrays)]
             gemm = partial(self.multiplier.run_into, run_options=run_options)
-            return [piecewise.multiply(self.task, given, gemm)]
+            return [piecewise.multiply(self.task, arrays, gemm)]
         except (RunError, ValueError) as error:
             raise RunError(f"{self.task.node} failed: {error}") from None
 
     def output_type(self, position: int) -> TypeProto:
-        weight = piecewise.large_weight(self.task)
-        assert weight is not None
-        return helper.make_tensor_type_proto(weight.dtype, None)
+        return helper.make_tensor_type_proto(piecewise.large_tensor(self.task).dtype, None)
 
 
 @dataclass
@@ -68,7 +66,7 @@ class _Session:
     session: SegmentSession
     inputs: list[str]
     outputs: list[str]
-    legend: Legend
+    errors: ErrorTranslator
     weights: dict[str, Tensor] = field(default_factory=dict)
 
     def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
@@ -77,7 +75,7 @@ class _Session:
         try:
             return self.session.run(self.outputs, feed, run_options)
         except RunError as error:
-            message = self.legend.explain(str(error))
+            message = self.errors.explain(str(error))
         # Raised out here, and without the feed, so that the error keeps no tensors alive.
         del feed, inputs
         raise RunError(message)
@@ -86,19 +84,23 @@ class _Session:
         return parse_type(self.session.types[self.outputs[position]])
 
 
-def rewritten_weights(interface: Interface, engine_on_cpu: bool = True) -> set[Value]:
-    """Those that onnxruntime is given as constants once, to save them in its own layout."""
-    if not engine_on_cpu or not any(task.node.op in _CONVOLUTIONS for task in interface.tasks):
+def _convolves(spec: SegmentSpec) -> bool:
+    return any(task.node.op in _CONVOLUTIONS for task in spec.tasks)
+
+
+def rewritten_weights(spec: SegmentSpec) -> set[Value]:
+    """Return the weights that onnxruntime is given once, to save them in its own layout."""
+    if not _convolves(spec):
         return set()
-    tasks = (t for t in interface.tasks if t.node.op not in _AS_STORED and not t.node.subgraphs)
-    return {value for task in tasks for value in task.reads}.intersection(interface.weights)
+    tasks = (t for t in spec.tasks if t.node.op not in _AS_STORED and not t.node.subgraphs)
+    return {value for task in tasks for value in task.reads}.intersection(spec.weights)
 
 
-def folded_bytes(interface: Interface, weights: Collection[Value]) -> int:
-    """What onnxruntime computes on loading, and keeps, if it has these weights as constants."""
-    varying = {*interface.inputs, *interface.weights}.difference(weights)
+def folded_bytes(spec: SegmentSpec, weights: Collection[Value]) -> int:
+    """Return the bytes that onnxruntime computes on loading if these weights are constants."""
+    varying = {*spec.inputs, *spec.weights}.difference(weights)
     sizes, total = Sizes(), 0
-    for task in interface.tasks:
+    for task in spec.tasks:
         if varying.isdisjoint(task.reads):
             total += sum(map(sizes, task.writes))
         else:
@@ -107,98 +109,91 @@ def folded_bytes(interface: Interface, weights: Collection[Value]) -> int:
 
 
 class Compiler:
-    """What it makes lives as long as an executor, or the budget, holds it."""
+    """The compiler caches each segment for as long as an executor or the budget holds it."""
 
-    def __init__(self, program: Program, engine: Engine) -> None:
+    def __init__(self, program: Program, factory: SessionFactory) -> None:
         self.builds = 0  # of sessions
-        self._program, self._engine = program, engine
+        self._program, self._factory = program, factory
         self._lock = threading.Lock()
-        self._compiled = weakref.WeakValueDictionary[tuple[Interface, bool], Compiled]()
+        self._compiled = weakref.WeakValueDictionary[tuple[SegmentSpec, bool], Compiled]()
         self._sessions = weakref.WeakValueDictionary[tuple[bytes, object], SegmentSession]()
 
     def __len__(self) -> int:
         return len(self._compiled)
 
     def get(
-        self, interface: Interface, type_of: Callable[[Value], TypeProto], resident: bool = False
+        self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto], resident: bool = False
     ) -> Compiled:
-        """A `resident` segment owns its weights, packed for speed, as any other session does."""
+        """Compile a segment. A `resident` one owns its weights and packs them for speed."""
         with self._lock:
-            if (compiled := self._compiled.get((interface, resident))) is None:
-                types = {value: type_of(value) for value in interface.inputs}
-                compiled = self._compile(interface, types, resident)
-                self._compiled[interface, resident] = compiled
+            if (compiled := self._compiled.get((spec, resident))) is None:
+                types = {value: type_of(value) for value in spec.inputs}
+                compiled = self._compile(spec, types, resident)
+                self._compiled[spec, resident] = compiled
             return compiled
 
     def _compile(
-        self, interface: Interface, types: Mapping[Value, TypeProto], resident: bool
+        self, spec: SegmentSpec, types: Mapping[Value, TypeProto], resident: bool
     ) -> Compiled:
-        weights = {value: tensor for value in interface.weights if (tensor := weight_of(value))}
-        if (task := interface.piecewise) is not None and not resident:
-            model = piecewise.multiplier(task)
-            return _Piecewise(
-                task, interface.inputs, self._shared(model, Needs()) if model else None
-            )
-        rewritten = rewritten_weights(interface, self._engine.on_cpu)
-        constant: Collection[Value] = weights if resident else rewritten
-        convolves = any(task.node.op in _CONVOLUTIONS for task in interface.tasks)
-        written = Written(self._program, interface, types, constant, convolves)
-        fed = {
-            written.name(value): tensor
-            for value, tensor in weights.items()
-            if value not in constant
-        }
-        inputs, outputs = (
-            [*map(written.name, values)] for values in (interface.inputs, interface.outputs)
-        )
-        needs = Needs(written.has_our_ops, folds=folded_bytes(interface, ()) <= _MOST_FOLDED)
+        if (task := spec.piecewise) is not None and not resident:
+            gemm = piecewise.multiplier(task)
+            session = self._shared(gemm, LoadOptions()) if gemm else None
+            return _Piecewise(task, spec.inputs, session)
+        constant = set(spec.weights)
+        if not resident:
+            constant = rewritten_weights(spec) if self._factory.on_cpu else set()
+        model = SegmentModel(self._program, spec, types, constant, with_dims=_convolves(spec))
+        fed = {model.name(v): t for v in spec.weights if v not in constant and (t := weight_of(v))}
+        inputs, outputs = [*map(model.name, spec.inputs)], [*map(model.name, spec.outputs)]
+        options = LoadOptions(model.has_our_ops, folds=folded_bytes(spec, ()) <= _MAX_FOLDED)
         try:
             if not constant:
-                model = Serialized(written.skeleton, self._program.model.vault).to_bytes()
-                impure = tuple(t.node for t in interface.tasks if t.node in self._program.impure)
-                session = self._shared(model, needs, impure)
-                return _Session(session, inputs, outputs, written.legend, fed)
+                data = Serialized(model.skeleton, self._program.model.vault).to_bytes()
+                impure = tuple(t.node for t in spec.tasks if t.node in self._program.impure)
+                session = self._shared(data, options, impure)
+                return _Session(session, inputs, outputs, model.errors, fed)
             # Its files stay open or mapped, so their names can go at once.
             with tempfile.TemporaryDirectory(
                 prefix="onnxopt-", ignore_cleanup_errors=True
             ) as folder:
-                session, saved = self._with_constants(written, needs, Path(folder), resident)
+                session, saved = self._with_constants(model, options, Path(folder), resident)
         except RunError as error:
-            raise RunError(written.legend.explain(str(error))) from None
+            raise RunError(model.errors.explain(str(error))) from None
         except OSError as error:
             raise OutputError(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
             ) from None
         trim_pool()
         trim_heap()
-        return _Session(session, inputs, outputs, written.legend, fed | saved)
+        return _Session(session, inputs, outputs, model.errors, fed | saved)
 
-    def _shared(self, model: bytes, needs: Needs, impure: tuple[Node, ...] = ()) -> SegmentSession:
-        """A random op keeps its generator in its session, so that belongs to its node alone."""
+    def _shared(
+        self, model: bytes, options: LoadOptions, impure: tuple[Node, ...] = ()
+    ) -> SegmentSession:
+        """Return one session for equal models. `impure` nodes keep state, so they share none."""
         if (session := self._sessions.get((model, impure))) is None:
-            session = self._sessions[model, impure] = self._engine.load(model, needs)
+            session = self._sessions[model, impure] = self._factory.load(model, options)
             self.builds += 1
         return session
 
     def _with_constants(
-        self, written: Written, needs: Needs, folder: Path, resident: bool
+        self, model: SegmentModel, options: LoadOptions, folder: Path, resident: bool
     ) -> tuple[SegmentSession, dict[str, Tensor]]:
-        """Also returns the weights that onnxruntime has rewritten, which it must now be fed."""
+        """Return a session, and the weights that onnxruntime has rewritten and must be fed."""
         path, data, saved = (folder / name for name in ("segment", "weights", "optimized"))
-        pieces = Serialized(written.skeleton, self._program.model.vault).external(data.name)
+        pieces = Serialized(model.skeleton, self._program.model.vault).external(data.name)
         write_pieces(path, pieces[0])
         write_pieces(data, pieces[1])
         self.builds += 1
         if resident:
-            return self._engine.load(path, needs), {}
-        self._engine.save_optimized(path, saved, needs)
+            return self._factory.load(path, options), {}
+        self._factory.save_optimized(path, saved, options)
         skeleton, origin = read_skeleton(saved, vault := Vault())
         weights = _initializers_to_inputs(skeleton, vault)
-        for file in (origin.file, *origin.data_files.values()):
-            if file is not None:
-                file.hold()
-        model = Serialized(skeleton, vault).to_bytes()
-        return self._engine.load(model, needs, optimized=True), weights
+        for file in origin:
+            file.hold()
+        optimized = Serialized(skeleton, vault).to_bytes()
+        return self._factory.load(optimized, options, optimized=True), weights
 
 
 def _initializers_to_inputs(model: ModelProto, vault: Vault) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Runs one plan. All that changes during a run is local to it, so threads may share an executor."""
+"""Run one plan. All that changes during a run is local to it, so threads may share an executor."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from onnxopt.common.errors import InputError
 from onnxopt.ir import Value
 from onnxopt.ir.tensor import onnx_dtype
 from onnxopt.runner import budget
-from onnxopt.runner.budget import Ledger, Need
+from onnxopt.runner.budget import BudgetLedger, Need
 from onnxopt.runner.compiling import Compiled, Compiler
 from onnxopt.runner.plan import Plan, Segment
 from onnxopt.runner.program import known_type
@@ -30,15 +30,15 @@ class Executor:
         self._forecast: tuple[object, Need, bool] | None = None  # for the last sizes of the feeds
 
     def run(self, held: Held, run_options: Any) -> None:
-        """`held` has the feeds, and gains what is fetched."""
+        """Run the plan on the feeds in `held`, and leave the fetched tensors in `held`."""
         for index, segment in enumerate(self.plan.segments):
             self._run_segment(segment, self._streaming(index, held), held, run_options)
 
-    def run_within(self, ledger: Ledger, held: Held, run_options: Any) -> None:
+    def run_within(self, ledger: BudgetLedger, held: Held, run_options: Any) -> None:
         sizes = Sizes()
         for value, content in held.items():
             sizes.learn(value, content)
-        need, certain = self._foresee(sizes, sum(map(bytes_of, held.values())))
+        need, certain = self._forecast_need(sizes, bytes_of([*held.values()]))
         ledger.check(need, certain)
         with ledger.reservation(need.size, alone=not certain) as ticket:
 
@@ -47,41 +47,41 @@ class Executor:
                 ledger.resize(ticket, need.size)
 
             for index, segment in enumerate(self.plan.segments):
-                interface = segment.interface
+                spec = segment.spec
                 if not certain:
-                    size, node = budget.segment_need(interface, sizes)
-                    claim(Need(sum(map(bytes_of, held.values())) + size, node))
-                spare = ledger.room - ledger.resident_bytes - budget.mapped_bytes(interface, sizes)
-                trim_pool(0 if interface.piecewise else spare)  # numpy's results are not pooled
-                build = partial(self._compiler.get, interface, partial(self._type, held), True)
-                compiled = ledger.resident(interface, build) or self._streaming(index, held)
+                    size, node = budget.segment_need(spec, sizes)
+                    claim(Need(bytes_of([*held.values()]) + size, node))
+                spare = ledger.room - ledger.resident_bytes - budget.mapped_bytes(spec, sizes)
+                trim_pool(0 if spec.piecewise else spare)  # numpy's results are not pooled
+                build = partial(self._compiler.get, spec, partial(self._type, held), True)
+                compiled = ledger.resident(spec, build) or self._streaming(index, held)
                 self._run_segment(segment, compiled, held, run_options)
-                if index and self.plan.segments[index - 1].interface.piecewise:
-                    trim_heap()  # from which its result came
-                del compiled  # which the next claim may evict
+                if index and self.plan.segments[index - 1].spec.piecewise:
+                    trim_heap()  # a piecewise result came from the heap
+                del compiled  # so that the next claim can evict it
                 if not certain:
-                    for value in interface.outputs:
+                    for value in spec.outputs:
                         sizes.learn(value, held[value])
-                    claim(Need(sum(map(bytes_of, held.values())), interface.tasks[-1].node))
+                    claim(Need(bytes_of([*held.values()]), spec.tasks[-1].node))
 
-    def _foresee(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
-        """The most that the run is known to need, and whether all its sizes are known."""
+    def _forecast_need(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
+        """Return the most that the run is known to need, and whether all its sizes are known."""
         key, forecast = (dict(sizes.symbols), fed_bytes), self._forecast
         if forecast is None or forecast[0] != key:
             most = budget.most_needed(self.plan, sizes, fed_bytes)
             results = (value for step in self.plan.steps() for value in step.task.writes)
             certain = all(sizes.known(value) is not None for value in results)
-            certain &= all(segment.interface.shapes_hold for segment in self.plan.segments)
+            certain &= all(segment.spec.shapes_hold for segment in self.plan.segments)
             forecast = self._forecast = key, most, certain
         return forecast[1:]
 
     def _run_segment(
         self, segment: Segment, compiled: Compiled, held: Held, run_options: Any
     ) -> None:
-        interface = segment.interface
-        results = compiled.run([held[value] for value in interface.inputs], run_options)
-        held.update(zip(interface.outputs, results, strict=True))
-        for position, value in enumerate(interface.outputs):
+        spec = segment.spec
+        results = compiled.run([held[value] for value in spec.inputs], run_options)
+        held.update(zip(spec.outputs, results, strict=True))
+        for position, value in enumerate(spec.outputs):
             if not value.dtype and value not in self._types:
                 self._types[value] = compiled.output_type(position)
         for value in segment.releases:
@@ -89,8 +89,8 @@ class Executor:
 
     def _streaming(self, index: int, held: Held) -> Compiled:
         if (compiled := self._compiled[index]) is None:
-            interface = self.plan.segments[index].interface
-            compiled = self._compiler.get(interface, partial(self._type, held))
+            spec = self.plan.segments[index].spec
+            compiled = self._compiler.get(spec, partial(self._type, held))
             self._compiled[index] = compiled
         return compiled
 

@@ -13,14 +13,13 @@ from onnxopt.runtime.values import is_ort_value, type_name, unwrap
 
 
 def accept(name: str, value: Value, content: Any) -> Any:
-    """The content as the segments take it. Raises InputError if it does not fit."""
+    """Return a feed in the form that the segments take, or raise InputError if it does not fit."""
     if is_ort_value(content):
         if not content.is_tensor():
             return content
         if content.device_name() != "cpu":
-            _check(
-                name, value.dtype, value.shape, numpy_dtype(content.element_type()), content.shape()
-            )
+            found = numpy_dtype(content.element_type())
+            _check(name, value.dtype, value.shape, found, content.shape())
             return content
         content = unwrap(content)
     if value.container is not None:
@@ -46,22 +45,15 @@ def _container(name: str, kind: TypeProto, content: Any) -> Any:
 
 def _tensor(name: str, dtype: int, shape: Shape | None, content: Any) -> Array:
     wanted = numpy_dtype(dtype) if bits(dtype) or dtype == TensorProto.STRING else None
-    if isinstance(content, list | tuple | int | float | str) and not isinstance(
-        content, np.generic
-    ):
-        try:
-            content = np.array(content, wanted)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"feed {name!r} cannot be made an array: {error}") from None
-    if not isinstance(content, np.ndarray | np.generic):
+    is_numpy = isinstance(content, np.ndarray | np.generic)  # a np.float64 is also a float
+    if not is_numpy and not isinstance(content, list | tuple | int | float | str):
         raise InputError(f"feed {name!r} must be a numpy array, not a {type(content).__name__}")
-    array = np.asarray(content)
+    try:
+        array = np.asarray(content, None if is_numpy else wanted)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"feed {name!r} cannot be made an array: {error}") from None
     if array.dtype.kind in "SU":
-        text = (
-            np.char.decode(array.astype(bytes), "utf-8", "replace")
-            if array.dtype.kind == "S"
-            else array
-        )
+        text = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
         array = np.asarray(text).astype(object)
     if shape == () and array.size == 1:  # onnxruntime lets this pass
         array = array.reshape(())

@@ -1,4 +1,4 @@
-"""The one order in which a model's nodes run, whatever is fetched."""
+"""Choose the one order in which a model's nodes run, whatever is fetched."""
 
 import heapq
 from collections import defaultdict
@@ -15,15 +15,15 @@ _WORTH_REORDERING = 0.9
 def choose_order(
     tasks: Sequence[Task], derived: Collection[Task], outputs: Sequence[Value], sizes: Sizes
 ) -> list[Task]:
-    """The given order, unless a greedy one has a clearly lower peak.
+    """Return the tasks in the file's order, unless a greedy order has a clearly lower peak.
 
     Either way, what is `derived` from weights alone is computed just before its first use.
     """
     rest = [task for task in tasks if task not in derived]
     greedy = _greedy(rest, set(outputs), sizes)
     if greedy != rest:
-        peak, given = (sizes.rise(order, outputs)[0] for order in (greedy, rest))
-        rest = greedy if peak < _WORTH_REORDERING * given else rest
+        peak, original = (sizes.peak_bytes(order, outputs)[0] for order in (greedy, rest))
+        rest = greedy if peak < _WORTH_REORDERING * original else rest
     if not derived:
         return rest
 
@@ -38,7 +38,7 @@ def choose_order(
 
 
 def _greedy(tasks: Sequence[Task], kept: Collection[Value], sizes: Sizes) -> list[Task]:
-    """Of the tasks that are ready, the earliest of those that add the fewest bytes."""
+    """Order the tasks by always taking the earliest ready one that adds the fewest bytes."""
     size = {value: sizes(value) for task in tasks for value in task.writes}
     readers: defaultdict[Value, set[int]] = defaultdict(set)
     waiting = [0] * len(tasks)

@@ -25,7 +25,7 @@ def partition(
     can_pass: Callable[[Value], bool],
     stop_at_data: bool,
 ) -> list[range]:
-    """The tasks in `alone` get a segment each.
+    """Return the range of tasks in each segment. The tasks in `alone` get a segment each.
 
     With `stop_at_data`, a segment also ends at each node whose result decides later sizes.
     """
@@ -49,7 +49,7 @@ def partition(
 
 
 def _crossing(tasks: Sequence[Task], cost: Callable[[Value], int]) -> list[int]:
-    """For each cut, from before the first task to after the last, the cost of what crosses it."""
+    """Return the cost of what crosses each cut, from before the first task to after the last."""
     costs = {value: cost(value) for task in tasks for value in task.writes}
     changes = (
         sum(costs[value] for value in task.writes) - sum(costs.get(value, 0) for value in last)
@@ -59,7 +59,7 @@ def _crossing(tasks: Sequence[Task], cost: Callable[[Value], int]) -> list[int]:
 
 
 def _candidates(tasks: Sequence[Task], start: int, stops: set[int]) -> range:
-    """The cuts that leave a segment from `start` between half full and full."""
+    """Return the cuts that leave a segment from `start` between half full and full."""
     weights: set[Value] = set()
     totals, largest = [0], 0
     for stop in range(start, len(tasks)):

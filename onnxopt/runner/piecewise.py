@@ -1,4 +1,4 @@
-"""Nodes that read one large weight, which is mapped a piece at a time: lookups and products."""
+"""Run a lookup or a product that reads one large weight, mapping it a piece at a time."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from onnxopt.ir import Array, Tensor, Value
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.runner.tasks import Task, mapped, stored_tensor, weight_of
 
-_LEAST_TABLE, _LEAST_MATRIX = 8 * MIB, 32 * MIB
+_MIN_TABLE, _MIN_MATRIX = 8 * MIB, 32 * MIB
 # Touching one byte of a mapping can bring in megabytes around it, so a table is never mapped whole.
 _WINDOW = 2 * MIB
 _PIECE = 16 * MIB
@@ -22,7 +22,7 @@ Gemm = Callable[[dict[str, Array], Array], None]
 
 
 def large_weight(task: Task) -> Value | None:
-    """The table of a Gather along the first axis, or the float32 matrix on a product's right."""
+    """Return a large table of a Gather on axis 0, or a product's large float32 right matrix."""
     node = task.node
     if node.op not in ("Gather", "Gemm", "MatMul"):
         return None
@@ -31,23 +31,25 @@ def large_weight(task: Task) -> Value | None:
         return None
     if node.op == "Gather":
         fits = node.get("axis", 0) in (0, -len(tensor.shape)) and bits(tensor.dtype) >= 8
-        return value if fits and tensor.nbytes >= _LEAST_TABLE else None
-    fits = tensor.dtype == TensorProto.FLOAT and len(tensor.shape) == 2 and not _is_flipped(task, 0)
+        return value if fits and tensor.nbytes >= _MIN_TABLE else None
+    fits = (
+        tensor.dtype == TensorProto.FLOAT and len(tensor.shape) == 2 and not _is_transposed(task, 0)
+    )
     once = task.operands().count(value) == 1
-    return value if fits and once and tensor.nbytes >= _LEAST_MATRIX else None
+    return value if fits and once and tensor.nbytes >= _MIN_MATRIX else None
 
 
 def footprint(task: Task, result_bytes: int) -> int:
-    """The most that it takes beside its result: a piece, and what is computed from that."""
-    weight = _tensor(task)
+    """Return the most bytes that a task takes beside its result: a piece and its product."""
+    weight = large_tensor(task)
     if task.node.op == "Gather":
         return 2 * max(_WINDOW, weight.nbytes // weight.shape[0])
-    whole = weight.nbytes + (result_bytes if _is_flipped(task, 1) else 0)
+    whole = weight.nbytes + (result_bytes if _is_transposed(task, 1) else 0)
     return whole * len(_pieces(task, result_bytes)[0]) // weight.shape[0]
 
 
-def look_up(task: Task, given: Mapping[Value, Array]) -> Array:
-    table, indices = _tensor(task), _operand(task.node.operand(1), given)
+def look_up(task: Task, arrays: Mapping[Value, Array]) -> Array:
+    table, indices = large_tensor(task), _operand(task.node.operand(1), arrays)
     if indices.dtype not in (np.int32, np.int64):
         raise RunError(f"its indices are {indices.dtype}")
     count, wanted = table.shape[0], indices.reshape(-1).astype(np.int64)
@@ -68,64 +70,64 @@ def look_up(task: Task, given: Mapping[Value, Array]) -> Array:
 
 
 def multiplier(task: Task) -> bytes | None:
-    """A model of y = x @ w + c for the pieces of a product; None for a lookup."""
+    """Return a model of y = x @ w + c for the pieces of a product, or None for a lookup."""
     if task.node.op == "Gather":
         return None
-    alpha, flipped = task.node.get("alpha", 1.0), int(_is_flipped(task, 1))
-    node = helper.make_node("Gemm", "xwc", "y", alpha=alpha, transB=flipped)
+    alpha, transposed = task.node.get("alpha", 1.0), int(_is_transposed(task, 1))
+    node = helper.make_node("Gemm", "xwc", "y", alpha=alpha, transB=transposed)
     *inputs, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xwcy")
     graph, opsets = helper.make_graph([node], "product", inputs, [y]), [helper.make_opsetid("", 13)]
     return helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
 
 
-def multiply(task: Task, given: Mapping[Value, Array], gemm: Gemm) -> Array:
-    """Only rows are contiguous. Those of a transposed weight give columns, the others summands."""
-    node, weight, flipped = task.node, _tensor(task), _is_flipped(task, 1)
-    x = _operand(task.operands()[0], given)
-    depth, columns = weight.shape[::-1] if flipped else weight.shape
+def multiply(task: Task, arrays: Mapping[Value, Array], gemm: Gemm) -> Array:
+    """Multiply by runs of the weight's rows, which give summands or, if transposed, columns."""
+    node, weight, transposed = task.node, large_tensor(task), _is_transposed(task, 1)
+    x = _operand(task.operands()[0], arrays)
+    depth, columns = weight.shape[::-1] if transposed else weight.shape
     if x.shape[-1:] != (depth,) or (node.op == "Gemm" and x.ndim != 2):
         raise RunError(f"cannot multiply {list(x.shape)} by {[depth, columns]}")
-    matrix, nothing = x.reshape(-1, depth), np.array(-0.0, np.float32)  # which changes no sum
+    matrix, zero = x.reshape(-1, depth), np.array(-0.0, np.float32)  # -0.0 changes no sum
     result = np.empty((len(matrix), columns), np.float32)
     for rows in _pieces(task, result.nbytes) if result.size else ():
         span = slice(rows.start, rows.stop)
-        if flipped:
+        if transposed:
             part = np.empty((len(matrix), len(rows)), np.float32)
-            gemm({"x": matrix, "w": mapped(weight, rows), "c": nothing}, part)
+            gemm({"x": matrix, "w": mapped(weight, rows), "c": zero}, part)
             result[:, span] = part
         else:  # Gemm starts from a copy of c, so it may add to its own output
-            so_far = result if rows.start else nothing
+            so_far = result if rows.start else zero
             gemm({"x": matrix[:, span], "w": mapped(weight, rows), "c": so_far}, result)
     if (bias := node.input(2)) is not None and (beta := node.get("beta", 1.0)) != 0:
         with np.errstate(all="ignore"):
-            result += _operand(bias, given) if beta == 1 else beta * _operand(bias, given)
+            result += _operand(bias, arrays) if beta == 1 else beta * _operand(bias, arrays)
     return result.reshape((*x.shape[:-1], columns))
 
 
 def _pieces(task: Task, result_bytes: int) -> list[range]:
     # Each summand costs a pass over the whole result.
-    size = _PIECE if _is_flipped(task, 1) else max(_PIECE, 3 * result_bytes // 2)
-    weight = _tensor(task)
+    size = _PIECE if _is_transposed(task, 1) else max(_PIECE, 3 * result_bytes // 2)
+    weight = large_tensor(task)
     rows = weight.shape[0]
     step = math.ceil(rows / math.ceil(weight.nbytes / size))
     return [range(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
-def _is_flipped(task: Task, position: int) -> bool:
+def _is_transposed(task: Task, position: int) -> bool:
     return bool(task.node.get(("transA", "transB")[position])) != (position in task.transposed)
 
 
-def _tensor(task: Task) -> Tensor:
+def large_tensor(task: Task) -> Tensor:
     value = large_weight(task)
     tensor = None if value is None else weight_of(value)
     assert tensor is not None
     return tensor
 
 
-def _operand(value: Value | None, given: Mapping[Value, Array]) -> Array:
+def _operand(value: Value | None, arrays: Mapping[Value, Array]) -> Array:
     assert value is not None
-    if value in given:
-        return given[value]
+    if value in arrays:
+        return arrays[value]
     if (tensor := stored_tensor(value)) is None:
         raise RunError(f"{value.name!r} is sparse")
     return tensor.numpy()

@@ -1,4 +1,4 @@
-"""What a run does and when it lets go of each tensor, worked out once for a request."""
+"""Work out, once for a request, what a run does and when it lets go of each tensor."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import Task, last_uses, task_of, weight_of
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     task: Task
     loads: tuple[Value, ...]  # weights that are mapped for it
     releases: tuple[Value, ...]  # weights and results whose last use it is
 
 
-class Interface(NamedTuple):
-    """All that decides how a segment is compiled, so equal ones share the work."""
+class SegmentSpec(NamedTuple):
+    """A spec holds all that decides how a segment is compiled, so equal specs share the work."""
 
     tasks: tuple[Task, ...]
     inputs: tuple[Value, ...]  # feeds, and results of earlier segments
@@ -29,10 +29,10 @@ class Interface(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Steps that one session runs. It frees what stays inside; the runner drops `releases`."""
+    """One session runs these steps and frees what stays inside. The runner drops `releases`."""
 
-    steps: tuple[Step, ...]
-    interface: Interface
+    steps: tuple[PlanStep, ...]
+    spec: SegmentSpec
     releases: tuple[Value, ...]
 
 
@@ -43,39 +43,32 @@ class Plan:
     segments: tuple[Segment, ...]
     missing: tuple[Value, ...]  # inputs that it needs and that are not fed
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PlanStep]:
         return (step for segment in self.segments for step in segment.steps)
 
 
 def make_plan(program: Program, fetched: frozenset[Value], fed: frozenset[Value]) -> Plan:
-    """One walk backwards, in which `needed` holds what is fetched or read further on."""
+    """Plan a request in one walk backwards, keeping in `needed` what is used further on."""
     needed, segments = set(fetched), []
     shapes_hold = fed.issubset(program.inputs)
     with collector_paused():
         for span in reversed(program.segments):
-            later = {
-                v
-                for task in program.tasks[span.start : span.stop]
-                for v in task.writes
-                if v in needed
-            }
-            tasks, first_read = [], set[Value]()
-            for position in reversed(span):
-                task = program.tasks[position]
+            candidates = program.tasks[span.start : span.stop]
+            outputs = {v for task in candidates for v in task.writes if v in needed} - fed
+            tasks, ending = [], set[Value]()
+            for task in reversed(candidates):
                 if any(value in needed and value not in fed for value in task.writes):
                     tasks.append(task := _with_feeds(task, fed))
-                    first_read.update(value for value in task.reads if value not in needed)
+                    ending.update(value for value in task.reads if value not in needed)
                     needed.update(task.reads)
             if tasks:
-                segments.append(
-                    _segment(program, tasks[::-1], later - fed, first_read, fed, shapes_hold)
-                )
+                segments.append(_segment(program, tasks[::-1], outputs, ending, fed, shapes_hold))
     missing = (v for v in program.inputs if v in needed and v not in fed and v.stored is None)
     return Plan(fetched, fed, tuple(reversed(segments)), tuple(missing))
 
 
 def _with_feeds(task: Task, fed: Collection[Value]) -> Task:
-    """A transposed weight that is fed is read as it is given."""
+    """Return the task as it runs with these feeds: a fed Transpose result is read directly."""
     if not task.transposed:
         return task
     transposed = tuple(i for i in task.transposed if task.node.inputs[i] not in fed)
@@ -90,7 +83,7 @@ def _segment(
     fed: frozenset[Value],
     shapes_hold: bool,
 ) -> Segment:
-    """`ending` are the values that it reads and nothing needs afterwards."""
+    """Describe one segment. `ending` are the values that it reads and nothing needs afterwards."""
     written = dict.fromkeys(value for task in tasks for value in task.writes if value not in fed)
     inputs: dict[Value, None] = {}
     weights: dict[Value, None] = {}
@@ -111,12 +104,8 @@ def _segment(
     last = [tuple([v for v in values if v in own]) for values in last_uses(tasks, outputs)]
     returned = tuple(value for value in written if value in outputs)
     alone = len(tasks) == 1 and tasks[0] in program.piecewise and large_weight(tasks[0]) in weights
-    interface = Interface(
-        tuple(tasks),
-        tuple(inputs),
-        tuple(weights),
-        returned,
-        shapes_hold,
-        tasks[0] if alone else None,
+    piecewise = tasks[0] if alone else None
+    spec = SegmentSpec(
+        tuple(tasks), tuple(inputs), tuple(weights), returned, shapes_hold, piecewise
     )
-    return Segment(tuple(map(Step, tasks, loads, reversed(last))), interface, releases)
+    return Segment(tuple(map(PlanStep, tasks, loads, reversed(last))), spec, releases)

@@ -1,4 +1,4 @@
-"""A model made ready for planning. It never changes afterwards, so threads share it freely."""
+"""A program is a model made ready for planning. It never changes, so threads share it freely."""
 
 import math
 from collections.abc import Callable
@@ -25,15 +25,14 @@ from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import tasks_of, weight_of
 from onnxopt.storage.reader import ModelSource, read_model
 
-_MOST_OPEN_FILES = 32
+_MAX_OPEN_FILES = 32
 
 
 class Program:
     def __init__(self, source: ModelSource, *, stop_at_data: bool, on_cpu: bool = True) -> None:
         with collector_paused():
             self.model, origin = read_model(source)
-            files = [file for file in (origin.file, *origin.data_files.values()) if file]
-            for file in files[:_MOST_OPEN_FILES]:
+            for file in list(origin)[:_MAX_OPEN_FILES]:
                 file.hold()
             graph = self.model.graph
             self.inputs = list(graph.inputs)
@@ -47,11 +46,8 @@ class Program:
             sizes, (tasks, derived) = Sizes.nominal(graph.inputs), tasks_of(graph)
             self.tasks = tuple(choose_order(tasks, derived, graph.outputs, sizes))
             # On a device, a product is better done there than in pieces from the host.
-            self.piecewise = frozenset(
-                task
-                for task in tasks
-                if large_weight(task) and (on_cpu or task.node.op == "Gather")
-            )
+            eligible = (task for task in tasks if on_cpu or task.node.op == "Gather")
+            self.piecewise = frozenset(filter(large_weight, eligible))
             can_pass = _passing(self.model, on_cpu)
             self.segments = tuple(
                 partition(self.tasks, self.piecewise, self.inputs, sizes, can_pass, stop_at_data)
@@ -70,7 +66,7 @@ class Program:
 
 
 def _flatten(model: Model) -> dict[str, Value]:
-    """Bring all weights, and the nodes of functions, into the main graph. Returns the old names."""
+    """Move all weights and functions' nodes into the main graph, and return its values by name."""
     graph = model.graph
     linking.take_bodies(model)
     values = {value.name: value for value in graph.values()}
@@ -92,7 +88,7 @@ def _flatten(model: Model) -> dict[str, Value]:
 
 
 def _densify(graph: Graph) -> None:
-    """As onnxruntime does on loading, which cannot return a sparse tensor."""
+    """Make sparse constants dense, as onnxruntime does, since it cannot return a sparse tensor."""
     for node in graph.nodes():
         sparse = node.get("sparse_value") if node.op == "Constant" else None
         if sparse is not None and (tensor := densified(sparse, graph.model.vault, math.inf)):
@@ -104,7 +100,7 @@ def _densify(graph: Graph) -> None:
 
 
 def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
-    """Which values can go from one session to the next.
+    """Return a test of whether a value can go from one session to the next.
 
     Sequences and strings pass as Python objects. A session that is given those cannot also return
     a dtype that numpy lacks, nor leave its results on a device.
@@ -127,7 +123,7 @@ def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
 
 
 def known_type(value: Value) -> TypeProto | None:
-    """Without a shape."""
+    """Return a value's type without its shape, or None if the type was not inferred."""
     if value.dtype:
         return helper.make_tensor_type_proto(value.dtype, None)
     return value.container

@@ -1,9 +1,9 @@
-"""The Runner, and its cache of executors."""
+"""The Runner takes requests, and keeps an executor for each of the recent ones."""
 
 import copy
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from onnxopt.common.options import Paths, as_list, library_paths
 from onnxopt.common.units import MIB, parse_size
 from onnxopt.ir import Value
 from onnxopt.ops.standard import type_of
-from onnxopt.runner.budget import Ledger
+from onnxopt.runner.budget import BudgetLedger
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held
 from onnxopt.runner.feeds import accept
@@ -23,7 +23,7 @@ from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import stored_tensor
 from onnxopt.runtime.memory import trim_heap, trim_pool
-from onnxopt.runtime.segments import Engine, Provider
+from onnxopt.runtime.segments import Provider, SessionFactory
 from onnxopt.runtime.values import on_host, type_name
 from onnxopt.storage.reader import ModelSource
 
@@ -32,7 +32,7 @@ _KEPT_FREE = 12 * MIB
 
 
 class Port(NamedTuple):
-    """An input or output, as onnxruntime's NodeArg describes it."""
+    """A port describes an input or output, as onnxruntime's NodeArg does."""
 
     name: str
     type: str
@@ -42,15 +42,15 @@ class Port(NamedTuple):
 class CacheInfo(NamedTuple):
     hits: int
     misses: int
-    maxsize: int
+    maxsize: int | None
     currsize: int
     segments: int  # compiled ones that the executors share
     builds: int  # onnxruntime sessions that have been made so far
-    resident_bytes: int  # of the budget, that resident weights take
+    resident_bytes: int  # what resident weights take of the budget
 
 
 class Runner:
-    """Runs a model as `onnxruntime.InferenceSession` does, in less memory.
+    """A Runner runs a model as `onnxruntime.InferenceSession` does, in less memory.
 
     `model` is a path, a ModelProto or its bytes. With a `memory_budget`, in bytes or like
     "200MiB", weights stay resident as far as it allows; without one nothing is held longer than
@@ -72,17 +72,16 @@ class Runner:
         budget = None if memory_budget is None else parse_size(memory_budget)
         if not isinstance(cache_size, int) or cache_size < 1:
             raise InputError(f"cache_size must be a whole number from 1 on, not {cache_size!r}")
-        engine = Engine(providers, threads, library_paths(op_library))
+        factory = SessionFactory(providers, threads, library_paths(op_library))
         source = _parsed(model) if isinstance(model, bytes) else model
-        self._program = Program(source, stop_at_data=budget is not None, on_cpu=engine.on_cpu)
+        self._program = Program(source, stop_at_data=budget is not None, on_cpu=factory.on_cpu)
         trim_heap()
-        self._compiler = Compiler(self._program, engine)
-        self._ledger = None if budget is None else Ledger(budget, self._program)
-        self._providers = engine.names
-        # A dict compares whole keys wherever their hashes are equal.
-        self._executors = OrderedDict[tuple[frozenset[Value], frozenset[Value]], Executor]()
-        self._lock = threading.Lock()
-        self._cache_size, self._hits, self._misses = cache_size, 0, 0
+        self._compiler = Compiler(self._program, factory)
+        self._ledger = None if budget is None else BudgetLedger(budget, self._program)
+        self._providers = factory.names
+        # No bound method goes into the cache, whose cycle would keep a dropped runner's memory.
+        self._executor = lru_cache(cache_size)(partial(_executor, self._program, self._compiler))
+        self._lock = threading.Lock()  # so that two threads do not plan the same request
 
     def run(
         self,
@@ -92,16 +91,17 @@ class Runner:
         *,
         input_feed: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Any tensor of the main graph may be fetched or fed. None fetches the model's outputs.
+        """Run the model. Any tensor of the main graph may be fetched or fed.
 
-        `input_feed` is onnxruntime's name for `feeds`. Raises InputError for a bad request, of
-        which BudgetError is one kind, and RunError where a node fails.
+        None fetches the outputs, and `input_feed` is onnxruntime's name for `feeds`. A bad request
+        raises InputError, of which BudgetError is one kind, and a node that fails raises RunError.
         """
         program = self._program
         names = as_list(output_names)
         fetched = [program.value(name, "fetch") for name in names or program.output_names]
         held = self._accept(input_feed if feeds is None else feeds)
-        executor = self._executor(frozenset(fetched), frozenset(held))
+        with self._lock:
+            executor = self._executor(frozenset(fetched), frozenset(held))
         held.update(dict.fromkeys(executor.plan.missing))  # optional ones, or it would have failed
         try:
             if self._ledger is None:
@@ -132,8 +132,7 @@ class Runner:
         return list(self._providers)
 
     def cache_info(self) -> CacheInfo:
-        with self._lock:
-            counts = self._hits, self._misses, self._cache_size, len(self._executors)
+        counts = self._executor.cache_info()
         resident = 0 if self._ledger is None else self._ledger.resident_bytes
         return CacheInfo(*counts, len(self._compiler), self._compiler.builds, resident)
 
@@ -144,39 +143,28 @@ class Runner:
     def _accept(self, feeds: Mapping[str, Any] | None) -> Held:
         if not isinstance(feeds, Mapping | None):
             raise InputError(f"feeds must map names to arrays, not be a {type(feeds).__name__}")
-        values = {name: self._program.value(name, "feed") for name in feeds or ()}
-        return {
-            values[name]: accept(name, values[name], content)
-            for name, content in (feeds or {}).items()
-        }
-
-    def _executor(self, fetched: frozenset[Value], fed: frozenset[Value]) -> Executor:
-        with self._lock:
-            if (executor := self._executors.get((fetched, fed))) is not None:
-                self._hits += 1
-                self._executors.move_to_end((fetched, fed))
-                return executor
-            plan = make_plan(self._program, fetched, fed)
-            if missing := [
-                repr(self._program.name(v)) for v in plan.missing if not _is_optional(v)
-            ]:
-                raise InputError(f"these inputs are needed but not fed: {', '.join(missing)}")
-            self._misses += 1
-            executor = self._executors[fetched, fed] = Executor(plan, self._compiler)
-            if len(self._executors) > self._cache_size:
-                self._executors.popitem(last=False)
-            return executor
+        feeds = feeds or {}
+        values = {name: self._program.value(name, "feed") for name in feeds}
+        return {value: accept(name, value, feeds[name]) for name, value in values.items()}
 
     def _result(self, value: Value, held: Held, shared: bool) -> Any:
-        """What is `shared` or stored is copied, so that the caller may write to any result."""
+        """Return a fetched tensor, copied if it is `shared` or stored so that it is writable."""
         if value not in held:
             if (tensor := stored_tensor(value)) is None:
-                raise InputError(
-                    f"cannot fetch {self._program.name(value)!r}, a sparse initializer"
-                )
+                name = self._program.name(value)
+                raise InputError(f"cannot fetch {name!r}, a sparse initializer")
             return np.array(tensor.numpy())
         content = on_host(held[value])
         return copy.deepcopy(content) if shared else content
+
+
+def _executor(
+    program: Program, compiler: Compiler, fetched: frozenset[Value], fed: frozenset[Value]
+) -> Executor:
+    plan = make_plan(program, fetched, fed)
+    if missing := [repr(program.name(value)) for value in plan.missing if not _is_optional(value)]:
+        raise InputError(f"these inputs are needed but not fed: {', '.join(missing)}")
+    return Executor(plan, compiler)
 
 
 def _is_optional(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""How many bytes a value takes, from its inferred shape and the sizes that have been seen."""
+"""Compute the bytes of a value from its inferred shape and the sizes that have been seen."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ _NOMINAL_BATCH, _NOMINAL_SIZE = 1, 64
 
 
 class Sizes:
-    """Calling it gives a value's bytes, or 0 if they are not known."""
+    """Calling an instance with a value gives the value's bytes, or 0 if they are not known."""
 
     def __init__(self, default: int | None = None) -> None:
         self.symbols: dict[Atom, int | None] = {}
@@ -68,20 +68,20 @@ class Sizes:
     def _symbol(self, atom: Atom) -> int | None:
         return self.symbols.get(atom, self._default)
 
-    def rise(self, tasks: Sequence[Task], kept: Iterable[Value]) -> tuple[int, Task | None]:
-        """The most that the results of `tasks` take at one time, and the task at which they do."""
+    def peak_bytes(self, tasks: Sequence[Task], kept: Iterable[Value]) -> tuple[int, Task | None]:
+        """Return the most that the results of `tasks` take at once, and the task at that peak."""
         own = {value for task in tasks for value in task.writes}
         live = most = 0
         peak = tasks[0] if tasks else None
         for task, last in zip(tasks, reversed(list(last_uses(tasks, set(kept)))), strict=True):
             live += sum(map(self, task.writes))
-            if (need := live + self.inside(task)) > most:
+            if (need := live + self.scratch_bytes(task)) > most:
                 most, peak = need, task
             live -= sum(self(value) for value in last if value in own)
         return most, peak
 
-    def inside(self, task: Task) -> int:
-        """What it takes while it runs: in its subgraphs, or for the columns of a ConvTranspose."""
+    def scratch_bytes(self, task: Task) -> int:
+        """Return what a task takes while it runs: in subgraphs, or for ConvTranspose's columns."""
         if task.node.op == "ConvTranspose":
             image, weight = (task.node.operand(position) for position in (0, 1))
             if (shape := self.shape(image)) and len(shape) > 2 and shape[1]:
@@ -90,11 +90,11 @@ class Sizes:
 
     def _of_subgraph(self, graph: Graph) -> int:
         tasks = [task_of(node) for node in graph.nodes()]
-        return sum(map(self, graph.inputs)) + self.rise(tasks, graph.outputs)[0]
+        return sum(map(self, graph.inputs)) + self.peak_bytes(tasks, graph.outputs)[0]
 
 
 def bytes_of(content: Any) -> int:
-    """Of what a run holds: an array, an OrtValue, or a list of such."""
+    """Return the size of an array, an OrtValue, or a list of those."""
     if isinstance(content, np.ndarray):
         return content.nbytes
     if isinstance(content, list):
@@ -105,7 +105,7 @@ def bytes_of(content: Any) -> int:
 
 
 def own_symbols(value: Value) -> Iterator[Atom]:
-    """Those whose size can be read off the value's shape or items."""
+    """Yield the symbols whose size can be read off the value's shape or items."""
     items = () if value.items is None else value.items.flat
     atoms = (dims.atom_of(dim) for dim in (*(value.shape or ()), *items))
     return (atom for atom in atoms if atom is not None and atom.kind == "symbol")

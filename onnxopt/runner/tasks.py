@@ -1,4 +1,4 @@
-"""Nodes as the planner sees them: what each reads, its subgraphs included, and what it writes."""
+"""A task is a node as the planner sees it: what it reads, also in subgraphs, and what it writes."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
 from onnxopt.runtime.values import wrap_packed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_LEAST_MAPPED = 64 * KIB
+_MIN_MAPPED = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,7 +31,7 @@ class Task:
 def task_of(node: Node, transposed: tuple[int, ...] = ()) -> Task:
     reads = dict.fromkeys(value for value in _operands(node, transposed) if value is not None)
     if node.subgraphs:
-        inside = list(node.nested())
+        inside = dict.fromkeys(node.nested())
         used = (v for graph in inside for n in (*graph.nodes(), graph.sink) for v in n.operands())
         reads.update(dict.fromkeys(value for value in used if value.graph not in inside))
     return Task(node, tuple(reads), tuple(node.results()), transposed)
@@ -47,7 +47,7 @@ def _operands(node: Node, transposed: tuple[int, ...]) -> list[Value | None]:
 
 
 def tasks_of(graph: Graph) -> tuple[list[Task], set[Task]]:
-    """All of them, and those that depend on nothing but what the model stores."""
+    """Return all tasks of a graph, and those that depend on nothing but what the model stores."""
     stored = set(graph.initializers)
     tasks, derived = [], set()
     for node in graph.nodes():
@@ -69,7 +69,7 @@ def _transposed_weights(node: Node, stored: Collection[Value]) -> tuple[int, ...
 
 
 def _swaps_matrix(value: Value) -> bool:
-    """Whether a Transpose of the last two axes makes it."""
+    """Return whether the value is made by a Transpose of the last two axes."""
     node = value.producer
     if node is None or node.op != "Transpose" or value.dtype not in _FLOATS:
         return False
@@ -83,7 +83,7 @@ def stored_tensor(value: Value) -> Tensor | None:
 
 
 def weight_of(value: Value) -> Tensor | None:
-    """A stored tensor that is mapped when needed. Smaller ones are part of a compiled segment."""
+    """Return a stored tensor that is large enough to be mapped instead of compiled in."""
     tensor = stored_tensor(value)
     if tensor is None or tensor.nbytes < LARGE or tensor.dtype == TensorProto.STRING:
         return None
@@ -91,19 +91,19 @@ def weight_of(value: Value) -> Tensor | None:
 
 
 def mapped(tensor: Tensor, rows: range | None = None) -> Any:
-    """As an input for onnxruntime. Its pages count as resident only while the result is held."""
+    """Map a tensor as an input for onnxruntime. It is resident only while the result is held."""
     if bits(tensor.dtype) < 8:
         return wrap_packed(tensor.payload.window(0, tensor.nbytes), tensor.dtype, tensor.shape)
     rows = range(tensor.shape[0]) if rows is None else rows
     width = tensor.nbytes // tensor.shape[0]
     # A mapping takes a file handle, of which a process has few, and is slower than a short read.
-    fetch = tensor.payload.read if len(rows) * width < _LEAST_MAPPED else tensor.payload.window
+    fetch = tensor.payload.read if len(rows) * width < _MIN_MAPPED else tensor.payload.window
     data = fetch(rows.start * width, len(rows) * width)
     return np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(len(rows), *tensor.shape[1:])
 
 
 def last_uses(tasks: Sequence[Task], kept: Collection[Value]) -> Iterator[tuple[Value, ...]]:
-    """For each task from the last to the first, the values that no later one reads."""
+    """Yield for each task, from the last to the first, the values that no later task reads."""
     seen = set(kept)
     for task in reversed(tasks):
         last = tuple([value for value in (*task.reads, *task.writes) if value not in seen])

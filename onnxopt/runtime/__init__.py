@@ -1,1 +1,1 @@
-"""The only package that imports onnxruntime, which it does when first asked to run something."""
+"""Only this package imports onnxruntime, and not before it is first asked to run something."""

@@ -1,4 +1,4 @@
-"""Our op library, where the install could compile it."""
+"""Find and register our op library, which exists only if the install could compile it."""
 
 import ctypes
 import os
@@ -26,12 +26,12 @@ def find_library() -> Path | None:
 
 @cache
 def entry_points() -> ctypes.CDLL:
-    """For the functions that it exports beside the one that onnxruntime calls."""
+    """Load the library for the functions that we call ourselves, such as the allocator's."""
     return ctypes.CDLL(library_path())
 
 
 def library_path() -> str:
-    """The file to give to `SessionOptions.register_custom_ops_library`, in any language.
+    """Return the file to give to `SessionOptions.register_custom_ops_library`, in any language.
 
     Raises OnnxoptError if onnxopt was installed without a compiler.
     """
@@ -41,7 +41,7 @@ def library_path() -> str:
 
 
 def register_library(options: "SessionOptions") -> None:
-    """Does nothing where there is no library, or the options have it already."""
+    """Register the op library, if there is one. Registering it twice is harmless."""
     if find_library() is not None:
         options.register_custom_ops_library(library_path())
 
@@ -52,7 +52,7 @@ def session(
     *arguments: Any,
     **keywords: Any,
 ) -> "InferenceSession":
-    """An `onnxruntime.InferenceSession`, made from the same arguments, with our kernels.
+    """Return an `onnxruntime.InferenceSession`, made from the same arguments, with our kernels.
 
     The library is registered in `sess_options`. Where it was not built, our ops run as the
     functions that the model carries.

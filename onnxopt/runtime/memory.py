@@ -1,4 +1,4 @@
-"""The one allocator that all of a runner's sessions share, and what the process holds."""
+"""Manage the allocator that a runner's sessions share, and measure the process's memory."""
 
 import ctypes
 import sys
@@ -16,7 +16,7 @@ _pooled: bool | None = None  # whether it is our library's page pool; None until
 
 
 def share_allocator(options: Any) -> None:
-    """Only sessions that ask for it get a shared allocator, so no other session is affected."""
+    """Make a session use the shared allocator. Sessions that do not ask for it are unaffected."""
     global _pooled
     with _lock:
         if _pooled is None:
@@ -56,12 +56,12 @@ def trim_pool(size: int = 0) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps what onnxruntime has freed after loading a model."""
+    """Give back what onnxruntime freed after loading a model, which glibc would otherwise keep."""
     _call_glibc("malloc_trim", 0)
 
 
 def scramble_heap(on: bool) -> None:
-    """While on, glibc fills what it hands out with floats of about 1e7. For a process of ours."""
+    """Make glibc fill new memory with floats of about 1e7. Call it only in a process of ours."""
     _call_glibc("mallopt", _M_PERTURB, 0xB4 * on)
 
 
@@ -72,7 +72,7 @@ def _call_glibc(function: str, *arguments: int) -> None:
 
 
 def resident_bytes() -> tuple[int, int] | None:
-    """What the process holds now, and has held at most; None where the system does not tell."""
+    """Return the process's present and peak memory, or None if the system does not tell."""
     with suppress(OSError, KeyError):
         lines = Path("/proc/self/status").read_text(errors="replace").splitlines()
         status = {name: rest for name, _, rest in (line.partition(":") for line in lines)}

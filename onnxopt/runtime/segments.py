@@ -1,4 +1,4 @@
-"""Sessions for the segments of a run: many of them, which take turns and share their memory."""
+"""Make the sessions for a runner's segments, which take turns and share their memory."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from onnxopt.ir import Array
 from onnxopt.runtime.memory import share_allocator
 from onnxopt.runtime.session import (
     CPU,
-    Loaded,
+    BaseSession,
     available_providers,
     empty_model,
     quiet_options,
@@ -25,7 +25,7 @@ Provider = str | tuple[str, dict[str, Any]]
 # The providers between whose segments tensors stay on the device.
 DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
-_UNSOUND = (
+_UNSOUND_OPTIMIZERS = (
     "CommonSubexpressionElimination",  # merges Splits into different numbers of parts
     "MatmulTransposeFusion",  # is wrong where the other operand is a vector
     "Pad_Fusion",  # fails on empty tensors, as does the next
@@ -33,12 +33,12 @@ _UNSOUND = (
 )
 
 
-class Needs(NamedTuple):
+class LoadOptions(NamedTuple):
     our_ops: bool = False
     folds: bool = True  # whether constants are computed on loading
 
 
-class Engine:
+class SessionFactory:
     def __init__(
         self, providers: Sequence[Provider] | None, threads: int | None, op_libraries: Sequence[str]
     ) -> None:
@@ -59,37 +59,39 @@ class Engine:
         self._threads = threads or 0
         if self.names != [CPU]:
             started = _providers_that_start(self._providers)
-            given = dict(zip(self.names, self._providers, strict=True))
-            self.names, self._providers = started, [given.get(name, name) for name in started]
+            requested = dict(zip(self.names, self._providers, strict=True))
+            self.names, self._providers = started, [requested.get(name, name) for name in started]
         self.on_cpu = set(self.names) == {CPU}
 
-    def load(self, model: Path | bytes, needs: Needs, optimized: bool = False) -> "SegmentSession":
+    def load(
+        self, model: Path | bytes, wanted: LoadOptions, optimized: bool = False
+    ) -> "SegmentSession":
         import onnxruntime
 
-        options = self._options(needs)
+        options = self._options(wanted)
         if optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         return SegmentSession(model, options, self._providers)
 
-    def save_optimized(self, model: Path, target: Path, needs: Needs) -> None:
-        """As onnxruntime would run it on this processor, with the weights in a file beside it."""
-        options = self._options(needs)
+    def save_optimized(self, model: Path, target: Path, wanted: LoadOptions) -> None:
+        """Save a model as onnxruntime would run it here, with its weights in a file beside it."""
+        options = self._options(wanted)
         options.intra_op_num_threads = 1
         options.optimized_model_filepath = str(target)
         key = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(key, f"{target.name}.data")
         options.add_session_config_entry("session.disable_prepacking", "1")
-        Loaded(model, options)
+        BaseSession(model, options)
 
-    def _options(self, needs: Needs) -> Any:
+    def _options(self, wanted: LoadOptions) -> Any:
         import onnxruntime
 
-        options = quiet_options(needs.our_ops, self._op_libraries)
+        options = quiet_options(wanted.our_ops, self._op_libraries)
         options.intra_op_num_threads = self._threads
         # Our order, and each tensor freed after its last use instead of being kept for a later one.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = options.enable_mem_reuse = False
-        disabled = ";".join(_UNSOUND + (() if needs.folds else ("ConstantFolding",)))
+        disabled = ";".join(_UNSOUND_OPTIMIZERS + (() if wanted.folds else ("ConstantFolding",)))
         options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
         # Else it would quantize the activations too, but only where the weights are resident.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
@@ -101,7 +103,7 @@ class Engine:
 
 
 def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
-    """onnxruntime warns of the others, and falls back as it would for any session."""
+    """Return the providers that start. onnxruntime warns of the others, as for any session."""
     import onnxruntime
 
     model = empty_model(13).SerializeToString()
@@ -109,7 +111,7 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
         return list(onnxruntime.InferenceSession(model, providers=providers).get_providers())
 
 
-class SegmentSession(Loaded):
+class SegmentSession(BaseSession):
     def __init__(self, model: Path | bytes, options: Any, providers: Sequence[Provider]) -> None:
         super().__init__(model, options, providers)
         first = self._session.get_providers()[0]  # one that could not start is not listed
@@ -119,7 +121,7 @@ class SegmentSession(Loaded):
         self._device_id = int(settings.get("device_id", 0))
 
     def run(self, names: list[str], feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
-        """On a device, the results are OrtValues that are still there."""
+        """Run the session. On a device, the results are OrtValues that stay in its memory."""
         if self._device is None or not all(map(_can_be_bound, feed.values())):
             return super().run(names, feed, run_options)
         with run_errors():
@@ -137,7 +139,7 @@ class SegmentSession(Loaded):
         return results
 
     def run_into(self, feed: Mapping[str, Array], result: Array, run_options: Any = None) -> None:
-        """Of a model with one output, which is written to a contiguous array."""
+        """Run a model that has one output, and write that output into a contiguous array."""
         with run_errors():
             binding = self._session.io_binding()
             values = [as_ort_value(array) for array in (*feed.values(), result)]

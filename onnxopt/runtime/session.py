@@ -1,4 +1,4 @@
-"""onnxruntime's sessions, quiet, and with one kind of error."""
+"""Wrap onnxruntime's sessions so that they print nothing and raise only RunError."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +17,11 @@ CPU = "CPUExecutionProvider"
 
 
 class LibraryError(InputError):
-    """A file that was given as an op library is none."""
+    """A file that was given as an op library cannot be loaded as one."""
 
 
 def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> Any:
-    """`our_ops` registers the op library, if there is one."""
+    """Return session options that log nothing. `our_ops` registers our library, if it exists."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -39,8 +39,8 @@ def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> An
     return options
 
 
-class Loaded:
-    """An InferenceSession that also takes and gives the dtypes that numpy lacks."""
+class BaseSession:
+    """This wraps an InferenceSession, and also takes and returns the dtypes that numpy lacks."""
 
     def __init__(
         self, model: Path | bytes, options: Any, providers: Sequence[Any] = (CPU,)
@@ -76,8 +76,8 @@ class Loaded:
         return [results[name] for name in names]
 
 
-class Session(Loaded):
-    """On the CPU, for a few runs."""
+class Session(BaseSession):
+    """This session runs on the CPU and is meant for a few runs, as in folding and in the check."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Session(Loaded):
         our_ops: bool = False,
         op_libraries: Sequence[str] = (),
     ) -> None:
-        """`literal` runs each node as written, without onnxruntime's own rewrites and prepacking.
+        """With `literal`, nodes run as written, without onnxruntime's rewrites and prepacking.
 
         With `fresh_memory`, no tensor takes over another's buffer.
         `data_folder` holds the external data of a model that is given as bytes.
@@ -119,7 +119,7 @@ def loads(model: ModelProto | Path, literal: bool = True) -> bool:
 
 
 def empty_model(opset: int) -> ModelProto:
-    """For finding out whether onnxruntime takes an opset, or starts a provider."""
+    """Return a model without nodes, to learn whether an opset loads or a provider starts."""
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
     graph, imports = helper.make_graph([], "empty", [x], [x]), [helper.make_opsetid("", opset)]
     ir_version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
@@ -133,14 +133,14 @@ def available_providers() -> list[str]:
 
 
 def silence() -> None:
-    """For the whole process, so only for one that is ours."""
+    """Turn off onnxruntime's log for the whole process. Call it only in a process of ours."""
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)
 
 
 def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
-    """An InferenceSession on `provider`, or None if that cannot start. It calls `silence`."""
+    """Call `silence`, and return an InferenceSession on `provider`, or None if it cannot start."""
     import onnxruntime
 
     silence()

@@ -1,4 +1,4 @@
-"""Between numpy and onnxruntime's values, and between ONNX's types and its names for them."""
+"""Convert between numpy's arrays and OrtValues, and between ONNX's types and their names."""
 
 import ctypes
 from typing import Any
@@ -19,7 +19,7 @@ from onnxopt.ir.tensor import (
 
 
 def type_name(kind: TypeProto) -> str:
-    """Such as `seq(map(int64,tensor(float)))`."""
+    """Return onnxruntime's name for a type, such as `seq(map(int64,tensor(float)))`."""
     which = kind.WhichOneof("value")
     if which in ("tensor_type", "sparse_tensor_type"):
         return f"{which.removesuffix('_type')}({dtype_name(getattr(kind, which).elem_type)})"
@@ -51,17 +51,17 @@ def _dtype(name: str) -> int:
 
 
 def is_plain(name: str) -> bool:
-    """Whether a type is a tensor of numbers."""
+    """Return whether the named type is a tensor of numbers."""
     return bool(bits(parse_type(name).tensor_type.elem_type))
 
 
 def is_foreign(name: str) -> bool:
-    """Whether a type is a tensor of a dtype that numpy lacks, such as bfloat16."""
+    """Return whether the named type is a tensor of a dtype that numpy lacks, such as bfloat16."""
     return is_foreign_dtype(parse_type(name).tensor_type.elem_type)
 
 
 def wrap_foreign(value: Any) -> Any:
-    """An OrtValue for an array of a dtype that numpy lacks; anything else as it is."""
+    """Return an OrtValue for an array of a dtype that numpy lacks, and anything else as it is."""
     if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2:
         return value
     dtype = onnx_dtype(value.dtype)
@@ -71,7 +71,7 @@ def wrap_foreign(value: Any) -> Any:
 
 
 def wrap_packed(data: Bytes, dtype: int, shape: tuple[int, ...]) -> Any:
-    """For a dtype of less than a byte. onnxruntime takes the shape from an array of bytes."""
+    """Return an OrtValue of a dtype below 8 bits. onnxruntime takes its shape from an array."""
     holder = np.empty(shape, np.uint8)
     holder.reshape(-1)[: len(data)] = np.frombuffer(data, np.uint8)
     return _retyped(holder, dtype)
@@ -96,12 +96,12 @@ def is_ort_value(value: Any) -> bool:
 
 
 def on_host(value: Any) -> Any:
-    """An OrtValue's tensor as an array; anything else as it is."""
+    """Return an OrtValue's tensor as an array, and anything else as it is."""
     return unwrap(value) if is_ort_value(value) and value.is_tensor() else value
 
 
 def unwrap(value: Any) -> Array:
-    """A copy of an OrtValue's tensor. From a device, only numpy's own dtypes can be brought."""
+    """Copy an OrtValue's tensor into an array. From a device, only numpy's own dtypes work."""
     dtype, shape = value.element_type(), tuple(value.shape())
     if numpy_dtype(dtype).isbuiltin != 2 or value.device_name() != "cpu":
         return np.array(value.numpy())

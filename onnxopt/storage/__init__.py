@@ -1,1 +1,1 @@
-"""Between files and the IR: mapped reading, streamed writing, external data."""
+"""Read and write models: mapped reading, streamed writing and external data."""

@@ -1,4 +1,4 @@
-"""Named arrays in numpy's files. Nothing is ever pickled or unpickled."""
+"""Read and write named arrays in numpy's files. Nothing is ever pickled or unpickled."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _ARCHIVER_ENTRY = r"(?s)__MACOSX/.*|(.*/)?\.DS_Store|.*/"
 
 
 def split_source(source: str) -> tuple[str | None, Path]:
-    """`file.npz`, or `name=file.npy`. Both a name and a path may contain `=`."""
+    """Split `file.npz` or `name=file.npy` into name and path, though both may contain `=`."""
     cuts = [i for i, character in enumerate(source) if character == "="]
     if not cuts or os.path.exists(source):
         return None, Path(source)
@@ -29,7 +29,7 @@ def split_source(source: str) -> tuple[str | None, Path]:
 
 
 def source_files(sources: Iterable[object]) -> list[Path]:
-    """Those that feeds or pinned values are read from. Anything but a path is passed over."""
+    """Return the files behind these feeds or pinned values. Anything but a path is skipped."""
     texts = (os.fspath(source) for source in sources if isinstance(source, str | os.PathLike))
     paths = [path for _, path in map(split_source, texts) if os.path.exists(path)]
     return [*paths, *(file for path in paths if os.path.isdir(path) for file in path.glob("*.pb"))]
@@ -37,13 +37,13 @@ def source_files(sources: Iterable[object]) -> list[Path]:
 
 def read_arrays(sources: Iterable[str]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
-    for given, path in map(split_source, sources):
+    for label, path in map(split_source, sources):
         content = _read(path)
-        if isinstance(content, np.ndarray) and not given:
+        if isinstance(content, np.ndarray) and not label:
             raise InputError(f"{path} holds one array without a name; write NAME={path}")
-        if isinstance(content, list) and given:
-            raise InputError(f"{path} names its arrays itself; give it without {given}=")
-        for name, array in content if isinstance(content, list) else [(given or "", content)]:
+        if isinstance(content, list) and label:
+            raise InputError(f"{path} names its arrays itself; give it without {label}=")
+        for name, array in content if isinstance(content, list) else [(label or "", content)]:
             if name in arrays:
                 raise InputError(f"{name!r} is fed twice")
             arrays[name] = array
@@ -105,7 +105,7 @@ def write_arrays(path: Path, results: Mapping[str, Any]) -> None:
 
 
 def _flattened(name: str, result: Any) -> Iterator[tuple[str, Array]]:
-    """Items of a sequence become `name[0]` and so on, and a map becomes its JSON text."""
+    """Yield a result as arrays: a sequence as `name[0]` and so on, and a map as its JSON text."""
     if isinstance(result, list):
         for index, item in enumerate(result):
             yield from _flattened(f"{name}[{index}]", item)
@@ -113,11 +113,5 @@ def _flattened(name: str, result: Any) -> Iterator[tuple[str, Array]]:
         yield name, np.array(json.dumps(result))
     elif result is not None:
         # The format has no name for a dtype that numpy lacks, and float32 holds each exactly.
-        foreign = result.dtype.isbuiltin == 2
-        yield (
-            name,
-            result.astype(
-                str if result.dtype.kind == "O" else np.float32 if foreign else result.dtype,
-                copy=False,
-            ),
-        )
+        dtype = np.float32 if result.dtype.isbuiltin == 2 else result.dtype
+        yield name, result.astype(str if result.dtype.kind == "O" else dtype, copy=False)

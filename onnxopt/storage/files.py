@@ -1,4 +1,4 @@
-"""The files that payloads are read from: the user's, and our own scratch file."""
+"""Payloads are read from these files: the user's own, and our scratch file."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ _HELD_IN_MEMORY = 16 * MIB
 
 
 class InputFile:
-    """Opened for each read, since a model may have more data files than a process has handles."""
+    """A file is opened for each read, since a model may have more than a process has handles."""
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
@@ -29,7 +29,7 @@ class InputFile:
         self._held: IO[bytes] | None = None
 
     def hold(self) -> None:
-        """Keep it open, so that its content outlasts its name."""
+        """Keep the file open, so that it can still be read once it is removed or renamed."""
         self._held = self.open()
         weakref.finalize(self, self._held.close)
 
@@ -95,7 +95,7 @@ def suspecting_changes(files: Iterable[InputFile]) -> Iterator[None]:
 
 
 class SpillingVault(Vault):
-    """Keeps computed tensors in an unnamed temporary file once they add up."""
+    """This vault moves computed tensors to an unnamed temporary file once they add up."""
 
     def __init__(self, folder: Path | None = None) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _map(file: IO[bytes], offset: int, length: int) -> memoryview:
-    """The pages stop counting as resident as soon as the view is dropped."""
+    """Map a part of a file. Its pages stop counting as resident when the view is dropped."""
     lead = offset % mmap.ALLOCATIONGRANULARITY
     window = mmap.mmap(file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
     return memoryview(window)[lead:]

@@ -36,7 +36,7 @@ def _head(path: Path) -> bytes:
 
 
 def refuse_other_kinds(path: Path) -> None:
-    """For a file that did not parse: say what it is, if that is known."""
+    """Raise an InputError that says what a file is, if it is of a kind that we recognize."""
     head = _head(path)
     for pattern, description in _OTHERS.items():
         if re.match(pattern, head):
@@ -48,7 +48,7 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 def is_text_model(path: Path) -> bool:
-    """Whether a file lacks the outermost fields of a binary model, whatever its name."""
+    """Return whether a file lacks the outermost fields of a binary model, whatever its name."""
     with path.open("rb") as file:
         data = wire.FileBuffer(file)
         try:

@@ -56,7 +56,7 @@ def _losses(ours: Message, theirs: Message, place: str) -> Iterator[str]:
 
 
 def _float_bits(numbers: Any) -> bytes:
-    """Equality would confuse the two zeros, and reject every NaN."""
+    """Return bytes to compare, since `==` would confuse the two zeros and reject every NaN."""
     return np.array(numbers, np.float64).tobytes()
 
 

@@ -28,7 +28,7 @@ _RAW_ALIKE = (TensorProto.FLOAT_DATA_FIELD_NUMBER, TensorProto.DOUBLE_DATA_FIELD
 
 @dataclass
 class Origin:
-    """What a model was read from."""
+    """An origin records the files that a model was read from."""
 
     path: Path | None = None
     size: int = 0  # of the model and its external data
@@ -36,23 +36,24 @@ class Origin:
     file: InputFile | None = None
 
     def __iter__(self) -> Iterator[InputFile]:
-        """Go through the model's file and its data files."""
+        """Yield the model's file and then its data files."""
         yield from filter(None, [self.file, *self.data_files.values()])
 
 
 def read_model(source: ModelSource, scratch: Path | None = None) -> tuple[Model, Origin]:
-    """`scratch` is the folder for tensors that are computed later and do not fit in memory."""
+    """Read a model into the IR. Tensors that are computed later spill into the folder `scratch`."""
     vault = SpillingVault(scratch)
     skeleton, origin = read_skeleton(source, vault)
-    with _blaming(origin.path):
+    with _naming_file(origin.path):
         return import_model(skeleton, vault), origin
 
 
 def read_skeleton(source: ModelSource, vault: Vault) -> tuple[ModelProto, Origin]:
+    """Parse a model, with a ticket of `vault` in place of each large tensor's data."""
     if not isinstance(source, str | os.PathLike | ModelProto):
         raise InputError(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
     origin = Origin(None if isinstance(source, ModelProto) else Path(source))
-    with suspecting_changes(origin), _blaming(origin.path):
+    with suspecting_changes(origin), _naming_file(origin.path):
         if isinstance(source, ModelProto):
             skeleton = _strip_proto(source, vault, origin)
         else:
@@ -68,8 +69,8 @@ def read_skeleton(source: ModelSource, vault: Vault) -> tuple[ModelProto, Origin
 
 
 @contextmanager
-def _blaming(path: Path | None) -> Iterator[None]:
-    """Say which file an error is about."""
+def _naming_file(path: Path | None) -> Iterator[None]:
+    """Turn the block's errors into an InputError that begins with the path."""
     prefix = "" if path is None else f"{path}: "
     try:
         yield
@@ -121,7 +122,7 @@ def _strip_proto(model: ModelProto, vault: Vault, origin: Origin) -> ModelProto:
 
 
 class _Stripper:
-    """Moves the large and the external tensors of a serialized message into the vault."""
+    """A stripper moves the large and the external tensors of a serialized message into a vault."""
 
     def __init__(self, buffer: wire.Buffer, vault: Vault, origin: Origin) -> None:
         self.buffer, self.vault, self.origin = buffer, vault, origin
@@ -148,7 +149,7 @@ class _Stripper:
         return [header.SerializeToString()]
 
     def _split(self, start: int, end: int) -> tuple[TensorProto, Payload | None]:
-        """A tensor's description, and its data unless that is better left in the proto."""
+        """Return a tensor's description, and its data unless that is better left in the proto."""
         buffer, data = self.buffer, None
         for number, wire_type, head, content, stop in wire.fields(buffer, start, end):
             if number in wire.DATA_FIELDS and (content < stop or number != _RAW):
@@ -178,20 +179,18 @@ class _Stripper:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
         except ValueError:
             offset = length = -1
-        if length == 0:  # the length is optional
-            known = bits(header.data_type)
-            length = (
-                byte_size(header.data_type, tuple(header.dims)) if known else file.size - offset
-            )
+        if length == 0 and bits(header.data_type):  # the length is optional
+            length = byte_size(header.data_type, tuple(header.dims))
+        elif length == 0:
+            length = file.size - offset
         if offset < 0 or length < 0:
             raise InputError(f"tensor {header.name!r} has a bad external offset or length")
         if offset + length > file.size:
+            subject = f"external data file {entries['location']!r}"
             if formats.is_lfs_pointer(file.path):
-                raise InputError(
-                    f"external data file {entries['location']!r} is {formats.LFS_POINTER}"
-                )
+                raise InputError(f"{subject} is {formats.LFS_POINTER}")
             raise InputError(
-                f"external data file {entries['location']!r} is truncated: tensor {header.name!r} "
+                f"{subject} is truncated: tensor {header.name!r} "
                 f"ends at byte {offset + length}, but the file has {file.size}"
             )
         return Region(file, offset, length)

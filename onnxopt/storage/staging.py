@@ -23,7 +23,7 @@ _STREAM = r"/dev/(std(in|out|err)|fd/\d+)|/proc/[^/]+/fd/\d+"
 def check_model_destination(
     name: str | os.PathLike[str], external_data: bool | None, read: Iterable[Path]
 ) -> Path:
-    """`read` are the run's other files. Of all that it reads, only the model may be replaced."""
+    """Refuse an output that cannot hold the model, or is one of the files in `read`."""
     output = check_destination(name)
     if external_data and (text_format := text.format_of(output)):
         raise InputError(f"{output}: the {text_format} format is written without external data")
@@ -36,7 +36,7 @@ def check_model_destination(
 
 
 def check_destination(name: str | os.PathLike[str]) -> Path:
-    """Refuse early what could never be written."""
+    """Refuse an output path that could never be written, before any work is done."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"the output must be a path, not a {type(name).__name__}")
     output = Path(name)
@@ -57,7 +57,7 @@ def check_destination(name: str | os.PathLike[str]) -> Path:
 
 
 class Staged:
-    """A model written in a hidden folder beside `output`, to be checked and then committed."""
+    """A staged model waits in a hidden folder beside `output` to be checked and committed."""
 
     def __init__(self, space: Workspace, output: Path, model: Serialized, origin: Origin) -> None:
         self.path = space.folder / output.name
@@ -105,7 +105,7 @@ class Staged:
                     self._space.forget()
 
     def _install_with_data(self, data: Path) -> None:
-        """The new data goes under a free name, since the old model must keep its own."""
+        """Install the model with its data under a free name, since the old model needs its own."""
         numbered = (self._usual.with_suffix(f".{n}.data") for n in itertools.count(1))
         target = next(filter(self._claim, itertools.chain([self._usual], numbered)))
         model = self.path
@@ -116,7 +116,7 @@ class Staged:
         self._install_pair(model, data, target)
 
     def _move_data_to_usual_name(self, data: Path) -> None:
-        """A rerun should give the same files. It takes a copy: onnx.load refuses hard links."""
+        """Move the data to `OUT.data` by copying it, since onnx.load refuses hard links."""
         self._remove_unused_data(locked=True)
         if self._claim(self._usual):
             copy = shutil.copyfile(data, self.path.with_name(self._usual.name))
@@ -147,13 +147,13 @@ class Staged:
         return [path for path in paths if path.is_file()]
 
     def _data_of_output(self) -> list[Path]:
-        """The data files that the present output uses, if they have one of our names."""
+        """Return the data files that the present output uses, if they have one of our names."""
         paths = self._data_named_files()
         used = set(map(os.path.normpath, data_files(self._output) if paths else ()))
         return [path for path in paths if path.name in used]
 
     def _remove_unused_data(self, locked: bool) -> bool:
-        """Remove the journal's data files that no model uses. Returns whether that has worked.
+        """Remove the journal's data files that no model uses, and return whether that worked.
 
         Their use is read from the disk, so this is safe wherever a commit was cut short.
         """
@@ -172,7 +172,7 @@ class Staged:
         return True
 
     def _unused(self, paths: list[Path]) -> list[Path]:
-        """Raises InputError if the output cannot be read, since it might then use any of them."""
+        """Return the paths that no model uses. An unreadable output raises InputError."""
         output = self._output
         used = set()
         if paths and output.exists():
@@ -188,7 +188,7 @@ class Staged:
 
 
 def _identity(path: Path) -> str:
-    """A file's entry in a journal. Another file that takes its name has another."""
+    """Return a file's entry in a journal, which no later file of the same name shares."""
     return str(stamp(path.stat()))
 
 
@@ -197,12 +197,12 @@ def _claim_entry(path: Path) -> str:
 
 
 def is_data_of(output: Path, name: str) -> bool:
-    """Whether that is one of the names that we give to the data of `output`."""
+    """Return whether `name` is one of the names that we give to the data of `output`."""
     return re.fullmatch(re.escape(output.name) + r"(\.\d+)?\.data", name) is not None
 
 
 def data_files(model: Path) -> dict[str, Path]:
-    """By location; none if the file is no model that can be read."""
+    """Return a model's data files by location, or none if the model cannot be read."""
     try:
         files = read_skeleton(model, Vault())[1].data_files
     except InputError:
@@ -217,8 +217,8 @@ def _is_replaced(model: Path, output: Path) -> bool:
 @contextmanager
 def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> Iterator[Staged]:
     """Write the model aside. Unless it is committed inside the block, nothing has changed after."""
-    given = {_entry(origin.path.parent / name) for name in origin.data_files if origin.path}
-    if _entry(output) in given | {file.path for file in origin.data_files.values()}:
+    named = {_entry(origin.path.parent / name) for name in origin.data_files if origin.path}
+    if _entry(output) in named | {file.path for file in origin.data_files.values()}:
         raise InputError(f"{output} holds the input's weights; choose another name for the output")
     with workspace(output) as space:
         staged = Staged(space, output, model, origin)
@@ -227,5 +227,5 @@ def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> It
 
 
 def _entry(path: Path) -> Path:
-    """The directory entry that a rename onto `path` replaces: a link itself, not its target."""
+    """Return the directory entry that a rename onto `path` replaces: a link, not its target."""
     return path.parent.resolve() / path.name

@@ -29,7 +29,7 @@ _BLOCK = 16 * KIB
 
 
 class FileBuffer:
-    """An open file, indexed like bytes. A mapping would crash if the file were cut short."""
+    """This indexes an open file like bytes. A mapping would crash if the file were cut short."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
@@ -61,7 +61,7 @@ Buffer = bytes | FileBuffer
 
 
 def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
-    """(number, wire type, start of the field, start of its content, end) for a message's fields."""
+    """Yield the number, wire type, start, start of content and end of each field of a message."""
     position, groups = start, 0
     try:
         while position < end:
@@ -119,7 +119,7 @@ def field(number: int, content: list[Piece]) -> list[Piece]:
 
 @cache
 def _ways_to_tensors(message: Descriptor) -> dict[int, Descriptor]:
-    """The fields of a message below which there can be a tensor."""
+    """Return the fields of a message below which there can be a tensor."""
     return {
         member.number: member.message_type
         for member in message.fields
@@ -142,7 +142,7 @@ def swap_tensors(
     swap: Callable[[int, int, bool], list[Piece] | None],
     root: Descriptor = ModelProto.DESCRIPTOR,
 ) -> list[Piece]:
-    """The message in `buffer`, with some of its tensors replaced.
+    """Return the message in `buffer`, with some of its tensors replaced.
 
     Only messages for which `worth_entering(start, end)` holds are looked into.
     `swap(start, end, is_initializer)` gives a tensor's new content, or None to keep it.

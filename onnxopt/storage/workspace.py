@@ -1,4 +1,4 @@
-"""A hidden folder beside an output, and the locks that keep two runs out of each other's way."""
+"""Replace files atomically, from a hidden folder and under locks that keep two runs apart."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ if sys.platform != "win32":
 
 
 class Workspace:
-    """Where one run writes the files that are to replace `output`.
+    """A workspace is the folder where one run writes the files that are to replace `output`.
 
     Its journal lists the files outside the folder that the run may have to remove. The run holds a
     lock on the journal, so one that can be locked is a killed run's, for the next to take over.
@@ -56,7 +56,7 @@ class Workspace:
 
     @contextmanager
     def output_lock(self) -> Iterator[bool]:
-        """Wait for any other run that holds it. Yields False on a file system without locks."""
+        """Hold the lock on the output, and yield False if the file system has no locks."""
         lock = _LockFile(self._output.with_name(f"{self._prefix}.lock"))
         try:
             yield lock.is_held
@@ -78,7 +78,7 @@ class Workspace:
 
 @contextmanager
 def workspace(output: Path) -> Iterator[Workspace]:
-    """The folder is gone after the block, and an OSError inside it becomes an OutputError."""
+    """Open a workspace for a block. An OSError inside the block becomes an OutputError."""
     try:
         with closing(Workspace(output)) as space:
             space.take_over_killed_runs()
@@ -90,7 +90,7 @@ def workspace(output: Path) -> Iterator[Workspace]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. That file replaces `path`, or a link's target, after the block."""
+    """Yield a path to write to. After the block, that file replaces `path` or a link's target."""
     target = Path(os.path.realpath(path)) if os.path.islink(path) else path
     with workspace(target) as space:
         yield (staged := space.folder / target.name)
@@ -98,7 +98,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 class _LockFile:
-    """A file whose lock the system releases when its process dies. Only its holder removes it."""
+    """The system releases this lock when its process dies. Only the holder removes the file."""
 
     def __init__(self, path: Path, wait: bool = True) -> None:
         self.path = path

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from onnxopt.common.errors import OutputError
 from onnxopt.common.units import GIB, KIB, MIB
@@ -14,12 +14,12 @@ from onnxopt.storage.files import InputFile
 
 PROTOBUF_LIMIT = 2 * GIB - 1
 
-# (least size, alignment): mappable everywhere, mappable by 4 KiB pages, aligned for vector loads.
+# (from size, alignment): mappable everywhere, mappable by 4 KiB pages, aligned for vector loads.
 _ALIGNMENTS = ((MIB, 64 * KIB), (16 * KIB, 4 * KIB), (0, 64))
 
 
 class Serialized:
-    """A skeleton and its vault, ready to be laid out in one file or in two."""
+    """This holds a skeleton and its vault, and lays them out in one file or in two."""
 
     def __init__(self, skeleton: ModelProto, vault: Vault) -> None:
         self._buffer, self._vault = skeleton.SerializeToString(), vault
@@ -30,7 +30,7 @@ class Serialized:
         return wire.swap_tensors(self._buffer, self._has_ticket, self._embed)
 
     def external(self, location: str) -> tuple[list[wire.Piece], list[wire.Piece]]:
-        """The pieces of the model file and of the data file named `location`."""
+        """Return the pieces of the model file and of the data file named `location`."""
         # Not every consumer reads external data for attributes, so those move only if they must.
         for attributes_too in (False, True):
             model, data = self._external(location, attributes_too)
@@ -42,16 +42,15 @@ class Serialized:
         return _join(self.embedded())
 
     def to_proto(self) -> ModelProto:
-        """The model in memory, weights and all; also past 2 GB, where parsing it would fail."""
+        """Return the model with all its weights, even past the 2 GB that protobuf can parse."""
         model = ModelProto.FromString(self._buffer)
         initializers = list(model.graph.initializer)
         model.graph.ClearField("initializer")
         model = ModelProto.FromString(Serialized(model, self._vault).to_bytes())
-        graph: GraphProto = model.graph
         for initializer in initializers:
-            graph.initializer.append(initializer)
-            if initializer.raw_data:
-                graph.initializer[-1].raw_data = _join([self._vault.redeem(initializer.raw_data)])
+            model.graph.initializer.append(initializer)
+            if ticket := initializer.raw_data:
+                model.graph.initializer[-1].raw_data = _join([self._vault.redeem(ticket)])
         return model
 
     def _has_ticket(self, start: int, end: int) -> bool:
@@ -84,16 +83,13 @@ class Serialized:
             movable = header.data_type != TensorProto.STRING and payload.size >= LARGE
             if not (movable and (is_initializer or attributes_too)):
                 return self._embed(start, end, False) if self._has_ticket(start, end) else None
-            alignment = next(step for least, step in _ALIGNMENTS if payload.size >= least)
+            alignment = next(step for start, step in _ALIGNMENTS if payload.size >= start)
             offset = size + -size % alignment
             data.extend((bytes(offset - size), payload))
             size = offset + payload.size
             header.data_location = TensorProto.EXTERNAL
-            for key, value in (
-                ("location", location),
-                ("offset", offset),
-                ("length", payload.size),
-            ):
+            entries = {"location": location, "offset": offset, "length": payload.size}
+            for key, value in entries.items():
                 header.external_data.add(key=key, value=str(value))
             return [header.SerializeToString()]
 

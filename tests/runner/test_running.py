@@ -14,6 +14,7 @@ import pytest
 import onnxopt
 from models.catalogue import CACHE, MODELS
 from onnxopt.runner import compiling, piecewise
+from onnxopt.runner.plan import make_plan
 from onnxopt.runtime import segments
 from tests.jagged import cases
 from tests.properties.random_graphs import SIZES, feed, random_graph
@@ -199,10 +200,11 @@ def test_products_with_weights_whole_or_in_pieces(body, x, large, monkeypatch):
     )
     loaded = runner(source)
     assert_same(session(source).run(None, inputs), loaded.run(None, inputs))
-    (executor,) = loaded._executors.values()
-    (step,) = executor.plan.steps()  # so no Transpose copies the weight
+    program = loaded._program
+    plan = make_plan(program, frozenset(program.model.graph.outputs), frozenset(program.inputs))
+    (step,) = plan.steps()  # so no Transpose copies the weight
     in_pieces = large and "transA" not in body and "(t, x)" not in body
-    assert (executor.plan.segments[0].interface.piecewise is step.task) == in_pieces
+    assert (plan.segments[0].spec.piecewise is step.task) == in_pieces
 
 
 @pytest.mark.parametrize("declared", ["float[4]", "float[]"])

@@ -1,4 +1,4 @@
-"""A segment as a model of its own.
+"""Write a segment as a model of its own.
 
 Values and nodes are numbered instead of named, so the layers of a network come out byte for byte
 equal and share one session.
@@ -8,7 +8,15 @@ import re
 import secrets
 from collections.abc import Collection, Mapping
 
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
 
 from onnxopt.ir import Graph, Node, Value
 from onnxopt.ir.calls import functions_run_by
@@ -17,7 +25,7 @@ from onnxopt.ir.importer import graph_protos
 from onnxopt.jagged import linking
 from onnxopt.jagged.schemas import is_jagged
 from onnxopt.ops import groups
-from onnxopt.runner.plan import Interface
+from onnxopt.runner.plan import SegmentSpec
 from onnxopt.runner.program import Program, known_type
 from onnxopt.runner.tasks import Task
 
@@ -25,8 +33,8 @@ _NUMBERED = re.compile(r"@([nv])(\d+)@")
 _MICROSOFT = "com.microsoft"
 
 
-class Written:
-    """`types` has one for each input. Weights become inputs too, unless they are `constant`.
+class SegmentModel:
+    """The model's inputs are the segment's, typed by `types`, and the weights not `constant`.
 
     With `with_dims`, inputs declare their dims and not only their rank.
     """
@@ -34,7 +42,7 @@ class Written:
     def __init__(
         self,
         program: Program,
-        interface: Interface,
+        spec: SegmentSpec,
         types: Mapping[Value, TypeProto],
         constant: Collection[Value],
         with_dims: bool,
@@ -47,22 +55,21 @@ class Written:
         self.skeleton = ModelProto(ir_version=max(source.proto.ir_version, 4))
         graph = self.skeleton.graph
         graph.name = "segment"
-        with_dims = with_dims or any(_needs_dims(task.node) for task in interface.tasks)
-        for value in interface.inputs:
-            kind = self._shaped(value, with_dims) if interface.shapes_hold else None
+        with_dims = with_dims or any(_needs_dims(task.node) for task in spec.tasks)
+        for value in spec.inputs:
+            kind = self._shaped(value, with_dims) if spec.shapes_hold else None
             graph.input.add(name=self.name(value), type=kind or types[value])
-        for value in interface.weights:
+        for value in spec.weights:
             if value not in constant:
-                graph.input.add(
-                    name=self.name(value), type=self._shaped(value, True) or known_type(value)
-                )
-        given = set(self._numbers)
-        for task in interface.tasks:
+                kind = self._shaped(value, with_dims=True) or known_type(value)
+                graph.input.add(name=self.name(value), type=kind)
+        ports = set(self._numbers)
+        for task in spec.tasks:
             for value in task.reads:
                 if value not in self._numbers:
                     self._store(value, graph)
-            self._task(task, graph.node.add(), given)
-        for value in interface.outputs:
+            self._task(task, graph.node.add(), ports)
+        for value in spec.outputs:
             graph.output.add(name=self.name(value))
 
         opsets = dict(source.graph.opsets)
@@ -75,7 +82,7 @@ class Written:
         self.has_our_ops = any(map(is_jagged, (*self._nodes, *inside)))
         if self.has_our_ops:
             linking.write_bodies(source, self.skeleton)
-        self.legend = Legend(program, list(self._numbers), self._nodes)
+        self.errors = ErrorTranslator(program, list(self._numbers), self._nodes)
 
     def name(self, value: Value) -> str:
         number, graph = self._numbers.setdefault(value, len(self._numbers)), value.graph
@@ -85,15 +92,11 @@ class Written:
     def _shaped(self, value: Value, with_dims: bool) -> TypeProto | None:
         if not value.dtype or value.shape is None:
             return None
-        shape = [
-            None
-            if not with_dims
-            else dim
-            if isinstance(dim, int)
-            else self._dims.setdefault(dim, f"d{len(self._dims)}")
-            for dim in value.shape
-        ]
+        shape = [self._dim(dim) if with_dims else None for dim in value.shape]
         return helper.make_tensor_type_proto(value.dtype, shape)
+
+    def _dim(self, dim: Dim) -> int | str:
+        return dim if isinstance(dim, int) else self._dims.setdefault(dim, f"d{len(self._dims)}")
 
     def _store(self, value: Value, graph: GraphProto) -> None:
         data = value.const or value.stored
@@ -103,10 +106,10 @@ class Written:
         elif data is not None:
             graph.initializer.append(data.to_proto(self.name(value), self._program.model.vault))
 
-    def _task(self, task: Task, proto: NodeProto, given: Collection[Value]) -> None:
+    def _task(self, task: Task, proto: NodeProto, ports: Collection[Value]) -> None:
         self._node(task.node, proto, task.operands())
         for position, value in enumerate(task.node.outputs):
-            if value in given:  # the node runs for another result, and the feed stands for this one
+            if value in ports:  # the node runs for another result, and the feed stands for this one
                 proto.output[position] += "unused"
         if task.transposed and task.node.op == "MatMul":
             if 0 in task.transposed and len(task.node.operand(1).shape or ()) == 1:
@@ -116,16 +119,12 @@ class Written:
         for flag in (("transA", "transB")[position] for position in task.transposed):
             others = [attribute for attribute in proto.attribute if attribute.name != flag]
             del proto.attribute[:]
-            proto.attribute.extend(
-                [*others, helper.make_attribute(flag, int(not task.node.get(flag)))]
-            )
+            flipped = helper.make_attribute(flag, int(not task.node.get(flag)))
+            proto.attribute.extend([*others, flipped])
 
     def _node(self, node: Node, proto: NodeProto, operands: list[Value | None]) -> None:
-        proto.name, proto.op_type, proto.domain = (
-            f"@n{len(self._nodes)}@",
-            node.proto.op_type,
-            node.proto.domain,
-        )
+        proto.name = f"@n{len(self._nodes)}@"
+        proto.op_type, proto.domain = node.proto.op_type, node.proto.domain
         self._nodes.append(node)
         if node.proto.overload:
             proto.overload = node.proto.overload
@@ -144,22 +143,21 @@ class Written:
         proto.Clear()
         proto.name = "body"
         for value in graph.inputs:
-            typed = value.info is not None and value.info.HasField("type")
-            proto.input.add(
-                name=self.name(value), type=value.info.type if value.info and typed else None
-            )
+            proto.input.add(name=self.name(value), type=_declared_type(value.info))
         for value in graph.initializers:
             self._store(value, proto)
         for node in graph.nodes():
             self._node(node, proto.node.add(), node.inputs)
         for value, info in zip(graph.outputs, graph.declared, strict=True):
-            proto.output.add(
-                name=self.name(value), type=info.type if info.HasField("type") else None
-            )
+            proto.output.add(name=self.name(value), type=_declared_type(info))
+
+
+def _declared_type(info: ValueInfoProto | None) -> TypeProto | None:
+    return info.type if info is not None and info.HasField("type") else None
 
 
 def _needs_dims(node: Node) -> bool:
-    """Whether onnxruntime may refuse the node where its operands have ranks but no dims.
+    """Return whether onnxruntime may refuse the node if its operands have ranks but no dims.
 
     ONNX's inference takes a Resize's `sizes` of unknown length for empty, and the body of an op
     that has no kernel may be built from its operands' dims.
@@ -171,8 +169,8 @@ def _needs_dims(node: Node) -> bool:
     return node.op == "CausalConvWithState"
 
 
-class Legend:
-    """Puts the model's own names back into onnxruntime's messages."""
+class ErrorTranslator:
+    """This puts the model's own names back into onnxruntime's messages."""
 
     def __init__(self, program: Program, values: list[Value], nodes: list[Node]) -> None:
         self._program, self._values, self._nodes = program, values, nodes
@@ -187,7 +185,7 @@ class Legend:
         return f"{place} failed: {_NUMBERED.sub(self._original, message)}"
 
     def _node(self, match: re.Match[str]) -> Node | None:
-        """A fused node is named after a node or a value that it has replaced."""
+        """Return the node behind a numbered name. A fused node is named after what it replaced."""
         number = int(match[2])
         if match[1] == "n":
             return self._nodes[number] if number < len(self._nodes) else None
