@@ -66,6 +66,7 @@ SLICE = [
     "tests/report",
     "tests/rules",
     "tests/runner/test_requests.py",
+    "tests/runtime",
     "tests/storage",
     "tests/verification/test_check.py",
 ]

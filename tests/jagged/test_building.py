@@ -1,20 +1,14 @@
-"""The helpers, `session`, `library_path` and `doctor`."""
+"""The helpers that build nodes and add their functions to a model."""
 
-import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import onnxopt
 from onnxopt import jagged
-from onnxopt.report import doctor
-from onnxopt.runtime import library
 from tests.jagged.cases import assert_same_bits, build, reference, small_case
 from tests.support import model, session
 
@@ -115,40 +109,3 @@ def test_a_model_that_cannot_have_bodies_is_left_as_it_was(position, version, me
     with pytest.raises(onnxopt.InputError, match=message):
         jagged.add_bodies(subject)
     assert subject.SerializeToString() == before
-
-
-def test_session_takes_any_source_and_options_twice(cpu_kernel, tmp_path):
-    case, options = small_case("2d"), onnxruntime.SessionOptions()
-    subject, path = build(case, bodies=False), tmp_path / "model.onnx"
-    onnx.save(subject, path)
-    for source in (subject, subject.SerializeToString(), path, str(path)):
-        loaded = onnxopt.session(source, options, providers=["CPUExecutionProvider"])
-        assert_same_bits(loaded.run(None, case), reference(case))
-    with pytest.raises(Exception, match="JaggedPermute"):
-        session(subject)
-
-
-def test_session_takes_options_in_which_the_user_has_registered_the_library(cpu_kernel):
-    case, options = small_case("2d"), onnxruntime.SessionOptions()
-    options.register_custom_ops_library(onnxopt.library_path())
-    assert_same_bits(
-        onnxopt.session(build(case, bodies=False), options).run(None, case), reference(case)
-    )
-
-
-def test_doctor_tries_the_kernels(cpu_kernel):
-    done = subprocess.run(
-        [sys.executable, "-m", "onnxopt", "doctor", "--json", "-"], capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    data = json.loads(done.stdout)
-    assert data["library"] == onnxopt.library_path()
-    assert (data["jagged_ops"]["bodies"], data["jagged_ops"]["cpu"]) == ("ok", "ok")
-
-
-def test_doctor_reports_a_library_that_does_not_load(monkeypatch, tmp_path):
-    (tmp_path / "broken.so").write_text("not a library")
-    monkeypatch.setattr(library, "find_library", lambda: tmp_path / "broken.so")
-    states = doctor.examine()["jagged_ops"]
-    assert states["bodies"] == "ok"
-    assert states["cpu"].startswith("failed") and "broken.so" in states["cpu"]

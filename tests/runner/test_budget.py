@@ -1,43 +1,25 @@
-"""The memory budget, and the two commands."""
+"""A run stays within its memory budget, or is refused with the budget that would do."""
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import onnxopt
 from onnxopt.common.units import MIB
-from onnxopt.storage.arrays import write_arrays
+from tests.runner.layers import WIDTH, cli, save_layers
 from tests.support import assert_same, f32, i64, model, rand, runner, session
 
-LAYERS, WIDTH = 24, 1024  # of 4 MiB each
+LAYERS = 24
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("layers")
-    nodes = " ".join(
-        f"[layer{i}] m{i} = MatMul(t{i}, w{i})  t{i + 1} = Tanh(m{i})" for i in range(LAYERS)
-    )
-    weights = {f"w{i}": rand(WIDTH, WIDTH, seed=i) / 32 for i in range(LAYERS)}
-    source = model(
-        f"(float[n,{WIDTH}] t0) => (float[n,{WIDTH}] t{LAYERS}) {{ {nodes} }}", **weights
-    )
-    onnx.save(source, folder / "model.onnx", save_as_external_data=True, location="weights")
-    np.savez(folder / "in.npz", t0=rand(8, WIDTH))
-    return folder
-
-
-def cli(folder, *arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "onnxopt", *arguments], cwd=folder, capture_output=True, text=True
-    )
+    return save_layers(tmp_path_factory.mktemp("layers"), LAYERS)
 
 
 def least_for(source, feed):
@@ -179,65 +161,6 @@ def test_dims_of_one_name_may_differ():
     source = model("(float[n,1] x, float[n] z) => (y) { a = Add(x, z)  y = Neg(a) }")
     loaded = runner(source, memory_budget="40MiB")
     assert loaded.run(None, {"x": rand(6000, 1), "z": rand(1)})[0].shape == (6000, 1)
-
-
-def test_plan_prints_the_order_the_releases_and_the_peak(folder):
-    done = cli(folder, "plan", "model.onnx")
-    assert re.search(r"layer1 .* t1, w1", done.stdout)
-    for expected in (
-        "Alive at the peak",
-        "float[1024, 1024]",
-        "1 was taken for n",
-        "Least --memory-budget",
-    ):
-        assert expected in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("run model.onnx", "needed but not fed: 't0'"),
-        ("run model.onnx --feed none.npz", "none.npz: No such file"),
-        ("run model.onnx --feed model.onnx", "neither a .npz nor a .npy"),
-        ("run model.onnx --feed in.npz --feed in.npz", "'t0' is fed twice"),
-        ("run model.onnx --feed t0=in.npz", "names its arrays itself"),
-        ("run model.onnx --feed in.npz --out in.npz", "would overwrite"),
-        ("run model.onnx --feed in.npz --out weights", "would overwrite"),
-        ("run model.onnx --feed in.npz --memory-budget 1MiB", "needs"),
-        ("plan model.onnx --dim m=1", "no input dim named 'm'"),
-        ("plan model.onnx --input-shape t0:1,5", "MatMul node 'layer0' cannot take"),
-        ("plan model.onnx --fetch t99", "did you mean"),
-    ],
-)
-def test_bad_input_gets_one_line(folder, arguments, message):
-    done = cli(folder, *arguments.split())
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert message in done.stderr
-
-
-def test_results_of_every_kind_are_saved(tmp_path):
-    source = model(
-        "(float[2] x, string[1] t) => (file, s, b) { file = Identity(t)  s = SequenceConstruct(x, x)  b = Neg(x) }"
-    )
-    onnx.save(source, tmp_path / "m.onnx")
-    np.save(tmp_path / "x.npy", np.array([1, 2], ">f4"))
-    np.savez(tmp_path / "t.npz", t=np.array(["é"]))
-    assert (
-        cli(
-            tmp_path, "run", "m.onnx", "--feed", "x=x.npy", "--feed", "t.npz", "--out", "out.npz"
-        ).stderr
-        == ""
-    )
-    saved = {name: array.tolist() for name, array in np.load(tmp_path / "out.npz").items()}
-    assert saved == {"file": ["é"], "s[0]": [1, 2], "s[1]": [1, 2], "b": [-1, -2]}
-    write_arrays(
-        tmp_path / "out.npz",
-        {"b": np.array([1.5], ml_dtypes.bfloat16), "m": [{4: 0.5}], "none": None},
-    )
-    assert {name: a.tolist() for name, a in np.load(tmp_path / "out.npz").items()} == {
-        "b": [1.5],
-        "m[0]": '{"4": 0.5}',
-    }
 
 
 def test_the_manual_runs(folder, monkeypatch):

@@ -1,13 +1,14 @@
-"""Feeds and pinned values in files that are not quite what numpy writes."""
+"""Files of arrays that are not quite what numpy writes, and results that it cannot save."""
 
 import io
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.storage.arrays import read_arrays
+from onnxopt.storage.arrays import read_arrays, write_arrays
 from tests.support import model, rand
 
 NEGATE = model("(float[2] x) => (float[2] y) { y = Neg(x) }")
@@ -60,3 +61,14 @@ def test_what_an_archiver_adds_is_passed_over(tmp_path):
     extras = {"__MACOSX/": b"", "__MACOSX/._x.npy": b"\0\5\x16\7", ".DS_Store": b"\0"}
     (path := tmp_path / "feed.npz").write_bytes(zipped({"x.npy": npy(rand(2)), **extras}))
     np.testing.assert_equal(read_arrays([str(path)]), {"x": rand(2)})
+
+
+def test_results_that_numpy_cannot_save_are_converted(tmp_path):
+    write_arrays(
+        tmp_path / "out.npz",
+        {"b": np.array([1.5], ml_dtypes.bfloat16), "m": [{4: 0.5}], "none": None},
+    )
+    assert {name: a.tolist() for name, a in np.load(tmp_path / "out.npz").items()} == {
+        "b": [1.5],
+        "m[0]": '{"4": 0.5}',
+    }

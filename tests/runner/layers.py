@@ -1,0 +1,28 @@
+"""A model of equal layers in a folder, and a way to run commands there."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+
+from tests.support import model, rand
+
+WIDTH = 1024  # which makes a layer 4 MiB
+
+
+def save_layers(folder, count):
+    nodes = " ".join(
+        f"[layer{i}] m{i} = MatMul(t{i}, w{i})  t{i + 1} = Tanh(m{i})" for i in range(count)
+    )
+    weights = {f"w{i}": rand(WIDTH, WIDTH, seed=i) / 32 for i in range(count)}
+    source = model(f"(float[n,{WIDTH}] t0) => (float[n,{WIDTH}] t{count}) {{ {nodes} }}", **weights)
+    onnx.save(source, folder / "model.onnx", save_as_external_data=True, location="weights")
+    np.savez(folder / "in.npz", t0=rand(8, WIDTH))
+    return folder
+
+
+def cli(folder, *arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "onnxopt", *arguments], cwd=folder, capture_output=True, text=True
+    )
