@@ -190,7 +190,7 @@ def test_seeded_draws_are_onnxruntimes():
 )  # fmt: skip
 def test_products_with_weights_whole_or_in_pieces(body, x, large, monkeypatch):
     if large:
-        monkeypatch.setattr(piecewise, "_LEAST_MATRIX", 1024)
+        monkeypatch.setattr(piecewise, "_MIN_MATRIX", 1024)
         monkeypatch.setattr(piecewise, "_PIECE", 3000)
     source, inputs = (
         model(
@@ -271,7 +271,7 @@ def test_a_transposed_weight_can_still_be_fetched_and_fed():
     [i64([[99, -100, 5], [5, 5, -1]]), np.array(7, np.int32), i64([]), np.arange(300) % 3],
 )
 def test_rows_of_a_large_table(indices, monkeypatch):
-    monkeypatch.setattr(piecewise, "_LEAST_TABLE", 1024)
+    monkeypatch.setattr(piecewise, "_MIN_TABLE", 1024)
     monkeypatch.setattr(piecewise, "_WINDOW", 256)
     source = model(
         f"({indices.dtype}[] i) => (y) {{ [embed] y = Gather(w, i) }}", w=rand(100, 2, 4)
