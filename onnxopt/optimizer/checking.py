@@ -1,6 +1,6 @@
 """The check of an optimized model, whose inputs and outputs may not be the original's any more."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from onnxopt.jagged.linking import has_kernels
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import declared_dims, fixed_sizes
 from onnxopt.optimizer.transform import Input, Output, Transform
-from onnxopt.verification.check import Checker
+from onnxopt.verification.comparison import Comparison
 from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.isolation import Worker
 from onnxopt.verification.model_spec import is_large
-from onnxopt.verification.verdict import Settings, Verdict
+from onnxopt.verification.reference import Reference
+from onnxopt.verification.verdict import Settings
 
 
 class ResultCheck:
@@ -34,66 +35,62 @@ class ResultCheck:
         shapes = (fixed_sizes(info) for info in signature.inputs)
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
         self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
-        self._checker = self._checker_for(signature, interface.sets_sizes or interface.cuts)
+        self._reference = self._reference_for(signature, interface.sets_sizes or interface.cuts)
 
     def feeds(self) -> Iterator[Feed]:
         """The user's inputs and generated ones, as far as the original accepts them, one at a time.
 
         They fit the model that `Transform.read` returns. There are none if the original cannot run.
         """
-        if not self._settings.feed and (refusal := self._checker.refusal()):
+        if not self._settings.feed and (refusal := self._reference.refusal()):
             self._answer(refusal)
         names = [info.name for info in (*self._part.inputs, *self._part.optional)]
-        for feed in self._checker.samples():
+        for feed in self._reference.feeds():
             yield {name: feed[name] for name in names if name in feed}
 
     def require_feeds(self) -> None:
         """Raise InputError if the original fails on one of the user's inputs."""
-        if self._settings.feed and (refusal := self._checker.refusal()):
+        if self._settings.feed and (refusal := self._reference.refusal()):
             raise InputError(f"the original cannot run on --feed: {refusal}")
 
     def run(self, path: Path, output: str, feeds: Iterable[Feed]) -> list[Any]:
-        return self._checker.run(path, output, feeds)
+        return self._reference.run(path, output, feeds)
 
-    def verdict(self, path: Path, output: Output) -> Verdict:
+    def compare(self, path: Path, output: Output) -> Comparison:
         """Raises InputError if the original runs, but not with the user's shapes or values."""
-        if not self._settings.feed and (refusal := self._checker.refusal()):
+        if not self._settings.feed and (refusal := self._reference.refusal()):
             self._answer(refusal)
         ir = output.source.ir
         # Branches that fixed inputs have ruled out are no gap in the check.
         branches = any(node.op == "If" for node in ir.all_nodes())
         traced = branches or not self._transform.interface.sets_sizes
-        return self._checker.judge(path, self._same_draws, has_kernels(ir), traced)
-
-    def excuses_untied(self, is_only_rounding: Callable[[], bool]) -> bool:
-        return self._checker.excuses_untied(is_only_rounding)
-
-    def located(self, verdict: Verdict, path: Path) -> Verdict:
-        return self._checker.located(verdict, path)
+        return Comparison(self._reference, path, self._same_draws, has_kernels(ir), traced)
 
     def _answer(self, refusal: str) -> None:
-        feeds = self._checker.shapes
+        feeds = [trial.layout.shapes for trial in self._reference.trials]
         for name, axis, size in self._source.change.freed_dims if feeds else ():
             if all(name in feed and feed[name][axis] == size for feed in feeds):
                 raise InputError(f"axis {axis} of {name!r} can only be {size}: {refusal}")
         if not feeds and self._may_cut:  # no input of the whole gives the sizes that the cut has
-            self._checker = self._checker_for(self._part, retargeted=True, cut=True)
+            self._reference = self._reference_for(self._part, retargeted=True, cut=True)
             self._may_cut, self._same_draws = False, True
         elif not feeds and self._is_fixed:
-            as_it_came = self._checker_for(read_signature(self._read(InterfaceOptions())), False)
-            if as_it_came.shapes:
+            as_it_came = self._reference_for(read_signature(self._read(InterfaceOptions())), False)
+            if as_it_came.trials:
                 raise InputError(f"{CANNOT_RUN}: {refusal}")
 
     def _adjusted(self, signature: Signature) -> Signature:
         if rounding := max(contract.rounding for contract in self._transform.contracts.values()):
-            signature.rounding = max(signature.rounding, rounding)
+            signature.roundings = {n: max(x, rounding) for n, x in signature.roundings.items()}
             signature.hints.takes_large_numbers = False
         return replace(
             signature, pinned=self._source.change.pinned, order=self._source.change.feed_order
         )
 
-    def _checker_for(self, signature: Signature, retargeted: bool, cut: bool = False) -> Checker:
-        return Checker(
+    def _reference_for(
+        self, signature: Signature, retargeted: bool, cut: bool = False
+    ) -> Reference:
+        return Reference(
             self._worker,
             self._transform.model,
             self._source.origin.size,

@@ -51,7 +51,7 @@ class Committer:
         def is_wrong_after(steps: int) -> bool:
             partial = transform.run(transform.read(), lambda _: None, steps)
             with self._staged(partial, lambda _: None) as staged:
-                return check.verdict(staged.path, partial).verdict == "differ"
+                return check.compare(staged.path, partial).verdict.verdict == "differ"
 
         def is_right_before_rounding() -> bool:
             steps = enumerate(output.trace.steps)
@@ -61,7 +61,8 @@ class Committer:
         while True:
             with self._staged(output) as staged:
                 self.tell("checking")
-                self.verdict = check.located(check.verdict(staged.path, output), staged.path)
+                comparison = check.compare(staged.path, output)
+                self.verdict = comparison.located()
                 # After a difference, only agreement shows that it is gone.
                 if self.verdict.verdict == "not_checked" and (required or self.faults):
                     raise VerificationError(
@@ -72,7 +73,7 @@ class Committer:
                     return output
             # Untied sizes test what rewrites assume. A network may make nonsense of them, which
             # any rounding changes, so there it is enough that it agrees before a step rounds.
-            if check.excuses_untied(is_right_before_rounding):
+            if comparison.waive_undeclared_shapes(is_right_before_rounding):
                 continue
             self.tell("looking for the rule at fault")
             rule = None

@@ -1,6 +1,6 @@
-"""Changes to a model for the sake of a check.
+"""Edit a model for the sake of a check.
 
-They are made with protobuf alone, so that a fault in our IR cannot be on both sides.
+The edits use protobuf alone, so that a fault in our IR cannot be on both sides.
 """
 
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence
@@ -25,7 +25,7 @@ def _is(node: NodeProto, *ops: str) -> bool:
 
 
 def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
-    """So that the original takes the sizes and gives the outputs that the user has chosen."""
+    """Let the original take any sizes, and return the outputs that the user has chosen."""
     for graph in (model.graph, *_subgraphs(model.graph.node)):
         for info in (*graph.input, *graph.output, *graph.value_info):
             for dim in info.type.tensor_type.shape.dim:
@@ -35,7 +35,7 @@ def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
 
 
 def forget_declarations(model: ModelProto) -> None:
-    """So that onnxruntime believes neither the names of dims nor that an input is a scalar."""
+    """Keep onnxruntime from believing the names of dims, or that an input is a scalar."""
     for info in (*model.graph.input, *model.graph.output):
         for dim in (dim for dim in info.type.tensor_type.shape.dim if dim.dim_param):
             dim.Clear()
@@ -49,7 +49,7 @@ def cut(
     pinned: Sequence[str],
     outputs: Sequence[str],
 ) -> None:
-    """Keep what lies between `inputs`, beside which it is fed the `pinned` ones, and `outputs`."""
+    """Keep only the nodes between `inputs` and `outputs`. The `pinned` inputs stay too."""
     graph, fed, needed = model.graph, {info.name for info in inputs}, set(outputs)
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
@@ -77,7 +77,7 @@ def relocate(model: ModelProto, locations: Mapping[str, str]) -> None:
 
 
 def seed(model: ModelProto) -> None:
-    """One seed for every random node that has none, so that two models' nodes need no matching."""
+    """Give each unseeded random node the same seed, so that two models draw the same numbers."""
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         for node in node_protos(nodes):
             if _is(node, *groups.RANDOM) and all(a.name != "seed" for a in node.attribute):
@@ -85,7 +85,7 @@ def seed(model: ModelProto) -> None:
 
 
 def trace_branches(model: ModelProto) -> list[str]:
-    """Adds an output that counts the runs of each If's branches, and returns their names."""
+    """Add an output that counts the runs of each If branch, and return the branches' names."""
     if any(_is(node, "If") for function in model.functions for node in node_protos(function.node)):
         model.CopyFrom(inliner.inline_local_functions(model))
     tracer = _Tracer()
@@ -101,7 +101,7 @@ class _Tracer:
         self._names = 0
 
     def graph(self, graph: GraphProto) -> list[str]:
-        """The names of the counts of the graph's nodes."""
+        """Trace the nodes of a graph, and return the names of their counts."""
         parts, starts = [], list[NodeProto]()
         for node in graph.node:
             if _is(node, "If"):
@@ -131,7 +131,7 @@ class _Tracer:
         return node.output[-1]
 
     def _loop(self, node: NodeProto, starts: list[NodeProto]) -> str:
-        """The counts become its first carried value."""
+        """Carry the counts of a loop as its first value, and return the name of their total."""
         (body,) = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
         before, total, after = self._name(), self._name(), self._name()
         first, lead = len(self.labels), int(node.op_type == "Loop")

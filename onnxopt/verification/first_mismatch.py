@@ -1,35 +1,37 @@
-"""Find the first tensor at which two models part. The runner can return any without a rebuild."""
+"""Find the first tensor at which two models differ. The runner can fetch any tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import onnx
+import numpy as np
 
 from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value
 from onnxopt.ir.schemas import domain_of
+from onnxopt.ir.tensor import bits
 from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
 from onnxopt.verification import model_spec
-from onnxopt.verification.compare import Tolerance, difference
+from onnxopt.verification.compare import Tolerance, difference, is_float
+from onnxopt.verification.inputs.dataflow import FLOATS
 from onnxopt.verification.model_spec import ModelSpec
 from onnxopt.verification.tensor_store import size_of
 
 _MOST_TENSORS, _MOST_BYTES = 256, 64 * MIB  # at once
 
 
-def first_difference(
+def first_mismatch(
     a: ModelSpec,
     b: ModelSpec,
-    outputs: Sequence[str],
+    output: str,
     feed: Mapping[str, Any],
     tolerance: Tolerance,
 ) -> tuple[str, str] | None:
-    """The tensor's name, and the node of `b` that makes it. Tensors are matched by name."""
-    model_spec.load(None)
+    """Return the first tensor that differs, matched by name, and the node of `b` that makes it."""
+    model_spec.unload()
     runners = [model_spec.runner_for(a), model_spec.runner_for(b)]
     first, second = (runner._program for runner in runners)
-    makers = _makers(second, outputs, b.seeded)
+    makers = _makers(second, output, b.seeded)
     shared = [name for name in makers if name in first.values]
     # The first batch guesses that a tensor is as large as the inputs.
     largest = 1 + sum(map(size_of, feed.values()))
@@ -46,21 +48,23 @@ def first_difference(
 
 
 def comparable(expected: Any, found: Any) -> tuple[Any, Any]:
-    """A tensor keeps its name in float16."""
-    if (getattr(expected, "dtype", None), getattr(found, "dtype", None)) != ("f4", "f2"):
-        return expected, found
-    return expected, found.astype("f4")
+    """Widen `found` if it is a narrower float, since a narrowed tensor keeps its name."""
+    floats = all(isinstance(x, np.ndarray) and is_float(x.dtype) for x in (expected, found))
+    is_narrower = floats and found.itemsize < expected.itemsize
+    return expected, found.astype(expected.dtype) if is_narrower else found
 
 
 def _maker(node: Node) -> Node:
-    """An output of a float16 model comes from a Cast, which is not what went wrong."""
-    widens = node.op == "Cast" and node.operand(0).dtype == onnx.TensorProto.FLOAT16
-    return (widens and not node.proto.name and node.operand(0).producer) or node
+    """Return the node to blame. An unnamed Cast that only widens a float is never at fault."""
+    if node.op != "Cast" or node.proto.name or (source := node.operand(0)).dtype not in FLOATS:
+        return node
+    widens = node.get("to") in FLOATS and bits(source.dtype) < bits(node.get("to"))
+    return (widens and source.producer) or node
 
 
-def _makers(program: Program, outputs: Sequence[str], seeded: bool) -> dict[str, str]:
-    """In order, the tensors behind the outputs that are not random, with their nodes."""
-    fetched = frozenset(program.values[name] for name in outputs)
+def _makers(program: Program, output: str, seeded: bool) -> dict[str, str]:
+    """Return the tensors that lead to `output` and are not random, in order, with their nodes."""
+    fetched = frozenset([program.values[output]])
     random: set[Value] = set()
     makers: dict[str, str] = {}
     for step in make_plan(program, fetched, frozenset()).steps():

@@ -60,7 +60,7 @@ class Worker:
         return self._process
 
     def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        """`function` must be importable. Raises its OnnxoptError, or CrashError."""
+        """Call an importable function in the worker. Raise its OnnxoptError, or CrashError."""
         process, late = self.start(), threading.Event()
         assert process.stdin and process.stdout
 
@@ -100,7 +100,7 @@ class Worker:
 
 @contextmanager
 def worker(keep: bool) -> Iterator[Worker]:
-    """It starts at once, and imports while we work. With `keep` it serves the next check too."""
+    """Yield a worker that is already starting. With `keep`, it serves the next check too."""
     try:
         found = _idle.pop()
     except IndexError:
@@ -147,7 +147,7 @@ def serve(parent: int) -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A model that hangs would otherwise outlive a parent that was killed."""
+    """Exit when the parent is gone, which a model that hangs would otherwise outlive."""
     while sys.platform == "win32" or os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -1,8 +1,9 @@
-"""A model under test, and the functions that the worker process runs on it."""
+"""Describe how a model is to be run, and run it that way in the worker process."""
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import data_files
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification import edits
+from onnxopt.verification.isolation import CrashError, Worker
 
 _MOST_PLAIN = GIB
 _LOADING = 3  # times its size, what a session may take while it loads
@@ -30,13 +32,15 @@ _LOADING = 3  # times its size, what a session may take while it loads
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A spec names a model, and the session options and edits that it is loaded with."""
+
     source: Path | bytes
     large: bool = False  # too large for a session, so it takes the runner and no edits
     our_ops: bool = False
     op_libraries: tuple[str, ...] = ()
     literal: bool = False  # without onnxruntime's own rewrites
     scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
-    # See `edits`.
+    # Each of these applies a function of `edits`.
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
     seeded: bool = False
@@ -45,7 +49,7 @@ class ModelSpec:
 
 
 def binary(source: ModelSource) -> Path | bytes:
-    """As onnxruntime can read it. Raises RunError for a ModelProto past protobuf's limit."""
+    """Return the model in a form that onnxruntime reads. Raise RunError if it is over 2 GB."""
     try:
         if isinstance(source, ModelProto):
             return source.SerializeToString()
@@ -57,6 +61,7 @@ def binary(source: ModelSource) -> Path | bytes:
 
 
 def is_large(size: int) -> bool:
+    """Return whether a model of this many bytes is too large for a session."""
     free = [size * _LOADING]
     with suppress(AttributeError, OSError, ValueError):
         free.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -65,31 +70,73 @@ def is_large(size: int) -> bool:
     return size > _MOST_PLAIN or min(free) < size * _LOADING
 
 
+class RemoteModel:
+    """This runs a model in the worker, in place of the last one, and reloads it after a crash."""
+
+    def __init__(self, worker: Worker, spec: ModelSpec, timeout: float) -> None:
+        self._worker, self._spec, self._timeout = worker, spec, timeout
+        self._is_loaded, self.load_seconds, self.run_seconds = False, 0.0, 0.0
+
+    def load(self) -> "RemoteModel":
+        start = time.monotonic()
+        self.branches, self._inputs = self._worker.call(self._timeout, _load, self._spec)
+        self._is_loaded, self.load_seconds = True, time.monotonic() - start
+        return self
+
+    def run(
+        self,
+        names: Sequence[str],
+        feed: Mapping[str, Any],
+        timeout: float | None = None,
+        most_bytes: int | None = None,
+    ) -> dict[str, Any]:
+        """Return the named outputs, ignoring spare inputs. Raise CrashError past a limit."""
+        own = {name: feed[name] for name in self._inputs if name in feed}
+        seconds = min(timeout or self._timeout, self._timeout)
+        found = self._call(seconds, _run, list(names), own, most_bytes)
+        return dict(zip(names, found, strict=True))
+
+    def fetch(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
+        """Return any tensors of the main graph, running only the nodes that they need."""
+        return self._call(self._timeout, _fetch, self._spec, list(names), dict(feed))
+
+    def _call(
+        self, timeout: float, function: Callable[..., list[Any]], *arguments: Any
+    ) -> list[Any]:
+        if not self._is_loaded:
+            self.load()
+        start = time.monotonic()
+        try:
+            return self._worker.call(timeout, function, *arguments)
+        except CrashError:
+            self._is_loaded = False
+            raise
+        finally:
+            self.run_seconds = time.monotonic() - start
+
+
+# The rest of this file runs in the worker.
 _loaded: list[Session | Runner] = []  # only one model is in memory at a time, but in both forms
 
 
-def load(subject: ModelSpec | None) -> tuple[list[str], list[str]]:
-    """Returns the names of any traced branches, and of the inputs. None only unloads."""
+def unload() -> None:
     _loaded.clear()
-    scramble_heap(subject is not None and subject.scrambled)
-    if subject is None:
-        return [], []
-    source, folder, branches = subject.source, None, []
-    if subject.large:
-        _loaded.append(runner := Runner(source, op_library=subject.op_libraries))
-        return [], [
-            port.name for port in runner.get_inputs() + runner.get_overridable_initializers()
-        ]
+    scramble_heap(False)
+
+
+def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
+    """Load a model, and return the names of its traced branches and of its inputs."""
+    _loaded.clear()
+    scramble_heap(spec.scrambled)
+    source, folder, branches = spec.source, None, []
+    if spec.large:
+        _loaded.append(runner := Runner(source, op_library=spec.op_libraries))
+        ports = runner.get_inputs() + runner.get_overridable_initializers()
+        return [], [port.name for port in ports]
     files = {} if isinstance(source, bytes) else data_files(source)
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
     linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
-    if (
-        subject.outputs is not None
-        or subject.seeded
-        or subject.traced
-        or subject.undeclared
-        or linked
-    ):
+    if spec.outputs is not None or spec.seeded or spec.traced or spec.undeclared or linked:
         if isinstance(source, bytes):
             model = ModelProto.FromString(source)
         else:
@@ -97,61 +144,60 @@ def load(subject: ModelSpec | None) -> tuple[list[str], list[str]]:
         if files:
             folder = Path(os.path.commonpath([path.parent for path in files.values()]))
             edits.relocate(model, {n: str(path.relative_to(folder)) for n, path in files.items()})
-        if subject.outputs is not None and subject.cut is not None:
-            edits.cut(model, *subject.cut, subject.outputs)
-        if subject.outputs is not None:
-            edits.retarget(model, subject.outputs)
-        if subject.undeclared:
+        if spec.outputs is not None and spec.cut is not None:
+            edits.cut(model, *spec.cut, spec.outputs)
+        if spec.outputs is not None:
+            edits.retarget(model, spec.outputs)
+        if spec.undeclared:
             edits.forget_declarations(model)
-        if subject.seeded:
+        if spec.seeded:
             edits.seed(model)
-        if subject.traced:
+        if spec.traced:
             branches = edits.trace_branches(model)
         source = model.SerializeToString()
         del model
     _loaded.append(
         session := Session(
             source,
-            literal=subject.literal,
-            fresh_memory=subject.scrambled or subject.literal,
+            literal=spec.literal,
+            fresh_memory=spec.scrambled or spec.literal,
             data_folder=folder,
-            our_ops=subject.our_ops,
-            op_libraries=subject.op_libraries,
+            our_ops=spec.our_ops,
+            op_libraries=spec.op_libraries,
         )
     )
     return branches, session.inputs
 
 
-def run(names: list[str], feed: Mapping[str, Any], most_bytes: int | None = None) -> list[Any]:
+def _run(names: list[str], feed: Mapping[str, Any], most_bytes: int | None = None) -> list[Any]:
     with _memory_limit(most_bytes):
         results = _loaded[0].run(names, feed)
     return [result.values() if hasattr(result, "dense_shape") else result for result in results]
 
 
-def fetch(subject: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
-    """Inner tensors of the model that is loaded."""
+def _fetch(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
     if not isinstance(runner := _loaded[-1], Runner):
-        _loaded.append(runner := runner_for(subject))
+        _loaded.append(runner := runner_for(spec))
     return run_in(runner, names, feed)
 
 
-def runner_for(subject: ModelSpec) -> Runner:
-    source: Any = subject.source
-    if subject.seeded:
+def runner_for(spec: ModelSpec) -> Runner:
+    source: Any = spec.source
+    if spec.seeded:
         is_bytes = isinstance(source, bytes)
         source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
         edits.seed(source)
-    return Runner(source, op_library=subject.op_libraries, cache_size=1)
+    return Runner(source, op_library=spec.op_libraries, cache_size=1)
 
 
 def run_in(runner: Runner, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
-    """With as much of the feed as the model has tensors for."""
+    """Run the model on those parts of the feed that it has tensors for."""
     return runner.run(names, {n: x for n, x in feed.items() if n in runner._program.values})
 
 
 @contextmanager
 def _memory_limit(most_bytes: int | None) -> Iterator[None]:
-    """Ends the process if it grows by more than that."""
+    """End the process if it grows by more than `most_bytes`."""
     if most_bytes is None or (before := resident_bytes()) is None:
         yield
         return

@@ -1,123 +1,183 @@
-"""The original's trials, and what it gives on them when it is run in other ways."""
+"""Run the original model of a check, on its trials and in other ways that show its noise."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from onnxopt.common.errors import RunError
+from onnxopt.common.options import library_paths
+from onnxopt.common.units import GIB
+from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import edits
-from onnxopt.verification.compare import difference, nudged, shaken
+from onnxopt.verification.compare import Tolerance, perturbed_by_step, perturbed_by_tolerance
 from onnxopt.verification.inputs.signature import Signature
-from onnxopt.verification.inputs.sizes import Asked
+from onnxopt.verification.inputs.user_feeds import read_feeds, read_shapes
 from onnxopt.verification.isolation import Worker
-from onnxopt.verification.model_spec import ModelSpec
-from onnxopt.verification.remote import Remote
+from onnxopt.verification.model_spec import ModelSpec, RemoteModel, binary, is_large, unload
 from onnxopt.verification.search import Search, Trial
-from onnxopt.verification.tensor_store import Shelf, Shelved
+from onnxopt.verification.tensor_store import StoredTensors, TensorStore
+from onnxopt.verification.verdict import Settings
 
-# The results of each trial on which a variant of the original runs.
-Variant = dict[Trial, Shelved]
+# The outputs of one model on each trial that it runs on.
+Results = dict[Trial, StoredTensors]
+
+_SECONDS, _SECONDS_PER_GIB = 120, 120
 
 
+@dataclass(eq=False)
 class Reference:
-    """`trials` is empty if the original cannot be run, and `obstacle` then says why."""
+    """The original is run once, however many results are compared with it."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        original: ModelSpec,
-        signature: Signature,
-        given: Sequence[Mapping[str, Any]],
-        asked: Asked,
-        timeout: float,
-    ) -> None:
-        """Raises InputError if the original refuses the `asked` shapes."""
-        self._worker, self._original, self._signature = worker, original, signature
-        self._timeout, self._shelf = timeout, Shelf()
-        self.trials: list[Trial] = []
-        self.notes: list[str] = []  # on the inputs and outputs that do not count
-        self.unmoved: list[str] = []  # the outputs that hardly follow the inputs
+    worker: Worker
+    source: ModelSource
+    size: int
+    signature: Signature
+    settings: Settings
+    portable: bool = True  # whether it runs without our op library
+    retargeted: bool = False  # whether the signature has other sizes or outputs than the source
+    cut: bool = False  # whether only the part from the signature's inputs on is run
+
+    def __post_init__(self) -> None:
+        settings, signature = self.settings, self.signature
+        self._store = TensorStore()
+        self._user_feeds = list(map(TensorStore().put, read_feeds(settings.feed, signature)))
+        self.requested = read_shapes(settings.check_shape, signature)
+        self.tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
+        self.timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * self.size // GIB
+
+    def tolerance_of(self, output: str) -> Tolerance:
+        return replace(self.tolerance, min_rtol=self.signature.roundings[output])
+
+    def spec_of(self, model: ModelSource) -> ModelSpec:
+        """Return how to run a model under the same conditions as the original."""
+        libraries = library_paths(self.settings.op_library)
+        return ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        signature, spec = self.signature, self.spec_of(self.source)
+        if self.retargeted:
+            spec = replace(spec, outputs=[*signature.outputs, *(i.name for i in signature.inner)])
+        if self.cut:
+            spec = replace(
+                spec, cut=([*signature.inputs, *signature.optional], [*signature.pinned])
+            )
+        return spec
+
+    @cached_property
+    def search(self) -> Search:
+        """Search for inputs. Raise InputError if the original refuses --check-shape."""
+        search = self._new_search().run(self._user_feeds, self.requested)
+        if self.signature.random_outputs and not self.spec.large:
+            names = sorted(self.signature.random_outputs)
+            for trial, results in self._results(search.trials, self._repeatable, names).items():
+                if not trial.is_shape_probe:
+                    trial.seeded = results
+        return search
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self.search.trials
+
+    def _new_search(self) -> Search:
+        return Search(
+            RemoteModel(self.worker, self.spec, self.timeout), self.signature, self._store
+        )
+
+    def refusal(self) -> str | None:
+        """Return the original's error message for the first input that it failed on."""
+        with suppress(RunError):
+            if self.search.loads:
+                return self.search.failure.partition(": ")[2] or None
+        return None
+
+    def feeds(self) -> Iterator[Mapping[str, Any]]:
+        """Yield the inputs that the original accepts: the user's, and then generated ones."""
+        with suppress(RunError):
+            trials = self.trials + (
+                self._new_search().run([], {}).trials if self._user_feeds else []
+            )
+            yield from (trial.feed for trial in trials if not trial.is_shape_probe)
+
+    def run(self, model: ModelSource, output: str, feeds: Iterable[Mapping[str, Any]]) -> list[Any]:
+        """Return one output of another model for each feed, without onnxruntime's rewrites."""
         try:
-            search = Search(Remote(worker, original, timeout), signature, self._shelf)
-        except RunError as error:
-            self.obstacle, self.loads = f"onnxruntime cannot load the original: {error}", False
-            return
-        if given:
-            search.given(given)
-        if not given:
-            search.generated(asked)
-        elif asked:
-            search.asked(asked)
-        self.obstacle, self.loads = search.obstacle, True
-        self.trials, self.notes = search.trials, search.refused
-        measured = {name for trial in self.trials for name in trial.variation}
-        self.unmoved = sorted(search.unmoved & measured)
-        if signature.drawn and not original.large:
-            self._original = replace(original, seeded=True)
-            for trial, results in self._all(self._original, sorted(signature.drawn)).items():
-                trial.seeded = trial.seeded if trial.is_odd else results
+            literal = replace(self.spec_of(model), literal=True, outputs=[output])
+            remote = RemoteModel(self.worker, literal, 2 * self.timeout).load()
+            return [remote.run([output], feed)[output] for feed in feeds]
+        finally:
+            self.worker.call(self.timeout, unload)
 
-    def _all(
-        self, model: ModelSpec, names: Sequence[str], change: Callable[[Any], Any] = lambda x: x
-    ) -> Variant:
-        """`change` is applied to each input. The runner takes no other variant."""
-        found: Variant = {}
-        if not self.trials or (model.large and model != self._original):
+    @property
+    def _repeatable(self) -> ModelSpec:
+        return replace(
+            self.spec, seeded=bool(self.signature.random_outputs) and not self.spec.large
+        )
+
+    def _results(
+        self,
+        trials: Sequence[Trial],
+        spec: ModelSpec,
+        names: Sequence[str],
+        change: Callable[[Any], Any] = lambda x: x,
+    ) -> Results:
+        found: Results = {}
+        if not trials:
             return found
         with suppress(RunError):
-            remote = Remote(self._worker, model, self._timeout)
-            for trial in self.trials:
+            remote = RemoteModel(self.worker, spec, self.timeout).load()
+            for trial in trials:
                 with suppress(RunError):
                     feed = {name: change(content) for name, content in trial.feed.items()}
-                    found[trial] = self._shelf.put(remote.run(names, feed))
+                    found[trial] = self._store.put(remote.run(names, feed))
         return found
 
-    @cached_property
-    def as_written(self) -> Variant:
-        """Without onnxruntime's own rewrites, some of which are wrong."""
-        return self._all(replace(self._original, literal=True), self._signature.outputs)
+    def _variant(self, **options: Any) -> Results:
+        """Return the results under other session options, which the runner does not have."""
+        trials = [] if self.spec.large else self.trials
+        return self._results(trials, replace(self._repeatable, **options), self.signature.outputs)
+
+    def _perturbed(self, change: Callable[[Any], Any]) -> Results:
+        return self._results(self.trials, self._repeatable, self.signature.outputs, change)
 
     @cached_property
-    def _scrambled(self) -> Variant:
-        return self._all(replace(self._original, scrambled=True), self._signature.outputs)
-
-    def drops_as_undefined(self, trial: Trial, name: str) -> bool:
-        """Whether an output holds unwritten memory on that trial, where it then counts no more.
-
-        onnxruntime lets a Concat of empty tensors pass whose other dims do not fit, for one.
-        """
-        other = self._scrambled.get(trial)
-        if other is None or not difference(trial.holder(name)[name], other[name]):
-            return False
-        del trial.holder(name)[name]
-        return True
+    def unoptimized(self) -> Results:
+        """Return the results without onnxruntime's own rewrites, some of which are wrong."""
+        return self._variant(literal=True)
 
     @cached_property
-    def on_nudged_inputs(self) -> Variant:
-        """With each float moved by one step, to show how the model amplifies rounding."""
-        nudge = partial(nudged, random=np.random.default_rng(0))
-        return self._all(self._original, self._signature.outputs, nudge)
+    def scrambled(self) -> Results:
+        """Return the results with other contents in the memory that kernels leave unwritten."""
+        return self._variant(scrambled=True)
 
     @cached_property
-    def on_shaken_inputs(self) -> list[Variant]:
-        """Both ways, so that a near tie in a rounding or a ranking falls the other way in one."""
-        step = self._signature.rounding / 16  # about what narrow dtypes inside do to a number
-        ways = (partial(shaken, sign=sign, least=step) for sign in (1, -1))
-        return [self._all(self._original, self._signature.outputs, way) for way in ways]
+    def perturbed_by_step(self) -> Results:
+        """Return the results on floats moved by one step, which show how rounding is amplified."""
+        return self._perturbed(partial(perturbed_by_step, random=np.random.default_rng(0)))
+
+    @cached_property
+    def perturbed_by_tolerance(self) -> list[Results]:
+        """Return the results on inputs moved both ways, so that a near tie flips in one of them."""
+        step = self.signature.rounding / 16  # about what narrow dtypes inside do to a number
+        return [
+            self._perturbed(partial(perturbed_by_tolerance, sign=sign, min_step=step))
+            for sign in (1, -1)
+        ]
 
     @cached_property
     def unrun_branches(self) -> list[str] | None:
-        """None if they could not be traced."""
-        if not self._signature.has_branches:
+        """Return the If branches that no trial reaches, or None if they cannot be traced."""
+        if not self.signature.has_branches:
             return []
-        if self._original.large:
+        if self.spec.large:
             return None
         try:
-            remote = Remote(self._worker, replace(self._original, traced=True), self._timeout)
+            traced = replace(self._repeatable, traced=True)
+            remote = RemoteModel(self.worker, traced, self.timeout).load()
         except RunError:
             return None
         counts = np.zeros(len(remote.branches))

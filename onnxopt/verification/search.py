@@ -15,18 +15,19 @@ from onnxopt.verification.compare import (
     Tolerance,
     difference,
     distance,
-    is_telling,
+    is_informative,
     kind_of,
     responds,
 )
 from onnxopt.verification.inputs import sizes
 from onnxopt.verification.inputs.generate import LEVELS, NoInputError, Recipe, make_feed
+from onnxopt.verification.inputs.landmarks import group_into_cases
 from onnxopt.verification.inputs.signature import Signature
-from onnxopt.verification.inputs.sizes import PLANS, Asked, Layout, Plan
+from onnxopt.verification.inputs.sizes import SIZINGS, Layout, PartialShapes, Sizing
 from onnxopt.verification.inputs.user_feeds import checked
 from onnxopt.verification.isolation import CrashError
-from onnxopt.verification.remote import Remote
-from onnxopt.verification.tensor_store import Shelf, Shelved, size_of
+from onnxopt.verification.model_spec import RemoteModel
+from onnxopt.verification.tensor_store import StoredTensors, TensorStore, size_of
 
 _HELP = "--check-shape or --feed may help"
 _MOST_CRASHES = 3
@@ -36,164 +37,192 @@ _MOST_REPEATS, _REPEAT_SECONDS = 32, 0.3
 # this many times its load, or its slowest run, on top.
 _SECONDS, _SLOWNESS = 5, 5
 _MOST_GROWTH = GIB  # of memory, in a run at sizes that nobody asked for
-_MOST_ODD, _MOST_ODD_ATTEMPTS, _ODD_SECONDS = 6, 40, 3
+_MOST_PROBES, _MOST_PROBE_ATTEMPTS, _PROBE_SECONDS = 6, 40, 3
 _CHEAP_TENSORS, _CHEAP_WEIGHTS = 4 * MIB, 64 * MIB
 _LARGE_TURN, _LAST_TURN = 2, 3
 
 
 @dataclass(eq=False)
 class Trial:
+    """A trial is one input that the original accepts, together with the outputs for it."""
+
     recipe: Recipe
     layout: Layout
     label: str
-    feed: Shelved  # with the tensors at which the result is cut
-    expected: Shelved  # the outputs that are not random
-    telling: set[str]  # those of them that are more than empty or NaN
+    feed: StoredTensors  # with the tensors at which the result is cut
+    expected: StoredTensors  # the outputs that are not random
+    informative: set[str]  # those of them that are more than empty or NaN
     kinds: dict[str, str]  # of all outputs
     seconds: float
     size: int  # of the inputs and outputs, in bytes
-    seeded: Shelved = field(default_factory=lambda: Shelved({}))  # the others, drawn repeatably
-    is_given: bool = False
+    # The random outputs, as they are once the random ops have a seed.
+    seeded: StoredTensors = field(default_factory=lambda: StoredTensors({}))
+    is_user_feed: bool = False
     is_large: bool = False  # so that rounding has had more room to grow
     defies_declaration: bool = False  # which onnxruntime may not survive
-    is_odd: bool = False  # only there to defy it
-    is_void: bool = False  # since the original only seemed to take it
-    # Other contents in the same shapes, and how far they move each output that hardly follows.
-    twin: Shelved | None = None
+    is_shape_probe: bool = False  # only there to defy the declaration
+    is_discarded: bool = False  # since the original only seemed to accept it
+    # Other contents in the same shapes, and how far they move each insensitive output.
+    resampled_feed: StoredTensors | None = None
     variation: dict[str, float] = field(default_factory=dict)
 
     @property
-    def is_dull(self) -> bool:
-        return bool(self.expected) and not self.telling
+    def is_degenerate(self) -> bool:
+        return bool(self.expected) and not self.informative
 
-    def holder(self, output: str) -> Shelved:
-        return self.seeded if output in self.seeded else self.expected
+    def output(self, name: str) -> Any:
+        return (self.seeded if name in self.seeded else self.expected)[name]
 
 
 class Search:
-    """`obstacle` has the original's first refusal."""
+    """A search tries sizes and contents on the original, and keeps the accepted in `trials`."""
 
-    def __init__(self, remote: Remote, signature: Signature, shelf: Shelf) -> None:
-        self._remote, self._signature, self._shelf = remote, signature, shelf
+    def __init__(self, remote: RemoteModel, signature: Signature, store: TensorStore) -> None:
+        self._remote, self._signature, self._store = remote, signature, store
         self._inputs, self._hints = signature.inputs, signature.hints
-        self._patience, self._crashes = _SECONDS + _SLOWNESS * remote.load_seconds, 0
         self._refusal = ""  # the latest attempt's first
         self._layouts: dict[tuple[object, ...], Layout] = {}
         self.trials: list[Trial] = []
-        self.obstacle = ""
-        self.refused: list[str] = []  # why the original fails on some of the given inputs
-        self.unmoved = set(signature.varying)  # the outputs that no input has moved much so far
+        self.loads, self.failure = True, ""  # the latter is the original's first error
+        self.notes: list[str] = []  # on the inputs and outputs that do not count
+        self.insensitive = set(signature.varying)  # the outputs that no input has moved much
 
-    def given(self, cases: Sequence[Mapping[str, Any]]) -> None:
-        for number, case in enumerate(cases, 1):
-            shapes = {name: x.shape for name in case if isinstance(x := case[name], np.ndarray)}
-            if trial := self._following(shapes, 0, case):
-                trial.is_given = True
-                self._keep(trial)
-            else:
-                self.obstacle = self.obstacle or f"the original fails: {self._refusal}"
-                self.refused.append(f"the original fails on given input {number}: {self._refusal}")
+    def run(self, user_feeds: Sequence[Mapping[str, Any]], requested: PartialShapes) -> "Search":
+        """Collect the trials. Raise InputError if the original refuses the `requested` shapes.
 
-    def asked(self, shapes: Asked) -> None:
-        """Raises InputError if the original refuses them."""
+        Small inputs come first, since a difference is cheapest to follow up there. Shape probes
+        come last: a run that fails midway puts seeded draws out of step.
+        """
+        try:
+            self._remote.load()
+        except RunError as error:
+            self.loads, self.failure = False, f"onnxruntime cannot load the original: {error}"
+            return self
+        self._renew_patience()
+        for number, feed in enumerate(user_feeds, 1):
+            self._user_feed(number, feed)
+        if not user_feeds:
+            self._small(0)
+            self._small(1)
+        if generates := bool(self.trials and not user_feeds):
+            self._small(_LAST_TURN)
+            self._at_landmarks(self.trials[0])
+        if requested:
+            self._requested(requested)
+        elif generates and not self._realistic():
+            self._small(_LARGE_TURN)
+        if self.trials and not user_feeds and not self._hints.trusts_dim_names:
+            self._shape_probes(self.trials[0])
+        return self
+
+    def _renew_patience(self) -> None:
+        self._patience, self._crashes = _SECONDS + _SLOWNESS * self._remote.load_seconds, 0
+
+    def _user_feed(self, number: int, feed: Mapping[str, Any]) -> None:
+        shapes = {name: x.shape for name in feed if isinstance(x := feed[name], np.ndarray)}
+        if trial := self._following(shapes, 0, feed):
+            trial.is_user_feed = True
+            self._keep(trial)
+        else:
+            self.failure = self.failure or f"the original fails: {self._refusal}"
+            self.notes.append(f"the original fails on given input {number}: {self._refusal}")
+
+    def _requested(self, shapes: PartialShapes) -> None:
         if (trial := self._following(shapes, _LARGE_TURN, {})) is None:
             raise InputError(f"the original cannot run at --check-shape: {self._refusal}")
         trial.is_large = True
         self._keep(trial)
 
-    def generated(self, asked: Asked) -> None:
-        """Small inputs first, since a difference is cheapest to follow up there.
-
-        Odd ones come last: a run that fails midway puts seeded draws out of step.
-        """
-        self._small(0)
-        self._small(1)
-        if self.trials:
-            self._small(_LAST_TURN)
-        if asked:
-            self.asked(asked)
-        elif self.trials and not self._realistic():
-            self._small(_LARGE_TURN)
-        if self.trials and not self._hints.trusts_dim_names:
-            self._odd(self.trials[0])
+    def _at_landmarks(self, base: Trial) -> None:
+        """Add inputs of the shapes of `base` that hold the numbers which the graph singles out."""
+        for case in group_into_cases(self._hints.landmarks, base.layout.shapes):
+            recipe = base.recipe._replace(landmarks=case)
+            if trial := self._attempt(recipe, _SECONDS + _SLOWNESS * base.seconds):
+                # An output that follows only special values may still hide the rest of the model.
+                is_typical = all(landmark.kind == "range" for landmark in case)
+                (self._keep if is_typical else self.trials.append)(trial)
 
     def _small(self, turn: int) -> None:
         # The last turn tries sizes of 1, where broadcasting differs; the others, new ones.
-        first = PLANS[-1] if turn == _LAST_TURN else PLANS[turn]
-        used = [trial.recipe.plan._replace(tied=False) for trial in self.trials]
-        plans = sorted(PLANS, key=lambda plan: (plan in used, plan != first))
-        trial = self._first_accepted(self._recipes(plans, LEVELS, turn), {})
+        first = SIZINGS[-1] if turn == _LAST_TURN else SIZINGS[turn]
+        used = [trial.recipe.sizing._replace(tied=False) for trial in self.trials]
+        sizings = sorted(SIZINGS, key=lambda sizing: (sizing in used, sizing != first))
+        trial = self._first_accepted(self._recipes(sizings, LEVELS, turn), {})
         if trial is None and self.trials and self._patience <= 0:
             trial = self._first_accepted([self.trials[0].recipe._replace(turn=turn)], {})
         if trial is not None:
             self._keep(trial)
 
-    def _following(self, shapes: Asked, turn: int, given: Mapping[str, Any]) -> Trial | None:
-        """What the user wants is tried with patience of its own."""
-        self._patience, self._crashes = _SECONDS + _SLOWNESS * self._remote.load_seconds, 0
-        levels = LEVELS if any(info.name not in given for info in self._inputs) else LEVELS[:1]
+    def _following(
+        self, shapes: PartialShapes, turn: int, user_feed: Mapping[str, Any]
+    ) -> Trial | None:
+        """Return a trial with the user's shapes, which gets a time limit of its own."""
+        self._renew_patience()
+        levels = LEVELS if any(info.name not in user_feed for info in self._inputs) else LEVELS[:1]
         recipes = self._recipes(sizes.following(self._inputs, self._hints, shapes), levels, turn)
-        return self._first_accepted(recipes, given, generic=False)
+        return self._first_accepted(recipes, user_feed, generic=False)
 
-    def _recipes(self, plans: Iterable[Plan], levels: Sequence[str], turn: int) -> Iterator[Recipe]:
-        """Each set of shapes once a level."""
-        plans, ways = list(plans), (True,) if self._hints.trusts_dim_names else (False, True)
+    def _recipes(
+        self, sizings: Iterable[Sizing], levels: Sequence[str], turn: int
+    ) -> Iterator[Recipe]:
+        """Yield a recipe for each level and each distinct set of shapes."""
+        sizings, ways = list(sizings), (True,) if self._hints.trusts_dim_names else (False, True)
         for level in levels:
             seen = []
-            for plan in (plan._replace(tied=tied) for plan in plans for tied in ways):
-                if (shapes := self._layout(plan).shapes) not in seen:
+            for sizing in (sizing._replace(tied=tied) for sizing in sizings for tied in ways):
+                if (shapes := self._layout(sizing).shapes) not in seen:
                     seen.append(shapes)
-                    yield Recipe(plan, level, turn)
+                    yield Recipe(sizing, level, turn)
 
-    def _layout(self, plan: Plan) -> Layout:
-        key = plan.sizes, plan.cache, plan.tied, repr(plan.asked)
+    def _layout(self, sizing: Sizing) -> Layout:
+        key = sizing.sizes, sizing.cache, sizing.tied, repr(sizing.requested)
         if key not in self._layouts:
-            self._layouts[key] = sizes.lay_out(self._inputs, self._hints, plan)
+            self._layouts[key] = sizes.lay_out(self._inputs, self._hints, sizing)
         return self._layouts[key]
 
     def _first_accepted(
-        self, recipes: Iterable[Recipe], given: Mapping[str, Any], generic: bool = True
+        self, recipes: Iterable[Recipe], user_feed: Mapping[str, Any], generic: bool = True
     ) -> Trial | None:
-        """One whose results are all empty or NaN shows little, and is the last resort."""
-        dull, self._refusal = None, ""
+        """Return the first trial that runs. One with only empty or NaN outputs is a last resort."""
+        degenerate, self._refusal = None, ""
         for recipe in recipes:
             if self._crashes >= _MOST_CRASHES:
                 break
-            if dull and dull.recipe.level == recipe.level:
+            if degenerate and degenerate.recipe.level == recipe.level:
                 continue
             start = time.monotonic()
             try:
-                if not (trial := self._trial(recipe, given)).is_dull:
+                if not (trial := self._trial(recipe, user_feed)).is_degenerate:
                     return trial
-                dull = dull or trial
+                degenerate = degenerate or trial
             except (NoInputError, RunError) as error:
                 lead = f"the original runs on none of the generated inputs ({_HELP}): "
                 ran = generic and isinstance(error, RunError)
                 self._refusal = self._refusal or f"{lead * ran}{error}"
-                self.obstacle = self.obstacle or self._refusal * generic
+                self.failure = self.failure or self._refusal * generic
                 if isinstance(error, CrashError):
                     self._crashes += _MOST_CRASHES if error.hung else 1
             self._patience -= time.monotonic() - start
             if self._patience <= 0:
                 break
-        return dull
+        return degenerate
 
     def _realistic(self) -> bool:
-        """Whether the original took larger inputs than so far, within the time and the memory."""
+        """Add a trial of realistic size, and return whether one fitted the time and the memory."""
         known = self.trials
-        least = max(trial.layout.elements for trial in known)
+        so_far = max(trial.layout.elements for trial in known)
         level = max((trial.recipe.level for trial in known), key=LEVELS.index)
         seconds = _SECONDS + _SLOWNESS * max(trial.seconds for trial in known)
         deadline, most, found = time.monotonic() + 2 * seconds, math.inf, None
         levels = dict.fromkeys([known[0].recipe.level, level, LEVELS[max(1, LEVELS.index(level))]])
-        for plan in sizes.realistic(self._inputs, self._hints):
-            for recipe in self._recipes([plan], list(levels), _LARGE_TURN):
-                elements = self._layout(recipe.plan).elements
-                if found or not least < elements <= most or time.monotonic() > deadline:
+        for sizing in sizes.realistic(self._inputs, self._hints):
+            for recipe in self._recipes([sizing], list(levels), _LARGE_TURN):
+                elements = self._layout(recipe.sizing).elements
+                if found or not so_far < elements <= most or time.monotonic() > deadline:
                     continue
                 try:
                     trial = self._trial(recipe, {}, seconds)
-                    found = None if trial.is_dull else trial
+                    found = None if trial.is_degenerate else trial
                 except CrashError:
                     most = elements / 4
                 except (NoInputError, RunError):
@@ -207,9 +236,9 @@ class Search:
 
     def _longer(self, trial: Trial, seconds: float) -> Trial | None:
         before, weights = trial.layout.shapes, self._signature.weights
-        plans = sizes.longer(self._hints, before)
-        for recipe in self._recipes(plans, [trial.recipe.level], _LARGE_TURN):
-            shapes = self._layout(recipe.plan).shapes
+        sizings = sizes.longer(self._hints, before)
+        for recipe in self._recipes(sizings, [trial.recipe.level], _LARGE_TURN):
+            shapes = self._layout(recipe.sizing).shapes
             growth = max(
                 math.prod(shapes[name]) / (math.prod(before[name]) or 1) for name in shapes
             )
@@ -219,23 +248,23 @@ class Search:
                 return found
         return None
 
-    def _odd(self, base: Trial) -> None:
-        """Shapes that the declaration rules out, as far as the original takes them all the same."""
-        shapes, deadline = base.layout.shapes, time.monotonic() + _ODD_SECONDS
+    def _shape_probes(self, base: Trial) -> None:
+        """Add shapes that the declaration rules out, if the original takes them all the same."""
+        shapes, deadline = base.layout.shapes, time.monotonic() + _PROBE_SECONDS
         seen, count = [shapes], 0
-        scalars = list(islice(sizes.unscalared(self._inputs, shapes), _MOST_ODD))
-        others = sizes.untied(self._inputs, self._hints, shapes)
-        for other in islice(chain(scalars, others), _MOST_ODD_ATTEMPTS):
-            if count == _MOST_ODD or time.monotonic() > deadline:
+        scalars = list(islice(sizes.scalars_as_vectors(self._inputs, shapes), _MOST_PROBES))
+        others = sizes.unequal_named_dims(self._inputs, self._hints, shapes)
+        for other in islice(chain(scalars, others), _MOST_PROBE_ATTEMPTS):
+            if count == _MOST_PROBES or time.monotonic() > deadline:
                 return
             if other in seen:
                 continue
             seen.append(other)
-            recipe = base.recipe._replace(plan=base.recipe.plan._replace(asked=other))
+            recipe = base.recipe._replace(sizing=base.recipe.sizing._replace(requested=other))
             trial = self._attempt(recipe, _SECONDS + _SLOWNESS * base.seconds)
             # A model that passes the extra axis on to its outputs was not made for it.
             if trial and trial.kinds == base.kinds:
-                trial.is_odd, count = True, count + 1
+                trial.is_shape_probe, count = True, count + 1
                 self.trials.append(trial)
                 seen += scalars if other is scalars[0] else []
 
@@ -244,36 +273,38 @@ class Search:
             trial = self._trial(recipe, {}, seconds)
         except (NoInputError, RunError):
             return None
-        return None if trial.is_dull else trial
+        return None if trial.is_degenerate else trial
 
     def _keep(self, trial: Trial) -> None:
-        """Also finds out which outputs follow the inputs, until all have been seen to."""
+        """Add a trial, and find out which outputs follow its contents."""
         self.trials.append(trial)
-        if not (names := self.unmoved & trial.telling):
+        if not (names := self.insensitive & trial.informative):
             return
-        plan = trial.recipe.plan._replace(asked=trial.layout.shapes)
-        recipe = trial.recipe._replace(plan=plan, redrawn=True)
-        twin = self._attempt(recipe, _SECONDS + _SLOWNESS * trial.seconds)
-        if twin is None:
+        sizing = trial.recipe.sizing._replace(requested=trial.layout.shapes)
+        recipe = trial.recipe._replace(sizing=sizing, redrawn=True)
+        resampled = self._attempt(recipe, _SECONDS + _SLOWNESS * trial.seconds)
+        if resampled is None:
             return
-        trial.twin = twin.feed
-        for name in names & twin.expected.keys():
-            ours, theirs = trial.expected[name], twin.expected[name]
+        trial.resampled_feed = resampled.feed
+        for name in names & resampled.expected.keys():
+            ours, theirs = trial.expected[name], resampled.expected[name]
             if responds(ours, theirs, self._signature.rounding):
-                self.unmoved.remove(name)
+                self.insensitive.remove(name)
             else:
                 trial.variation[name] = distance(ours, theirs)
 
     def _trial(
-        self, recipe: Recipe, given: Mapping[str, Any], seconds: float | None = None
+        self, recipe: Recipe, user_feed: Mapping[str, Any], seconds: float | None = None
     ) -> Trial:
-        """A limit of `seconds` goes with one on memory, unless these shapes have run before."""
+        """Run the original on a recipe. With `seconds`, new shapes also get a limit on memory."""
         signature, remote = self._signature, self._remote
 
         def probe(names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
             return remote.fetch(names, {**feed, **signature.pinned})
 
-        feed = make_feed(self._inputs, self._hints, recipe, given, probe) | dict(signature.pinned)
+        feed = make_feed(self._inputs, self._hints, recipe, user_feed, probe) | dict(
+            signature.pinned
+        )
         label, size = _describe(feed), sum(map(size_of, feed.values()))
         names = list(dict.fromkeys([*signature.outputs, *(i.name for i in signature.inner)]))
         growth = _MOST_GROWTH + 8 * size if seconds and not recipe.redrawn else None
@@ -283,7 +314,9 @@ class Search:
             inner = {info.name: checked(info, found[info.name]) for info in signature.inner}
         except InputError as error:
             raise RunError(f"at the cut, {error}") from None
-        expected = {name: found[name] for name in signature.outputs if name not in signature.drawn}
+        expected = {
+            name: found[name] for name in signature.outputs if name not in signature.random_outputs
+        }
         deadline = time.monotonic() + _REPEAT_SECONDS
         for _ in range(_MOST_REPEATS if signature.has_unknown_ops else 0):
             if not expected or time.monotonic() > deadline:
@@ -292,14 +325,14 @@ class Search:
             expected = {
                 n: x for n, x in expected.items() if not difference(x, again[n], Tolerance())
             }
-        layout = self._layout(recipe.plan)
+        layout = self._layout(recipe.sizing)
         return Trial(
             recipe,
             layout,
             label,
-            self._shelf.put(feed | inner),
-            self._shelf.put(expected),
-            {name for name, result in expected.items() if is_telling(result)},
+            self._store.put(feed | inner),
+            self._store.put(expected),
+            {name for name, result in expected.items() if is_informative(result)},
             {name: kind_of(found[name]) for name in signature.outputs},
             taken,
             size + sum(map(size_of, found.values())),

@@ -14,8 +14,8 @@ from onnxopt.common.units import MIB
 _MOST_HELD = 8 * MIB
 
 
-class Shelved(Mapping[str, Any]):
-    """Reads a tensor each time that it is asked for."""
+class StoredTensors(Mapping[str, Any]):
+    """This mapping reads a tensor from the store each time that it is looked up."""
 
     def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
         self._readers = dict(readers)
@@ -36,14 +36,14 @@ class Shelved(Mapping[str, Any]):
         return len(self._readers)
 
 
-class Shelf:
+class TensorStore:
     def __init__(self) -> None:
         self._held = 0
 
-    def put(self, tensors: Mapping[str, Any]) -> Shelved:
-        """Raises OutputError if the temporary folder has no room."""
+    def put(self, tensors: Mapping[str, Any]) -> StoredTensors:
+        """Store the tensors. Raise OutputError if the temporary folder has no room."""
         try:
-            return Shelved({name: self._stored(content) for name, content in tensors.items()})
+            return StoredTensors({name: self._stored(content) for name, content in tensors.items()})
         except OSError as error:
             raise OutputError(
                 f"the check cannot keep its tensors in {tempfile.gettempdir()}: {error.strerror}; "
@@ -71,7 +71,7 @@ class Shelf:
 
 
 def size_of(content: Any) -> int:
-    """The bytes of the arrays in a tensor or a sequence."""
+    """Return the bytes of the arrays in a tensor or a sequence."""
     return (
         sum(map(size_of, content)) if isinstance(content, list) else getattr(content, "nbytes", 0)
     )

@@ -1,4 +1,4 @@
-"""What goes into a check and what comes out. An unchecked run needs no more of this package."""
+"""Define the settings and the verdict of a check. An unchecked run imports only these."""
 
 import math
 import os
@@ -15,11 +15,11 @@ _SMALL = 16 * MIB
 
 @dataclass(frozen=True)
 class Verdict:
-    """True only if the models agree."""
+    """A verdict is the outcome of a check, and is true only if the models agree."""
 
     verdict: Literal["agree", "differ", "not_checked", "skipped"]
     detail: str
-    tensor: str | None = None  # the first at which they part, where that could be found
+    tensor: str | None = None  # the first at which they differ, where that could be found
     node: str | None = None  # that makes it in the second model
     unrun_branches: list[str] = field(default_factory=list)
     # Where they agree: the largest difference of a float, and the largest over its output's scale.
@@ -32,7 +32,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Settings:
-    """The options that `optimize` and `verify` have in common."""
+    """These are the options of the check, which `optimize` and `verify` have in common."""
 
     feed: Feeds | None = None
     rtol: float | None = None
@@ -56,5 +56,5 @@ class Settings:
             )
 
     def is_light(self, size: int) -> bool:
-        """Whether a worker is as good as new after such a check."""
+        """Return whether a worker can be reused after checking a model of this size."""
         return size < _SMALL and not self.op_library

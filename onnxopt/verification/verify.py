@@ -1,4 +1,4 @@
-"""verify(): do two models, from whichever tools, agree?"""
+"""Check whether two models agree, whichever tools made them."""
 
 from dataclasses import replace
 
@@ -7,14 +7,16 @@ from onnx import ValueInfoProto
 from onnxopt.common.options import Feeds, Paths, Shapes
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
-from onnxopt.ops.standard import ANONYMOUS, declared_dims
+from onnxopt.ops.standard import declared_dims
 from onnxopt.runtime.values import type_name
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
-from onnxopt.verification.check import Checker
+from onnxopt.verification.comparison import Comparison
 from onnxopt.verification.inputs.signature import Signature, read_signature
+from onnxopt.verification.inputs.sizes import fix_dims
 from onnxopt.verification.inputs.tables import rows_that_differ
 from onnxopt.verification.isolation import worker
+from onnxopt.verification.reference import Reference
 from onnxopt.verification.verdict import Settings, Verdict
 
 
@@ -30,7 +32,7 @@ def verify(
     op_library: Paths | None = None,
     timeout: float | None = None,
 ) -> Verdict:
-    """Whether `b` computes what `a`, the original, does. Each is a path or a ModelProto.
+    """Check whether `b` computes what the original `a` does. Each is a path or a ModelProto.
 
     The keywords are the flags of `onnxopt verify`. Raises InputError for a file that is no model.
     """
@@ -40,17 +42,19 @@ def verify(
         first.trusts_dim_names = trust_dim_names
         portable = all([take_bodies(first), take_bodies(second)])
         ours, theirs = read_signature(first), read_signature(second)
-    if mismatch := _mismatch(ours, theirs):
+    if mismatch := _interface_mismatch(ours, theirs):
         return Verdict("differ", mismatch)
-    fixed = _fix_dims(ours, theirs)
+    fixed = _adopt_fixed_dims(ours, theirs)
     ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
-    signature = replace(ours, rounding=max(ours.rounding, theirs.rounding))
+    ours.hints.landmarks += theirs.hints.landmarks
+    ours.roundings = {name: max(x, theirs.roundings[name]) for name, x in ours.roundings.items()}
     size = max(origin.size, other.size)
     files = [*origin, *other]
     with suspecting_changes(files), worker(settings.is_light(size)) as remote:
-        checker = Checker(remote, a, size, signature, settings, portable=portable)
-        verdict = checker.judge(b, ours.draws == theirs.draws, has_kernels(second))
-        verdict = checker.located(verdict, b)
+        reference = Reference(remote, a, size, ours, settings, portable)
+        verdict = Comparison(
+            reference, b, ours.draws == theirs.draws, has_kernels(second)
+        ).located()
     check_unchanged(files)
     if verdict and fixed:
         return replace(
@@ -59,8 +63,8 @@ def verify(
     return verdict
 
 
-def _mismatch(a: Signature, b: Signature) -> str | None:
-    """An input that the second model does without is no difference."""
+def _interface_mismatch(a: Signature, b: Signature) -> str | None:
+    """Return how the inputs or outputs differ. The second model may do without an input."""
     types = {info.name: type_name(info.type) for info in a.inputs}
     for info in b.inputs:
         if info.name not in types:
@@ -76,18 +80,16 @@ def _mismatch(a: Signature, b: Signature) -> str | None:
     return None
 
 
-def _fix_dims(a: Signature, b: Signature) -> list[str]:
-    """Take over the sizes that only the second model fixes. Returns the inputs that have such."""
-    theirs, fixed, named = {info.name: info for info in b.inputs}, dict[str, None](), {}
+def _adopt_fixed_dims(a: Signature, b: Signature) -> list[str]:
+    """Copy the sizes that only `b` fixes into `a`, and return the inputs that changed."""
+    theirs, sizes = {info.name: info for info in b.inputs}, dict[tuple[str, int], int]()
     for info in a.inputs:
         other = theirs.get(info.name, ValueInfoProto()).type
         if not info.type.tensor_type.HasField("shape") and other.tensor_type.HasField("shape"):
             info.type.CopyFrom(other)
-        for dim, size in zip(declared_dims(info.type), declared_dims(other), strict=False):
-            if size.dim_value > 0 and dim.dim_value <= 0:
-                named[dim.dim_param], fixed[info.name] = size.dim_value, None
-                dim.dim_value = size.dim_value
-    for dim in (dim for info in a.inputs for dim in declared_dims(info.type)):
-        if dim.dim_param not in ANONYMOUS and dim.dim_param in named:
-            dim.dim_value = named[dim.dim_param]
-    return list(fixed)
+        pairs = enumerate(zip(declared_dims(info.type), declared_dims(other), strict=False))
+        sizes |= {
+            (info.name, i): y.dim_value for i, (x, y) in pairs if x.dim_value <= 0 < y.dim_value
+        }
+    fix_dims(a.inputs, sizes.items())
+    return list(dict.fromkeys(name for name, _ in sizes))

@@ -206,11 +206,11 @@ def test_an_input_that_changes_during_the_run_is_bad_input(
 def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, output, verdict):
     source = save("a", tmp_path / "in.onnx", external=False)
 
-    def judge(*_):
+    def compare(*_):
         save("b", source, external=False)
         return onnxopt.Verdict(verdict, "")
 
-    monkeypatch.setattr("onnxopt.optimizer.checking.ResultCheck.verdict", judge)
+    monkeypatch.setattr("onnxopt.verification.comparison.Comparison._compare", compare)
     with pytest.raises(onnxopt.InputError, match=r"in\.onnx has changed"):
         onnxopt.optimize(source, output and tmp_path / output, require_verified=True)
     assert os.listdir(tmp_path) == ["in.onnx"]
@@ -220,11 +220,11 @@ def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, 
 def test_verify_gives_no_verdict_on_a_model_that_changed_under_it(tmp_path, monkeypatch, changed):
     first, second = (save("a", tmp_path / name, external=False) for name in ("a.onnx", "b.onnx"))
 
-    def judge(*_):
+    def compare(*_):
         save("b", tmp_path / changed, external=False)
         return onnxopt.Verdict("agree", "")
 
-    monkeypatch.setattr("onnxopt.verification.check.Checker.judge", judge)
+    monkeypatch.setattr("onnxopt.verification.comparison.Comparison._compare", compare)
     with pytest.raises(onnxopt.InputError, match=f"{changed} has changed"):
         onnxopt.verify(first, second)
 

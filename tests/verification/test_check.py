@@ -151,3 +151,27 @@ def test_unwritten_memory_in_the_original_is_no_difference():
 def test_an_axis_of_one_takes_only_the_index_zero():
     text = "(float[N] x, int64[E] i, float[E] u) => (float[N] y) { y = ScatterElements(x, i, u) }"
     assert verdict(model(text), dim={"N": 1, "E": 40})["verdict"] == "agree"
+
+
+class TestNarrowDtypes:
+    def verdict(self, tail, factor):
+        text = "(float[N,8] x) => (y, z) {{ m = MatMul(x, w)  {} }}"
+        a = model(text.format("y = Mul(m, k)  z = Neg(x)"), w=rand(8, 8), k=f32(1.1))
+        return onnxopt.verify(a, model(text.format(tail), w=rand(8, 8), k=f32(1.1 * factor)))
+
+    @pytest.mark.parametrize(
+        "tail",
+        [
+            "h = Cast<to=10>(k)  f = Cast<to=1>(h)  y = Mul(m, f)  z = Neg(x)",
+            "h = Cast<to=10>(x)  y = Mul(m, k)  z = Neg(x)",
+            "h = Cast<to=10>(x)  f = Cast<to=1>(h)  y = Mul(m, k)  z = Neg(f)",
+        ],
+    )
+    def test_one_that_cannot_cause_the_error_does_not_hide_it(self, tail):
+        assert [self.verdict(tail, factor).verdict for factor in (1, 1.01)] == ["agree", "differ"]
+
+    def test_the_verdict_names_only_a_bound_that_holds(self):
+        tail = "h = Cast<to=10>(m)  f = Cast<to=1>(h)  y = Mul(f, k)  z = Neg(x)"
+        close, far = (self.verdict(tail, factor) for factor in (1.01, 1.03))
+        assert close and "to 2% for its narrow dtypes" in close.detail
+        assert far.relative_error > 0.02 and "to 2%" not in far.detail

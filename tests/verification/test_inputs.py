@@ -7,6 +7,7 @@ import onnxopt
 from onnxopt.fitting.interface import InterfaceOptions
 from onnxopt.optimizer.checking import ResultCheck
 from onnxopt.optimizer.transform import Transform
+from onnxopt.rewrite.rules import RuleSet
 from onnxopt.rewrite.target import Target
 from onnxopt.storage.reader import read_model
 from onnxopt.verification import search
@@ -18,7 +19,9 @@ from tests.support import f32, i64, model, rand
 
 
 def fed(source, interface=None, **settings):
-    transform = Transform(source, None, interface or InterfaceOptions(), Target(), None, False)
+    transform = Transform(
+        source, None, interface or InterfaceOptions(), Target(), None, RuleSet(), frozenset()
+    )
     with worker(keep=True) as remote:
         return list(ResultCheck(remote, transform, transform.read(), Settings(**settings)).feeds())
 
@@ -39,8 +42,8 @@ def with_row_changed(table, row):
 
 def test_the_feeds_of_a_cut_model_are_the_users_and_generated_ones():
     source = model("(float[N,4] x) => (float[N,4] y) { t = Neg(x)  y = Abs(t) }")
-    given, *generated = fed(source, InterfaceOptions(inputs=["t"]), feed={"x": rand(11, 4)})
-    np.testing.assert_array_equal(given["t"], -rand(11, 4))
+    own, *generated = fed(source, InterfaceOptions(inputs=["t"]), feed={"x": rand(11, 4)})
+    np.testing.assert_array_equal(own["t"], -rand(11, 4))
     assert [list(feed) for feed in generated] == [["t"]] * 4
 
 
@@ -281,7 +284,7 @@ def test_a_mask_by_name_alone_gets_other_numbers_too():
 
 def test_inputs_that_are_all_refused_are_made_once_a_level(monkeypatch):
     made = []
-    monkeypatch.setattr(search, "make_feed", lambda *given: made.append(given) or make_feed(*given))
+    monkeypatch.setattr(search, "make_feed", lambda *own: made.append(own) or make_feed(*own))
     source = model("(float[4,8] x) => (y) { n = NonZero(x)  y = Reshape(n, size) }", size=i64([7]))
     assert onnxopt.verify(source, source).verdict == "not_checked"
     assert len(made) <= 2 * len(LEVELS)

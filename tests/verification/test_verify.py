@@ -15,7 +15,7 @@ import onnxopt
 from onnxopt.runtime.library import find_library
 from onnxopt.storage.reader import read_model
 from onnxopt.verification import model_spec
-from onnxopt.verification.inputs.generate import PLANS, Recipe, make_feed
+from onnxopt.verification.inputs.generate import SIZINGS, Recipe, make_feed
 from onnxopt.verification.inputs.signature import read_signature
 from onnxopt.verification.isolation import CrashError, worker
 from tests.jagged import cases
@@ -38,7 +38,7 @@ def network(axis=-1, epsilon=1e-5, row=None, table_row=None):
 
 def generated(source, turn=0, plan=0):
     signature = read_signature(read_model(source)[0])
-    return make_feed(signature.inputs, signature.hints, Recipe(PLANS[plan], "varied", turn), {})
+    return make_feed(signature.inputs, signature.hints, Recipe(SIZINGS[plan], "varied", turn), {})
 
 
 def cli(folder, *arguments):
@@ -139,8 +139,8 @@ def test_tolerances_can_be_chosen():
         for k in (5, 5.002)
     )
     verdicts = [
-        bool(onnxopt.verify(a, b, **given))
-        for given in ({}, {"rtol": 1e-3}, {"atol": 3e-3}, {"rtol": 0, "atol": 1e-3})
+        bool(onnxopt.verify(a, b, **own))
+        for own in ({}, {"rtol": 1e-3}, {"atol": 3e-3}, {"rtol": 0, "atol": 1e-3})
     ]
     assert verdicts == [False, True, True, False]
     assert onnxopt.verify(a, a, rtol=0, atol=0)
@@ -251,7 +251,7 @@ def test_branches_are_sought_and_those_that_never_ran_reported():
     assert onnxopt.verify(a, b).verdict == "differ"
 
 
-class TestGivenInputs:
+class TestUserFeeds:
     PICKY = "(float[N] x, float[N] z) => (y) {{ r = Reshape(x, size)  y = {}(r, z) }}"
 
     @pytest.fixture

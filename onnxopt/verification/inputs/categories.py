@@ -1,12 +1,12 @@
-"""The categories of each column, for an encoder that fails on any other."""
+"""Find the categories of each column, for an encoder that fails on any other value."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from onnxopt.ir import Model, Node, Value
-from onnxopt.ir.constants import constant_of
 from onnxopt.ops import groups
 from onnxopt.ops.standard import declared_dims
+from onnxopt.verification.inputs.dataflow import constant_array
 
 _PASSING = groups.RELABELING | {"ai.onnx.ml::Imputer"}
 _PICKING = ("Gather", "ai.onnx.ml::ArrayFeatureExtractor")
@@ -28,6 +28,7 @@ def find_columns(model: Model, nodes: Sequence[Node]) -> Iterator[Column]:
 
 
 def _source(value: Value) -> tuple[Value, int | None]:
+    """Return the tensor that an encoder reads, and which of its columns."""
     position = None
     while (node := value.producer) is not None:
         if node.op in _PICKING and (picked := _picked(node)):
@@ -45,8 +46,8 @@ def _source(value: Value) -> tuple[Value, int | None]:
 
 
 def _picked(node: Node) -> list[int]:
-    indices = constant_of(node.operand(1))
-    return [] if indices is None or not indices.is_real else indices.numpy().reshape(-1).tolist()
+    indices = constant_array(node.operand(1))
+    return [] if indices is None else indices.reshape(-1).tolist()
 
 
 def _width(value: Value) -> int:

@@ -1,4 +1,4 @@
-"""Inputs for a model that we know only by its signature and a few hints."""
+"""Generate inputs for a model that we know only by its signature and a few hints."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,18 +11,19 @@ from onnx import TensorProto, TypeProto, ValueInfoProto
 from onnxopt.common.errors import OnnxoptError
 from onnxopt.ir.tensor import Array, bits, dtype_name, numpy_dtype
 from onnxopt.verification.inputs.ids import Probe, assumed_reaches, draw_ids, probed_reaches
+from onnxopt.verification.inputs.landmarks import Landmark, place
 from onnxopt.verification.inputs.signature import Hints
-from onnxopt.verification.inputs.sizes import PLANS, Layout, Plan, lay_out
+from onnxopt.verification.inputs.sizes import SIZINGS, Layout, Sizing, lay_out
 
 Feed = dict[str, Any]
 
-# From the most telling to the most likely to be accepted.
+# From the most revealing to the most likely to be accepted.
 LEVELS = ("varied", "binary", "plain", "zero indices")
 # Each trial has its own turn. Faint numbers show an epsilon, patches wake up an image model,
 # and where there is no image, that turn has large numbers, which show a clip.
 TURNS = ("right", "left and faint", "patches", "right")
 
-_MOST_ELEMENTS, _MOST_ASKED = 1 << 26, 1 << 29
+_MOST_ELEMENTS, _MOST_REQUESTED = 1 << 26, 1 << 29
 _PATCH, _TILE = 4, 32
 _PERIOD = 1_048_573  # a prime: a larger input repeats its noise, in step with none of its axes
 
@@ -32,27 +33,30 @@ class NoInputError(OnnxoptError):
 
 
 class Recipe(NamedTuple):
-    plan: Plan = PLANS[0]
+    """A recipe holds all that decides one generated feed."""
+
+    sizing: Sizing = SIZINGS[0]
     level: str = LEVELS[0]
     turn: int = 0
     redrawn: bool = False  # with other random numbers, and all else the same
+    landmarks: Sequence[Landmark] = ()  # which overwrite the usual contents
 
 
 def make_feed(
     inputs: Sequence[ValueInfoProto],
     hints: Hints,
     recipe: Recipe,
-    given: Mapping[str, Any],
+    user_feed: Mapping[str, Any],
     probe: Probe | None = None,
 ) -> Feed:
-    """What is `given` stays. With a `probe`, each id is drawn for the table that it goes to."""
-    maker = _Maker(hints, recipe, lay_out(inputs, hints, recipe.plan))
-    feed = {i.name: maker.value(i.name, i.type) for i in inputs if i.name not in given}
+    """Complete `user_feed` to a whole feed. A `probe` finds out which table each id goes to."""
+    maker = _Maker(hints, recipe, lay_out(inputs, hints, recipe.sizing))
+    feed = {i.name: maker.value(i.name, i.type) for i in inputs if i.name not in user_feed}
     for name, position, categories in hints.columns:
         with suppress(IndexError, KeyError, TypeError, ValueError):
             column = feed[name][...] if position is None else feed[name][..., position]
             column[...] = maker.random.choice(np.array(categories, object), column.shape)
-    feed, filled = {**feed, **given}, set(given)
+    feed, filled = {**feed, **user_feed}, set(user_feed)
     for entry in hints.jagged:
         # Where the sizes cannot be made to fit, the original says why.
         with suppress(IndexError, KeyError, TypeError, ValueError):
@@ -60,16 +64,20 @@ def make_feed(
     for name in hints.roles.lookups if recipe.level == "varied" else ():
         if name not in filled and isinstance(feed.get(name), np.ndarray):
             maker.spread_ids(name, feed, probe)
+    for name, content in feed.items():
+        own = [landmark for landmark in recipe.landmarks if landmark.name == name]
+        if own and isinstance(content, np.ndarray) and content.dtype.kind in "iuf":
+            place(own, content, maker.random)
     return feed
 
 
 class _Maker:
     def __init__(self, hints: Hints, recipe: Recipe, layout: Layout) -> None:
         self._hints, self._flags = hints, 0
-        self._plan, self._level, self._turn, self._redrawn = recipe
+        self._sizing, self._level, self._turn, self._redrawn, _ = recipe
         self._shapes, self._tokens = layout
         self.random = np.random.default_rng(
-            [*self._plan.sizes, LEVELS.index(self._level), self._turn, self._redrawn]
+            [*self._sizing.sizes, LEVELS.index(self._level), self._turn, self._redrawn]
         )
 
     def value(self, name: str, kind: TypeProto) -> Any:
@@ -86,13 +94,15 @@ class _Maker:
         if which != "tensor_type" or not (bits(element) or element == TensorProto.STRING):
             described = dtype_name(element) if which == "tensor_type" else which
             raise NoInputError(f"no value can be generated for input {name!r} ({described})")
-        if math.prod(n or 1 for n in shape) > (_MOST_ASKED if self._plan.asked else _MOST_ELEMENTS):
+        if math.prod(n or 1 for n in shape) > (
+            _MOST_REQUESTED if self._sizing.requested else _MOST_ELEMENTS
+        ):
             raise NoInputError(f"input {name!r} would be too large at {shape}")
         return np.asarray(self._content(name, numpy_dtype(element), shape), order="C")
 
     def spread_ids(self, name: str, feed: Feed, probe: Probe | None) -> None:
         hints, ids, lookups = self._hints, feed[name], self._hints.roles.lookups[name]
-        if ids.dtype.kind not in "iuf" or (ids.size == 1 and name in hints.choices):
+        if ids.dtype.kind not in "iuf" or (ids.size == 1 and self._modes(name)):
             return
         wanted = None if self._redrawn else hints.rows
         reaches = assumed_reaches(lookups, ids.size, self._shapes)
@@ -101,14 +111,19 @@ class _Maker:
         if not mixed:
             draw_ids(ids, reaches, wanted, self._turn, self.random)
         several = mixed or len({lookup.table for lookup in lookups}) > 1
-        if probe and any(look.shift is None or (look.parted and several) for look in lookups):
+        if probe and any(look.shift is None or (look.partial and several) for look in lookups):
             reaches = probed_reaches(name, reaches, feed, probe)
             draw_ids(ids, reaches, wanted, self._turn, self.random)
 
+    def _modes(self, name: str) -> list[int]:
+        """Return the whole numbers that an input is compared with for equality."""
+        own = (x.center for x in self._hints.landmarks if (x.name, x.kind) == (name, "equal"))
+        return [int(x.item()) for x in own if x.size == 1 and abs(x) < 2**62 and x == x.round()]
+
     def _is_mask(self, name: str) -> bool:
-        """A mask that only its name shows gets other numbers in one turn."""
+        """Return whether to draw a mask. An unsure one gets other numbers in one turn."""
         roles = self._hints.roles
-        in_doubt = name in roles.doubted and TURNS[self._turn] == "patches"
+        in_doubt = name in roles.unsure_masks and TURNS[self._turn] == "patches"
         return roles.of.get(name) == "mask" and not in_doubt
 
     def _content(self, name: str, dtype: np.dtype[Any], shape: list[int]) -> Array:
@@ -123,7 +138,7 @@ class _Maker:
             return np.asarray(self._integers(name, dtype, shape)).astype(dtype, copy=False)
         if level == "plain":
             return np.full(shape, self._turn % 2, dtype)
-        if self._is_mask(name) and (len(shape) == 2 or name not in self._hints.roles.doubted):
+        if self._is_mask(name) and (len(shape) == 2 or name not in self._hints.roles.unsure_masks):
             return self._mask(shape, dtype)
         count = min(math.prod(shape), _PERIOD)
         if level == "binary":
@@ -141,7 +156,7 @@ class _Maker:
         return _repeated((scale * random.standard_normal(count)).astype(dtype), shape)
 
     def _image(self, shape: list[int], dtype: np.dtype[Any]) -> Array:
-        """Patches of high contrast. A large image also has tiles of one colour, as a photo has.
+        """Draw patches of high contrast, and in a large image tiles of one colour, as a photo has.
 
         Rounding errors cancel in a sum over noise, but add up in a sum over equal numbers.
         """
@@ -157,7 +172,7 @@ class _Maker:
         return image
 
     def _cells(self, height: int, width: int, side: int) -> Array:
-        """Squares of -1 and 1."""
+        """Draw squares of -1 and 1."""
         signs = self.random.choice(
             np.array([-1, 1], np.int8), (-(-height // side), -(-width // side))
         )
@@ -173,8 +188,8 @@ class _Maker:
         if dtype.kind == "b" and size == 1:  # two flags go through all four combinations
             self._flags += 1
             return np.full(shape, not (self._turn >> (self._flags + 1) % 2) & 1)
-        if size == 1 and name in hints.choices and self._level == "varied":
-            options = [*dict.fromkeys(hints.choices[name]), max(hints.choices[name]) // 2 + 1]
+        if size == 1 and self._level == "varied" and (modes := self._modes(name)):
+            options = [*dict.fromkeys(modes), max(modes) // 2 + 1]
             return np.full(shape, options[self._turn % len(options)])
         if role == "length" and self._tokens and not hints.jagged:
             short = np.arange(size) + (size == 1 and TURNS[self._turn] == "right")
@@ -191,7 +206,7 @@ class _Maker:
         return _repeated(random.integers(0, limit, min(size, _PERIOD)).astype(dtype), shape)
 
     def _mask(self, shape: list[int], dtype: np.dtype[Any]) -> Array:
-        """Each later row of the batch is padded more, and none wholly. A lone row is padded too."""
+        """Draw a mask that pads each later row more, and none wholly. A lone row is padded too."""
         mask, turn = np.ones(shape, dtype), TURNS[self._turn]
         if len(shape) > 1 and turn != "patches" and self._level == "varied":
             for row in range(shape[0] > 1, shape[0]):

@@ -1,4 +1,4 @@
-"""Ids that reach all of every table behind an input, and no row outside any of them."""
+"""Draw ids that reach all of every table behind an input, and no row outside any of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ Probe = Callable[[Sequence[str], Mapping[str, Any]], list[Any]]
 
 
 class Reach(NamedTuple):
-    """The elements of an input that one lookup reads, and for each the id of the first row."""
+    """A reach lists the elements that one lookup reads, and for each the id of the first row."""
 
     lookup: Lookup
     elements: Array
@@ -26,7 +26,7 @@ class Reach(NamedTuple):
 def assumed_reaches(
     lookups: Sequence[Lookup], size: int, shapes: Mapping[str, Sequence[int]]
 ) -> list[Reach]:
-    """As if every element went to every table."""
+    """Return the reaches on the assumption that every element goes to every table."""
     reaches, elements = [], np.arange(size)
     for lookup in lookups:
         with suppress(IndexError, KeyError):
@@ -39,7 +39,7 @@ def assumed_reaches(
 def probed_reaches(
     name: str, assumed: Sequence[Reach], feed: Mapping[str, Any], probe: Probe
 ) -> list[Reach]:
-    """Where the elements really go, as columns or the keys of a jagged tensor go to own tables.
+    """Return where the elements really go, since each column or key may have its own table.
 
     The original computes its indices from zeros, which shows what it adds, and from ids that count
     up, which then shows where each index came from. Returns nothing if that cannot be done.
@@ -72,9 +72,9 @@ def draw_ids(
     `wanted` has rows by table. Unless it is None, they come first, and then each table's ends.
     """
     low, high = _ranges(reaches, ids.size)
-    least, most = _limits(ids.dtype)
-    low = np.clip(low, least, most - 1)
-    high = np.clip(high, low + 1, most)
+    smallest, end = _limits(ids.dtype)
+    low = np.clip(low, smallest, end - 1)
+    high = np.clip(high, low + 1, end)
     flat, taken = ids.reshape(-1), np.zeros(ids.size, bool)
     for reach in reaches:
         at, count = reach.elements, len(reach.elements)
@@ -94,7 +94,7 @@ def draw_ids(
 
 
 def _ranges(reaches: Sequence[Reach], size: int) -> tuple[Array, Array]:
-    """For each element, the ids that all its tables have. Behind guards, those that any has."""
+    """Return each element's range of ids: those in all its tables, or in any behind a guard."""
     low, high = np.full(size, -np.inf), np.full(size, np.inf)
     lowest, highest = -low, -high
     for reach in reaches:
@@ -109,7 +109,7 @@ def _ranges(reaches: Sequence[Reach], size: int) -> tuple[Array, Array]:
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
-    """The first of the whole numbers that both the dtype and a float64 hold, and their end."""
+    """Return the range of the whole numbers that both the dtype and a float64 hold."""
     if dtype.kind in "iu":
         return max(np.iinfo(dtype).min, -(2**52)), min(np.iinfo(dtype).max + 1, 2**52)
     return 0, 2 ** np.finfo(dtype).nmant if dtype.kind == "f" else 2

@@ -1,4 +1,4 @@
-"""Valid jagged tensors. Random lengths would never sum to the number of values."""
+"""Generate valid jagged tensors. Random lengths would never sum to the number of values."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,25 +6,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from onnxopt.ir import Array
-from onnxopt.ops.standard import ANONYMOUS, declared_dims
+from onnxopt.ops.standard import declared_dims
+from onnxopt.verification.inputs.dataflow import FLOATS
 
 _ROWS, _ROWS_PER_LIST = 97, 4
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _EMPTY = 0.25  # the share of lists
 
 
 @dataclass(frozen=True)
 class JaggedInput:
-    """Inputs of the model that form a jagged tensor: values, and lengths or offsets."""
+    """These inputs of the model form a jagged tensor: values, and lengths or offsets."""
 
     fed: Mapping[str, str]  # the model's input for each role that has one
     axis: int = 0  # of the lengths, along which a permuting op chooses
     constants: Mapping[str, Array] = field(default_factory=dict)
     layout: Sequence[int] | None = None  # what a Reshape makes of the lengths on their way
-    least: tuple[int, int] = (1, 0)  # keys and samples, to cover the constant indices of all nodes
+    lower_bounds: tuple[int, int] = (1, 0)  # of keys and samples, to cover all constant indices
     closed: bool = True  # whether offsets include the end of the last list
 
     @property
@@ -32,12 +32,9 @@ class JaggedInput:
         return self.fed.get("lengths") or self.fed["offsets"]
 
     def leading_sizes(self, rank: int, batch: int) -> dict[tuple[str, int], int]:
-        """Sizes by input and axis, for the dims that are dynamic. `rank` is the counter's."""
-        batch_sizes, keys, batch = (
-            self.constants.get("batch_sizes"),
-            self.least[0],
-            max(batch, self.least[1]),
-        )
+        """Return sizes by input and axis. `rank` is that of the lengths or offsets."""
+        batch_sizes, (keys, samples) = self.constants.get("batch_sizes"), self.lower_bounds
+        batch = max(batch, samples)
         sizes = {("batch_sizes", 0): keys}
         if batch_sizes is not None:
             sizes["lengths", 0] = int(batch_sizes.sum())
@@ -62,7 +59,7 @@ class JaggedInput:
         counters: set[str],
         random: np.random.Generator,
     ) -> None:
-        """Rewrite the contents, but for the inputs that another node has `filled` already."""
+        """Overwrite the feed with a valid tensor, but for inputs that are `filled` already."""
 
         def put(role: str, content: Any) -> None:
             if (name := self.fed.get(role)) is not None and name not in filled:
@@ -103,40 +100,15 @@ class JaggedInput:
 
 
 def fixed_batch(inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput]) -> int | None:
-    """Where the lengths or a dense input have a fixed size, the others must follow it."""
+    """Return the batch size that the lengths or a dense input fix, if one of them does."""
     shapes = {info.name: [dim.dim_value for dim in declared_dims(info.type)] for info in inputs}
     for entry in jagged:
-        keys = entry.layout[0] if entry.layout and entry.layout[0] > 0 else entry.least[0]
+        keys = entry.layout[0] if entry.layout and entry.layout[0] > 0 else entry.lower_bounds[0]
         if entry.layout and min(shapes.get(entry.counter) or [0]) > 0:
             lists = math.prod(shapes[entry.counter]) - ("offsets" in entry.fed and entry.closed)
             return max(1, lists // keys)
     fed = {name for entry in jagged for name in entry.fed.values()}
-    dense = (i for i in inputs if i.name not in fed and i.type.tensor_type.elem_type in _FLOATS)
+    dense = (i for i in inputs if i.name not in fed and i.type.tensor_type.elem_type in FLOATS)
     return next(
         (shapes[i.name][0] for i in dense if jagged and min(shapes[i.name][:1] or [0]) > 0), None
     )
-
-
-def with_fitting_dims(
-    inputs: Sequence[ValueInfoProto], jagged: Sequence[JaggedInput], batch: int
-) -> list[ValueInfoProto]:
-    """A copy of the inputs, with the dims that the nodes care about made static."""
-    copies = {info.name: ValueInfoProto(name=info.name, type=info.type) for info in inputs}
-    shapes = {
-        name: info.type.tensor_type.shape.dim
-        for name, info in copies.items()
-        if info.type.tensor_type.HasField("shape")
-    }
-    for entry in jagged:
-        rank = len(shapes.get(entry.counter, ()))
-        for (name, axis), size in entry.leading_sizes(rank, batch).items():
-            if axis >= len(shapes.get(name, ())):
-                continue
-            dim = shapes[name][axis]
-            if not dim.HasField("dim_value") or dim.dim_value < 0:
-                label = None if dim.dim_param in ANONYMOUS else dim.dim_param
-                dim.dim_value = size
-                for other in (d for shape in shapes.values() for d in shape):
-                    if other.dim_param == label:
-                        other.dim_value = size
-    return list(copies.values())

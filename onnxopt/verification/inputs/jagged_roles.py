@@ -1,4 +1,4 @@
-"""Which inputs are the lengths, offsets and values of a jagged tensor, to judge by their readers.
+"""Find the inputs that are the lengths, offsets and values of a jagged tensor, by their readers.
 
 These are guesses. After a wrong one, the original refuses the inputs and the check says so.
 """
@@ -7,70 +7,63 @@ from collections.abc import Iterator, Sequence
 
 from onnx import TensorProto
 
-from onnxopt.ir import Array, Model, Node, Value
+from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.arguments import operand_for
 from onnxopt.ir.constants import constant_of
 from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, PERMUTE_OP, is_jagged, permuting_op
 from onnxopt.ops import groups
+from onnxopt.verification.inputs.dataflow import constant_array, source_of
 from onnxopt.verification.inputs.jagged import JaggedInput
 
 _KEYS, _MOST_STEPS = 4, 64
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 # On the way from lengths or offsets to the sizes or bounds of parts.
-_COUNTING = groups.RELABELING | {
-    "Concat",
-    "CumSum",
-    "Gather",
-    "Pad",
-    "ReduceSum",
-    "Slice",
-    "Split",
-    "Sub",
-}
+_COUNTING = groups.RELABELING | groups.ops("Concat CumSum Gather Pad ReduceSum Slice Split Sub")
 
 
 def find_jagged_inputs(model: Model, nodes: Sequence[Node]) -> list[JaggedInput]:
     inputs = {value for value in model.graph.inputs if value.stored is None}
     permutes, highest = [node for node in nodes if permuting_op(node)], [-1, -1]
     for node in permutes:
-        if (order := _constant(node.operand(0))) is not None and order.dtype.kind == "i":
+        if (order := constant_array(node.operand(0))) is not None and order.dtype.kind == "i":
             axis = int(node.op != PERMUTE_OP)
             highest[axis] = max(highest[axis], int(order.max(initial=-1)))
-    least = highest[0] + 1 or _KEYS, highest[1] + 1
-    found = [_permuted(node, inputs, least) for node in permutes]
+    lower_bounds = highest[0] + 1 or _KEYS, highest[1] + 1
+    found = [_permuted(node, inputs, lower_bounds) for node in permutes]
     found = [entry for entry in found if {"lengths", "values"} <= set(entry.fed)]
     taken = {entry.fed["values"] for entry in found}
     for node in nodes:
         for values, sizes in _cuts(node):
             for value in _parallel_inputs(values, inputs):
                 if value.name not in taken and (
-                    entry := _cut(node, value, sizes, inputs, least[0])
+                    entry := _cut(node, value, sizes, inputs, lower_bounds[0])
                 ):
                     taken.add(value.name)
                     found.append(entry)
     return found
 
 
-def _permuted(node: Node, inputs: set[Value], least: tuple[int, int]) -> JaggedInput:
+def _permuted(node: Node, inputs: set[Value], lower_bounds: tuple[int, int]) -> JaggedInput:
     op = permuting_op(node)
     assert op is not None
     fed, constants, layout = {}, {}, None
     for role, value in zip(("indices", *op.inputs[1:]), node.inputs, strict=False):
         while value and value.producer and value.producer.op in ("Cast", "Identity", "Reshape"):
             if role == "lengths" and value.producer.op == "Reshape" and layout is None:
-                layout = _layout(value.producer) or [least[0], -1]
+                layout = _layout(value.producer) or [lower_bounds[0], -1]
             value = value.producer.operand(0)
         if value is not None and value in inputs:
             fed[role] = value.name
         elif (
-            role in ("indices", "batch_sizes", "total") and (array := _constant(value)) is not None
+            role in ("indices", "batch_sizes", "total")
+            and (array := constant_array(value)) is not None
         ):
             constants[role] = array
-    return JaggedInput(fed, op.axis, constants, layout, least)
+    return JaggedInput(fed, op.axis, constants, layout, lower_bounds)
 
 
 def _cuts(node: Node) -> Iterator[tuple[Value, Value]]:
-    """What the node cuts into lists, and by which sizes or bounds."""
+    """Yield each tensor that the node cuts into lists, with the sizes or bounds of the lists."""
     sizes = None
     if node.op == EMBEDDING_BAG_OP and is_jagged(node):
         yield from ((value, node.operand(2)) for value in node.inputs[1::2] if value)
@@ -85,7 +78,7 @@ def _cuts(node: Node) -> Iterator[tuple[Value, Value]]:
 
 
 def _parallel_inputs(value: Value, inputs: set[Value]) -> Iterator[Value]:
-    """The inputs that have one entry for each row of `value`."""
+    """Yield the inputs that have one entry for each row of `value`."""
     pending = [value]
     for _ in range(_MOST_STEPS):
         if not pending:
@@ -101,7 +94,7 @@ def _parallel_inputs(value: Value, inputs: set[Value]) -> Iterator[Value]:
 def _cut(
     reader: Node, values: Value, sizes: Value, inputs: set[Value], keys: int
 ) -> JaggedInput | None:
-    """`keys` is the number that the permutes show."""
+    """Trace `sizes` back to an input of lengths or offsets. The permutes show `keys` keys."""
     role = "offsets" if reader.op in ("Slice", EMBEDDING_BAG_OP) else "lengths"
     if not permuting_op(reader):
         keys = len(reader.outputs) if reader.op == "Split" else 1
@@ -129,22 +122,16 @@ def _cut(
     if layout is None and reader.op not in ("Split", PERMUTE_OP):
         layout = [1, -1]
     fed = {role: sizes.name, "values": values.name}
-    return JaggedInput(fed, layout=layout, least=(keys, 0), closed=closed)
+    return JaggedInput(fed, layout=layout, lower_bounds=(keys, 0), closed=closed)
 
 
 def _is_counted(part: Value) -> bool:
-    """Whether it is more than a constant or a size."""
-    while part.producer is not None and part.producer.op in groups.RELABELING:
-        part = part.producer.operand(0)
+    """Return whether the tensor is more than a constant or a size."""
+    part = source_of(part, groups.RELABELING)
     fillers = ("ConstantOfShape", "Expand", "Shape", "Size")
     return constant_of(part) is None and not (part.producer and part.producer.op in fillers)
 
 
 def _layout(reshape: Node) -> list[int] | None:
-    target = _constant(reshape.input(1))
+    target = constant_array(reshape.input(1))
     return None if target is None or target.ndim != 1 else target.tolist()
-
-
-def _constant(value: Value | None) -> Array | None:
-    tensor = None if value is None else constant_of(value)
-    return None if tensor is None else tensor.numpy()

@@ -1,7 +1,7 @@
-"""What the check needs to know about a model, read off its graph before any pass has run."""
+"""Read what the check needs to know off a model's graph, before any pass has run."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
@@ -10,14 +10,16 @@ from onnxopt.analysis.effects import Effects
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import domain_of
-from onnxopt.jagged.schemas import permuting_op
 from onnxopt.ops import groups
-from onnxopt.runner.tasks import stored_tensor, task_of
-from onnxopt.verification.compare import coarsest_rounding
+from onnxopt.runner.tasks import task_of
+from onnxopt.verification.compare import NARROW
 from onnxopt.verification.inputs.categories import Column, find_columns
+from onnxopt.verification.inputs.dataflow import PASS_THROUGH, source_of
 from onnxopt.verification.inputs.jagged import JaggedInput
 from onnxopt.verification.inputs.jagged_roles import find_jagged_inputs
-from onnxopt.verification.inputs.roles import CARRIERS, Roles, find_roles
+from onnxopt.verification.inputs.landmarks import Landmark, find_landmarks
+from onnxopt.verification.inputs.roles import Roles, find_roles
+from onnxopt.verification.rounding import output_roundings
 
 _SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
 _CONVOLVING = ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Resize", "STFT")
@@ -26,10 +28,10 @@ _MOST_WORDS = 1000
 
 @dataclass
 class Hints:
-    """By input name: values that the model accepts, or that make a difference to it."""
+    """Hints tell which values a model accepts, and which make a difference to it."""
 
     roles: Roles = field(default_factory=Roles)
-    choices: dict[str, list[int]] = field(default_factory=dict)  # that it is compared with
+    landmarks: list[Landmark] = field(default_factory=list)
     rows: dict[str, list[int]] = field(default_factory=dict)  # that ids must reach, by table
     words: list[str] = field(default_factory=list)  # the model's own strings
     widths: dict[str, tuple[int, int]] = field(default_factory=dict)  # an axis, and its only size
@@ -44,13 +46,15 @@ class Hints:
 
 @dataclass
 class Signature:
+    """A signature lists the inputs and outputs of a model, and what the check knows of them."""
+
     inputs: Sequence[ValueInfoProto]  # those that must be fed
     optional: Sequence[ValueInfoProto]  # those that have an initializer
     outputs: Sequence[str]
     hints: Hints
-    rounding: float  # the least tolerance, whatever the dtype of an output
+    roundings: Mapping[str, float]  # the relative tolerance that each output needs
     draws: Mapping[str, int]  # standard random ops, by kind
-    drawn: frozenset[str]  # outputs that depend on those
+    random_outputs: frozenset[str]  # outputs that depend on those
     varying: frozenset[str]  # outputs that depend on the contents of the inputs
     has_unknown_ops: bool  # which may be random too
     has_branches: bool
@@ -59,6 +63,10 @@ class Signature:
     pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
     inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
+
+    @property
+    def rounding(self) -> float:
+        return max(self.roundings.values(), default=0.0)
 
 
 def read_signature(model: Model) -> Signature:
@@ -71,8 +79,8 @@ def read_signature(model: Model) -> Signature:
             drawn.update(node.results())
     leaves = (node for node in nodes if not node.subgraphs and not model.callee(node))
     inputs = [value for value in graph.inputs if value.info is not None]
-    hints, rounding = _hints(model, nodes), coarsest_rounding(nodes, set(_dtypes(model, nodes)))
-    hints.takes_large_numbers = rounding < 1e-3
+    hints, roundings = _hints(model, nodes), output_roundings(model, nodes)
+    hints.takes_large_numbers = all(rounding < NARROW for rounding in roundings.values())
     varying = varying_values(graph)
     tensors = (constant_of(value) for scope in model.scopes() for value in scope.values())
     return Signature(
@@ -80,9 +88,9 @@ def read_signature(model: Model) -> Signature:
         optional=[_copy(value) for value in inputs if value.stored is not None],
         outputs=list(dict.fromkeys(info.name for info in graph.declared)),
         hints=hints,
-        rounding=rounding,
+        roundings=roundings,
         draws=draws,
-        drawn=frozenset(value.name for value in graph.outputs if value in drawn),
+        random_outputs=frozenset(value.name for value in graph.outputs if value in drawn),
         varying=frozenset(
             info.name for info, v in zip(graph.declared, graph.outputs, strict=True) if v in varying
         ),
@@ -93,7 +101,7 @@ def read_signature(model: Model) -> Signature:
 
 
 def varying_values(graph: Graph) -> set[Value]:
-    """Those that are computed from the contents of the inputs, and not just from their shapes."""
+    """Return the tensors that depend on the contents of the inputs, not just on their shapes."""
     varying = {value for value in graph.inputs if value.stored is None}
     for node in graph.nodes():
         if not varying.isdisjoint(data_operands(node)):
@@ -102,7 +110,7 @@ def varying_values(graph: Graph) -> set[Value]:
 
 
 def data_operands(node: Node) -> Sequence[Value]:
-    """Those on whose contents the node's results depend."""
+    """Return the operands on whose contents the node's results depend."""
     reads = task_of(node).reads
     if node.op in ("Shape", "Size") or (node.op in ("Sub", "Xor") and len(reads) == 1):
         return ()
@@ -117,50 +125,22 @@ def _copy(value: Value) -> ValueInfoProto:
     return ValueInfoProto(name=value.name, type=value.info.type)
 
 
-def _dtypes(model: Model, nodes: Sequence[Node]) -> Iterator[int]:
-    for value in model.graph.inputs:
-        yield value.info.type.tensor_type.elem_type if value.info else 0
-    for graph in model.scopes():
-        yield from (
-            t.dtype for value in graph.initializers if value.uses and (t := stored_tensor(value))
-        )
-    for node in nodes:
-        if node.op == "Cast" and "to" in node.attributes:
-            yield node.attributes["to"].i
-        elif node.op == "Constant" and "value" in node.attributes:
-            yield node.attributes["value"].t.data_type
-
-
 def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     hints, inputs = Hints(jagged=find_jagged_inputs(model, nodes)), set(model.graph.inputs)
     hints.columns, hints.roles = list(find_columns(model, nodes)), find_roles(model)
     hints.convolves = any(node.op.endswith(_CONVOLVING) for node in nodes)
     hints.trusts_dim_names = model.trusts_dim_names
 
-    def input_behind(value: Value) -> str | None:
-        while (node := value.producer) is not None:
-            if permuting_op(node):
-                value = node.operand(1 + node.outputs.index(value))
-            elif node.op in CARRIERS:
-                value = node.operand(0)
-            else:
-                break
-        return value.name if value in inputs else None
-
+    hints.landmarks = _landmarks(model, hints)
     words: dict[bytes, None] = {}
     for node in nodes:
         if node.op in ("Conv", "Gemm", "MatMul"):
             _note_width(node, inputs, hints)
         elif node.op == "Equal":
             for value, other in (node.operands(), node.operands()[::-1]):
-                if (name := input_behind(value)) and (tensor := constant_of(other)):
-                    if tensor.dtype == TensorProto.STRING:
-                        words.update(dict.fromkeys(tensor.to_proto("").string_data))
-                    elif tensor.size == 1 and tensor.dtype in (
-                        TensorProto.INT32,
-                        TensorProto.INT64,
-                    ):
-                        hints.choices.setdefault(name, []).append(tensor.numpy().item())
+                if source_of(value, PASS_THROUGH) in inputs and (tensor := constant_of(other)):
+                    is_text = tensor.dtype == TensorProto.STRING
+                    words.update(dict.fromkeys(tensor.to_proto("").string_data if is_text else ()))
         elif node.op == "TfIdfVectorizer" or domain_of(node) == "ai.onnx.ml":
             splits = zip(
                 node.get("nodes_featureids", ()), node.get("nodes_values", ()), strict=False
@@ -176,11 +156,18 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     return hints
 
 
+def _landmarks(model: Model, hints: Hints) -> list[Landmark]:
+    """Return the landmarks of the inputs, except those of masks and of jagged lengths."""
+    settled = {name for name, role in hints.roles.of.items() if role == "mask"}
+    settled.update(name for j in hints.jagged for role, name in j.fed.items() if role != "values")
+    inputs = (v for v in model.graph.inputs if v.stored is None and v.name not in settled)
+    found = (landmark for value in inputs for landmark in find_landmarks(value))
+    return [x for x in found if x.kind != "range" or x.name not in hints.roles.lookups]
+
+
 def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:
-    """Exporters leave channels or features dynamic, though the first weight fixes them."""
-    value, weight = layer.operand(0), constant_of(layer.operand(1))
-    while value.producer is not None and value.producer.op in _SHAPE_KEEPERS:
-        value = value.producer.operand(0)
+    """Note the channels or features that a first weight fixes, though they may be left dynamic."""
+    value, weight = source_of(layer.operand(0), _SHAPE_KEEPERS), constant_of(layer.operand(1))
     if value not in inputs or weight is None or len(weight.shape) < 2 or layer.get("transA"):
         return
     if layer.op == "Conv":

@@ -1,7 +1,7 @@
-"""The shapes of generated inputs: small ones, realistic ones, and those that defy dim names."""
+"""Choose the shapes of generated inputs: small, realistic, or in defiance of the declared ones."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from types import MappingProxyType
 from typing import NamedTuple
@@ -9,53 +9,53 @@ from typing import NamedTuple
 from onnx import TensorShapeProto, ValueInfoProto
 
 from onnxopt.ops.standard import ANONYMOUS, declared_dims, fixed_sizes
-from onnxopt.verification.inputs.jagged import fixed_batch, with_fitting_dims
+from onnxopt.verification.inputs.jagged import fixed_batch
 from onnxopt.verification.inputs.signature import Hints
 
 Shapes = dict[str, tuple[int, ...]]
-Asked = Mapping[str, Sequence[int | None]]
+PartialShapes = Mapping[str, Sequence[int | None]]
 _Dims = Sequence[TensorShapeProto.Dimension]
 
 
-class Plan(NamedTuple):
-    """Sizes: the first for an input's batch axis, and the others for the other dims in turn."""
+class Sizing(NamedTuple):
+    """A sizing gives its first size to the batch axis, and the rest to the other dims in turn."""
 
     sizes: tuple[int, ...]
     cache: int = 3  # tokens in a cache of keys and values
     tied: bool = False  # whether a cache and its mask keep to the names of their dims
-    asked: Asked = MappingProxyType({})  # settled shapes, which the other inputs follow
+    requested: PartialShapes = MappingProxyType({})  # which the other inputs follow
 
 
 # From distinct small sizes to those that suit tied dims, strides and audio windows.
-PLANS = (
-    Plan((2, 5, 7, 3)),
-    Plan((3, 9, 4, 6), 2),
-    Plan((1, 64, 96)),
-    Plan((2, 6), 0),
-    Plan((3, 8), 0),
-    Plan((2, 96, 32)),
-    Plan((3, 32)),
-    Plan((1, 256)),
-    Plan((2, 512)),
-    Plan((3, 288)),
-    Plan((4, 4), 0),
-    Plan((1, 224)),
-    Plan((1, 640)),
-    Plan((2, 1), 4),
-    Plan((1, 1), 0),
+SIZINGS = (
+    Sizing((2, 5, 7, 3)),
+    Sizing((3, 9, 4, 6), 2),
+    Sizing((1, 64, 96)),
+    Sizing((2, 6), 0),
+    Sizing((3, 8), 0),
+    Sizing((2, 96, 32)),
+    Sizing((3, 32)),
+    Sizing((1, 256)),
+    Sizing((2, 512)),
+    Sizing((3, 288)),
+    Sizing((4, 4), 0),
+    Sizing((1, 224)),
+    Sizing((1, 640)),
+    Sizing((2, 1), 4),
+    Sizing((1, 1), 0),
 )
 # Realistic sizes, and after them those for a model that has a limit or runs out of time.
 _TOKENS = (
-    Plan((1, 131, 139, 137), 117),
-    Plan((1, 131), 117),
-    Plan((1, 160), 0),
-    Plan((1, 128), 0),
-    Plan((1, 1), 127),
-    *(Plan((1, size), 0) for size in (100, 77, 64, 32, 16)),
+    Sizing((1, 131, 139, 137), 117),
+    Sizing((1, 131), 117),
+    Sizing((1, 160), 0),
+    Sizing((1, 128), 0),
+    Sizing((1, 1), 127),
+    *(Sizing((1, size), 0) for size in (100, 77, 64, 32, 16)),
 )
-_IMAGES = (Plan((1, 256, 320)), *(Plan((1, size)) for size in (256, 224, 512, 128, 64, 32, 16)))
-_SOUNDS = (Plan((1, 16000)), Plan((1, 4096)))
-_ROWS = tuple(Plan((size, size), 0) for size in (131, 64, 16))
+_IMAGES = (Sizing((1, 256, 320)), *(Sizing((1, size)) for size in (256, 224, 512, 128, 64, 32, 16)))
+_SOUNDS = (Sizing((1, 16000)), Sizing((1, 4096)))
+_ROWS = tuple(Sizing((size, size), 0) for size in (131, 64, 16))
 _MOST_REALISTIC, _MOST_IN_ROWS = 1 << 23, 1 << 20  # elements
 _TREE_ROWS = 64
 
@@ -69,57 +69,88 @@ class Layout(NamedTuple):
         return sum(map(math.prod, self.shapes.values()))
 
 
-def lay_out(inputs: Sequence[ValueInfoProto], hints: Hints, plan: Plan) -> Layout:
+def lay_out(inputs: Sequence[ValueInfoProto], hints: Hints, sizing: Sizing) -> Layout:
     if hints.jagged:
-        inputs = _with_asked_dims(inputs, plan.asked)
-        batch = fixed_batch(inputs, hints.jagged) or plan.sizes[0]
-        plan = plan._replace(sizes=(batch, *plan.sizes[1:]))
-        inputs = with_fitting_dims(inputs, hints.jagged, batch)
-    sizer = _Sizer({info.name: _dims(info, hints, plan.asked) for info in inputs}, hints, plan)
+        inputs = [ValueInfoProto(name=info.name, type=info.type) for info in inputs]
+        requested = sizing.requested.items()
+        fix_dims(inputs, (((n, i), x) for n, shape in requested for i, x in enumerate(shape)))
+        batch = fixed_batch(inputs, hints.jagged) or sizing.sizes[0]
+        sizing = sizing._replace(sizes=(batch, *sizing.sizes[1:]))
+        ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in inputs}
+        fitting = (x.leading_sizes(ranks.get(x.counter, 0), batch) for x in hints.jagged)
+        fix_dims(inputs, (item for sizes in fitting for item in sizes.items()), tied=True)
+    sizer = _Sizer(
+        {info.name: _dims(info, hints, sizing.requested) for info in inputs}, hints, sizing
+    )
     return Layout({info.name: sizer.shapes[info.name] for info in inputs}, sizer.tokens)
 
 
-def following(inputs: Sequence[ValueInfoProto], hints: Hints, asked: Asked) -> list[Plan]:
-    """Plans with the asked shapes. In the first, dims that have no name take their sizes too."""
-    plans = list(PLANS)
-    for info in (info for info in inputs if info.name in asked):
-        dims, shape = _dims(info, hints, asked), asked[info.name]
+def fix_dims(
+    inputs: Sequence[ValueInfoProto],
+    sizes: Iterable[tuple[tuple[str, int], int | None]],
+    tied: bool = False,
+) -> None:
+    """Make dynamic dims static, by input and axis, and with them the other dims of their names.
+
+    If `tied`, the first size for a name also overrides later sizes for dims of that name.
+    """
+    dims = {(i.name, axis): dim for i in inputs for axis, dim in enumerate(declared_dims(i.type))}
+    named: dict[str, int] = {}
+    for place, size in sizes:
+        if size is not None and place in dims and not _is_fixed(dim := dims[place]):
+            first = size if dim.dim_param in ANONYMOUS else named.setdefault(dim.dim_param, size)
+            dim.dim_value = first if tied else size
+    for dim in (dim for dim in dims.values() if dim.dim_param in named):
+        dim.dim_value = named[dim.dim_param]
+
+
+def following(
+    inputs: Sequence[ValueInfoProto], hints: Hints, requested: PartialShapes
+) -> list[Sizing]:
+    """Return sizings with the requested shapes. In the first, unnamed dims take those sizes too."""
+    sizings = list(SIZINGS)
+    for info in (info for info in inputs if info.name in requested):
+        dims, shape = _dims(info, hints, requested), requested[info.name]
         batch = _batch_axis(dims)
         free = {i: n for i, n in enumerate(shape[: len(dims)]) if n and not _is_fixed(dims[i])}
         if free and hints.roles.of.get(info.name) != "cache":
             first = free.pop(batch, 1) if batch is not None else 1
-            sizes = (first, *(free.values() or PLANS[0].sizes[1:]))
-            plans[:0] = Plan(sizes), Plan(sizes, 0)
+            sizes = (first, *(free.values() or SIZINGS[0].sizes[1:]))
+            sizings[:0] = Sizing(sizes), Sizing(sizes, 0)
             break
-    return [plan._replace(asked=asked) for plan in plans]
+    return [sizing._replace(requested=requested) for sizing in sizings]
 
 
-def realistic(inputs: Sequence[ValueInfoProto], hints: Hints) -> Iterator[Plan]:
-    """From the most realistic on. One sample of a fixed size, such as a photo, needs none."""
-    small, longer = (lay_out(inputs, hints, Plan((1, n), n)).shapes for n in (2, 3))
+def realistic(inputs: Sequence[ValueInfoProto], hints: Hints) -> Iterator[Sizing]:
+    """Return sizings from the most realistic on, as far as the inputs stay small enough."""
+    small, longer = (lay_out(inputs, hints, Sizing((1, n), n)).shapes for n in (2, 3))
     grown = [
         (shape, sum(a != b for a, b in zip(shape, longer[name], strict=True)))
         for name, shape in small.items()
         if shape != longer[name] and hints.roles.of.get(name) not in ("cache", "mask")
     ]
-    plans: Sequence[Plan] = _TOKENS if small != longer else _ROWS
+    sizings: Sequence[Sizing] = _TOKENS if small != longer else _ROWS
     if any(count > 1 and len(shape) > 3 - hints.convolves for shape, count in grown):
-        plans = _IMAGES
+        sizings = _IMAGES
     elif any(math.prod(shape) == 2 for shape, _ in grown) and hints.convolves:
-        plans = _TOKENS if hints.roles.lookups else (*_SOUNDS, *_TOKENS)
-    most = _MOST_IN_ROWS if plans is _ROWS else _MOST_REALISTIC
-    return (plan for plan in plans if lay_out(inputs, hints, plan).elements <= most)
+        sizings = _TOKENS if hints.roles.lookups else (*_SOUNDS, *_TOKENS)
+    most = _MOST_IN_ROWS if sizings is _ROWS else _MOST_REALISTIC
+    return (sizing for sizing in sizings if lay_out(inputs, hints, sizing).elements <= most)
 
 
-def longer(hints: Hints, shapes: Shapes) -> list[Plan]:
-    """Beyond the realistic `shapes`, for a model that takes them at next to no cost."""
+def longer(hints: Hints, shapes: Shapes) -> list[Sizing]:
+    """Return sizings beyond the realistic `shapes`, for a model that takes them cheaply."""
     # Either axis of a matrix may be the one that is long in use.
     matrices = not hints.roles.lookups and all(len(shape) <= 2 for shape in shapes.values())
-    return [Plan(sizes, 0) for sizes in [(131, 520)] * matrices + [(1, 520), (1, 512), (520, 520)]]
+    return [
+        Sizing(sizes, 0) for sizes in [(131, 520)] * matrices + [(1, 520), (1, 512), (520, 520)]
+    ]
 
 
-def untied(inputs: Sequence[ValueInfoProto], hints: Hints, shapes: Shapes) -> Iterator[Shapes]:
-    """Copies of `shapes` in which one or two dims part from the others of their name."""
+def unequal_named_dims(
+    inputs: Sequence[ValueInfoProto], hints: Hints, shapes: Shapes
+) -> Iterator[Shapes]:
+    """Yield copies of `shapes` in which one or two dims differ from the others of their name."""
     jagged = {name for entry in hints.jagged for name in entry.fed.values()}
     named: dict[str, dict[tuple[str, int], list[tuple[str, int]]]] = {}
     for name, axis, label in _named_dims([info for info in inputs if info.name not in jagged]):
@@ -138,15 +169,15 @@ def untied(inputs: Sequence[ValueInfoProto], hints: Hints, shapes: Shapes) -> It
             yield {name: tuple(shape) for name, shape in changed.items()}
 
 
-def unscalared(inputs: Sequence[ValueInfoProto], shapes: Shapes) -> Iterator[Shapes]:
-    """Copies of `shapes` with [1] for every scalar, and then for each on its own."""
+def scalars_as_vectors(inputs: Sequence[ValueInfoProto], shapes: Shapes) -> Iterator[Shapes]:
+    """Yield copies of `shapes` with [1] for every scalar, and then for each on its own."""
     scalars = [i.name for i in inputs if shapes[i.name] == () and i.type.HasField("tensor_type")]
     for names in (scalars, *([name] for name in scalars)):
         yield shapes | dict.fromkeys(names, (1,))
 
 
 def defies_declaration(inputs: Sequence[ValueInfoProto], shapes: Shapes) -> bool:
-    """Whether dims of one name differ, or a scalar has an axis. onnxruntime lets both pass."""
+    """Return whether dims of one name differ or a scalar has an axis, as onnxruntime allows."""
     sizes: dict[str, int] = {}
     named = ((label, shapes[name][axis]) for name, axis, label in _named_dims(inputs))
     if any(sizes.setdefault(label, size) != size for label, size in named):
@@ -165,14 +196,14 @@ def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
-def _dims(info: ValueInfoProto, hints: Hints, asked: Asked) -> _Dims:
-    """Those of the tensor, or of the tensors in a container; made up if the rank is open."""
+def _dims(info: ValueInfoProto, hints: Hints, requested: PartialShapes) -> _Dims:
+    """Return the dims of a tensor or of a container's tensors, made up if the rank is open."""
     kind = info.type
     while kind.HasField("sequence_type") or kind.HasField("optional_type"):
         kind = getattr(kind, kind.WhichOneof("value") or "").elem_type
     if kind.tensor_type.HasField("shape"):
         return kind.tensor_type.shape.dim
-    rank = len(asked[info.name]) if info.name in asked else hints.ranks.get(info.name, 2)
+    rank = len(requested[info.name]) if info.name in requested else hints.ranks.get(info.name, 2)
     return [TensorShapeProto.Dimension()] * rank
 
 
@@ -183,26 +214,10 @@ def _batch_axis(dims: _Dims) -> int | None:
     return next(iter(by_name + by_place), None)
 
 
-def _with_asked_dims(inputs: Sequence[ValueInfoProto], asked: Asked) -> list[ValueInfoProto]:
-    """A copy in which the asked sizes are fixed, and so are the other dims of their names."""
-    named = {
-        label: asked[name][axis]
-        for name, axis, label in _named_dims(inputs)
-        if name in asked and asked[name][axis] is not None
-    }
-    copies = [ValueInfoProto(name=info.name, type=info.type) for info in inputs]
-    for info in copies:
-        for axis, dim in enumerate(declared_dims(info.type)):
-            own = asked[info.name][axis] if info.name in asked else None
-            if (size := named.get(dim.dim_param) if own is None else own) is not None:
-                dim.dim_value = size
-    return copies
-
-
 class _Sizer:
-    def __init__(self, inputs: Mapping[str, _Dims], hints: Hints, plan: Plan) -> None:
-        self._inputs, self._hints, self._plan, self._roles = inputs, hints, plan, hints.roles.of
-        self._cache, self._count = plan.cache, 0
+    def __init__(self, inputs: Mapping[str, _Dims], hints: Hints, sizing: Sizing) -> None:
+        self._inputs, self._hints, self._sizing, self._roles = inputs, hints, sizing, hints.roles.of
+        self._cache, self._count = sizing.cache, 0
         self._labels: dict[str, int] = {}
         self._shared = set[str]()  # the labels of the tokens and the cache
         self.shapes: Shapes = {}
@@ -217,8 +232,10 @@ class _Sizer:
         if "cache" not in {*self._spans.values(), *self._roles.values()}:
             self._spans = {}
         order = sorted(inputs, key=self._rank)
-        for name in reversed([name for name in order if name in plan.asked]):
-            for axis, (dim, size) in enumerate(zip(inputs[name], plan.asked[name], strict=False)):
+        for name in reversed([name for name in order if name in sizing.requested]):
+            for axis, (dim, size) in enumerate(
+                zip(inputs[name], sizing.requested[name], strict=False)
+            ):
                 if size is not None and self._spans.get((name, axis)) == "cache":
                     self._cache = size
                 if size is not None and dim.dim_param not in ANONYMOUS:
@@ -227,13 +244,13 @@ class _Sizer:
             self._lay_out(name)
 
     def _rank(self, name: str) -> tuple[bool, bool, bool, bool]:
-        """Sequences of ids lead. Caches, masks and lengths follow from the sizes of the others."""
+        """Order the inputs: ids lead, and caches, masks and lengths follow their sizes."""
         role, is_flat = self._roles.get(name), len(self._inputs[name]) < 2
         follows = role in ("mask", "length")
         return follows, role == "cache", is_flat, name not in self._hints.roles.lookups
 
     def _span(self, name: str, axis: int) -> str | None:
-        """Whether an axis runs over the cache, or over the cache and the new tokens together."""
+        """Return whether an axis runs over the cache, or over the cache and the new tokens."""
         dims, role = self._inputs[name], self._roles.get(name)
         label = dims[axis].dim_param.lower()
         if axis == self._batch[name]:
@@ -245,8 +262,8 @@ class _Sizer:
 
     def _lay_out(self, name: str) -> None:
         dims, shape = self._inputs[name], list[int]()
-        asked = self._plan.asked.get(name, [None] * len(dims))
-        for axis, size in enumerate(asked):
+        requested = self._sizing.requested.get(name, [None] * len(dims))
+        for axis, size in enumerate(requested):
             shape.append(self._size(name, axis) if size is None else size)
         self.shapes[name] = tuple(shape)
         if self.tokens is None and len(dims) > 1 and self._roles.get(name) != "cache":
@@ -255,12 +272,16 @@ class _Sizer:
             self.tokens = shape[axis]
             self._shared.add(dims[axis].dim_param)
             for (other, place), span in self._spans.items():
-                total = self._plan.asked[other][place] if other in self._plan.asked else None
+                total = (
+                    self._sizing.requested[other][place]
+                    if other in self._sizing.requested
+                    else None
+                )
                 if span == "total" and total is not None and total >= self.tokens:
                     self._cache = total - self.tokens
 
     def _size(self, name: str, axis: int) -> int:
-        dims, sizes = self._inputs[name], self._plan.sizes
+        dims, sizes = self._inputs[name], self._sizing.sizes
         if _is_fixed(dims[axis]):
             return dims[axis].dim_value
         label, span, batch = dims[axis].dim_param, self._spans.get((name, axis)), self._batch[name]
@@ -276,7 +297,7 @@ class _Sizer:
         elif span:
             size = self._cache + (self.tokens or 1) * (span == "total")
             # Exporters give the tokens, the cache and the mask one name, though they differ.
-            if label in self._shared and not self._plan.tied:
+            if label in self._shared and not self._sizing.tied:
                 return size
             self._shared |= {label} if span == "cache" else set()
         else:

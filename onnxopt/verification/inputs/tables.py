@@ -1,4 +1,4 @@
-"""Random indices would never meet the one row in which two embedding tables differ."""
+"""Find the rows in which two embedding tables differ, which random ids would never meet."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _MOST_ROWS = 8
 
 
 def rows_that_differ(a: Roles, b: Roles) -> dict[str, list[int]]:
-    """For each table of the first model, the rows that differ most from the second model's."""
+    """Return the rows of each of the first model's tables that differ most from the second's."""
     found = {}
     for name, lookups in a.lookups.items():
         ours, theirs = (

@@ -1,4 +1,4 @@
-"""The user's own inputs for a check."""
+"""Read the user's own inputs and shapes for a check."""
 
 import os
 import re
@@ -21,11 +21,11 @@ from onnxopt.runner.feeds import accept
 from onnxopt.storage.arrays import read_arrays
 from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature
-from onnxopt.verification.inputs.sizes import Asked
+from onnxopt.verification.inputs.sizes import PartialShapes
 
 
 def read_feeds(feeds: Feeds | None, signature: Signature) -> Iterator[Feed]:
-    """Sources add to one case, until an input comes again and starts the next."""
+    """Yield the feeds. Sources add to one feed, until an input comes again and starts the next."""
     infos = {info.name: info for info in (*signature.inputs, *signature.optional)}
     case: Feed | None = None
     for source in feed_sources(feeds):
@@ -50,9 +50,9 @@ def read_feeds(feeds: Feeds | None, signature: Signature) -> Iterator[Feed]:
         yield case
 
 
-def read_shapes(shapes: Shapes | None, signature: Signature) -> Asked:
-    """Those of --check-shape. A dim name or a `?` leaves a size to the check."""
-    infos, asked = {info.name: info for info in signature.inputs}, {}
+def read_shapes(shapes: Shapes | None, signature: Signature) -> PartialShapes:
+    """Return the shapes of --check-shape, with None for a dim name or a `?`."""
+    infos, requested = {info.name: info for info in signature.inputs}, {}
     for name, shape in parse_shapes(shapes, "--check-shape").items():
         lead = f"cannot check {name!r} at {shape}"
         if name in signature.pinned or any(info.name == name for info in signature.optional):
@@ -61,13 +61,13 @@ def read_shapes(shapes: Shapes | None, signature: Signature) -> Asked:
             raise InputError(f"{lead}: {_no_such_input(name, infos)}")
         if not infos[name].type.HasField("tensor_type"):
             raise InputError(f"{lead}: it is not a tensor")
-        asked[name] = [size if isinstance(size, int) else None for size in shape]
+        requested[name] = [size if isinstance(size, int) else None for size in shape]
         if (fixed := fixed_sizes(infos[name])) is not None and len(fixed) != len(shape):
             raise InputError(f"{lead}: it has {len(fixed)} dims, not {len(shape)}")
-        for axis, (own, size) in enumerate(zip(fixed or (), asked[name], strict=False)):
+        for axis, (own, size) in enumerate(zip(fixed or (), requested[name], strict=False)):
             if isinstance(own, int) and size not in (None, own):
                 raise InputError(f"{lead}: its axis {axis} is fixed at {own}")
-    return asked
+    return requested
 
 
 def _no_such_input(name: object, infos: Mapping[str, ValueInfoProto]) -> str:
@@ -76,6 +76,7 @@ def _no_such_input(name: object, infos: Mapping[str, ValueInfoProto]) -> str:
 
 
 def checked(info: ValueInfoProto, content: Any) -> Any:
+    """Return the content as the input takes it. Raise InputError if it does not fit."""
     value = Value(info.name, None)  # type: ignore[arg-type]
     record(value, fact_from_type(info.type, lambda _: None))
     accepted = accept(info.name, value, content)
@@ -85,7 +86,7 @@ def checked(info: ValueInfoProto, content: Any) -> Any:
 
 
 def _read_data_set(folder: Path, signature: Signature) -> Feed:
-    """ONNX's test data: input_0.pb and so on, which belong to the input of their name or place."""
+    """Read input_0.pb and so on, each of which belongs to the input of its name or place."""
     matches = (
         re.fullmatch(r"input_(\d+)\.pb", path.name, re.IGNORECASE) for path in folder.iterdir()
     )

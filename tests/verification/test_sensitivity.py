@@ -10,7 +10,7 @@ from onnxopt.verification.edits import BRANCHES, trace_branches
 from tests.support import f32, i64, model, rand, session
 
 NUMBERS = {"low": f32(-40), "tiny": f32(1e-9), "huge": f32(1e6), "zero": f32(0), "first": f32([99, 0, 0, 0, 0, 0, 0, 0])}  # fmt: skip
-DULL = [
+INSENSITIVE = [
     "s = Add(t, low)  y = Sigmoid(s)",
     "s = Add(t, low)  y = Relu(s)",
     "s = Add(t, first)  y = ArgMax<axis=1>(s)",
@@ -27,7 +27,7 @@ def layer(tail, seed=0, inner="t"):
     return model(text, w=rand(8, 8, seed=seed), **NUMBERS)
 
 
-@pytest.mark.parametrize("tail", DULL)
+@pytest.mark.parametrize("tail", INSENSITIVE)
 def test_an_output_that_hardly_moves_hides_no_difference(tail):
     assert onnxopt.verify(layer(tail), layer(tail, seed=1)).verdict == "differ"
     assert onnxopt.verify(layer(tail), layer(tail, seed=1, inner="u")).verdict != "agree"

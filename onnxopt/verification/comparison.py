@@ -1,0 +1,237 @@
+"""Run a result on the original's trials, and give the verdict."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxopt.common.errors import OnnxoptError, RunError
+from onnxopt.common.text import listed
+from onnxopt.runtime.library import find_library
+from onnxopt.storage.reader import ModelSource
+from onnxopt.verification import noise
+from onnxopt.verification.compare import Errors, difference, errors, is_informative, kind_of
+from onnxopt.verification.first_mismatch import first_mismatch
+from onnxopt.verification.isolation import CrashError
+from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
+from onnxopt.verification.reference import Reference, Results
+from onnxopt.verification.search import Trial
+from onnxopt.verification.sensitivity import check_insensitive_outputs
+from onnxopt.verification.tensor_store import StoredTensors, TensorStore
+from onnxopt.verification.verdict import Verdict
+
+_DEFIED = "these shapes defy the declared ones, which --trust-dim-names rules out"
+
+
+class _Difference(NamedTuple):
+    trial: Trial
+    output: str
+    seeded: bool
+
+
+class Comparison:
+    """A comparison runs one result against the original, and leaves the outcome in `verdict`."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        result: ModelSource,
+        same_draws: bool = True,
+        has_our_ops: bool = False,
+        traced: bool = True,
+    ) -> None:
+        """Run the comparison. With `same_draws`, the result has the original's random ops.
+
+        A result that `has_our_ops` must agree on their kernels, and not just on their functions.
+        If `traced`, the verdict names the original's branches that never ran.
+        """
+        self._reference, self._result = reference, result
+        self._errors: dict[str, list[Errors]] = {}
+        self._found: Results = {}
+        self._difference: _Difference | None = None
+        self.verdict = self._compare(same_draws, has_our_ops, traced)
+
+    def located(self) -> Verdict:
+        """Return the verdict, with the first tensor at which the models differ."""
+        reference, verdict, place = self._reference, self.verdict, None
+        if self._difference is None:
+            return verdict
+        trial, output, seeded = self._difference
+        with suppress(OnnxoptError):
+            result = replace(reference.spec_of(self._result), seeded=seeded)
+            original = replace(result, source=reference.spec.source)
+            arguments = original, result, output, dict(trial.feed), reference.tolerance_of(output)
+            place = reference.worker.call(4 * reference.timeout, first_mismatch, *arguments)
+        if place is None:
+            return replace(verdict, tensor=output)
+        detail = f"{verdict.detail}; the first tensor to differ is {place[0]!r}, from {place[1]}"
+        return replace(verdict, detail=detail, tensor=place[0], node=place[1])
+
+    def waive_undeclared_shapes(self, is_only_rounding: Callable[[], bool]) -> bool:
+        """Return whether the difference is only rounding, on shapes that defy the declared ones.
+
+        If so, later comparisons ignore the numbers on such shapes, but a result must run on them.
+        """
+        found = self._difference
+        if not (found and found.trial.defies_declaration and is_only_rounding()):
+            return False
+        for trial in (trial for trial in self._reference.trials if trial.defies_declaration):
+            trial.expected = StoredTensors({})
+        return True
+
+    def _compare(self, same_draws: bool, has_our_ops: bool, traced: bool) -> Verdict:
+        reference = self._reference
+        try:
+            search, model = reference.search, reference.spec_of(self._result)
+        except RunError as error:
+            return Verdict("not_checked", f"onnxruntime cannot load a model: {error}")
+        if not search.loads:
+            return Verdict("not_checked", search.failure)
+        seeded = same_draws and any(trial.seeded for trial in search.trials)
+        ways = [model, *[replace(model, seeded=True)] * seeded]
+        if has_our_ops and not (model.our_ops or model.large) and find_library():
+            ways.append(replace(model, our_ops=True))
+        try:
+            if fault := next(filter(None, map(self._fault, ways)), None):
+                return Verdict("differ", fault)
+            finding = check_insensitive_outputs(reference, model, self._found)
+        except CrashError as error:
+            return Verdict(
+                "not_checked", f"the check was killed, perhaps for lack of memory: {error}"
+            )
+        finally:
+            with suppress(OnnxoptError):
+                reference.worker.call(reference.timeout, unload)
+        if finding is None:
+            return self._agreement(seeded, traced)
+        if finding.verdict == "differ":
+            self._difference = _Difference(finding.trial, finding.output, False)
+        return Verdict(finding.verdict, finding.detail)
+
+    def _fault(self, model: ModelSpec) -> str | None:
+        """Return how the result differs when it is run as `model` says, or None if it agrees."""
+        reference, suspects = self._reference, []
+        trials = [t for t in reference.trials if not (model.seeded and t.is_shape_probe)]
+        try:
+            found = self._run(model, trials)
+        except RunError as error:
+            if isinstance(error, CrashError) and error.killed:
+                raise
+            return f"onnxruntime loads the original but not the result: {error}"
+        for trial, actual in found.items():
+            if trial.is_discarded or not (fault := self._fault_on(trial, actual, model.seeded)):
+                continue
+            if noise.is_accepted_by_accident(reference, trial):
+                trial.is_discarded = True
+                trial.expected, trial.seeded = StoredTensors({}), StoredTensors({})
+            elif not trial.is_shape_probe or model.large:
+                return f"{fault}; {_DEFIED}" if trial.defies_declaration else fault
+            else:
+                suspects.append(trial)
+        # Which buffers onnxruntime shares for the names of their dims is an accident in any model.
+        again = self._run(replace(model, undeclared=True), suspects) if suspects else {}
+        for trial, actual in again.items():
+            if fault := self._fault_on(trial, actual, model.seeded):
+                return f"{fault}; {_DEFIED}"
+        self._difference = None
+        if not self._found:
+            self._found = {t: x for t, x in found.items() if isinstance(x, StoredTensors)}
+        return None
+
+    def _run(self, model: ModelSpec, trials: list[Trial]) -> dict[Trial, StoredTensors | str]:
+        """Return the outputs, or the error, for each trial up to a failure on declared shapes."""
+        reference, store = self._reference, TensorStore()
+        # With leeway, since the original may have only just made it.
+        remote = RemoteModel(reference.worker, model, 2 * reference.timeout + 1).load()
+        found: dict[Trial, StoredTensors | str] = {}
+        for trial in trials:
+            try:
+                # A result that takes this much longer than the original is not going to end.
+                limit = 30 + 50 * trial.seconds
+                found[trial] = store.put(remote.run(reference.signature.outputs, trial.feed, limit))
+            except RunError as error:
+                if isinstance(error, CrashError) and error.killed:
+                    raise
+                found[trial] = f"the result fails on {trial.label}: {error}"
+                if not trial.defies_declaration:
+                    break
+        return found
+
+    def _fault_on(self, trial: Trial, found: StoredTensors | str, seeded: bool) -> str | None:
+        reference, self._difference = self._reference, None
+        if isinstance(found, str):
+            return found
+        for name, kind in trial.kinds.items():
+            if name not in trial.expected and (other := kind_of(found[name])) != kind:
+                return f"output {name!r} is {other} instead of {kind}"
+        results, gaps = trial.seeded if seeded else trial.expected, {}
+        for name in list(results):
+            expected, actual = results[name], found[name]
+            how = difference(expected, actual, reference.tolerance_of(name))
+            gaps[name] = errors(expected, actual)
+            del expected
+            if not how or noise.is_within_noise(reference, trial, name, actual):
+                continue
+            if not noise.is_undefined(reference, trial, name):
+                if not noise.is_chaotic(reference, trial, name, actual):
+                    self._difference = _Difference(trial, name, seeded)
+                    return f"on {trial.label}, output {name!r} {how}"
+                note = f"not compared on {trial.label}, where rounding decides it: {name}"
+                reference.search.notes.append(note)
+            del results[name], gaps[name]
+        for name, gap in gaps.items():
+            self._errors.setdefault(name, []).append(gap)
+        return None
+
+    def _agreement(self, seeded: bool, traced: bool) -> Verdict:
+        """Return the verdict on a result that showed no difference, with what was left out."""
+        reference = self._reference
+        trials, outputs = reference.trials, reference.signature.outputs
+        compared = {name for t in trials for name in (*t.expected, *(t.seeded if seeded else ()))}
+        if not trials:
+            return Verdict("not_checked", f"the result loads, but {reference.search.failure}")
+        if not compared:
+            return Verdict("not_checked", "the result runs, but all outputs are random")
+        informative = {name for t in trials for name in t.informative if name in t.expected}
+        informative |= {name for t in trials for name in t.seeded if is_informative(t.seeded[name])}
+        degenerate = [name for name in outputs if name in compared - informative]
+        if len(degenerate) == len(compared):
+            return Verdict("not_checked", "the outputs are empty or NaN on every input")
+        worst = [Errors(*map(max, Errors(), *found)) for found in self._errors.values()]
+        error = max((each.largest for each in worst), default=0.0)
+        share = max((each.share for each in worst), default=0.0)
+        parts = [self._conditions(seeded, share)]
+        if reference.tolerance.is_wide:
+            parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
+        parts += reference.search.notes
+        if degenerate:
+            parts.append(f"empty or NaN on every input: {', '.join(degenerate)}")
+        if random := [name for name in outputs if name not in compared]:
+            parts.append(f"not compared because they are random: {', '.join(random)}")
+        if (unrun := reference.unrun_branches if traced else []) is None:
+            parts.append("which If branches ran is not known")
+        elif unrun:
+            parts.append(f"never ran: {listed(unrun, 2)}")
+        return Verdict(
+            "agree", "; ".join(parts), unrun_branches=unrun or [], error=error, relative_error=share
+        )
+
+    def _conditions(self, seeded: bool, share: float) -> str:
+        """Say on which inputs the models agree, and how closely if the tolerance is wide."""
+        reference, tolerance = self._reference, self._reference.tolerance
+        counted = [t for t in reference.trials if t.expected or (seeded and t.seeded)]
+        kinds = Counter(
+            "given" if t.is_user_feed else "generated" for t in counted if not t.is_shape_probe
+        )
+        counts = (f"{count} {kind} input{'s' * (count > 1)}" for kind, count in kinds.items())
+        parts = [f"on {' and '.join(counts)}"]
+        if reference.requested:
+            parts += (f"with {trial.label}" for trial in counted if trial.is_large)
+        if reference.spec.large:
+            parts.append("in the runner because of its size")
+        if tolerance.is_wide and not tolerance.is_user_set:
+            holds = share <= tolerance.min_rtol
+            bound = f"to {100 * tolerance.min_rtol:.2g}%" if holds else "with a wide tolerance"
+            parts.append(f"{bound} for its narrow dtypes")
+        return ", ".join(parts)
