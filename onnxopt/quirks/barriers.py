@@ -16,7 +16,7 @@ from onnxopt.ir.dims import Dim
 from onnxopt.ir.node import BARRIER_NOTE
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.ops import groups
-from onnxopt.ops.facts import static
+from onnxopt.ops.facts import is_static, static
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
 from onnxopt.quirks.false_norms import is_false_norm, is_number, looks_like_norm, made_by
@@ -60,7 +60,7 @@ def insert_barriers(model: Model, _context: object, usual: Collection[Node]) -> 
                 inserted += _hide_branch_shapes(node)
             elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
                 inserted += _part_splits(node, splits.setdefault(node.operand(0), {}))
-            if node.op in _DISPUTED and not node.frozen:
+            if node.op in _DISPUTED:
                 inserted += _restate_size(node)
     return inserted
 
@@ -101,6 +101,8 @@ def _misread_operands(node: Node) -> Iterator[int]:
             wrong = value.dtype not in (0, TensorProto.FLOAT, TensorProto.FLOAT16)
         elif pair == ("Div", "Mul"):  # (1 / x) * y becomes y / x
             wrong = is_number(source.operand(0)) and (_is_integral(value) or _adds_axes(source))
+        elif pair == ("Concat", "Reshape"):  # a size that it computes becomes -1, even beside a 0
+            wrong = position == 1 and 0 in (node.output.shape or ())
         elif node.op == "MatMul":
             other = node.operand(1 - position).shape
             wrong = other is not None and len(other) == 1 and _follows_transpose(value)
@@ -175,20 +177,26 @@ def _part_splits(node: Node, by_count: dict[int, Value]) -> int:
     return by_count[count] is not x
 
 
+def _disputed_target(node: Node) -> list[Dim]:
+    """Return the sizes of the result that ONNX's inference has wrong, with 0 for all others."""
+    shape = node.output.shape if node.op in _DISPUTED and not node.frozen else None
+    if shape is None or (node.op == "Slice" and min(static(node, "steps") or [1]) > 0):
+        return []
+    pairs = zip(shape, facts_from_onnx(node)[0].shape or (), strict=False)
+    return [ours if is_static((ours, theirs)) and ours != theirs else 0 for ours, theirs in pairs]
+
+
+def misjudged_results(node: Node) -> list[Value]:
+    """Return the results whose size onnxruntime has wrong at load, and no barrier restates."""
+    results = node.results() if any(_disputed_target(node)) else []
+    return [value for value in results if not all(user.is_barrier for user in value.users())]
+
+
 def _restate_size(node: Node) -> int:
     """onnxruntime believes ONNX's inference at load, so the barrier tells it the kernel's size."""
-    shape = node.output.shape
-    if shape is None or (node.op == "Slice" and min(static(node, "steps") or [1]) > 0):
+    if not (results := misjudged_results(node)):
         return 0
-    believed = facts_from_onnx(node)[0].shape or ()
-    disputed = [
-        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
-        for ours, theirs in zip(shape, believed, strict=False)
-    ]
-    target = [size if wrong else 0 for size, wrong in zip(shape, disputed, strict=False)]
-    if not any(target):
-        return 0
-    results = [v for v in node.results() if not all(user.is_barrier for user in v.users())]
+    target = _disputed_target(node)
     builder = Builder(node, Target())
     builder.before = node.next
     for value in results:

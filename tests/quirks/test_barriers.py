@@ -97,6 +97,23 @@ def test_a_size_on_which_inference_and_the_kernel_differ(size, node):
     )
 
 
+def test_a_computed_target_with_a_size_of_zero():
+    body = """e = Slice(x, [0], [0], [1], [-1])  f = Flatten<axis=2>(e)  a = Shape<end=1>(f)
+        b = Shape<end=1>(x)  t = Concat<axis=0>(a, b)  y = Reshape(f, t)"""
+    original = typed(parse("float[N,4,M] x", body))
+    assert_right_in_plain_session(original, [{"x": rand(2, 4, 3)}])
+
+
+def test_a_disputed_size_behind_a_scalar_is_not_declared():
+    body = "u = Unsqueeze(x, [-1])  s = Slice(u, [-1], [END], [0], [-2])  y = Sin(s)"
+    onnx.checker.check_model(optimized(typed(parse("float x", body))), full_check=True)
+
+
+def test_a_barrier_on_sizes_is_not_folded_away_again():
+    original = typed(parse("float[N] x", "s = Shape(x)  t = Div(1, s)  y = Mul(t, s)"))
+    assert_right_in_plain_session(original)
+
+
 def test_a_long_mean_is_not_summed_along_another_axis():
     body = "t = Transpose(a)  u = Transpose(b)  s = Add(t, u)  y = ReduceMean<keepdims=0>(s, [1])"
     original, even = (

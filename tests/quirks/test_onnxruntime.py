@@ -71,6 +71,7 @@ def norm(mean="<axes=[-1]>", exponent=2.0):
         ("double[4] x, double[1] c", "t = Relu(x)  l = Cast<to=11>(0.5)  y = Clip(t, l, c)"),
         ("float[4,12] x", "t = Sin(x)  a, b = Split<axis=1>(t)  c, d, e = Split<axis=1>(t)  y = Concat<axis=1>(b, d)"),
         ("float[1,1,N,4] x", "t = Pad(x, [0,0,1,1,0,0,1,1])  y = AveragePool<kernel_shape=[2,2]>(t)"),
+        ("float[0,M] x, float[N] z", "n = Shape(z)  t = Concat<axis=0>([0], n)  y = Reshape(x, t)"),
         ("float[1,1,640] x", 'r = Resize<mode="nearest">(x, , [1.0,1.0,0.7])  y = Shape(r)'),
         ("float[1,1,5] x", "r = MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x)  y = Shape(r)"),
         ("float[1,1,4] x", f"r = Slice(x, [-1], [{I64_MAX}], [2], [-1])  y = Shape(r)"),
