@@ -1,4 +1,4 @@
-"""The check of an optimized model, whose inputs and outputs may not be the original's any more."""
+"""Check an optimized model, whose inputs and outputs may not be the original's any more."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ from onnxopt.verification.verdict import Settings
 
 
 class ResultCheck:
-    """To be made before any pass has run on `source`."""
+    """It must be made before any step has run on `source`."""
 
     def __init__(
         self, worker: Worker, transform: Transform, source: Input, settings: Settings
@@ -38,7 +38,7 @@ class ResultCheck:
         self._reference = self._reference_for(signature, interface.sets_sizes or interface.cuts)
 
     def feeds(self) -> Iterator[Feed]:
-        """The user's inputs and generated ones, as far as the original accepts them, one at a time.
+        """Yield the user's inputs and generated ones, as far as the original accepts them.
 
         They fit the model that `Transform.read` returns. There are none if the original cannot run.
         """
@@ -57,7 +57,7 @@ class ResultCheck:
         return self._reference.run(path, output, feeds)
 
     def compare(self, path: Path, output: Output) -> Comparison:
-        """Raises InputError if the original runs, but not with the user's shapes or values."""
+        """Compare a written result. Raises InputError if the user's shapes or values cannot run."""
         if not self._settings.feed and (refusal := self._reference.refusal()):
             self._answer(refusal)
         ir = output.source.ir

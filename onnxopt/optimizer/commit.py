@@ -71,7 +71,8 @@ class Committer:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
-            # Untied sizes test what rewrites assume. A network may make nonsense of them, which
+            # Shapes that defy the declared ones test what rewrites assume.
+            # A network may make nonsense of them, which
             # any rounding changes, so there it is enough that it agrees before a step rounds.
             if comparison.waive_undeclared_shapes(is_right_before_rounding):
                 continue
