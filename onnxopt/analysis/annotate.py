@@ -19,23 +19,24 @@ def annotate_values(model: Model, unstated: Collection[Value]) -> None:
     results = (value for node in model.graph.all_nodes() for value in node.outputs)
     for value in (v for v in results if v and v.dtype and v not in unstated):
         key = value.dtype, value.shape
-        if key not in shared:
-            shared[key] = ValueInfoProto(type=type_of(value, names.of))
+        if (info := shared.get(key)) is None:
+            info = shared[key] = ValueInfoProto(type=type_of(value, names.of))
         if value.info is None:
-            value.info = shared[key]
+            value.info = info
         elif value.shape is not None:  # else, as behind a custom op, the exporter may know more
-            value.info.type.CopyFrom(shared[key].type)
+            value.info.type.CopyFrom(info.type)
         else:
             _forget_negative_sizes(value.info)
 
 
 def annotate_outputs(model: Model) -> None:
     names = _unambiguous_names(model.graph)
+    inputs = set(model.graph.inputs)
     for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
-        if value not in model.graph.inputs or not info.HasField("type"):
+        if value not in inputs or not info.HasField("type"):
             _sharpen(info, type_of(value, names.get))
             _forget_negative_sizes(info)
-    for graph in list(model.graph.scopes())[1:]:
+    for graph in model.graph.scopes()[1:]:
         for info, value in zip(graph.declared, graph.outputs, strict=True):
             if _contradicts(fixed_sizes(info), value.shape):
                 info.type.tensor_type.ClearField("shape")
@@ -93,9 +94,10 @@ class DimNames:
     """
 
     def __init__(self, root: Graph) -> None:
-        inputs = [value.info for graph in root.scopes() for value in graph.inputs]
-        outputs = [info for graph in root.scopes() for info in graph.declared]
-        kept = [v.info for graph in root.scopes() for v in graph.values() if v.shape is None]
+        scopes = root.scopes()
+        inputs = [value.info for graph in scopes for value in graph.inputs]
+        outputs = [info for graph in scopes for info in graph.declared]
+        kept = [v.info for graph in scopes for v in graph.values() if v.shape is None]
         infos = (info for info in (*inputs, *outputs, *kept) if info is not None)
         self._taken = {dim.dim_param for info in infos for dim in declared_dims(info.type)}
         self._names, self._counts = _unambiguous_names(root), Counter[str]()
@@ -107,7 +109,7 @@ class DimNames:
     def of(self, dim: Dim) -> str:
         if dim not in self._names:
             assert not isinstance(dim, int)
-            labels = (self._symbols.get(atom, "") for atoms in dim.terms for atom in atoms)
+            labels = (self._symbols.get(atom, "") for atom in dims.atoms_in(dim))
             readable = all(label.isidentifier() for label in labels)
             self._add(dim, dim.spelled(self._symbols.__getitem__) if readable else "", "dim")
         return self._names[dim]

@@ -5,13 +5,13 @@ else is derived, since exporters leave stale `value_info` behind and reuse the n
 holds for every input on which the model runs at all.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from onnx import AttributeProto
 
 from onnxopt.analysis.input_dims import InputDims
 from onnxopt.common.text import one_line
-from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.dims import Dim
@@ -19,6 +19,7 @@ from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.ops.facts import (
     CannotRunError,
     Fact,
+    fact_key,
     fact_of,
     is_static,
     known_items,
@@ -29,9 +30,12 @@ from onnxopt.ops.standard import fact_from_type, facts_from_onnx, fixed_sizes, w
 from onnxopt.ops.table import op_info
 
 _DTYPES = range(2**31)
+_HIGHEST_RANK = 64  # as in numpy; a chain of Gathers can double the rank with each node
 _MOST_RESTARTS = 6
+_MOST_PASSES = 4  # through a loop, before all its carried sizes count as changing
+_RANK = -1  # stands among the axes that change, if the rank does
 _LOOKAHEAD = 100  # nodes
-_MOST_REVISITS = 500_000  # of nodes in loop bodies and called functions; after that, less is known
+_MOST_REVISITS = 500_000  # of nodes in called functions; after that, less is known
 
 
 class _LearnedError(Exception):
@@ -49,7 +53,7 @@ def infer_model(
     """
     inference = Inference(inputs)
     inference.main_graph(model.graph, for_rewriting and not model.trusts_dim_names)
-    # Calls leave their own facts in a body, so those that hold for every call are put there last.
+    # Callers come first, since a call leaves its own choice of branches behind.
     for function in reversed(functions_callees_first(model)):
         inference.body(function, [])
     return inference
@@ -70,6 +74,12 @@ class Inference:
         self._supposing = supposing
         self._inputs = inputs or InputDims()
         self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
+        self._shallow: Node | None = None
+        self._calls: dict[Hashable, list[Fact]] = {}
+        # The state of the outermost Loop: the number of the current pass through it, the axes of
+        # carried values that change, and how often a pass has supposed too much.
+        self._pass = self._surprises = 0
+        self._changing: dict[Value, set[int]] = {}
 
     def main_graph(self, graph: Graph, doubts_scalars: bool) -> None:
         while True:
@@ -86,9 +96,9 @@ class Inference:
     def parts_of(self, graph: Graph) -> None:
         self._graph(graph, self._inputs.facts(graph))
 
-    def require(self, dim: Dim, least: int) -> None:
+    def require(self, dim: Dim, lower_bound: int) -> None:
         if self._certain:
-            self._restart_if(self._inputs.raise_bound(dim, least))
+            self._restart_if(self._inputs.raise_bound(dim, lower_bound))
 
     def require_equal(self, a: Dim, b: Dim) -> None:
         if self._certain and a != b:
@@ -120,6 +130,12 @@ class Inference:
             record(value, inputs[position] if position < len(inputs) else _declared(value))
         return all([self.node(node) for node in graph.nodes()])  # noqa: C419 (visit them all)
 
+    def again(self, node: Node) -> None:
+        """Infer a node whose branches, if it is an If, have been kept up to date."""
+        self._shallow = node
+        self.node(node)
+        self._shallow = None
+
     def node(self, node: Node) -> bool:
         """Record facts for the node's results. Returns False if it fails on every input."""
         runs = True
@@ -145,7 +161,7 @@ class Inference:
                 fact = facts[position] if position < len(facts) else Fact()
                 if fact.dtype not in _DTYPES:  # from an attribute, which is wider than a dtype
                     fact = Fact()
-                if fact.shape and any(isinstance(dim, int) and dim < 0 for dim in fact.shape):
+                if fact.shape and not _is_possible(fact.shape):
                     fact = Fact(fact.dtype)
                 if not fact.dtype and fact.container is None and fact.shape is None:
                     fact = _declared(value)
@@ -174,7 +190,10 @@ class Inference:
 
     def _if(self, node: Node) -> list[Fact]:
         branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
-        possible = [branch for branch in branches if self.body(branch, [])]
+        if node is self._shallow:
+            possible = [branch for branch in branches if self.failing.isdisjoint(branch.nodes())]
+        else:
+            possible = [branch for branch in branches if self.body(branch, [])]
         condition = known_items(node.operand(0))
         if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
             possible = [branch for branch in possible if branch is branches[condition.item()]]
@@ -206,20 +225,45 @@ class Inference:
         return runs
 
     def _loop(self, node: Node) -> list[Fact]:
-        body, count = node.subgraphs[0], len(node.inputs) - 2
-        carried = [_stateless(fact_of(node.operand(2 + index))) for index in range(count)]
-        # Weaken what is supposed of the carried values until a trip through the body keeps it true.
-        while True:
-            if not self._may_revisit(body):
-                carried = [fact._replace(shape=None) for fact in carried]
-            self.body(body, [*map(_control, body.inputs[:2]), *carried])
-            after = [_stateless(fact_of(value)) for value in body.outputs[1 : 1 + count]]
-            weakened = [_common(pair) for pair in zip(carried, after, strict=True)]
-            if [fact.shape for fact in weakened] == [fact.shape for fact in carried]:
-                break
-            carried = weakened
+        """Weaken what is supposed of the carried values until a pass through the body keeps it.
+
+        Only the outermost Loop repeats, and it does so for all the loops in it at once.
+        """
+        if self._pass:
+            return self._loop_once(node)
+        try:
+            while True:
+                self._pass, surprises = self._pass + 1, self._surprises
+                facts = self._loop_once(node)
+                if self._surprises == surprises:
+                    return facts
+        finally:
+            self._pass, self._changing = 0, {}
+
+    def _loop_once(self, node: Node) -> list[Fact]:
+        body, starts = node.subgraphs[0], [node.operand(i) for i in range(2, len(node.inputs))]
+        formals, outputs = body.inputs[2 : 2 + len(starts)], body.outputs[1:]
+        carried = [self._carried(*pair) for pair in zip(starts, formals, strict=True)]
+        self.body(body, [*map(_control, body.inputs[:2]), *carried])
+        facts = []
+        for before, formal, after in zip(carried, formals, outputs[: len(starts)], strict=True):
+            facts.append(fact := _common([before, _stateless(fact_of(after))]))
+            if fact.shape != before.shape:
+                axes = (axis for axis, size in enumerate(fact.shape or ()) if size is None)
+                self._changing.setdefault(formal, set()).update(axes if fact.shape else [_RANK])
+                self._surprises += 1
         trips = _trips(node)
-        return [*carried, *(_stacked(value, trips) for value in body.outputs[1 + count :])]
+        return [*facts, *(_stacked(value, trips) for value in outputs[len(starts) :])]
+
+    def _carried(self, start: Value, formal: Value) -> Fact:
+        """Return what is supposed of a carried value on every trip."""
+        fact, changing = _stateless(fact_of(start)), self._changing.get(formal, ())
+        # Values that pass a change on to each other would take a pass for each.
+        if fact.shape is None or _RANK in changing or self._pass > 2 * _MOST_PASSES:
+            return fact._replace(shape=None)
+        kept = (self._pass <= _MOST_PASSES and i not in changing for i in range(len(fact.shape)))
+        sizes = zip(fact.shape, kept, strict=True)
+        return fact._replace(shape=tuple(size if is_kept else None for size, is_kept in sizes))
 
     def _scan(self, node: Node) -> list[Fact]:
         body, operands = node.subgraphs[0], node.operands()
@@ -238,21 +282,46 @@ class Inference:
         return [*states, *(_stacked(value, trips, axis) for value, axis in scanned)]
 
     def _call(self, node: Node, function: Graph) -> list[Fact]:
-        if not self._may_revisit(function):
-            return []
+        """Infer the body once for each kind of call. Its own facts hold for all calls, and stay."""
         defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
         given = {**{a.name: a for a in defaults}, **node.attributes}
-        referring = [n for n in function.all_nodes() if n.frozen]
-        for inner in referring:
+        inputs = [Fact() if value is None else fact_of(value) for value in node.inputs]
+        attributes = ((name, attribute.SerializeToString()) for name, attribute in given.items())
+        key = function, self._supposing, *attributes, *map(fact_key, inputs)
+        if key in self._calls or self._revisits <= 0:
+            return self._calls.get(key, [])
+        nodes, oldest, surprises = function.all_nodes(), dims.next_serial(), self._surprises
+        own = {value: fact_of(value) for graph in function.scopes() for value in graph.values()}
+        self._revisits -= len(nodes) + 1
+        for inner in (referring := [inner for inner in nodes if inner.frozen]):
             inner.bind_attributes(given)
-        self.body(function, [Fact() if value is None else fact_of(value) for value in node.inputs])
+        self.body(function, inputs)
+        facts = [fact_of(value) for value in function.outputs]
         for inner in referring:
             inner.bind_attributes(None)
-        return [fact_of(value) for value in function.outputs]
+        for value, fact in own.items():
+            record(value, fact)
+        if self._surprises == surprises:
+            self._calls[key] = [_in_symbols_before(oldest, fact) for fact in facts]
+        return facts
 
-    def _may_revisit(self, graph: Graph) -> bool:
-        self._revisits -= len(graph.nodes()) + 1 if self._revisits > 0 else 0
-        return self._revisits > 0
+
+def _in_symbols_before(serial: int, fact: Fact) -> Fact:
+    """Drop the sizes that a call has made up, such as a NonZero's, which differ between calls."""
+
+    def is_old(dim: Dim | None) -> bool:
+        return dim is not None and all(atom.newest_symbol < serial for atom in dims.atoms_in(dim))
+
+    shape = fact.shape and tuple(dim if is_old(dim) else None for dim in fact.shape)
+    keeps_items = fact.items is not None and all(map(is_old, fact.items.flat))
+    return fact._replace(shape=shape, items=fact.items if keeps_items else None)
+
+
+def _is_possible(shape: Sequence[Dim | None]) -> bool:
+    for dim in shape:
+        if isinstance(dim, int) and not 0 <= dim < 2**63:
+            return False
+    return len(shape) <= _HIGHEST_RANK
 
 
 def _is_understood(node: Node) -> bool:

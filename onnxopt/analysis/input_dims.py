@@ -40,34 +40,16 @@ class InputDims:
             atom.yields_to = tuple(symbols[other] for other in self._yields_to.get(key, ()))
         return facts
 
-    def raise_bound(self, dim: Dim, least: int) -> bool:
-        """Takes in that dim >= least. Returns whether that says something new of an input."""
-        if isinstance(dim, int) or dims.bounds(dim)[0] >= least:
-            return False
-        terms = [term for term in dim.terms.items() if term[0]]
-        (atoms, factor), least = terms[0], least - dim.terms.get((), 0)
-        if len(terms) > 1 or factor < 0:
-            return False
-        least = -(-least // factor)
-        if len(atoms) > 1:  # of a product, only that no factor is 0
-            if least < 1 or any(atom.low < 0 for atom in atoms):
-                return False
-            least = 1
-        return any([self._raise(atom, least) for atom in atoms if atom.low < least])  # noqa: C419
-
-    def _raise(self, atom: Atom, least: int) -> bool:
-        atom.low = least
-        if atom in self._keys:
-            self._lower_bounds[self._keys[atom]] = least
-            return True
-        if atom.kind == "floordiv":
-            dividend, divisor = atom.arguments
-            if isinstance(divisor, int):
-                return self.raise_bound(dividend, least * divisor)
-            return least > 0 and self.raise_bound(dividend, least)
-        # Any operand of a broadcast may be 1, but a 0 would win.
-        each = {"min": least, "broadcast": min(least, 1)}.get(atom.kind)
-        return each is not None and any([self.raise_bound(a, each) for a in atom.arguments])  # noqa: C419
+    def raise_bound(self, dim: Dim, lower_bound: int) -> bool:
+        """Take in that dim >= lower_bound. Returns whether that says something new of an input."""
+        learned, pending = False, [(dim, lower_bound)]
+        while pending:  # functions nest as deeply as the graph is long
+            for atom, low in _bounds_of_atoms(*pending.pop()):
+                atom.low = low
+                if atom in self._keys:
+                    self._lower_bounds[self._keys[atom]], learned = low, True
+                pending += _bounds_of_arguments(atom)[::-1]
+        return learned
 
     def equate(self, a: Dim, b: Dim) -> bool:
         """Takes in that a == b. Returns whether that says something new of an input."""
@@ -100,3 +82,31 @@ class InputDims:
                 self._yields_to[key].append(other)
                 learned = True
         return learned
+
+
+def _bounds_of_atoms(dim: Dim, lower_bound: int) -> list[tuple[Atom, int]]:
+    """Return the new lower bounds that follow for the factors of `dim` from its own."""
+    if isinstance(dim, int) or dims.bounds(dim)[0] >= lower_bound:
+        return []
+    (atoms, factor), *others = (term for term in dim.terms.items() if term[0])
+    if others or factor < 0:
+        return []
+    low = -((dim.terms.get((), 0) - lower_bound) // factor)
+    if len(atoms) > 1:  # a product shows only that no factor is 0
+        if low < 1 or any(atom.low < 0 for atom in atoms):
+            return []
+        low = 1
+    return [(atom, low) for atom in atoms if atom.low < low]
+
+
+def _bounds_of_arguments(atom: Atom) -> list[tuple[Dim, int]]:
+    """Return the lower bounds that follow for the arguments of a function from its own."""
+    low = int(atom.low)
+    if atom.kind == "floordiv":
+        dividend, divisor = atom.arguments
+        if isinstance(divisor, int):
+            return [(dividend, low * divisor)]
+        return [(dividend, low)] if low > 0 else []
+    # Any operand of a broadcast may be 1, but a 0 would win.
+    each = {"min": low, "broadcast": min(low, 1)}.get(atom.kind)
+    return [] if each is None else [(argument, each) for argument in atom.arguments]

@@ -2,22 +2,22 @@
 
 from onnxopt.analysis.inference import Inference
 from onnxopt.ir import Array, Node, Value
-from onnxopt.ir.dims import Dim
+from onnxopt.ir.dims import Dim, atoms_in
 from onnxopt.ops.facts import Fact, fact_of, record
 
 
-def refine(node: Node) -> list[Value]:
-    """Return the results of which more is known now.
+def refine(node: Node, inference: Inference) -> list[Value]:
+    """Return the values of which more is known now: results, and those in the body of a loop.
 
     Other facts stay as they are, because those of later nodes are written in their symbols.
     """
-    # A call would leave its own facts in the function's body, where they must hold for all calls.
-    if node.graph.model.functions and (node.subgraphs or node.graph.model.callee(node)):
-        return []
     results = node.results()
     before = [fact_of(value) for value in results]
-    Inference(supposing=True).node(node)
-    refined = []
+    formals = {value: fact_of(value) for body in node.subgraphs for value in body.inputs}
+    inference.again(node)
+    refined: list[Value] = []
+    if any(_better(old, fact_of(value)) for value, old in formals.items()):
+        refined += (value for body in node.nested() for value in body.values())
     for value, old in zip(results, before, strict=True):
         better = _better(old, fact_of(value))
         record(value, better or old)
@@ -42,7 +42,7 @@ def _novelty(dim: Dim | None) -> int:
     """A number says most, and an older symbol is shared with more tensors than a newer one."""
     if dim is None or isinstance(dim, int):
         return -1
-    return max(atom.serial for atoms in dim.terms for atom in atoms)
+    return max(atom.serial for atom in atoms_in(dim))
 
 
 def _known(items: Array | None) -> int:

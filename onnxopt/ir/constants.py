@@ -28,9 +28,9 @@ def constant_of(value: Value) -> Tensor | None:
 
 
 def _constant_of(node: Node) -> Tensor | None:
-    if len(node.proto.attribute) != 1:
+    if len(attributes := node.proto.attribute) != 1:
         return None
-    attribute, vault = node.proto.attribute[0], node.graph.model.vault
+    attribute, vault = attributes[0], node.graph.model.vault
     if attribute.type == AttributeProto.TENSOR:
         return Tensor.from_proto(attribute.t, vault)
     if attribute.type == AttributeProto.SPARSE_TENSOR:

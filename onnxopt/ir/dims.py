@@ -5,13 +5,15 @@ Equal expressions have equal values. Unequal ones may have too: `==` means "prov
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from weakref import WeakValueDictionary
 
 MOST = 2**62  # no tensor has a longer axis
 _MOST_SPELLED = 4  # levels of functions; their text can double with each
 Bound = int | float  # an integer, or an infinity
+
+next_serial = itertools.count().__next__  # atoms are numbered in the order of their making
 
 
 class Atom:
@@ -22,22 +24,26 @@ class Atom:
         "arguments",
         "depth",
         "high",
+        "is_from_sizes",
         "kind",
         "low",
         "name",
+        "newest_symbol",
         "nonempty",
         "serial",
         "yields_to",
     )
-    _serials = itertools.count()
 
     def __init__(
         self, kind: str, arguments: "tuple[Dim, ...]", low: Bound, high: Bound, name: str = ""
     ) -> None:
         self.kind, self.arguments, self.low, self.high, self.name = kind, arguments, low, high, name
-        self.serial = next(self._serials)
-        inner = (atom for dim in arguments for atoms in _terms(dim) for atom in atoms)
+        self.serial = next_serial()
+        inner = [atom for dim in arguments for atom in atoms_in(dim)]
+        # The symbols for a tensor's contents start without a lower bound.
+        self.is_from_sizes: bool = all(a.is_from_sizes for a in inner) if arguments else low >= 0
         self.depth: int = max((atom.depth + 1 for atom in inner), default=0)
+        self.newest_symbol: int = max((a.newest_symbol for a in inner), default=self.serial)
         self.yields_to: tuple[Dim, ...] = ()  # dims that it is known to equal, unless it is 1
         self.nonempty: Dim | None = None  # a simpler form, which holds where no tensor is empty
 
@@ -106,7 +112,8 @@ class Polynomial:
 Dim = int | Polynomial
 Shape = tuple[Dim, ...]
 
-_MOST_TERMS, _MOST_DEGREE = 24, 8
+# Beyond these an expression is nested in another, so that each step costs a bounded time.
+_MOST_TERMS, _MOST_DEGREE, _MOST_BROADCAST, _LARGEST_FACTOR = 24, 8, 16, MOST**2
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 
 
@@ -119,7 +126,8 @@ def _from_terms(terms: dict[Monomial, int]) -> Dim:
     if not any(terms):
         return terms.get((), 0)
     polynomial = Polynomial(terms)
-    if len(terms) > _MOST_TERMS or max(map(len, terms)) > _MOST_DEGREE:
+    is_huge = max(map(abs, terms.values())) > _LARGEST_FACTOR
+    if is_huge or len(terms) > _MOST_TERMS or max(map(len, terms)) > _MOST_DEGREE:
         return _function("group", (polynomial,), *bounds(polynomial))  # multiplied out no further
     return polynomial
 
@@ -145,6 +153,8 @@ def _function(kind: str, arguments: tuple[Dim, ...], low: Bound, high: Bound) ->
 
 def if_nonempty(dim: Dim) -> Dim:
     """Returns `dim` without the corners that only an empty operand of a Reshape or Concat meets."""
+    if all(atom.nonempty is None for atom in atoms_in(dim)):
+        return dim
     total: Dim = 0
     for atoms, factor in _terms(dim).items():
         sizes = (Polynomial({(a,): 1}) if a.nonempty is None else a.nonempty for a in atoms)
@@ -167,15 +177,9 @@ def arguments_of(dim: Dim, kind: str) -> tuple[Dim, ...]:
     return atom.arguments if atom is not None and atom.kind == kind else ()
 
 
-def symbols_in(dim: Dim) -> list[Atom]:
-    found: dict[Atom, None] = {}
-    pending = [dim]
-    while pending:
-        for atom in itertools.chain.from_iterable(_terms(pending.pop())):
-            if atom not in found:
-                found[atom] = None
-                pending += atom.arguments
-    return [atom for atom in found if atom.kind == "symbol"]
+def atoms_in(dim: Dim) -> Iterator[Atom]:
+    """Go through the factors of all terms, without looking into the arguments of functions."""
+    return itertools.chain.from_iterable(_terms(dim))
 
 
 def bounds(dim: Dim) -> tuple[Bound, Bound]:
@@ -201,10 +205,10 @@ def evaluate(
     """None if it needs a symbol whose size is not known. `memo` takes the sizes of functions."""
     if isinstance(dim, int):
         return dim
-    pending = [atom for atoms in dim.terms for atom in atoms]
+    pending = list(atoms_in(dim))
     while pending:  # functions nest as deeply as the graph is long
         atom = pending[-1]
-        inner = (a for d in atom.arguments for atoms in _terms(d) for a in atoms)
+        inner = (a for argument in atom.arguments for a in atoms_in(argument))
         if atom in memo:
             pending.pop()
         elif missing := [a for a in inner if a not in memo]:
@@ -378,7 +382,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         if bounds(this)[0] > 1:
             return this
     parts = tuple(dict.fromkeys(p for d in (a, b) for p in arguments_of(d, "broadcast") or (d,)))
-    return _choice("broadcast", parts, 0)
+    return _choice("broadcast", parts if len(parts) <= _MOST_BROADCAST else (a, b), 0)
 
 
 def _choice(kind: str, arguments: tuple[Dim, ...], first: int = 1) -> Dim:

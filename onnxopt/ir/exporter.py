@@ -63,13 +63,14 @@ def _write_graph(graph: Graph, proto: GraphProto) -> None:
             proto.sparse_initializer.append(data)
             proto.sparse_initializer[-1].values.name = value.name
         elif data is not None:
-            proto.initializer.append(data.to_proto(value.name, graph.model.vault))
+            data.write(proto.initializer.add(), value.name, graph.model.vault)
     _write_nodes(graph, proto)
     proto.output.extend(graph.declared)
     listed.update(dict.fromkeys(graph.outputs))
+    append = proto.value_info.append
     for value in graph.values():
         if value.info is not None and value not in listed and _says_more(value):
-            proto.value_info.append(_info(value))
+            append(_info(value))
 
 
 def _says_more(value: Value) -> bool:
@@ -88,11 +89,10 @@ def _info(value: Value) -> ValueInfoProto:
 
 
 def _write_nodes(graph: Graph, proto: GraphProto | FunctionProto) -> None:
-    names: set[str] = set()
+    names, add = set[str](), proto.node.add
     for node in graph.nodes():
-        written = proto.node.add()
-        written.CopyFrom(node.proto)
-        if written.device_configurations:
+        (written := add()).CopyFrom(node.proto)
+        if node.frozen and written.device_configurations:
             _rename_shards(node, written)
         written.input[:] = ["" if value is None else value.name for value in node.inputs]
         written.output[:] = ["" if value is None else value.name for value in node.outputs]

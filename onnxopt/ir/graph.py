@@ -78,6 +78,7 @@ class Graph:
         self.sink.frozen = True
         self.declared: list[ValueInfoProto] = []
         self.annotated: list[str] = []
+        self._walk: tuple[list[Node], list[Node]] | None = None  # kept until a node comes or goes
 
     @property
     def outputs(self) -> list[Value]:
@@ -98,31 +99,37 @@ class Graph:
             graphs.append(parent)
         return graphs
 
+    def _walked(self) -> tuple[list[Node], list[Node]]:
+        """Return all nodes, and those with subgraphs."""
+        if self._walk is None:
+            nodes, node = [], self.sink
+            while (node := node.next) is not self.sink:
+                nodes.append(node)
+            self._walk = nodes, [node for node in nodes if node.subgraphs]
+        return self._walk
+
     def nodes(self) -> list[Node]:
-        """A snapshot: the graph may be changed while this is walked."""
-        nodes, sink = [], self.sink
-        node = sink.next
-        while node is not sink:
-            nodes.append(node)
-            node = node.next
-        return nodes
+        """Return a snapshot of the nodes, so that the graph may be changed while it is walked."""
+        return self._walked()[0].copy()
+
+    def scopes(self) -> "list[Graph]":
+        """Return this graph and all in it, each before those nested in it."""
+        scopes = [self]
+        for node in self._walked()[1]:
+            scopes += node.nested()
+        return scopes
 
     def all_nodes(self) -> list[Node]:
         """Return a snapshot of this graph's nodes, followed by those of its subgraphs."""
-        nodes = self.nodes()
-        return nodes + [n for node in nodes for graph in node.subgraphs for n in graph.all_nodes()]
-
-    def scopes(self) -> "Iterator[Graph]":
-        yield self
-        for node in self.nodes():
-            if node.subgraphs:
-                yield from node.nested()
+        nodes = []
+        for graph in self.scopes():
+            nodes += graph._walked()[0]
+        return nodes
 
     def values(self) -> Iterator[Value]:
         """The values that this graph itself defines."""
         yield from dict.fromkeys([*self.inputs, *self.initializers])
-        for node in self.nodes():
-            yield from node.results()
+        yield from [value for node in self.nodes() for value in node.outputs if value is not None]
 
     def first_reader(self, value: Value) -> Node:
         """Return the first node here that uses a value of this graph, itself or in a subgraph."""
@@ -135,9 +142,12 @@ class Graph:
     def link(self, node: Node, before: Node) -> None:
         node.graph, node.previous, node.next = self, before.previous, before
         before.previous.next = node
-        before.previous = node
+        before.previous, self._walk = node, None
+        if before is self.sink:
+            node.position = node.previous.position + _GAP
+            return
         # Spread the node and as few of its successors as make room (Dietz and Sleator), which
-        # takes logarithmic time on average. The sink is at 0, and has room without end before it.
+        # takes logarithmic time on average. The sink is at 0, with endless room before it.
         start, crowded = node.previous.position, [node]
         while before is not self.sink and before.position - start <= len(crowded) ** 2:
             crowded.append(before)
@@ -149,6 +159,7 @@ class Graph:
     def unlink(self, node: Node) -> None:
         node.previous.next, node.next.previous = node.next, node.previous
         node.previous = node.next = node
+        node.graph._walk = None
 
     def add_node(
         self,
@@ -172,23 +183,21 @@ class Graph:
     def set_inputs(self, node: Node, inputs: Sequence[Value | None]) -> None:
         for position, value in enumerate(node.inputs):
             if value is not None:
-                del value.uses[node, position]
+                value.remove_use((node, position))
         node.inputs = list(inputs)
         for position, value in enumerate(inputs):
             if value is not None:
-                value.uses[node, position] = None
+                value.add_use((node, position))
 
     def set_input(self, node: Node, position: int, value: Value) -> None:
-        del node.operand(position).uses[node, position]
+        node.operand(position).remove_use((node, position))
         node.inputs[position] = value
-        value.uses[node, position] = None
+        value.add_use((node, position))
 
     def replace(self, old: Value, new: Value) -> None:
         """Make every use of `old` a use of `new`. `bind_outputs` restores output names later."""
-        for node, position in old.uses:
-            node.inputs[position] = new
-        new.uses.update(old.uses)
-        old.uses = {}
+        for node, position in tuple(old.uses):
+            self.set_input(node, position, new)
 
     def remove(self, node: Node) -> None:
         """Take out a node whose results are no longer used."""
@@ -224,13 +233,14 @@ class Graph:
         if value in value.graph.initializers:
             value.graph.drop_initializer(value)
             self.initializers[value] = None
-        value.graph = self
+        value.move_to(self)
         if self.model.names[value.name]:
             value.name = self.model.fresh_name(value.name)
 
     def hoist(self, body: "Graph", before: Node) -> list[Value]:
         """Move the content of `body`, whose inputs are bound already, here. Returns its outputs."""
-        for value in [value for value in body.values() if value not in body.inputs]:
+        inputs = set(body.inputs)
+        for value in [value for value in body.values() if value not in inputs]:
             self.adopt(value)
         for inner in body.nodes():
             body.unlink(inner)
@@ -286,7 +296,7 @@ class Graph:
         for value in self.inputs:
             value.name = value.info.name if value.info is not None else value.name
         ports = {*(value.name for value in self.inputs), *(info.name for info in self.declared)}
-        inside, outer, copies = list(self.scopes()), self.owner.graph, dict[Value, Value]()
+        inside, outer, copies = dict.fromkeys(self.scopes()), self.owner.graph, dict[Value, Value]()
         for node in (node for graph in inside for node in (*graph.nodes(), graph.sink)):
             for position, read in enumerate(node.inputs):
                 if read is not None and read.name in ports and read.graph not in inside:

@@ -2,6 +2,7 @@
 
 import graphlib
 import heapq
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import (
@@ -17,12 +18,14 @@ from onnx import (
 from onnxopt.common.errors import InputError
 from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.graph import Graph, Model
-from onnxopt.ir.node import Node, Value
+from onnxopt.ir.node import ATTRIBUTES, Node, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.schemas import NEWEST_OPSET, check_signature, find_schema
 from onnxopt.ir.tensor import Tensor
 
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
+_INPUT = NodeProto.DESCRIPTOR.fields_by_name["input"]
+_DEVICES = NodeProto.DESCRIPTOR.fields_by_name["device_configurations"]
 
 MOST_NESTING = 30  # of subgraphs. Protobuf allows 100 levels of messages, and each takes three.
 TOO_DEEP = f"subgraphs are nested more than {MOST_NESTING} deep"
@@ -132,9 +135,7 @@ class _Scope:
         else:
             self._read_inputs(proto)
             graph.declared = list(proto.output)
-        nodes = [self._declare(node) for node in proto.node]
-        for node in self._connect(nodes):
-            graph.link(node, graph.sink)
+        self._connect([self._declare(node) for node in proto.node])
         for info in proto.value_info:
             if (value := self.values.get(info.name)) is not None and value.info is None:
                 value.info = info
@@ -147,8 +148,8 @@ class _Scope:
         self._rename_shadows()
 
     def _define(self, name: str, producer: Node | None = None) -> Value:
-        _check_text(name)
-        if name in self.values:
+        if type(name) is not str or name in self.values:
+            _check_text(name)
             raise InputError(f"{name!r} is defined twice in graph {self.graph.proto.name!r}")
         names = self.model.names
         names[name] = name in names
@@ -181,44 +182,52 @@ class _Scope:
 
     def _declare(self, proto: NodeProto) -> Node:
         op, domain, functions = proto.op_type, proto.domain, self.model.functions
-        _check_text(op, domain, proto.name, proto.overload, *(a.name for a in proto.attribute))
-        if standard_domain(domain) or (functions and (domain, op, proto.overload) in functions):
+        _check_text(op, proto.name, overload := proto.overload)
+        if (domain and standard_domain(domain)) or (domain, op, overload) in functions:
             op = f"{standard_domain(domain)}::{op}"
-        node = Node(op, proto, self.graph)
-        node.outputs = [self._define(name, node) if name else None for name in proto.output]
+        node = Node(sys.intern(op), proto, self.graph)
+        for name in proto.output[:]:
+            node.outputs.append(self._define(name, node) if name else None)
         return node
 
-    def _connect(self, nodes: list[Node]) -> list[Node]:
-        """Link each node to its operands. Returns the nodes in an order that can be run."""
+    def _connect(self, nodes: list[Node]) -> None:
+        """Link each node to its operands, and into the graph in an order that can be run."""
         graph, values = self.graph, self.values
-        too_new = graph.opset > NEWEST_OPSET
-        seen: set[Node | None] = {None}
+        too_new = (opset := graph.opset) > NEWEST_OPSET
         ordered = True
         for node in nodes:
-            self.current, node.frozen = node, too_new or bool(node.proto.device_configurations)
-            for position, name in enumerate(node.proto.input):
+            fields, self.current = node.present_fields(), node
+            node.frozen = too_new or _DEVICES in fields
+            for position, name in enumerate(fields[_INPUT][:] if _INPUT in fields else ()):
                 value = (values.get(name) or self._resolve(name, node)) if name else None
                 node.inputs.append(value)
                 if value is not None:
-                    value.uses[node, position] = None
-                    if value.producer not in seen and value.graph is graph:
-                        ordered = False
-            for attribute in node.proto.attribute:
+                    value.add_use((node, position))
+                    ordered = ordered and self._is_computed(value)
+            for attribute in (attributes := fields[ATTRIBUTES][:] if ATTRIBUTES in fields else ()):
+                _check_text(attribute.name)
                 if attribute.ref_attr_name:
                     node.frozen = True
                 elif attribute.type in (_GRAPH, _GRAPHS):
                     self._read_subgraphs(node, attribute)
-            if node.subgraphs and any(v.producer not in seen for v in self.captures.get(node, ())):
-                ordered = False
+                    ordered = ordered and all(map(self._is_computed, self.captures.get(node, ())))
             if not too_new and "::" not in node.op:
                 # Passes take a standard op's required operands and first result for granted.
-                if find_schema(node.op, graph.opset) and node.outputs and node.outputs[0]:
-                    check_signature(node)
+                if find_schema(node.op, opset) and node.outputs and node.outputs[0]:
+                    check_signature(node, attributes)
                 else:
                     node.frozen = True
-            seen.add(node)
+            graph.link(node, graph.sink)
         self.current = graph.sink
-        return nodes if ordered else self._sorted(nodes)
+        for node in () if ordered else self._sorted(nodes):
+            graph.unlink(node)
+            graph.link(node, graph.sink)
+
+    def _is_computed(self, value: Value) -> bool:
+        """Return whether a value is there by now, as far as this graph's own nodes go."""
+        return (
+            value.producer is None or value.graph is not self.graph or not value.producer.is_removed
+        )
 
     def _read_subgraphs(self, node: Node, attribute: AttributeProto) -> None:
         if len(self.graph.lineage()) > MOST_NESTING:
@@ -293,9 +302,7 @@ def annotated_names(graph: GraphProto) -> list[str]:
 
 def _names_read(graph: GraphProto) -> list[str]:
     names = [info.name for info in graph.output]
-    for node in graph.node:
-        names += node.input
-        for attribute in node.attribute:
-            for subgraph in graph_protos(attribute):
-                names += _names_read(subgraph)
+    for node in node_protos(graph.node):
+        bodies = (body for attribute in node.attribute for body in graph_protos(attribute))
+        names += [*node.input, *(info.name for body in bodies for info in body.output)]
     return names

@@ -1,6 +1,8 @@
 """Nodes and values. Only `Graph` methods change how they are linked."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto, helper
@@ -12,12 +14,18 @@ if TYPE_CHECKING:
     from onnxopt.ir.graph import Graph
 
 BARRIER_NOTE = "Keeps onnxruntime from rewriting the nodes around it wrongly."
+_FEW_USES = 4
+ATTRIBUTES = NodeProto.DESCRIPTOR.fields_by_name["attribute"]
+_NO_ATTRIBUTES: Mapping[str, AttributeProto] = MappingProxyType({})
+
+Use = tuple["Node", int]  # a reader, and the position of the operand in it
 
 
 class Value:
     """A named tensor, sequence, map or optional: an input, an initializer or a node's result."""
 
     __slots__ = (
+        "_returns",
         "const",
         "container",
         "dtype",
@@ -34,8 +42,10 @@ class Value:
 
     def __init__(self, name: str, graph: "Graph", producer: "Node | None" = None) -> None:
         self.name, self.graph, self.producer = name, graph, producer
-        # (node, operand position), in any scope. A graph's outputs are uses by its `sink`.
-        self.uses: dict[tuple[Node, int], None] = {}
+        # In any scope. A graph's outputs are uses by its `sink`. Most values have few uses, and a
+        # tuple holds those in a fifth of the memory of a dict.
+        self.uses: tuple[Use, ...] | dict[Use, None] = ()
+        self._returns = 0  # how many of the uses are by its own graph's sink
         self.const: Tensor | None = None
         # An initializer that is no constant to us: overridable, sparse, or named by an annotation.
         self.stored: Tensor | SparseTensorProto | None = None
@@ -50,16 +60,34 @@ class Value:
     def __repr__(self) -> str:
         return f"Value({self.name!r})"
 
+    def add_use(self, use: Use) -> None:
+        self._returns += use[0] is self.graph.sink
+        if isinstance(self.uses, dict):
+            self.uses[use] = None
+        elif len(self.uses) < _FEW_USES:
+            self.uses += (use,)
+        else:
+            self.uses = dict.fromkeys((*self.uses, use))
+
+    def remove_use(self, use: Use) -> None:
+        self._returns -= use[0] is self.graph.sink
+        if isinstance(self.uses, dict):
+            del self.uses[use]
+        else:
+            index = self.uses.index(use)
+            self.uses = self.uses[:index] + self.uses[index + 1 :]
+
+    def move_to(self, graph: "Graph") -> None:
+        self.graph, self._returns = graph, sum(node is graph.sink for node, _ in self.uses)
+
     def users(self) -> "list[Node]":
+        """Return the nodes that read this value, each once."""
         return list(dict.fromkeys(node for node, _ in self.uses))
 
     @property
     def is_output(self) -> bool:
-        """Whether its own graph returns it."""
-        sink = self.graph.sink
-        if len(sink.inputs) < len(self.uses):
-            return self in sink.inputs
-        return any(node is sink for node, _ in self.uses)
+        """Return whether the graph that defines this value also returns it."""
+        return self._returns > 0
 
 
 class Node:
@@ -72,10 +100,12 @@ class Node:
 
     __slots__ = (
         "_attributes",
+        "_used_at",
         "frozen",
         "graph",
         "history",
         "inputs",
+        "memo",
         "next",
         "op",
         "outputs",
@@ -96,7 +126,9 @@ class Node:
         self.previous = self.next = self
         self.position = 0  # which grows along its graph, in steps of any size
         self.history: tuple[str, ...] = ()  # the rewrites in a row that have led to it
-        self._attributes: dict[str, AttributeProto] | None = None
+        self.memo: Any = None  # what a rule has worked out about a wide node, and stays true
+        self._attributes: Mapping[str, AttributeProto] | None = None
+        self._used_at = 0
 
     def __repr__(self) -> str:
         names = [value.name for value in self.outputs if value is not None]
@@ -108,7 +140,20 @@ class Node:
 
     @property
     def is_used(self) -> bool:
-        return any(value.uses for value in self.outputs if value is not None)
+        """Return whether anything reads a result."""
+        # The search resumes where it ended, since a wide node is asked once for each result.
+        outputs = self.outputs
+        for _ in outputs:
+            if (value := outputs[self._used_at % len(outputs)]) is not None and value.uses:
+                return True
+            self._used_at += 1
+        return False
+
+    @property
+    def place(self) -> tuple[float, ...]:
+        """Return a key that orders all nodes, with those of a subgraph just before its owner."""
+        place = self.position, math.inf
+        return place if (owner := self.graph.owner) is None else (*owner.place[:-1], *place)
 
     def within(self, graph: "Graph") -> "Node | None":
         """Return the node of `graph` that is this one, or holds it in a subgraph."""
@@ -149,10 +194,15 @@ class Node:
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
 
+    def present_fields(self) -> dict[Any, Any]:
+        """Return the fields of `proto` that are set. To read an unset list costs it 400 bytes."""
+        return dict(self.proto.ListFields())
+
     @property
-    def attributes(self) -> dict[str, AttributeProto]:
+    def attributes(self) -> Mapping[str, AttributeProto]:
         if self._attributes is None:
-            self._attributes = {attribute.name: attribute for attribute in self.proto.attribute}
+            found = self.present_fields().get(ATTRIBUTES, ())
+            self._attributes = {attribute.name: attribute for attribute in found} or _NO_ATTRIBUTES
         return self._attributes
 
     def set_attribute(self, attribute: AttributeProto) -> None:
@@ -196,7 +246,9 @@ class Node:
         holders = [a.name for a in self.proto.attribute if a.type == AttributeProto.GRAPH]
         return self.subgraphs[holders.index(name)]
 
-    def nested(self) -> "Iterator[Graph]":
-        """Its subgraphs, and theirs."""
+    def nested(self) -> "list[Graph]":
+        """Return this node's subgraphs, and all that are nested in those."""
+        graphs = []
         for graph in self.subgraphs:
-            yield from graph.scopes()
+            graphs += graph.scopes()
+        return graphs

@@ -1,8 +1,9 @@
 """Look up ONNX's schema of a node, and hold the node to it."""
 
+from collections.abc import Sequence
 from functools import cache
 
-from onnx import defs
+from onnx import AttributeProto, defs
 
 from onnxopt.common.errors import InputError
 from onnxopt.ir.node import Node
@@ -34,8 +35,13 @@ def standard_ops() -> frozenset[str]:
     return frozenset(found.name for found in defs.get_all_schemas_with_history())
 
 
+def version_of(node: Node) -> int:
+    """Return the opset version of the node's domain, or 0 if its graph imports none."""
+    return node.graph.opsets.get(domain_of(node) if "::" in node.op else "", 0)
+
+
 def schema_of(node: Node) -> defs.OpSchema | None:
-    return find_schema(node.op, node.graph.opsets.get(domain_of(node), 0))
+    return find_schema(node.op, version_of(node))
 
 
 @cache
@@ -57,19 +63,18 @@ def _signature(op: str, opset: int) -> tuple[range, set[int], list[str]]:
     )
 
 
-def check_signature(node: Node) -> None:
+def check_signature(node: Node, attributes: Sequence[AttributeProto]) -> None:
     """Raise InputError unless a standard node has the operands and attributes that its op needs."""
-    counts, optional, attributes = _signature(node.op, node.graph.opset)
+    counts, optional, required = _signature(node.op, opset := node.graph.opset)
     if len(node.inputs) not in counts:
         raise InputError(f"{node} cannot take {len(node.inputs)} inputs at this opset")
     if None in node.inputs and any(
         value is None and position not in optional for position, value in enumerate(node.inputs)
     ):
         raise InputError(f"{node} lacks a required input")
-    for name in attributes:
+    for name in required:
         if name not in node.attributes:
             raise InputError(f"{node} lacks its required attribute {name!r}")
-    types = attribute_types(node.op, node.graph.opset)
-    for attribute in node.proto.attribute:
-        if types.get(attribute.name, attribute.type) != attribute.type:
+    for attribute in attributes:
+        if attribute_types(node.op, opset).get(attribute.name, attribute.type) != attribute.type:
             raise InputError(f"attribute {attribute.name!r} of {node} has the wrong type")

@@ -1,7 +1,7 @@
 """A constant tensor: dtype, shape, and canonical bytes, whichever proto field held them."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ def is_foreign_dtype(dtype: int) -> bool:
     return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2
 
 
+@lru_cache(maxsize=1024)
 def byte_size(dtype: int, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * bits(dtype) + 7) // 8
 
@@ -72,14 +73,12 @@ class Tensor:
 
     @classmethod
     def from_proto(cls, proto: TensorProto, vault: Vault) -> "Tensor":
-        dtype, shape = proto.data_type, tuple(proto.dims)
+        dtype, shape = proto.data_type, tuple(proto.dims[:])
         if shape and min(shape) < 0:
             raise InputError(f"tensor {proto.name!r} has a negative size in {list(shape)}")
-        if proto.HasField("raw_data") and (raw := proto.raw_data):
-            payload = vault.redeem(raw)
-        else:
-            payload = Memory(canonical_bytes(proto))
-        if bits(dtype) and payload.size != byte_size(dtype, shape):
+        raw = proto.raw_data
+        payload = vault.redeem(raw) if raw else Memory(canonical_bytes(proto))
+        if payload.size != byte_size(dtype, shape) and bits(dtype):
             raise _misfit(proto)
         return cls(dtype, shape, payload, proto)
 
@@ -148,8 +147,10 @@ class Tensor:
         return helper.make_tensor_type_proto(self.dtype, self.shape)
 
     def to_proto(self, name: str, vault: Vault | None = None) -> TensorProto:
-        """With a vault, a large payload is left there and the proto holds its ticket."""
-        proto = TensorProto()
+        return self.write(TensorProto(), name, vault)
+
+    def write(self, proto: TensorProto, name: str, vault: Vault | None) -> TensorProto:
+        """Fill an empty proto. With a vault, a large payload stays there behind a ticket."""
         if self.proto is None:
             proto.data_type = self.dtype
             proto.dims.extend(self.shape)

@@ -116,9 +116,8 @@ def _items(node: Node, dtype: int, shape: Any) -> Array | None:
         return None
     operands = node.operands()
     # Arithmetic on data is not worth following; only what involves sizes, or is all constant.
-    if not any(v.items is not None and not v.const for v in operands) and not all(
-        v.const for v in operands
-    ):
+    computed = [value for value in operands if not value.const]
+    if computed and all(value.items is None for value in computed):
         return None
     arrays = [items for value in operands if (items := items_of(value)) is not None]
     return map_items(_ON_ITEMS[node.op], dtype, *arrays) if len(arrays) == len(operands) else None
@@ -176,8 +175,8 @@ def _whole_number(value: Value) -> Array | None:
 
 
 def _is_size(item: Dim) -> bool:
-    """Whether it is computed from sizes alone. The symbols for data have no lower bound."""
-    return all(symbol.low >= 0 for symbol in dims.symbols_in(item))
+    """Return whether an item is computed from sizes alone, and not from a tensor's contents."""
+    return all(atom.is_from_sizes for atom in dims.atoms_in(item))
 
 
 @infers(*_SHAPE_KEEPING)

@@ -1,7 +1,7 @@
 """What is known about a value, and the helpers with which shape rules read and state it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
@@ -29,8 +29,8 @@ class CannotRunError(Exception):
 
 
 class Deduction(Protocol):
-    def require(self, dim: Dim, least: int) -> None:
-        """Note that the node being inferred fails unless dim >= least."""
+    def require(self, dim: Dim, lower_bound: int) -> None:
+        """Note that the node being inferred fails unless dim >= lower_bound."""
 
     def require_equal(self, a: Dim, b: Dim) -> None:
         """Note that the node being inferred fails unless a == b."""
@@ -38,6 +38,13 @@ class Deduction(Protocol):
 
 def fact_of(value: Value) -> Fact:
     return Fact(value.dtype, value.shape, known_items(value), value.container, value.single)
+
+
+def fact_key(fact: Fact) -> Hashable:
+    """Return a key that is equal for equal facts."""
+    items = None if fact.items is None else tuple(fact.items.flat)
+    container = fact.container and fact.container.SerializeToString()
+    return fact.dtype, fact.shape, items, container, fact.single
 
 
 def record(value: Value, fact: Fact) -> None:
@@ -106,7 +113,9 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
     for shape in shapes:
         if shape is None:
             return None
-        if shape != result:
+        if not result:
+            result = shape
+        elif shape != result[max(len(result) - len(shape), 0) :]:
             lead = len(shape) - len(result)
             pairs = zip((1,) * lead + result, (1,) * -lead + shape, strict=True)
             result = tuple([_broadcast(a, b) for a, b in pairs])

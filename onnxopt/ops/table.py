@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache, reduce
 
 from onnxopt.ir import Node
-from onnxopt.ir.schemas import domain_of, find_schema
+from onnxopt.ir.schemas import find_schema, version_of
 from onnxopt.jagged.schemas import DOMAIN, VERSION
 from onnxopt.ops import elementwise, indexing, jagged, layers, layout, ml, random, stable_forms
 from onnxopt.ops.definitions import standard_definition
@@ -19,7 +19,8 @@ _EFFECT_FREE, _EFFECT_FREE_DOMAINS = OpInfo(removable=True), ("", "ai.onnx.ml", 
 
 
 def op_info(node: Node) -> OpInfo:
-    return find_info(node.op, node.graph.opsets.get(domain_of(node), 0))
+    """Return all that is known of the node's op."""
+    return find_info(node.op, version_of(node))
 
 
 @cache

@@ -24,7 +24,7 @@ _FIRST = (_pass(inlining.inline_functions), _pass(constants.lift_constants))
 _CLEANUP = (
     _pass(cleanup.remove_identities, follow_up=cleanup.identity_remover),
     _pass(cleanup.remove_dead_code),
-    _pass(constants.pool_constants),
+    _pass(constants.pool_constants, follow_up=constants.operand_pooler),
     _pass(cse.share_subexpressions, follow_up=cse.twin_finder),
     _pass(folding.fold_constants, follow_up=folding.node_folder),
     _pass(inlining.inline_ifs, follow_up=inlining.if_inliner),

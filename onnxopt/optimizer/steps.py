@@ -1,6 +1,7 @@
 """What a schedule is made of, and how one is run."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from onnxopt.passes.context import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.rules import Apply, Rule, Stage
 from onnxopt.rewrite.trace import Trace
+
+_PLAIN_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class _Run:
         self._keywords = {step: step.prepare(model) for step in self._steps if step.prepare}
         self._changes = 0
         self._settled: dict[int, int] = {}
+        self._runs = Counter[Stage]()
 
     def unless_settled(self, item: Step | Rewrite) -> int:
         """Run a part of a tier, unless it is known to find nothing in this very graph."""
@@ -135,7 +139,11 @@ class _Run:
             if step.follow_up
         ]
         driver = Driver(rewrite.rules, rewrite.stage, follow_ups, self._context.target, self._trace)
-        return self._count(driver.run(self._model))
+        # Many rounds show a chain in which passes feed each other. The driver does the work of
+        # those passes on each node that it takes as touched, and so finishes the chain at once.
+        self._runs[rewrite.stage] += 1
+        is_slow = self._runs[rewrite.stage] % _PLAIN_ROUNDS == 0
+        return self._count(driver.run(self._model, touches_all=is_slow))
 
     def _count(self, changes: int) -> int:
         if changes:

@@ -12,7 +12,8 @@ from onnxopt.rewrite.rules import Apply
 
 def remove_dead_code(model: Model, _context: Context) -> int:
     """Nodes and initializers that no output depends on go."""
-    return sum(sweep(root, Effects().is_removable) for root in model.roots())
+    effects = Effects()
+    return sum(sweep(root, effects.is_removable) for root in model.roots())
 
 
 def sweep(graph: Graph, is_removable: Callable[[Node], bool]) -> int:

@@ -8,6 +8,8 @@ from onnxopt.ir.constants import SMALL_GROWTH, constant_of
 from onnxopt.ir.tensor import LARGE
 from onnxopt.ops import groups
 from onnxopt.passes.context import Context
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.rules import Apply
 
 # Large enough that folding's default budget would never write the copy out again.
 _LEAST_TIED = 2 * SMALL_GROWTH
@@ -41,6 +43,22 @@ def pool_constants(model: Model, context: Context) -> int:
                 value.graph.drop_initializer(value)
                 pooled += 1
     return pooled
+
+
+def operand_pooler(context: Context) -> Apply:
+    """Return the follow-up that pools a node's equal operands, which rules compare by identity."""
+
+    def pool(node: Node, _: Builder) -> dict[Value, Value]:
+        local = {v: v.const for v in node.operands() if v.const and v.graph is node.graph}
+        kept: dict[Tensor, Value] = {}
+        found = {}
+        for value in sorted(local, key=lambda value: -len(value.uses)):
+            keeper = kept.setdefault(context.tensors.first_equal(local[value]), value)
+            if keeper is not value and not value.is_output:
+                found[value] = keeper
+        return found
+
+    return pool
 
 
 def _decides_a_shape(value: Value) -> bool:

@@ -1,5 +1,6 @@
 """Common subexpression elimination: value numbering in one scoped walk."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
@@ -9,7 +10,7 @@ from onnx import AttributeProto, TensorProto
 from onnxopt.analysis.effects import Effects
 from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Vault
-from onnxopt.ir.schemas import domain_of, find_schema, schema_of
+from onnxopt.ir.schemas import find_schema, schema_of, version_of
 from onnxopt.jagged.schemas import is_jagged
 from onnxopt.ops import groups
 from onnxopt.ops.table import op_info
@@ -19,6 +20,8 @@ from onnxopt.rewrite.rules import Apply
 
 # An Identity that is left by now gives an output its name.
 _NEVER_MERGED = groups.QUANTIZATION | {"Identity"}
+
+_Numbers = dict[Value | None, Hashable]
 
 
 def share_subexpressions(model: Model, context: Context) -> int:
@@ -37,32 +40,40 @@ class _Numbering:
         self._tensors = context.tensors
         self._effects = Effects()
         self._available: dict[Hashable, Node] = {}
-        # Attributes are only looked at once a second node has the same op and operands.
-        self._told_apart: set[Node] = set()
+        self._told_apart: set[tuple[Node, float]] = set()
+        self._open: set[Graph] = set()  # what another graph computes is not available here
 
     def walk(self, graph: Graph) -> None:
-        available, added = self._available, []
+        self._open.add(graph)
         for node in graph.nodes():
             for subgraph in node.subgraphs:
                 self.walk(subgraph)
-            if node.frozen or node.op in _NEVER_MERGED:
-                continue
-            key: Hashable = (node.op, _operands(node, node.inputs))
-            first = available.setdefault(key, node)
-            if first is not node and self._effects.is_pure(node):
-                if first not in self._told_apart:
-                    self._told_apart.add(first)
-                    available[key, self._details(first, {})] = first
-                key = (key, self._details(node, {}))
-                first = available.setdefault(key, node)
+            if not node.frozen and node.op not in _NEVER_MERGED:
+                first = self._first_equal(node)
                 if first is not node and not _would_need_bad_identity(node):
                     self._merge(node, first)
-            if first is node:
-                added.append(key)
-        for key in added:  # what a graph computes is not there for those after it
-            node = available.pop(key)
-            if node in self._told_apart:
-                available.pop((key, self._details(node, {})), None)
+        self._open.remove(graph)
+
+    def _first_equal(self, node: Node) -> Node:
+        """Return the available node that equals `node`, which is entered if it is the first."""
+        key: Hashable = node.op, _operands(node, node.inputs)
+        # Attributes, and then nested subgraphs, are read only once a second node is like this one.
+        for depth in (1, math.inf) if node.subgraphs else (1,):
+            if (first := self._enter(key, node)) is node or not self._effects.is_pure(node):
+                return node
+            if _is_bare(first) and _is_bare(node):  # the usual case, which needs no second key
+                return first
+            if (first, depth) not in self._told_apart:
+                self._told_apart.add((first, depth))
+                self._available[key, self._details(first, {}, depth)] = first
+            key = key, self._details(node, {}, depth)
+        return self._enter(key, node)
+
+    def _enter(self, key: Hashable, node: Node) -> Node:
+        first = self._available.setdefault(key, node)
+        if first.graph not in self._open:
+            first = self._available[key] = node
+        return first
 
     def _merge(self, node: Node, first: Node) -> None:
         for old, new in zip(node.outputs, first.outputs, strict=True):
@@ -71,11 +82,14 @@ class _Numbering:
         node.graph.remove(node)
         self.merged += 1
 
-    def _details(self, node: Node, local: dict[Value | None, Hashable]) -> Hashable:
-        """All but op and operands. `local` numbers the values of the subgraphs being compared."""
+    def _details(self, node: Node, local: _Numbers, depth: float) -> Hashable:
+        """Return a key for all but a node's op and operands, down to `depth` levels of subgraphs.
+
+        `local` numbers the values of the subgraphs that are being compared.
+        """
         results = tuple([value is None for value in node.outputs])
-        defaults = _defaults(node.op, node.graph.opsets.get(domain_of(node), 0))
-        if not defaults and not node.proto.attribute:
+        defaults = _defaults(node.op, version_of(node))
+        if not defaults and not node.attributes:
             return node.proto.overload, results
         attributes, vault = dict(defaults), node.graph.model.vault
         attributes.update((name, self._attribute(a, vault)) for name, a in node.attributes.items())
@@ -85,7 +99,7 @@ class _Numbering:
             results,
             frozenset(attributes.items()),
             tuple(holders),
-            tuple(self._structure(graph, local) for graph in node.subgraphs),
+            tuple(self._structure(graph, local, depth - 1) for graph in node.subgraphs if depth),
         )
 
     def _attribute(self, attribute: AttributeProto, vault: Vault) -> Hashable:
@@ -105,7 +119,7 @@ class _Numbering:
             return len(attribute.graphs)
         return _plain(attribute)
 
-    def _structure(self, graph: Graph, local: dict[Value | None, Hashable]) -> Hashable:
+    def _structure(self, graph: Graph, local: _Numbers, depth: float) -> Hashable:
         """A subgraph up to the names in it."""
         if graph.annotated or any(value.const is None for value in graph.initializers):
             return graph
@@ -117,7 +131,7 @@ class _Numbering:
             local[value] = len(local)
         for node in (*graph.nodes(), graph.sink):
             operands = tuple(local.get(value, value) for value in node.inputs)
-            steps.append((node.op, operands, self._details(node, local)))
+            steps.append((node.op, operands, self._details(node, local, depth)))
             for value in node.results():
                 local[value] = len(local)
         return tuple(steps)
@@ -150,7 +164,7 @@ class _Twins(_Numbering):
             first, later = (twin, node) if node.can_read(twin.results()[0]) else (node, twin)
             if not later.can_read(first.results()[0]) or _would_need_bad_identity(later):
                 continue
-            if self._key(twin) == key:
+            if self._key(twin, math.inf) == self._key(node, math.inf):
                 self._available[first.graph, key] = first
                 return dict(zip(later.results(), first.results(), strict=True))
         self._available[node.graph, key] = node
@@ -165,10 +179,16 @@ class _Twins(_Numbering):
             if other is not node and not (other.is_removed or other.frozen) and other.results():
                 self._available.setdefault((other.graph, self._key(other)), other)
 
-    def _key(self, node: Node) -> Hashable:
-        """Constants go by their content, since those that a rule has made are not pooled yet."""
+    def _key(self, node: Node, depth: float = 1) -> Hashable:
+        """Return a node's number. Constants go by their content, since new ones are not pooled."""
         operands = [self._tensors.first_equal(v.const) if v and v.const else v for v in node.inputs]
-        return node.op, _operands(node, operands), self._details(node, {})
+        return node.op, _operands(node, operands), self._details(node, {}, depth)
+
+
+def _is_bare(node: Node) -> bool:
+    """Return whether a node's op and operands are all there is to it."""
+    single = len(node.outputs) == 1 and node.outputs[0] is not None
+    return single and not node.attributes and not node.proto.overload
 
 
 def _would_need_bad_identity(node: Node) -> bool:

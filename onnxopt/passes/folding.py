@@ -4,6 +4,7 @@ Nodes are judged in connected groups: a weight that is cut into slices and joine
 nothing as a whole, though each slice alone would be a copy.
 """
 
+import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -37,37 +38,52 @@ def fold_constants(model: Model, context: Context) -> int:
     """Nodes with constant operands become constants, within the growth budget."""
     folded = 0
     for root in model.roots():
-        # A result can decide the size of the next one, which is only then judged.
+        # A result can decide the size of the next one, which is only then judged. Such waves
+        # follow the new constants, and a last one through the whole graph finds what they missed.
+        readers: list[Node] = []
         while True:
             wave = _Wave(context)
-            wave.collect(root)
+            for node in wave.behind(readers) if readers else _in_order(root):
+                wave.collect(node)
             progress = wave.fold_groups()
             folded += wave.folded
-            if not progress:
+            if not progress and not readers:
                 break
+            readers = [reader for value in wave.constants for reader, _ in value.uses] * progress
     return folded
 
 
 class _Wave:
     def __init__(self, context: Context) -> None:
         self.folded = 0
+        self.constants: list[Value] = []  # the results of the folded nodes
         self._context, self._effects = context, Effects()
         self._candidates: list[Node] = []
         self._types: dict[Value, TypeProto] = {}  # of the candidates' results
         self._sizes: dict[Value, int] = {}
 
-    def collect(self, graph: Graph) -> None:
-        """Fold what is quick and affordable, and size up the rest."""
-        sizes = self._sizes
-        for node in graph.nodes():
-            for value in node.inputs:
-                if value is not None and value.const is None and value not in sizes:
-                    break
-            else:
-                if self._is_foldable(node):
-                    self._consider(node)
-            for subgraph in node.subgraphs:
-                self.collect(subgraph)
+    def behind(self, readers: list[Node]) -> Iterator[Node]:
+        """Go through these nodes in order, and through the readers of all that get collected."""
+        heap: list[tuple[tuple[float, ...], int, Node]] = []
+        seen: set[Node] = set()
+        while True:
+            for node in readers:
+                if node not in seen and node is not node.graph.sink:
+                    seen.add(node)
+                    heapq.heappush(heap, (node.place, len(seen), node))
+            if not heap:
+                return
+            yield (node := heapq.heappop(heap)[-1])
+            known = (value for value in node.results() if value.const or value in self._sizes)
+            readers = [reader for value in known for reader, _ in value.uses]
+
+    def collect(self, node: Node) -> None:
+        """Fold a node if that is quick and affordable, or else size it up."""
+        for value in node.inputs:
+            if value is not None and value.const is None and value not in self._sizes:
+                return
+        if self._is_foldable(node):
+            self._consider(node)
 
     def _is_foldable(self, node: Node) -> bool:
         # A loop may run for any length of time, and a function's results have no known size.
@@ -213,6 +229,7 @@ class _Wave:
             for value in node.results():
                 if value.uses:
                     node.graph.make_constant(value, results[value])
+                    self.constants.append(value)
         for value in operands:
             if not value.uses and value in value.graph.initializers:
                 value.graph.drop_initializer(value)
@@ -241,6 +258,13 @@ class _SingleFold(_Wave):
 
     def _commit(self, nodes: Sequence[Node], results: dict[Value, Tensor]) -> None:
         self._results = results
+
+
+def _in_order(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes():
+        yield node
+        for subgraph in node.subgraphs:
+            yield from _in_order(subgraph)
 
 
 def _connected(nodes: list[Node]) -> Iterable[list[Node]]:

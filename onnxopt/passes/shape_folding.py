@@ -34,15 +34,27 @@ def fold_shapes(model: Model, context: Context) -> int:
 
 
 def size_folder(_context: Context) -> Apply:
+    """Return the follow-up that does the work of `fold_shapes` on one node."""
+    first_holders: dict[Hashable, Value] = {}
+
+    def simpler(value: Value, node: Node, graph: Builder) -> Value | None:
+        if not value.uses or value.items is None:
+            return None
+        if is_static(items := tuple(value.items.flat)):
+            return graph.constant(value.items, value.dtype)
+        first = first_holders.get(key := (value.dtype, value.shape, items))
+        if first is not None and first.producer and first.uses and node.can_read(first):
+            return first
+        first_holders[key] = value
+        return None
+
     def fold(node: Node, graph: Builder) -> Replacement:
-        known = {
-            value: graph.constant(value.items, value.dtype)
-            for value in node.results()
-            if value.uses and value.items is not None and is_static(value.items.flat)
-        }
+        if node.op == "Identity":
+            return None
+        known = {old: new for old in node.results() if (new := simpler(old, node, graph))}
         return known or (_with_constant_target(node, graph) if node.op in _TARGETED else None)
 
-    return lambda node, graph: None if node.op == "Identity" else fold(node, graph)
+    return fold
 
 
 def constant_target(before: Shape | None, after: Shape, inferred: int = -1) -> list[int] | None:

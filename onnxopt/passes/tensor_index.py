@@ -42,10 +42,10 @@ class TensorIndex:
         return _equal_among(self._leaves.get(key, []), tensor)
 
     def _enter(self, tensor: Tensor) -> Tensor:
+        if (size := tensor.payload.size) < LARGE:
+            whole = tensor.dtype, tensor.shape, bytes(tensor.payload.read(0, size))
+            return self._buckets.setdefault(whole, tensor) or tensor
         key: Hashable = (tensor.dtype, tensor.shape)
-        if tensor.nbytes < LARGE:
-            key = (key, bytes(tensor.payload.read(0, tensor.nbytes)))
-            return self._buckets.setdefault(key, tensor) or tensor
         for refine in (_sample, _digest):
             only = self._buckets.setdefault(key, tensor)
             if only is tensor:

@@ -20,7 +20,8 @@ from onnxopt.rules import BUILT_IN
 def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange) -> list[str]:
     """Return notes on what was left alone or removed, and on the flags that would change it."""
     notes, inputs = list(context.notes), model.graph.inputs
-    if removed := [value.name for value in change.original_inputs if value not in inputs]:
+    left = set(inputs)
+    if removed := [value.name for value in change.original_inputs if value not in left]:
         notes.append(f"inputs that these outputs don't need were removed: {listed(removed)}")
     if change.cut_inputs and (kept := [v.name for v in inputs if v.name not in change.cut_inputs]):
         notes.append(f"these inputs are still needed beside --inputs, and stay: {', '.join(kept)}")

@@ -165,7 +165,7 @@ class Builder:
         return self.constant(given, data.dtype)
 
     def _hint(self, suffix: str) -> str:
-        return f"{self.root.results()[0].name}/{suffix}"
+        return f"{next(filter(None, self.root.outputs)).name}/{suffix}"
 
     def integers(self, values: Any) -> Value:
         """Add an int64 constant."""
@@ -202,7 +202,7 @@ def _check_against_schema(node: Node, arguments: Mapping[str, Any]) -> None:
     if unknown := arguments.keys() - attribute_types(op, opset).keys():
         raise ValueError(f"{op} has no attribute {min(unknown)!r} at opset {opset}")
     try:
-        check_signature(node)
+        check_signature(node, node.proto.attribute)
     except InputError as error:
         raise ValueError(error) from None
 

@@ -7,29 +7,44 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 
 from onnx import TensorProto
 
 from onnxopt.analysis.discontinuities import in_front_of_steps
+from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.refinement import refine
 from onnxopt.common.errors import OnnxoptError, RuleError
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ops import groups
+from onnxopt.ops.facts import fact_key, fact_of
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.rules import Replacement, Rule, Stage, explain
 from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
 
 FIRST_OPSET = 7  # before it, broadcasting and many ops worked differently
+_WIDE = 32  # operands or results
 _CARRIERS = groups.RESHAPING | {"Cast", "DequantizeLinear", "Transpose"}
+
+
+class _Visit(IntEnum):
+    """Why a node is on the worklist. Each reason includes those before it."""
+
+    FIRST = 0
+    TOUCHED = 1  # by a rewrite
+    STALE = 2  # and more may be known of its operands than when it was inferred
 
 
 class Driver:
     """One run of one stage.
 
-    Each node meets the stage's rules for its op. A node that a rewrite has touched is inferred
-    again, and first meets the `follow_ups`, which are for any op, and the earlier stages' rules.
-    So where each link of a chain opens up the next, the whole chain takes a single run.
+    Each node meets the stage's rules for its op. A node that a rewrite has touched first meets
+    the `follow_ups`, which are for any op, and the earlier stages' rules, with its facts up to
+    date. So where each link of a chain opens up the next, the whole chain takes a single run.
+
+    A wide node costs time at each visit. Where rewrites could ask for a visit for each of its
+    operands, it waits until all other nodes have had their turn.
     """
 
     def __init__(
@@ -48,47 +63,76 @@ class Driver:
                 self._when_touched[op].append(rule)
                 self._at_first[op] += [rule] * (rule.stage == stage)
         self._heap: list[tuple[tuple[float, ...], int, Node]] = []
-        self._is_touched: dict[Node, bool] = {}  # for each node in the heap
+        self._visits: dict[Node, _Visit] = {}  # for each node on the worklist
+        self._waiting: set[Node] = set()
+        self._inference = Inference(supposing=True)
         self._tickets = itertools.count()
         self._brittle: set[Node] = set()  # where only exact rules apply
 
-    def run(self, model: Model) -> int:
-        """Returns the number of rewrites. Raises RuleError."""
-        nodes = [node for node in model.all_nodes() if node.graph.opset >= FIRST_OPSET]
-        self._push((node for node in nodes if self._at_first.get(node.op)), touched=False)
-        if not self._heap:
+    def run(self, model: Model, touches_all: bool = False) -> int:
+        """Apply the rules, and return the number of rewrites. Raises RuleError."""
+        roots = [root for root in model.roots() if root.opset >= FIRST_OPSET]
+        nodes = [node for root in roots for node in root.all_nodes()]
+        ops = {op for op, rules in self._at_first.items() if rules}
+        chosen = nodes if touches_all else [node for node in nodes if node.op in ops]
+        if not chosen:
             return 0
+        self._visits = dict.fromkeys(chosen, _Visit.TOUCHED if touches_all else _Visit.FIRST)
+        # These would make the heap as large as the graph, and each step on it slower.
+        ahead = sorted(chosen, key=lambda node: node.place, reverse=True)
         self._brittle, start = in_front_of_steps(nodes), len(self._trace.steps)
         with _frozen(self._protected(nodes)):
-            while self._heap and not self._trace.is_stopped:
-                node = heapq.heappop(self._heap)[-1]
-                touched = self._is_touched.pop(node)
-                if node.is_removed or not node.is_used:
-                    continue
-                if touched:
-                    self._push(reader for value in refine(node) for reader, _ in value.uses)
-                if not node.frozen:
-                    self._rewrite(
-                        node, (self._when_touched if touched else self._at_first)[node.op]
-                    )
+            while self._visits and not self._trace.is_stopped:
+                if ahead and not (self._heap and self._heap[0][0] < ahead[-1].place):
+                    node, has_waited = ahead.pop(), False
+                else:
+                    place, _, node = heapq.heappop(self._heap)
+                    has_waited = place[0] == math.inf
+                visit = self._visits.pop(node)
+                if not node.is_removed and node.is_used:
+                    self._visit(node, visit, has_waited)
         return len(self._trace.steps) - start
 
-    def _push(self, nodes: Iterable[Node], touched: bool = True) -> None:
+    def _visit(self, node: Node, visit: _Visit, has_waited: bool) -> None:
+        if visit is _Visit.STALE:
+            for value in refine(node, self._inference):
+                self._push(value.users(), _Visit.STALE)
+        if visit and not has_waited and self._extends_wide_node(node):
+            self._waiting.add(node)
+            self._push([node], _Visit.TOUCHED, waits=True)
+        elif not node.frozen:
+            self._waiting.discard(node)
+            self._rewrite(node, (self._when_touched if visit else self._at_first)[node.op])
+
+    def _push(self, nodes: Iterable[Node], visit: _Visit, waits: bool = False) -> None:
         for node in nodes:
             if node is node.graph.sink:
-                self._push(filter(None, [node.graph.owner]))
-                continue
-            if node not in self._is_touched:
-                heapq.heappush(self._heap, (_place(node), next(self._tickets), node))
-            self._is_touched[node] = touched
+                self._push(filter(None, [node.graph.owner]), visit, waits)
+            elif node in self._visits:
+                self._visits[node] = max(self._visits[node], visit)
+            else:
+                self._visits[node] = visit
+                place = (math.inf, *node.place) if waits else node.place
+                heapq.heappush(self._heap, (place, next(self._tickets), node))
+
+    def _extends_wide_node(self, node: Node) -> bool:
+        """Return whether a rule might copy all operands of a wide node, to add this node's."""
+        if node.op != "Concat":
+            return False
+        sources = (value.producer for value in node.operands() if len(value.uses) == 1)
+        return any(
+            source and source.op == node.op and (_is_wide(source) or source in self._waiting)
+            for source in sources
+        )
 
     def _rewrite(self, node: Node, rules: list[Rule]) -> None:
         """Apply the first rule that matches."""
         builder, brittle = Builder(node, self._target), node in self._brittle
-        for rule in (rule for rule in rules if rule.exact) if brittle else rules:
-            start, tally = time.perf_counter(), self._trace.tallies[rule.name]
+        tallies, start = self._trace.tallies, time.perf_counter()
+        for rule in [rule for rule in rules if rule.exact] if brittle else rules:
             try:
-                matched = self._apply(rule, builder)
+                found = rule.apply(node, builder)
+                matched = found is not None and self._commit(found, builder, rule.name)
             except OnnxoptError:
                 raise
             except Exception as error:
@@ -98,7 +142,8 @@ class Driver:
                     "it out",
                     [rule.name],
                 ) from error
-            tally.seconds += time.perf_counter() - start
+            tally, end = tallies[rule.name], time.perf_counter()
+            tally.seconds, start = tally.seconds + end - start, end
             if matched:
                 tally.changes += 1
                 self._trace.steps.append(rule.name)
@@ -111,18 +156,22 @@ class Driver:
                 builder.discard()
                 builder = Builder(node, self._target)
 
-    def _apply(self, rule: Rule, builder: Builder) -> bool:
-        found = rule.apply(builder.root, builder)
-        if found is None or not builder.is_allowed:
+    def _commit(self, found: Replacement, builder: Builder, name: str) -> bool:
+        if not builder.is_allowed:
             return False
         replacements = _as_mapping(builder.root, found)
         if not any(old.uses for old in replacements):  # nothing would change
             return False
-        readers = [reader for old in replacements for reader, _ in old.uses]
-        relieved = builder.commit(replacements, rule.name)
-        # A value that is down to one reader may now be absorbed by it.
-        last = [next(iter(value.uses))[0] for value in relieved if 0 < len(value.uses) <= 2]
-        self._push([*builder.nodes, *builder.moved, *readers, *last])
+        readers = {old: old.users() for old in replacements}
+        relieved = builder.commit(replacements, name)
+        self._push([*builder.nodes, *builder.moved], _Visit.STALE)
+        for old, new in replacements.items():
+            is_alike = new.const is None and fact_key(fact_of(new)) == fact_key(fact_of(old))
+            self._push(readers[old], _Visit.TOUCHED if is_alike else _Visit.STALE)
+        for value in relieved:
+            if 0 < len(value.uses) <= 2:  # its last reader may now absorb it
+                reader = next(iter(value.uses))[0]
+                self._push([reader], _Visit.TOUCHED, _is_wide(reader) or bool(reader.subgraphs))
         return True
 
     def _protected(self, nodes: list[Node]) -> list[Node]:
@@ -134,7 +183,7 @@ class Driver:
                 protected[node] = None
                 if node.op != "QuantizeLinear":
                     protected.update(dict.fromkeys(node.output.users()))
-            if node.is_barrier:
+            if node.op == "Reshape" and node.is_barrier:
                 protected[node] = None
             # onnxruntime computes float16 in float32, and rounds wherever a node makes it do so.
             if self._target.exact and any(
@@ -144,12 +193,8 @@ class Driver:
         return [node for node in protected if not node.frozen]
 
 
-def _place(node: Node) -> tuple[float, ...]:
-    """Return a key that orders all nodes, with those of a subgraph just before its owner."""
-    place: tuple[float, ...] = node.position, math.inf
-    while (owner := node.graph.owner) is not None:
-        node, place = owner, (owner.position, *place)
-    return place
+def _is_wide(node: Node) -> bool:
+    return len(node.inputs) + len(node.outputs) > _WIDE
 
 
 def _as_mapping(node: Node, found: Replacement) -> dict[Value, Value]:

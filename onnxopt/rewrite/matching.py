@@ -1,6 +1,5 @@
 """Questions that rules ask about the graph. None of them ever answers with a frozen node."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from onnx import TensorProto
@@ -29,16 +28,17 @@ def sole_user(value: Value, *ops: str) -> Node | None:
 
 def single_use_producer(value: Value, *ops: str) -> Node | None:
     """As `source`, if only one node reads `value`, so that the source can go along with it."""
-    node = source(value, *ops)
-    if node is None or not value.uses:
+    node = value.producer
+    if node is None or node.op not in ops or node.frozen or not value.uses:
         return None
     return node if sole_user(value, next(iter(value.uses))[0].op) else None
 
 
-def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
-    """The two operands of a commutative node, both ways round."""
-    yield node.operand(0), node.operand(1)
-    yield node.operand(1), node.operand(0)
+def either_order(node: Node) -> list[tuple[Value, Value]]:
+    """Return the two operands of a commutative node, both ways round."""
+    first, second = node.inputs[:2]
+    assert first is not None and second is not None
+    return [(first, second), (second, first)]
 
 
 def other_operand(node: Node, value: Value) -> Value:
@@ -61,17 +61,20 @@ def integer(value: Value | None) -> int | None:
 def uniform(value: Value) -> Any:
     """The number that fills a whole tensor; else None."""
     tensor = value.const
-    if (node := source(value, "Expand")) is not None:
-        tensor = node.operand(0).const
-    elif (node := source(value, "ConstantOfShape")) is not None:
-        if (fill := node.get("value")) is None:
+    if tensor is None and (node := source(value, "Expand", "ConstantOfShape")) is not None:
+        if node.op == "Expand":
+            tensor = node.operand(0).const
+        elif (fill := node.get("value")) is None:
             return 0.0
-        tensor = Tensor.from_proto(fill, node.graph.model.vault)
-    if tensor is None or not 0 < tensor.nbytes <= MIB or not tensor.is_real:
+        else:
+            tensor = Tensor.from_proto(fill, node.graph.model.vault)
+    if tensor is None or not 0 < (size := tensor.payload.size) <= MIB:
         return None
-    data = bytes(tensor.payload.read(0, tensor.nbytes))
-    same = data == data[: tensor.nbytes // tensor.size] * tensor.size
-    return tensor.numpy().flat[0].item() if same else None
+    read, item = tensor.payload.read, size // tensor.size
+    first = bytes(read(0, item))  # two elements mostly settle it, however many readers ask
+    if first != read(size - item, item) or not tensor.is_real:
+        return None
+    return tensor.numpy().flat[0].item() if bytes(read(0, size)) == first * tensor.size else None
 
 
 def same_shape(a: Value, b: Value) -> bool:

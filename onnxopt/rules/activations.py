@@ -16,7 +16,7 @@ _TANH_SCALE = math.sqrt(2 / math.pi)
 def recompose_gelu(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x/2 * (1 + Erf(x/√2)) = Gelu(x), and the approximation with Tanh alike (opset 20)"""
     dtype = node.output.dtype
-    if not dtype or not graph.can_emit("Gelu", dtype):
+    if not dtype or not any(downstream(node.output)) or not graph.can_emit("Gelu", dtype):
         return None
     inside = multiplied_out(node.operand(0))
     x = next((values[0] for values in inside if values), None)

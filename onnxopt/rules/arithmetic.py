@@ -54,13 +54,11 @@ _SIGN_BLIND = groups.PREDICATES | {
 def _beside(node: Node, element: float) -> Value | None:
     """The operand that is combined with a tensor full of `element`, and keeps its shape."""
     for x, other in either_order(node):
-        if x is node.inputs[0] or op_info(node).commutative:
-            found = uniform(other)
-            signed = isinstance(found, float) and math.copysign(1, found) != math.copysign(
-                1, element
-            )
-            if found == element and not signed and fits_into(other, x):
-                return None if _completes_a_normalization(node, x) else x
+        if (found := uniform(other)) != element or not fits_into(other, x):
+            continue
+        signed = isinstance(found, float) and math.copysign(1, found) != math.copysign(1, element)
+        if not signed and (x is node.inputs[0] or op_info(node).commutative):
+            return None if _completes_a_normalization(node, x) else x
     return None
 
 
@@ -92,8 +90,10 @@ def remove_neutral_operand(node: Node, graph: Builder) -> Value | None:
 @rule("Add", exact=True)
 def remove_unseen_zero(node: Node, graph: Builder) -> Value | None:
     """x + 0.0 = x where no reader can tell -0.0 from 0.0"""
-    blind = all(user.op in _SIGN_BLIND for user, _ in node.output.uses)
-    return _beside(node, 0.0) if blind else None
+    for user, _ in node.output.uses:
+        if user.op not in _SIGN_BLIND:
+            return None
+    return _beside(node, 0.0)
 
 
 @rule("BitwiseNot", "Neg", "Not", exact=True)

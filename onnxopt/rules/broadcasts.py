@@ -51,12 +51,12 @@ def merge_expands(node: Node, graph: Builder) -> Value | None:
 def broadcast_instead_of_expand(node: Node, graph: Builder) -> Value | None:
     """Add(Expand(x), y) = Add(x, y) where the result's shape stays; ConstantOfShape alike"""
     operands = node.operands()
-    if node.op == "Where" and not keeps_zero_sign(node):
-        return None
     for position, value in enumerate(operands):
         inner = source(value, "Expand", "ConstantOfShape")
         if inner is None or node.output.shape is None:
             continue
+        if node.op == "Where" and not keeps_zero_sign(node):
+            return None
         others = [other.shape for other in operands[:position] + operands[position + 1 :]]
         small = inner.operand(0).shape if inner.op == "Expand" else ()
         if broadcast(small, *others) != node.output.shape:

@@ -1,10 +1,13 @@
 """Where the entries of a short vector come from, once it is taken apart and joined again."""
 
+import bisect
+import itertools
 import math
+from typing import Any
 
 from onnx import TensorProto
 
-from onnxopt.ir import Value
+from onnxopt.ir import Node, Value
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.rewrite.matching import source
@@ -56,15 +59,25 @@ def _step_back(value: Value, position: int, casts: bool) -> Element | None:
         cuts = constant_cuts(node)
         start, _, step = cuts[0] if cuts else (-1, 0, 0)
         return (x, start + position * step) if start >= 0 and step > 0 else None
-    for part in node.inputs if node.op == "Concat" else node.outputs:
-        if part is None or (length := _length(part)) is None:
-            return None
-        if node.op == "Concat" and position < length:
-            return part, position
-        if node.op == "Split" and part is value:
-            return x, position
-        position += length if node.op == "Split" else -length
-    return None
+    if node.op == "Split":
+        start = _starts(node).get(value)
+        return None if start is None else (x, start + position)
+    if not (starts := _starts(node)):
+        return None
+    index = bisect.bisect_right(starts, position) - 1
+    return node.operand(index), position - starts[index]
+
+
+def _starts(node: Node) -> Any:
+    """Return where each part starts: as a list for a Concat, and by result for a Split."""
+    if node.memo is None:
+        parts = node.inputs if node.op == "Concat" else node.outputs
+        lengths = [n for part in parts if part and (n := _length(part)) is not None]
+        if len(lengths) < len(parts):
+            return {}
+        starts = [0, *itertools.accumulate(lengths[:-1])]
+        node.memo = starts if node.op == "Concat" else dict(zip(parts, starts, strict=True))
+    return node.memo
 
 
 def _length(value: Value) -> int | None:

@@ -134,14 +134,17 @@ def fuse_jagged_permute(node: Node, graph: Builder) -> Value | None:
     sizes = None if split is None else operand_for(split, "split")
     if split is None or sizes is None or sizes.const is not None or sizes.dtype != _INT64:
         return None
-    x, places = split.operand(0), {part: place for place, part in enumerate(split.outputs)}
-    if axis_of(split, x) != 0 or axis_of(node, x) != 0 or not places.keys() >= set(node.inputs):
+    x = split.operand(0)
+    if axis_of(split, x) != 0 or axis_of(node, x) != 0:
         return None
-    if any(part.users() not in ([], [node]) for part in split.results()):
+    if any(part.producer is not split for part in node.operands()):
+        return None
+    if any(reader is not node for part in split.outputs if part for reader, _ in part.uses):
         return None
     if x.dtype not in MOVABLE or split.graph is not node.graph or not can_add_our_ops(node.graph):
         return None
     if not graph.can_emit(PERMUTE_OP):
         return None
+    places = {part: place for place, part in enumerate(split.outputs)}
     order = graph.integers([places[part] for part in node.inputs])
     return graph.node(PERMUTE_OP, order, sizes, x, results=2).results()[1]

@@ -72,7 +72,9 @@ def cancel_split_concat(node: Node, graph: Builder) -> Value | None:
 def cancel_concat_split(node: Node, graph: Builder) -> list[Value] | None:
     """Split(Concat(x, y)) = x, y where it cuts at the seams"""
     concat = source(node.operand(0), "Concat")
-    if concat is None or not _same_axis(concat, node, concat.output):
+    if concat is None or len(concat.inputs) != len(node.outputs):
+        return None
+    if not _same_axis(concat, node, concat.output):
         return None
     shapes = [value.shape for value in concat.operands()]
     fits = None not in shapes and shapes == [value and value.shape for value in node.outputs]

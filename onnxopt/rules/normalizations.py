@@ -175,8 +175,9 @@ def fold_into_normalization(node: Node, graph: Builder) -> Value | None:
     """LayerNormalization(x, 1) * a + b = LayerNormalization(x, a, b); RMSNormalization alike"""
     for value, operand in either_order(node):
         norm = single_use_producer(value, *_NORMALIZATIONS)
-        axis = None if norm is None else axis_of(norm, value, -1)
-        if norm is None or axis is None or value.shape is None or len(norm.outputs) > 1:
+        if norm is None or value.shape is None or len(norm.outputs) > 1:
+            continue
+        if (axis := axis_of(norm, value, -1)) is None:
             continue
         bias, multiplying = norm.input(2), node.op == "Mul"
         if multiplying and (uniform(norm.operand(1)) != 1 or bias is not None):

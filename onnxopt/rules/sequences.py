@@ -1,6 +1,6 @@
 """Sequences whose elements are known. Each is first brought into the form SequenceConstruct."""
 
-from typing import Any
+from typing import Any, cast
 
 from onnx import TensorProto
 
@@ -10,11 +10,13 @@ from onnxopt.rewrite.matching import axis_of, integer, sole_user, source
 from onnxopt.rewrite.rules import rule
 
 _EDITS = ("SequenceErase", "SequenceInsert")
+_SHORT = 32  # elements, which may be listed again for each edit
 
 
 def _elements(sequence: Value) -> list[Value] | None:
+    """Return the operands of the node that constructs `sequence`. The list is that node's own."""
     node = source(sequence, "SequenceConstruct", "SequenceEmpty")
-    return None if node is None else node.operands()
+    return None if node is None else cast(list[Value], node.inputs)
 
 
 def _position(node: Node, operand: int, default: int, valid: range) -> int | None:
@@ -23,12 +25,15 @@ def _position(node: Node, operand: int, default: int, valid: range) -> int | Non
     return position if position is not None and position in valid else None
 
 
+def _picked(node: Node, elements: list[Value]) -> Value | None:
+    position = _position(node, 1, 0, range(-len(elements), len(elements)))
+    return None if position is None else elements[position]
+
+
 @rule("SequenceAt", exact=True)
 def pick_from_sequence(node: Node, graph: Builder) -> Value | None:
     """SequenceAt(SequenceConstruct(x, y), 1) = y"""
-    elements = _elements(node.operand(0)) or []
-    position = _position(node, 1, 0, range(-len(elements), len(elements)))
-    return None if position is None else elements[position]
+    return _picked(node, _elements(node.operand(0)) or [])
 
 
 @rule("SequenceLength", exact=True)
@@ -41,18 +46,48 @@ def count_sequence(node: Node, graph: Builder) -> Value | None:
 @rule(*_EDITS, exact=True)
 def edit_sequence(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """SequenceInsert(SequenceConstruct(x), y) = SequenceConstruct(x, y); SequenceErase alike"""
-    # A chain of edits is done in one go from its start, which keeps a long one linear.
-    elements, last = _elements(node.operand(0)), None
-    edit: Node | None = node
-    while elements is not None and edit is not None and _apply_edit(edit, elements):
-        last, edit = edit, sole_user(edit.output, *_EDITS)
-    if last is None or not elements:
+    if (start := _elements(node.operand(0))) is None:
         return None
+    # A chain of edits is done in one go from its start, which keeps a long one linear.
+    elements, last, count = list(start), None, 0
+    edit: Node | None = node
+    while edit is not None and _apply_edit(edit, elements):
+        last, edit, count = edit, sole_user(edit.output, *_EDITS), count + 1
+    if last is None:
+        return None
+    # A long list is written again only in place of itself, or of about as many edits.
+    is_final = len(node.operand(0).uses) == 1 and _next_edit(last) is None
+    if not elements or not (is_final or len(elements) <= _SHORT + 2 * count):
+        return _answer_readers(node, list(start), graph)
     graph.before = last
     return {last.output: graph.SequenceConstruct(*elements)}
 
 
+def _next_edit(edit: Node) -> Node | None:
+    readers = (reader for reader, _ in edit.output.uses if not reader.frozen)
+    return next((n for n in readers if n.op in _EDITS and n.graph is edit.graph), None)
+
+
+def _answer_readers(first: Node, elements: list[Value], graph: Builder) -> dict[Value, Value]:
+    """Return the results of the SequenceAt and SequenceLength nodes along a chain of edits."""
+    found: dict[Value, Value] = {}
+    edit: Node | None = first
+    length, is_known = len(elements), True
+    while edit is not None:
+        # The length is known even behind an edit whose position is not.
+        is_known = is_known and _apply_edit(edit, elements)
+        length += 1 if edit.op == "SequenceInsert" else -1
+        for reader in (node for node in edit.output.users() if not node.frozen and node.is_used):
+            if reader.op == "SequenceLength":
+                found[reader.output] = graph.constant(length, TensorProto.INT64)
+            elif is_known and reader.op == "SequenceAt" and (element := _picked(reader, elements)):
+                found[reader.output] = found.get(element, element)
+        edit = _next_edit(edit)
+    return found
+
+
 def _apply_edit(node: Node, elements: list[Value]) -> bool:
+    """Change `elements` as the node does. Returns False if its position is unknown or invalid."""
     count, inserting = len(elements), node.op == "SequenceInsert"
     valid = range(-count, count + inserting)
     position = _position(node, 1 + inserting, count - 1 + inserting, valid)

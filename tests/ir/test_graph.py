@@ -39,7 +39,7 @@ def test_positions_follow_the_order_however_crowded_a_place_gets(place):
             lambda g, sin, cos, neg: cos.inputs.__setitem__(0, g.inputs[0]),
             "does not know of its use",
         ),
-        (lambda g, sin, cos, neg: sin.output.uses.update({(neg, 0): None}), "use that is gone"),
+        (lambda g, sin, cos, neg: sin.output.add_use((neg, 0)), "use that is gone"),
         (lambda g, sin, cos, neg: setattr(cos, "position", 1), "out of place"),
     ],
 )
