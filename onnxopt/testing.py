@@ -40,13 +40,14 @@ def assert_rewrites(
     *,
     opset: int = 18,
     constants: Mapping[str, Array] | None = None,
+    run: bool = True,
     **options: Any,
 ) -> None:
     """Assert that `before` becomes `after`, computes the same, and stays so in a second run.
 
     Only `rules` run if any are given, and otherwise all that is built in. Both graphs run at
     several sizes, among them 0 and 1. Exact rules must keep every bit, also of NaN, infinities
-    and -0.0. The other keywords go to `optimize`.
+    and -0.0. `run=False` is for an op that onnxruntime lacks. Other keywords go to `optimize`.
     """
     original, expected = (parse(text, opset, constants) for text in (before, after))
     own = [] if rules is None else list(RuleSet(rules))
@@ -57,7 +58,8 @@ def assert_rewrites(
     exact = all(entry.exact for entry in describe(all_rules(own)) if entry.name in fired)
     feeds = [*feeds_for(original, SIZES, exact)]
     feeds += [] if options.get("trust_dim_names") else untied_feeds(original)
-    _assert_same_results(original, result.model, feeds, exact, options.get("op_library", ()))
+    if run:
+        _assert_same_results(original, result.model, feeds, exact, options.get("op_library", ()))
     assert_same_structure(optimize(result.model, **options).model, result.model)
 
 

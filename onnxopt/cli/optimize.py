@@ -1,4 +1,6 @@
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
@@ -118,7 +120,7 @@ def optimize(
         arrays = source_files([*(feed or ()), *(set_input or ())])
         files = map(Path, [output, *(op_library or ()), *(rules or ())])
         check_report_paths([model, *files, *arrays], json_path, page_path)
-    with spinner() as progress:
+    with spinner() as progress, redirect_stdout(sys.stderr):  # a user's rule may print
         report = onnxopt.optimize(
             model, output, progress=progress, **flags.api_keywords(ctx)
         ).report

@@ -318,7 +318,11 @@ class Graph:
         bound = {
             name: value for value, name in wanted if value.name == name and value.graph is self
         }
-        taken = set(bound.values())
+        taken, free = set(bound.values()), set(names) - bound.keys()
+        # A replaced result keeps its name for as long as its node lives on for another one.
+        for value in self.values() if by_name and free else ():
+            if value.name in free and self._can_rename(value):
+                value.name = self.model.fresh_name(value.name)
         for position, (value, name) in enumerate(wanted):
             if name not in bound:
                 if value.graph is not self or value in taken or not self._can_rename(value):

@@ -71,9 +71,8 @@ class Committer:
                 if self.verdict.verdict != "differ":
                     self._commit(staged)
                     return output
-            # Shapes that defy the declared ones test what rewrites assume.
-            # A network may make nonsense of them, which
-            # any rounding changes, so there it is enough that it agrees before a step rounds.
+            # A network may make nonsense of shapes that defy the declared ones, and any rounding
+            # changes that nonsense. So there it is enough that it agrees before a step rounds.
             if comparison.waive_undeclared_shapes(is_right_before_rounding):
                 continue
             self.tell("looking for the rule at fault")

@@ -11,7 +11,7 @@ from onnxopt.fitting.float16 import converting
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step
 from onnxopt.passes import annotation, cleanup, constants, cse, folding, inlining, shape_folding
 from onnxopt.quirks import barriers
-from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage
+from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
 
@@ -107,7 +107,7 @@ class Description:
 
 def all_rules(own: RuleSources | None = None) -> RuleSet:
     """Return the user's rules followed by the built-in ones. Raises InputError."""
-    rules = RuleSet(() if own is None else own, BUILT_IN)
+    rules = RuleSet(map(guarded, RuleSet(() if own is None else own)), BUILT_IN)
     for step in (*_FIRST, *_CLEANUP, *_LAST, _INLINING, BARRIERS):
         if step.name in rules:
             raise InputError(f"a pass is named {step.name!r} already; rename your rule")

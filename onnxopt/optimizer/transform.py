@@ -25,6 +25,7 @@ from onnxopt.report.summary import count_ops
 from onnxopt.rewrite.rules import RuleSet
 from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
+from onnxopt.rules import BUILT_IN
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.writer import Serialized
 
@@ -82,8 +83,12 @@ class Transform:
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
         run_schedule(self.schedule, ir, context, trace, tell)
-        if self.interface.sets_sizes and not source.change.had_shape_errors and limit is None:
-            refuse_shape_errors(ir)  # folding has made more shapes known
+        # Folding has made more shapes known. After a user's rule, the check says who is at fault.
+        is_excused = source.change.had_shape_errors or any(
+            name in self.rules and name not in BUILT_IN for name in set(trace.steps)
+        )
+        if self.interface.sets_sizes and not is_excused and limit is None:
+            refuse_shape_errors(ir)
         if self.interface.cuts:  # the passes may have found another source for an input's shape
             drop_unused_inputs(ir, source.change.cut_inputs)
         skeleton = export_model(ir)

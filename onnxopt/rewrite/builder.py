@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, helper
+from onnx import AttributeProto, FunctionProto, helper
 
 from onnxopt.analysis.inference import Inference
 from onnxopt.common.errors import InputError
@@ -114,13 +114,18 @@ class Builder:
         for position, name in enumerate(operand_names(op, self.opset), 1):
             if (given := arguments.pop(name, None)) is not None:
                 operands += [None] * (position + 1 - len(operands))
-                operands[position] = self._as_operand(given, operands[0])
+                operands[position] = self._as_operand(name, given, operands[0])
         while operands and operands[-1] is None:
             operands.pop()
         attributes = [] if like is None else list(like.proto.attribute)
         attributes = [attribute for attribute in attributes if attribute.name not in arguments]
         given = {name: x for name, x in arguments.items() if x is not None}
-        attributes += [helper.make_attribute(name, x) for name, x in given.items()]
+        types = attribute_types(op, self.opset)
+        attributes += [
+            helper.make_attribute(name, float(x) if types.get(name) == AttributeProto.FLOAT else x)
+            for name, x in given.items()
+        ]
+        self.before = self.before.within(self.graph) or self.before
         names = [self._hint(op.rpartition("::")[2])] * results
         node = self.graph.add_node(op, operands, names, self.before, attributes)
         self.nodes.append(node)
@@ -156,13 +161,12 @@ class Builder:
         self._constants += branch.initializers
         return self.graph.hoist(branch, self.root)
 
-    def _as_operand(self, given: Any, data: Operand) -> Value:
+    def _as_operand(self, name: str, given: Any, data: Operand) -> Value:
         if isinstance(given, Value):
             return given
-        if isinstance(given, list | tuple):
-            return self.integers(given)
-        assert data is not None
-        return self.constant(given, data.dtype)
+        if name in ("min", "max", "value") and data is not None:
+            return self.constant(given, data.dtype)
+        return self.integers(np.ravel(given))
 
     def _hint(self, suffix: str) -> str:
         return f"{next(filter(None, self.root.outputs)).name}/{suffix}"
@@ -173,6 +177,8 @@ class Builder:
 
     def constant(self, values: Any, dtype: int, hint: str = "") -> Value:
         """Add a constant of an ONNX dtype, from a number, a list or an array."""
+        if dtype not in helper.get_all_tensor_dtypes():
+            raise ValueError(f"a constant needs an ONNX dtype, not {dtype!r}; 0 means unknown")
         array = np.asarray(values, numpy_dtype(dtype))
         return self.store(Tensor.from_array(array, self.graph.model.vault), hint)
 

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from onnxopt.analysis.discontinuities import in_front_of_steps
 from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.refinement import refine
-from onnxopt.common.errors import OnnxoptError, RuleError
+from onnxopt.common.errors import OutputError, RuleError
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ops import groups
 from onnxopt.ops.facts import fact_key, fact_of
@@ -133,7 +133,7 @@ class Driver:
             try:
                 found = rule.apply(node, builder)
                 matched = found is not None and self._commit(found, builder, rule.name)
-            except OnnxoptError:
+            except (RuleError, OutputError):
                 raise
             except Exception as error:
                 cause = explain(error, rule.file)
@@ -202,6 +202,8 @@ def _as_mapping(node: Node, found: Replacement) -> dict[Value, Value]:
         found = {node.output: found}
     elif isinstance(found, list) and len(found) == len(node.outputs):
         found = {old: new for old, new in zip(node.outputs, found, strict=True) if old is not None}
+    elif isinstance(found, list) and len(found) == len(node.results()):
+        found = dict(zip(node.results(), found, strict=True))
     if not isinstance(found, dict) or not all(
         isinstance(value, Value) for pair in found.items() for value in pair
     ):

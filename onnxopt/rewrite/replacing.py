@@ -7,7 +7,7 @@ from onnxopt.ir import Node, Value
 from onnxopt.ops.facts import Fact, fact_of, record
 from onnxopt.ops.table import op_info
 
-_LONGEST_HISTORY = 256
+_LONGEST_HISTORY = 1024
 
 
 def replace_values(

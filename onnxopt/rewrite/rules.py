@@ -1,11 +1,15 @@
 """Rules and sets of rules, as values."""
 
+import functools
 import inspect
 import os
+import pkgutil
 import runpy
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +26,8 @@ from onnxopt.rewrite.builder import Builder
 # For the root's first result; for each of its results; or for values anywhere after it.
 Replacement = Value | list[Value] | dict[Value, Value] | None
 Apply = Callable[[Node, Builder], Replacement]
+
+_LOADING = threading.RLock()
 
 
 class Stage(IntEnum):
@@ -42,6 +48,13 @@ class Rule:
     exact: bool
     stage: Stage
     apply: Apply
+
+    def __call__(self, node: Node, graph: Builder) -> Replacement:
+        return self.apply(node, graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it by name, as a function is, for a process pool."""
+        return pkgutil.resolve_name, (f"{self.apply.__module__}:{self.apply.__qualname__}",)
 
     @property
     def file(self) -> str:
@@ -85,7 +98,8 @@ class RuleSet:
         """Take rules, and all that modules or Python files hold. Raises InputError."""
         self._by_name: dict[str, Rule] = {}
         for found in (found for source in sources for found in _rules_in(source)):
-            if self._by_name.setdefault(found.name, found) is not found:
+            first = self._by_name.setdefault(found.name, found)
+            if first is not found and not _is_loaded_twice(first, found):
                 raise InputError(f"two rules are named {found.name!r}; rename yours")
 
     def __iter__(self) -> Iterator[Rule]:
@@ -98,6 +112,25 @@ class RuleSet:
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
+
+
+def _is_loaded_twice(first: Rule, second: Rule) -> bool:
+    a, b = (getattr(inspect.unwrap(rule.apply), "__code__", None) for rule in (first, second))
+    return a is not None and a == b and os.path.samefile(first.file, second.file)
+
+
+def guarded(own: Rule) -> Rule:
+    """Return the rule with a check that it leaves its node as it was, which no trace would show."""
+
+    @functools.wraps(own.apply)
+    def apply(node: Node, graph: Builder) -> Replacement:
+        before = node.op, list(node.inputs), list(node.outputs), node.proto.SerializeToString()
+        found = own.apply(node, graph)
+        if before != (node.op, node.inputs, node.outputs, node.proto.SerializeToString()):
+            raise ValueError("it changes the node in place; build a new one with like=node")
+        return found
+
+    return replace(own, apply=apply)
 
 
 def _rules_in(source: object) -> list[Rule]:
@@ -115,14 +148,20 @@ def _rules_in(source: object) -> list[Rule]:
 def _rules_among(names: Mapping[str, Any], origin: str) -> list[Rule]:
     if found := [x for x in names.values() if isinstance(x, Rule)]:
         return found
-    raise InputError(f"{origin} holds no rule; mark a function with @onnxopt.rule")
+    raise InputError(f"{origin} holds no rule; mark a top-level function with @onnxopt.rule")
 
 
 def _run_file(path: Path) -> dict[str, Any]:
-    try:
-        return runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot load the rules in {path}: {explain(error, str(path))}") from error
+    """As with `python FILE`, it can import the modules beside it."""
+    with _LOADING:  # since runpy and we change the interpreter's state for a moment
+        sys.path.insert(0, folder := str(path.absolute().parent))
+        try:
+            return runpy.run_path(str(path))
+        except (Exception, SystemExit) as error:
+            cause = explain(error, str(path))
+            raise InputError(f"cannot load the rules in {path}: {cause}") from error
+        finally:
+            sys.path.remove(folder)
 
 
 def explain(error: BaseException, file: str) -> str:

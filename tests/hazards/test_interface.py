@@ -51,3 +51,8 @@ def test_model_metadata():
     helper.set_model_props(m, {"labels": "cat,dog", "stride": "32"})
     m.doc_string, m.domain, m.model_version = "a model card", "org.example", 7
     assert_holds(m, xs((2,)))
+
+
+def test_an_output_takes_its_name_from_a_result_that_it_no_longer_is():
+    text = "(float[N,4] x) => (int64[1] a, int64[1] b) { s = Shape(x)  a, b = Split<num_outputs=2>(s) }"
+    assert_holds(model(text))

@@ -1,6 +1,7 @@
 """Rules that a user brings: loaded, listed, skipped, checked and blamed like the built-in ones."""
 
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -127,6 +128,9 @@ def reads_its_own_result(node, graph):
         (lambda node, graph: node.next.output, "in a cycle"),
         (lambda node, graph: {node.operand(0): node.output}, "in a cycle"),
         (reads_its_own_result, "in a cycle"),
+        (lambda node, graph: setattr(node.proto, "op_type", "Tan"), "in place"),
+        (lambda node, graph: node.inputs.reverse() or node.inputs.append(None), "in place"),
+        (lambda node, graph: graph.constant(1, 0), "needs an ONNX dtype"),
         (lambda node, graph: graph.Sin(node.operand(0)), "does not end"),
         (lambda node, graph: graph.Sin(graph.Sin(node.operand(0))), "does not end"),
         (lambda node, graph: graph.Identity(graph.Sin(node.operand(0))), "does not end"),
@@ -238,8 +242,44 @@ def test_the_harness_tells_a_near_miss_from_a_match():
         lambda node, graph: graph.MatMul(node.operand(0), graph.constant([[1.0]], 1)),
     ],
 )
-def test_a_rule_that_changes_a_type_or_a_shape_is_blamed_too(apply):
+@pytest.mark.parametrize("options", [{}, {"input_shape": "x:2,4"}])
+def test_a_rule_that_changes_a_type_or_a_shape_is_blamed_too(apply, options):
     text = "(float[N,4] x) => (float[N,3] y) { s = Sin(x)  t = Transpose(s)  u = Transpose(t)  m = MatMul(u, W4x3)  y = Add(m, W3) }"
     wrong = onnxopt.Rule("wrong", "", ("Sin",), True, Stage.SIMPLIFY, apply)
-    verification = onnxopt.optimize(parse(text), rules=wrong).report["verification"]
+    verification = onnxopt.optimize(parse(text), rules=wrong, **options).report["verification"]
     assert [fault["rule"] for fault in verification["faults"]] == ["wrong"]
+
+
+def test_a_file_imports_its_neighbours_and_a_rule_counts_once(mine, monkeypatch):
+    mine.with_name("more.py").write_text("from mine import flip_sigmoid")
+    monkeypatch.chdir(mine.parent.parent)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    path = list(sys.path)
+    assert "Neg" in ops(optimized(parse(SIGMOID), rules=[mine, mine.with_name("more.py"), mine]))
+    assert sys.path == path
+    flip = sys.modules["mine"].flip_sigmoid
+    assert pickle.loads(pickle.dumps(flip)) is flip
+    del sys.modules["mine"]
+
+
+def test_what_a_rule_prints_stays_out_of_the_report(mine):
+    mine.write_text(
+        f"print('loading')\n{WRONG}".replace("    return", "    print(node)\n    return")
+    )
+    onnx.save(parse(SINE), "in.onnx")
+    done = run("onnxopt", "optimize", "in.onnx", "out.onnx", "--rules", "mine.py", "--json", "-")
+    assert json.loads(done.stdout)["verification"]["faults"][0]["rule"] == "small_angles"
+    assert "loading\nSin node 'wave'" in done.stderr
+
+
+def test_arguments_take_the_types_that_the_op_wants():
+    @rule("acme::Act", exact=False)
+    def lower(node, graph):
+        return graph.Unsqueeze(graph.LeakyRelu(node.operand(0), alpha=1), axes=0)
+
+    assert_rewrites(
+        "(float[N] x) => (y) { y = acme.Act(x) }",
+        "(float[N] x) => (y) { a = LeakyRelu<alpha=1.0>(x)  y = Unsqueeze(a, [0]) }",
+        lower,
+        run=False,
+    )
