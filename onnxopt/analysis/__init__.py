@@ -1,1 +1,1 @@
-"""Facts about a whole graph: the types, shapes and small values of its tensors."""
+"""Work out facts about a whole graph: the types, shapes and small values of its tensors."""

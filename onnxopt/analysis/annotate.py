@@ -12,7 +12,7 @@ from onnxopt.ops.standard import ANONYMOUS, declared_dims, fixed_sizes, type_of
 
 
 def annotate_values(model: Model, unstated: Collection[Value]) -> None:
-    """The facts must be fresh. Function bodies are left out, since their types vary by call."""
+    """Declare each result's type from fresh facts, except in functions, whose types vary."""
     names = DimNames(model.graph)
     # Values of one type share a proto, which the exporter names as it writes each.
     shared: dict[object, ValueInfoProto] = {}
@@ -51,13 +51,13 @@ def _contradicts(declared: Sequence[Dim | None] | None, shape: Shape | None) -> 
 
 
 def _forget_negative_sizes(info: ValueInfoProto) -> None:
-    """Exporters mean "any" by -1, but ONNX's inference holds it against the size that it finds."""
+    """Clear each size of -1, by which exporters mean "any" and at which ONNX's inference fails."""
     for dim in (dim for dim in declared_dims(info.type) if dim.dim_value < 0):
         dim.ClearField("dim_value")
 
 
 def _sharpen(info: ValueInfoProto, inferred: TypeProto | None) -> None:
-    """An output keeps the names of its dims, unless a dim turns out to be fixed."""
+    """Add inferred sizes to an output's type. A dim keeps its name unless it turns out fixed."""
     if inferred is None:
         return
     declared, found = info.type.tensor_type, inferred.tensor_type
@@ -81,7 +81,7 @@ def _named_input_dims(root: Graph) -> dict[Dim, str]:
 
 
 def _unambiguous_names(root: Graph) -> dict[Dim, str]:
-    """Returns the input dims that are alone in having their name."""
+    """Return the names of the input dims that share their name with no other."""
     named = _named_input_dims(root)
     counts = Counter(named.values())
     return {dim: name for dim, name in named.items() if counts[name] == 1}

@@ -1,4 +1,4 @@
-"""Where the last bit of a float decides a result.
+"""Find the places where the last bit of a float decides a result.
 
 Sizes, counts and bucket edges are often computed in floats, and come out as whole numbers exactly.
 In another order, 6 / 3 may give 1.9999999, of which Floor makes 1.
@@ -20,7 +20,7 @@ _PLAIN = groups.MOVING | groups.ops("""
 
 
 def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
-    """Returns the plain arithmetic between a discontinuous op and the nearest product."""
+    """Return the plain arithmetic between each discontinuous op and the nearest product."""
     pending = [value for node in nodes for value in _stepped(node)]
     found: set[Node] = set()
     while pending:

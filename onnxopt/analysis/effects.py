@@ -7,7 +7,7 @@ from onnxopt.ops.table import op_info
 
 
 class Effects:
-    """Answers for one model, and remembers what it has found out about each body."""
+    """An instance answers for one model, and remembers its answer for each body."""
 
     def __init__(self) -> None:
         self._bodies: dict[tuple[Graph, str], bool] = {}

@@ -6,7 +6,7 @@ from onnxopt.ir import Graph, Model, Node
 
 
 class Facts:
-    """Facts stay true through every change, but a change may let more be known."""
+    """A model's facts stay true through every change, but a change may let more be known."""
 
     def __init__(self) -> None:
         self.input_dims = InputDims()

@@ -1,4 +1,4 @@
-"""One walk over a model that gives every value its dtype, its shape and, if small, its items.
+"""Give every value its dtype, its shape and, if it is small, its items, in one walk.
 
 Only what onnxruntime enforces is trusted: the ranks and fixed dims of the main graph's inputs. All
 else is derived, since exporters leave stale `value_info` behind and reuse the names of dims. A fact
@@ -60,7 +60,7 @@ def infer_model(
 
 
 def infer_each_part(model: Model) -> None:
-    """Facts that also hold where only a part of the main graph runs: none rests on a later node."""
+    """Infer facts that rest on no later node, and so hold for any cut of the main graph."""
     Inference(supposing=True).parts_of(model.graph)
 
 
@@ -121,11 +121,8 @@ class Inference:
             if value.const is not None:
                 record_constant(value)
             else:
-                stored = value.stored  # a sparse one is left unknown
-                record(
-                    value,
-                    Fact(stored.dtype, stored.shape) if isinstance(stored, Tensor) else Fact(),
-                )
+                dense = value.stored if isinstance(value.stored, Tensor) else None
+                record(value, Fact(dense.dtype, dense.shape) if dense else Fact())
         for position, value in enumerate(graph.inputs):
             record(value, inputs[position] if position < len(inputs) else _declared(value))
         return all([self.node(node) for node in graph.nodes()])  # noqa: C419 (visit them all)
@@ -143,12 +140,8 @@ class Inference:
             found = self._facts(node)
         except CannotRunError:
             found, runs = [], False
-        except (
-            IndexError,
-            ValueError,
-            OverflowError,
-        ):  # an invalid node is onnxruntime's to report
-            found = []
+        except (IndexError, ValueError, OverflowError):
+            found = []  # an invalid node is onnxruntime's to report
         except TypeError as error:  # knowing less is still right, so the run goes on
             found, self.errors[node.op] = [], f"{node}: {one_line(error)}"
         if not runs:
@@ -194,9 +187,7 @@ class Inference:
             possible = [branch for branch in branches if self.failing.isdisjoint(branch.nodes())]
         else:
             possible = [branch for branch in branches if self.body(branch, [])]
-        condition = known_items(node.operand(0))
-        if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
-            possible = [branch for branch in possible if branch is branches[condition.item()]]
+        possible = [branch for branch in open_branches(node) if branch in possible]
         self.taken.pop(node, None)
         if not possible:
             raise CannotRunError
@@ -211,7 +202,7 @@ class Inference:
         return [_common(map(fact_of, values)) for values in outputs]
 
     def _could_follow(self, node: Node, branch: Graph) -> bool:
-        """Whether the next nodes can run on this branch's results; they are inferred again."""
+        """Return whether the next nodes can run on this branch's results, by inferring them."""
         for value, result in zip(node.outputs, branch.outputs, strict=True):
             if value is not None:
                 record(value, fact_of(result))
@@ -324,6 +315,15 @@ def _is_possible(shape: Sequence[Dim | None]) -> bool:
     return len(shape) <= _HIGHEST_RANK
 
 
+def open_branches(node: Node) -> list[Graph]:
+    """Return the branches that an If's condition allows, the else branch first."""
+    branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
+    condition = known_items(node.operand(0))
+    if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
+        return [branches[condition.item()]]
+    return branches
+
+
 def _is_understood(node: Node) -> bool:
     """Return whether a frozen node's op is known, and its attributes are bound for this call."""
     if node.graph.opset > NEWEST_OPSET or not node.outputs:
@@ -332,20 +332,20 @@ def _is_understood(node: Node) -> bool:
 
 
 def _declared(value: Value) -> Fact:
-    """The declared dtype: unlike a declared shape, it does not go stale."""
+    """Return a value's declared dtype, which unlike a declared shape does not go stale."""
     if value.info is None or value.graph.lineage()[-1] is not value.graph.model.graph:
         return Fact()
     return _stateless(fact_from_type(value.info.type, lambda _: None))._replace(shape=None)
 
 
 def _control(value: Value) -> Fact:
-    """Of a Loop's counter or condition, which is passed in the shape that the body declares."""
+    """Return the facts of a Loop's counter or condition, which has its declared shape."""
     declared = fixed_sizes(value.info)
     return _declared(value)._replace(shape=declared if declared in ([], [1]) else None)
 
 
 def _trips(loop: Node) -> Dim | None:
-    """If nothing but their number ends the Loop."""
+    """Return a Loop's number of trips, if it is known and nothing else ends the Loop."""
     body, limit = loop.subgraphs[0], loop.input(0)
     again = body.outputs[0]
     if again.producer is not None and again.producer.op == "Identity":
@@ -359,7 +359,7 @@ def _trips(loop: Node) -> Dim | None:
 
 
 def _stacked(value: Value, trips: Dim | None, axis: int = 0) -> Fact:
-    """With no trip at all, the shape is up to the runtime."""
+    """Return the facts of a scan output. With no trip at all, its shape is up to the runtime."""
     if not isinstance(trips, int) or trips <= 0 or not is_static(value.shape):
         return Fact(value.dtype)
     axis = from_front(axis, len(value.shape) + 1)
@@ -367,7 +367,7 @@ def _stacked(value: Value, trips: Dim | None, axis: int = 0) -> Fact:
 
 
 def _stateless(fact: Fact) -> Fact:
-    """What can be said of a value that changes from trip to trip."""
+    """Return the part of a fact that holds for a value which changes from trip to trip."""
     container = fact.container and without_dims(fact.container)
     return Fact(fact.dtype, fact.shape, None, container)
 
@@ -380,7 +380,7 @@ def _ranks_differ(first: Graph, second: Graph) -> bool:
 
 
 def _common(alternatives: Iterable[Fact]) -> Fact:
-    """What holds whichever of one or two facts does."""
+    """Return what one or two alternative facts have in common."""
     first, *others = alternatives
     if not others:
         return first

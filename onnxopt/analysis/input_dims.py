@@ -1,4 +1,4 @@
-"""The symbols for the dims of a model's inputs, and what the graph shows about them."""
+"""Make the symbols for the dims of a model's inputs, and keep what the graph shows of them."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -22,7 +22,7 @@ class InputDims:
         return bool(self._lower_bounds)  # which any other knowledge rests on
 
     def facts(self, graph: Graph) -> list[Fact]:
-        """Gives each dynamic dim its own symbol, unless the user lets a name stand for one size."""
+        """Return the inputs' facts. Each open dim has its own symbol, unless names are trusted."""
         symbols: dict[Hashable, Polynomial] = {}
 
         def dim_named(name: str) -> Dim:
@@ -52,7 +52,7 @@ class InputDims:
         return learned
 
     def equate(self, a: Dim, b: Dim) -> bool:
-        """Takes in that a == b. Returns whether that says something new of an input."""
+        """Take in that a == b. Returns whether that says something new of an input."""
         learned = False
         for this, other in ((a, b), (b, a)):
             if dims.is_positive(other):
@@ -63,8 +63,9 @@ class InputDims:
         return learned
 
     def _broadcasts_nothing(self, wide: Dim, narrow: Dim) -> bool:
-        """If `wide` is less than twice `narrow`, and is made of it by broadcasting some factors,
-        then none of those has grown.
+        """Take in that wide < 2 * narrow. Returns whether that says something new of an input.
+
+        If `wide` is made of `narrow` by broadcasting some factors, then none of those has grown.
         """
         if isinstance(wide, int) or len(wide.terms) > 1 or not dims.is_positive(wide):
             return False

@@ -1,4 +1,4 @@
-"""The ranges that a model's tensors take when it runs, as plain data."""
+"""Hold the ranges that a model's tensors take when it runs, as plain data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from onnxopt.ir import Model
 class Range(NamedTuple):
     low: float
     high: float
-    least: float  # the smallest magnitude, which is measured only for divisors
+    smallest: float  # the smallest magnitude, which is measured only for divisors
 
     @property
     def largest(self) -> float:

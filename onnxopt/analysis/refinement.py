@@ -39,7 +39,7 @@ def _better(old: Fact, new: Fact) -> Fact | None:
 
 
 def _novelty(dim: Dim | None) -> int:
-    """A number says most, and an older symbol is shared with more tensors than a newer one."""
+    """Rank a dim: a number says most, and an older symbol is shared with more tensors."""
     if dim is None or isinstance(dim, int):
         return -1
     return max(atom.serial for atom in atoms_in(dim))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from onnxopt.analysis.inference import Inference
+from onnxopt.analysis.inference import Inference, open_branches
 from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.ir.dims import Dim
@@ -13,14 +13,14 @@ from onnxopt.ops.layers import BATCHED_GEMM_OPSET
 
 
 def shape_errors(model: Model) -> Iterator[Node]:
-    """In order, those that every run meets. There may be others that only a run would show."""
+    """Return the nodes that fail on every input, in order. A run may show further ones."""
     inference = Inference(supposing=True)
     inference.parts_of(model.graph)
     return _within(model.graph, inference.failing)
 
 
-def described(node: Node) -> str:
-    """With the shapes of its operands."""
+def describe_shape_error(node: Node) -> str:
+    """Say that a node cannot take its operands, and give their shapes."""
     operands = (f"{value.name!r} {shape_text(value)}" for value in node.operands()[:4])
     return f"{node} cannot take {' and '.join(operands)}"
 
@@ -34,11 +34,7 @@ def shape_text(value: Value) -> str:
 def _within(graph: Graph, failing: set[Node]) -> Iterator[Node]:
     for node in graph.nodes():
         if node.op == "If" and len(node.subgraphs) == 2:
-            branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
-            condition = known_items(node.operand(0))
-            if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
-                branches = [branches[condition.item()]]
-            found = [next(_within(branch, failing), None) for branch in branches]
+            found = [next(_within(branch, failing), None) for branch in open_branches(node)]
             if None not in found and found[-1] is not None:
                 yield found[-1]
         elif node in failing or _misfits(node):

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import TensorShapeProto, ValueInfoProto
 
-from onnxopt.analysis.shape_errors import described, shape_errors
+from onnxopt.analysis.shape_errors import describe_shape_error, shape_errors
 from onnxopt.common.errors import InputError
 from onnxopt.fitting.cutting import cut, tensor_names
 from onnxopt.fitting.pinning import pin, pinned_arrays
@@ -95,7 +95,7 @@ def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
 def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:
     for node in shape_errors(model):
         if node not in excused:
-            raise InputError(f"{CANNOT_RUN}: {described(node)}")
+            raise InputError(f"{CANNOT_RUN}: {describe_shape_error(node)}")
 
 
 def overridable_inputs(model: Model) -> list[Value]:

@@ -1,4 +1,4 @@
-"""A thin index over ONNX protos: what we don't understand stays in them and survives."""
+"""The IR is a thin index over ONNX protos. What it does not understand survives in them."""
 
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.node import Node, Value

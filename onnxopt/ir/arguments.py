@@ -1,4 +1,4 @@
-"""Arguments that were attributes in old opsets and are operands in new ones, read one way."""
+"""Read an op's argument, whether the opset makes it an attribute or an operand."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def has_arguments(op: str) -> bool:
 
 
 def operand_names(op: str, opset: int) -> tuple[str, ...]:
-    """The arguments that this opset takes as operands, from the second on."""
+    """Return the names of the arguments that are operands at this opset, from the second on."""
     since, names = _became_operands(op)
     return names if opset >= since else ()
 
@@ -42,7 +42,10 @@ def operand_for(node: Node, name: str) -> Value | None:
 
 
 def argument(node: Node, name: str, default: Any = ()) -> Any:
-    """A list or a number; `default` if it is left out; None if it is only known at run time."""
+    """Return an argument as a list or a number, or None if it is only known at run time.
+
+    An argument that the node leaves out gives `default`.
+    """
     value = operand_for(node, name)
     if value is None:
         return node.get(name, default)
@@ -57,5 +60,5 @@ def argument(node: Node, name: str, default: Any = ()) -> Any:
 
 
 def from_front(axis: int, rank: int) -> int:
-    """An axis that may count from the back. Raises IndexError if there is no such axis."""
+    """Return an axis as counted from the front. Raises IndexError if there is no such axis."""
     return range(rank)[axis]

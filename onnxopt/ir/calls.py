@@ -1,4 +1,4 @@
-"""Which local functions call which."""
+"""Find out which local functions call which."""
 
 import graphlib
 from collections.abc import Callable, Iterable

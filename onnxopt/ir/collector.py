@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A graph is all live objects, and collections over it take longer than the passes do."""
+    """Turn the collector off: it finds no garbage in a graph, and takes longer than the passes."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Symbolic sizes: integer polynomials over symbols and a few functions of them.
+"""Compute with symbolic sizes: integer polynomials over symbols and a few functions of them.
 
 Equal expressions have equal values. Unequal ones may have too: `==` means "provably equal".
 """
@@ -17,7 +17,7 @@ next_serial = itertools.count().__next__  # atoms are numbered in the order of t
 
 
 class Atom:
-    """A symbol, or a function (`kind`) of other dims. Equal atoms are one object."""
+    """An atom is a symbol, or a function (`kind`) of other dims. Equal atoms are one object."""
 
     __slots__ = (
         "__weakref__",
@@ -57,7 +57,7 @@ Monomial = tuple[Atom, ...]  # a product, in order of serial; () is the constant
 
 
 class Polynomial:
-    """Never a constant: arithmetic whose result is one returns an int."""
+    """A polynomial is a sum of products of atoms. A constant is always an int instead."""
 
     __slots__ = ("_hash", "terms")
 
@@ -133,7 +133,7 @@ def _from_terms(terms: dict[Monomial, int]) -> Dim:
 
 
 def symbol(name: str = "", low: Bound = 0, high: Bound = MOST) -> Polynomial:
-    """A new unknown, equal to no other. By default it is a size: 0 and 1 are possible."""
+    """Return a new unknown, equal to no other. By default it is a size, and may be 0 or 1."""
     return Polynomial({(Atom("symbol", (), low, high, name),): 1})
 
 
@@ -152,7 +152,7 @@ def _function(kind: str, arguments: tuple[Dim, ...], low: Bound, high: Bound) ->
 
 
 def if_nonempty(dim: Dim) -> Dim:
-    """Returns `dim` without the corners that only an empty operand of a Reshape or Concat meets."""
+    """Return `dim` as it is when no operand of a Reshape or a Concat is empty."""
     if all(atom.nonempty is None for atom in atoms_in(dim)):
         return dim
     total: Dim = 0
@@ -163,7 +163,7 @@ def if_nonempty(dim: Dim) -> Dim:
 
 
 def atom_of(dim: Dim) -> Atom | None:
-    """The atom that `dim` is, if it is no more than that."""
+    """Return the atom that `dim` consists of, or None if it is more than one atom."""
     if isinstance(dim, Polynomial) and len(dim.terms) == 1:
         ((atoms, factor),) = dim.terms.items()
         if factor == 1 and len(atoms) == 1:
@@ -172,7 +172,7 @@ def atom_of(dim: Dim) -> Atom | None:
 
 
 def arguments_of(dim: Dim, kind: str) -> tuple[Dim, ...]:
-    """Empty unless `dim` is a function of that kind."""
+    """Return the arguments of `dim` if it is a function of that kind, and else none."""
     atom = atom_of(dim)
     return atom.arguments if atom is not None and atom.kind == kind else ()
 
@@ -202,7 +202,7 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
 def evaluate(
     dim: Dim, symbol_size: Callable[[Atom], int | None], memo: dict[Atom, int | None]
 ) -> int | None:
-    """None if it needs a symbol whose size is not known. `memo` takes the sizes of functions."""
+    """Return a dim's value, or None if a symbol has none. `memo` keeps the atoms' values."""
     if isinstance(dim, int):
         return dim
     pending = list(atoms_in(dim))
@@ -253,7 +253,7 @@ def is_nonnegative(dim: Dim) -> bool:
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether a <= b for certain."""
+    """Return whether a <= b for certain."""
     if a == b or is_nonnegative(b - a):
         return True
     smaller, larger = (a, *arguments_of(a, "min")), (b, *arguments_of(b, "max"))
@@ -268,7 +268,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(a: Dim, b: Dim) -> Dim | None:
-    """a / b, where b is a single term that divides every term of a, or the reverse of a product."""
+    """Return a / b if b is easily seen to divide a, and else None."""
     if b == 0:
         return None
     if len(_terms(b)) > 1:
@@ -289,7 +289,7 @@ def quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
-    """floor(a / b), for a divisor that is positive wherever this is evaluated."""
+    """Return floor(a / b), for a divisor that is positive wherever this is evaluated."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b
     if (exact := quotient(a, b)) is not None:
@@ -333,7 +333,7 @@ def if_negative(test: Dim, then: Dim, otherwise: Dim) -> Dim:
 
 
 def nonzero_or(size: Dim, fallback: Dim) -> Dim:
-    """`size`, unless that is 0: what Reshape makes of an entry of its target."""
+    """Return `size`, or `fallback` where that is 0, as Reshape reads an entry of its target."""
     if size == 0:
         return fallback
     if is_positive(size) or _vanishes_with(fallback, size):
@@ -345,14 +345,14 @@ def nonzero_or(size: Dim, fallback: Dim) -> Dim:
 
 
 def unless_empty(count: Dim, size: Dim, fallback: Dim) -> Dim:
-    """Returns `size`, or `fallback` where a tensor of `count` elements is empty."""
+    """Return `size`, or `fallback` where a tensor of `count` elements is empty."""
     if size == fallback or is_positive(count):
         return size
     return fallback if count == 0 else _choice("unless_empty", (count, size, fallback))
 
 
 def _vanishes_with(dim: Dim, zero: Dim) -> bool:
-    """Whether `dim` is 0 whenever `zero` is."""
+    """Return whether `dim` is 0 whenever `zero` is."""
     if isinstance(zero, Polynomial) and len(zero.terms) == 1:
         (atoms,) = zero.terms
         return all(set(atoms) <= set(others) for others in _terms(dim))
@@ -360,7 +360,7 @@ def _vanishes_with(dim: Dim, zero: Dim) -> bool:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """The size that results wherever the two can be broadcast at all. A symbol may be 1."""
+    """Return the size that results if the two can be broadcast at all. A symbol may be 1."""
     if a == b or b == 1:
         return a
     if a == 1:
@@ -386,6 +386,6 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def _choice(kind: str, arguments: tuple[Dim, ...], first: int = 1) -> Dim:
-    """A function whose value is one of its arguments from `first` on."""
+    """Return a function whose value is one of its arguments from `first` on."""
     lows, highs = zip(*map(bounds, arguments[first:]), strict=True)
     return _function(kind, arguments, min(lows), max(highs))

@@ -74,7 +74,7 @@ def _write_graph(graph: Graph, proto: GraphProto) -> None:
 
 
 def _says_more(value: Value) -> bool:
-    """An initializer states its own type; its `value_info` is only worth its notes."""
+    """Return whether a `value_info` is worth writing. An initializer states its own type."""
     assert value.info is not None
     return value.const is None or bool(value.info.doc_string or value.info.metadata_props)
 
@@ -108,7 +108,7 @@ def _write_nodes(graph: Graph, proto: GraphProto | FunctionProto) -> None:
 
 
 def _rename_shards(node: Node, written: NodeProto) -> None:
-    """Sharding specs refer to the node's operands and results by name."""
+    """Update a node's sharding specs, which refer to its operands and results by name."""
     old, new = (*written.input, *written.output), (*node.inputs, *node.outputs)
     names = {name: value.name for name, value in zip(old, new, strict=False) if value is not None}
     for configuration in written.device_configurations:

@@ -1,4 +1,4 @@
-"""Graphs and models, and every way to change them."""
+"""Define graphs and models, and every way to change them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,7 +20,7 @@ _GAP = 2**32  # between the positions of nodes
 
 
 class Model:
-    """`proto` is the shell: all that the file said apart from the graph and the functions."""
+    """A model holds the graph and the functions. `proto` has all else that the file said."""
 
     graph: "Graph"
 
@@ -39,7 +39,7 @@ class Model:
         return [self.graph, *self.functions.values()]
 
     def scopes(self) -> "list[Graph]":
-        """Every graph, each before those nested in it."""
+        """Return every graph, each before those nested in it."""
         return [graph for root in self.roots() for graph in root.scopes()]
 
     def all_nodes(self) -> list[Node]:
@@ -60,7 +60,7 @@ class Model:
 
 
 class Graph:
-    """The main graph, a subgraph or a function body. Nodes are always in topological order."""
+    """A graph is the main one, a subgraph or a function's body. Its nodes are always in order."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Graph:
         return None if self.owner is None else self.owner.graph
 
     def lineage(self) -> "list[Graph]":
-        """This graph and those around it, innermost first."""
+        """Return this graph and those around it, innermost first."""
         graphs = [self]
         while (parent := graphs[-1].parent) is not None:
             graphs.append(parent)
@@ -127,7 +127,7 @@ class Graph:
         return nodes
 
     def values(self) -> Iterator[Value]:
-        """The values that this graph itself defines."""
+        """Go through the values that this graph itself defines."""
         yield from dict.fromkeys([*self.inputs, *self.initializers])
         yield from [value for node in self.nodes() for value in node.outputs if value is not None]
 
@@ -279,7 +279,7 @@ class Graph:
                 raise ValueError(f"{value} knows of a use that is gone")
 
     def can_return(self, value: Value) -> bool:
-        """Whether `value` could become one of the outputs without an Identity in between."""
+        """Return whether `value` could become an output without an Identity in between."""
         return value.graph is self and not value.is_output and self._can_rename(value)
 
     def _can_rename(self, value: Value) -> bool:
@@ -287,11 +287,11 @@ class Graph:
 
     @property
     def is_foreign(self) -> bool:
-        """Whether an op of another domain runs it, which may find its ports by their names."""
+        """Return whether an op of another domain runs this graph, and may find ports by name."""
         return self.owner is not None and "::" in self.owner.op
 
     def _restore_inputs(self) -> int:
-        """Gives the inputs their declared names. Returns how many outer values those would hide."""
+        """Give the inputs their declared names. Returns how many outer values those would hide."""
         assert self.owner is not None
         for value in self.inputs:
             value.name = value.info.name if value.info is not None else value.name

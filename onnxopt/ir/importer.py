@@ -34,7 +34,7 @@ _MOST_CALL_DEPTH, _MOST_EXPANDED_NODES = 64, 5_000_000
 
 
 def import_model(proto: ModelProto, vault: Vault) -> Model:
-    """The model takes `proto` over and empties it down to a shell."""
+    """Index a model. The result takes `proto` over, and empties it down to a shell."""
     model = Model(proto, vault)
     bodies = {(f.domain, f.name, f.overload): f for f in proto.functions}
     if len(bodies) < len(proto.functions):
@@ -51,7 +51,7 @@ def import_model(proto: ModelProto, vault: Vault) -> Model:
 
 
 def _check_expansion(model: Model) -> None:
-    """A few functions that each call the next twice stand for more nodes than any memory holds."""
+    """Refuse functions that nest too deeply, or stand for more nodes than any memory holds."""
     counts: dict[Graph, int] = {}
     depths: dict[Graph, int] = {}
     for root in (*functions_callees_first(model), model.graph):
@@ -108,7 +108,7 @@ def graph_protos(attribute: AttributeProto) -> Sequence[GraphProto]:
 
 
 def node_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """These nodes, each followed by those of its subgraphs."""
+    """Go through these nodes, each followed by those of its subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -117,7 +117,7 @@ def node_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 class _Scope:
-    """Fills one graph, and knows the names that are visible in it."""
+    """A scope fills one graph, and knows the names that are visible in it."""
 
     def __init__(self, graph: Graph, outer: "_Scope | None") -> None:
         self.graph, self.outer, self.model = graph, outer, graph.model
@@ -249,7 +249,7 @@ class _Scope:
         raise InputError(f"{reader} needs {name!r}, which nothing defines")
 
     def _sorted(self, nodes: list[Node]) -> list[Node]:
-        """The topological order that is closest to the given one."""
+        """Return the topological order that is closest to the given one."""
         index = {node: position for position, node in enumerate(nodes)}
         sorter = graphlib.TopologicalSorter[int]()
         for node, position in index.items():
@@ -285,7 +285,7 @@ class _Scope:
                     value.stored, value.const = value.const, None
 
     def _rename_shadows(self) -> None:
-        """A name that hides an outer one would capture it, once a pass redirects a use there."""
+        """Rename each value that hides an outer one, and would capture a use redirected there."""
         scope = self.outer
         while scope is not None:
             for name in [name for name in self.values if name in scope.values]:

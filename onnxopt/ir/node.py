@@ -1,4 +1,4 @@
-"""Nodes and values. Only `Graph` methods change how they are linked."""
+"""Define nodes and values. Only `Graph` methods change how they are linked."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ Use = tuple["Node", int]  # a reader, and the position of the operand in it
 
 
 class Value:
-    """A named tensor, sequence, map or optional: an input, an initializer or a node's result."""
+    """A value is an input, an initializer or a node's result. It need not be a tensor."""
 
     __slots__ = (
         "_returns",
@@ -91,7 +91,7 @@ class Value:
 
 
 class Node:
-    """One operator call.
+    """A node is one call of an operator.
 
     `op` is the bare op type in the standard domain and `domain::OpType` anywhere else, so a
     comparison with a standard op's name can never match somebody else's op. `proto` carries the
@@ -173,17 +173,17 @@ class Node:
 
     @property
     def output(self) -> Value:
-        """The first result, for ops where it is not optional."""
+        """Return the first result, for ops where it is not optional."""
         value = self.outputs[0]
         assert value is not None
         return value
 
     def input(self, position: int) -> Value | None:
-        """An optional operand."""
+        """Return an optional operand, or None if the node leaves it out."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def operand(self, position: int) -> Value:
-        """An operand that the op requires."""
+        """Return an operand that the op requires."""
         value = self.inputs[position]
         assert value is not None
         return value
@@ -213,7 +213,7 @@ class Node:
             self._attributes = None
 
     def bind_attributes(self, given: dict[str, AttributeProto] | None) -> None:
-        """In a function body: let `attributes` show the values of one call, or of none."""
+        """Make `attributes` show the values of one call of the enclosing function, or of none."""
         self._attributes = None
         if given is not None:
             own = self.proto.attribute
@@ -221,7 +221,7 @@ class Node:
             self._attributes = {name: a for name, a in found.items() if a is not None}
 
     def get(self, name: str, default: Any = None) -> Any:
-        """An attribute as a Python value; a single string is decoded."""
+        """Return an attribute as a Python value. A single string is decoded."""
         attribute = self.attributes.get(name)
         if attribute is None:
             return default
@@ -239,7 +239,7 @@ class Node:
 
     @property
     def is_barrier(self) -> bool:
-        """Whether it is a Reshape that is there to stop a runtime's rewrite."""
+        """Return whether this is a Reshape that is there to stop a runtime's rewrite."""
         return self.op == "Reshape" and self.proto.doc_string == BARRIER_NOTE
 
     def subgraph(self, name: str) -> "Graph":

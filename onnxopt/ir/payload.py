@@ -1,4 +1,4 @@
-"""Where a tensor's bytes are. Whoever reads them does so in pieces, to keep memory constant."""
+"""A payload knows where a tensor's bytes are. It is read in pieces, to keep memory constant."""
 
 import os
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ _TILE_ROWS = 128
 
 
 class Payload(ABC):
-    """An immutable run of bytes."""
+    """A payload is an immutable run of bytes."""
 
     __slots__ = ("size",)
     size: int
@@ -27,11 +27,11 @@ class Payload(ABC):
     def read(self, offset: int, length: int) -> Bytes: ...
 
     def window(self, offset: int, length: int) -> Bytes:
-        """As `read`, for a caller that looks at only some of the bytes."""
+        """Return the same as `read`, for a caller that looks at only some of the bytes."""
         return self.read(offset, length)
 
     def chunks(self) -> Iterator[Bytes]:
-        """All the bytes in order; every chunk but the last is CHUNK long."""
+        """Go through all the bytes in order. Every chunk but the last is CHUNK long."""
         for offset in range(0, self.size, CHUNK):
             yield self.read(offset, min(CHUNK, self.size - offset))
 
@@ -54,7 +54,7 @@ class Memory(Payload):
 
 
 class Source(Protocol):
-    """A file that holds payloads."""
+    """A source is a file that holds payloads."""
 
     def read(self, offset: int, length: int) -> Bytes: ...
 
@@ -75,7 +75,7 @@ class Region(Payload):
 
 
 class Transposed(Payload):
-    """The transpose of a row-major matrix, computed while it is read."""
+    """This payload is the transpose of a row-major matrix, computed while it is read."""
 
     __slots__ = ("_columns", "_item", "_rows", "source")
 
@@ -100,7 +100,7 @@ class Transposed(Payload):
             del band
 
     def _band(self, first: int, end: int) -> memoryview:
-        """Columns first..end of the source, each as a row."""
+        """Return the source's columns from `first` up to `end`, each as a row."""
         item, line = np.dtype(f"u{self._item}"), self._columns * self._item
         band = np.empty((end - first, self._rows), item)
         step = max(1, 8 * MIB // line)
@@ -114,7 +114,7 @@ class Transposed(Payload):
 
 
 class Halved(Payload):
-    """float32 as float16, converted while it is read."""
+    """This payload is the float16 form of a float32 one, converted while it is read."""
 
     __slots__ = ("_source",)
 
@@ -128,7 +128,7 @@ class Halved(Payload):
         ]
 
     def chunks(self) -> Iterator[Bytes]:
-        """By the source's own chunks, which for a transpose are far cheaper than reads."""
+        """Convert the source's own chunks, which for a transpose are far cheaper than reads."""
         halves = map(self._converted, self._source.chunks())
         for half in halves:
             yield half + next(halves, b"")
@@ -138,7 +138,7 @@ class Halved(Payload):
 
 
 class Vault:
-    """The payloads that a model's protos leave out.
+    """A vault holds the payloads that a model's protos leave out.
 
     In a skeleton, a large tensor's `raw_data` holds a short ticket in place of the data.
     """
@@ -154,7 +154,7 @@ class Vault:
         return self.MARK + (len(self._payloads) - 1).to_bytes(4, "little")
 
     def redeem(self, raw_data: bytes) -> Payload:
-        """The payload behind a `raw_data` field, whether that is a ticket or the data itself."""
+        """Return the payload behind a `raw_data` field, which holds a ticket or the data itself."""
         if raw_data.startswith(self.MARK):
             return self._payloads[int.from_bytes(raw_data[len(self.MARK) :], "little")]
         return Memory(raw_data)

@@ -1,4 +1,4 @@
-"""A constant tensor: dtype, shape, and canonical bytes, whichever proto field held them."""
+"""A constant tensor has a dtype, a shape and canonical bytes, whichever field held them."""
 
 import math
 from functools import cache, lru_cache
@@ -43,14 +43,14 @@ def dtype_name(dtype: int) -> str:
 
 @cache
 def bits(dtype: int) -> int:
-    """Bits per element; 0 for strings and for types that the installed onnx does not know."""
+    """Return the bits per element, or 0 for strings and types that onnx does not know."""
     if dtype == TensorProto.STRING or dtype not in helper.get_all_tensor_dtypes():
         return 0
     return _PACKED_BITS.get(dtype_name(dtype).upper(), 8 * numpy_dtype(dtype).itemsize)
 
 
 def is_foreign_dtype(dtype: int) -> bool:
-    """Whether numpy has it only through ml_dtypes, as it does bfloat16."""
+    """Return whether numpy has the dtype only through ml_dtypes, as it does bfloat16."""
     return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2
 
 
@@ -60,7 +60,7 @@ def byte_size(dtype: int, shape: tuple[int, ...]) -> int:
 
 
 class Tensor:
-    """Immutable. `payload` is the content in `raw_data`'s layout; strings are length-prefixed."""
+    """A tensor is immutable. `payload` has `raw_data`'s layout, or length-prefixed strings."""
 
     __slots__ = ("_array", "dtype", "payload", "proto", "shape")
 
@@ -100,22 +100,22 @@ class Tensor:
 
     @property
     def stored_size(self) -> int:
-        """In the file, where small integers may take less than `nbytes`."""
+        """Return the size in the file, where small integers may take less than `nbytes`."""
         typed = self.proto is not None and not self.proto.raw_data
         return min(self.nbytes, self.proto.ByteSize()) if typed and self.proto else self.nbytes
 
     @property
     def is_numeric(self) -> bool:
-        """Whether numpy has this dtype natively."""
+        """Return whether numpy has this dtype natively."""
         return bool(bits(self.dtype)) and numpy_dtype(self.dtype).isbuiltin == 1
 
     @property
     def is_real(self) -> bool:
-        """Whether it `is_numeric` and not complex, so that its elements can be ordered."""
+        """Return whether the tensor is numeric and not complex, so that it can be ordered."""
         return self.is_numeric and numpy_dtype(self.dtype).kind != "c"
 
     def numpy(self) -> Array:
-        """The whole content, read-only. Mind `nbytes` before asking."""
+        """Return the whole content, read-only. Look at `nbytes` first."""
         if self._array is not None:
             return self._array
         if self.is_numeric:
@@ -131,7 +131,7 @@ class Tensor:
         return array
 
     def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
-        """The same numeric elements under another shape; nothing is read."""
+        """Return the same numeric elements under another shape, without reading them."""
         return Tensor(self.dtype, shape, self.payload)
 
     @property
@@ -139,7 +139,7 @@ class Tensor:
         return len(self.shape) == 2 and bits(self.dtype) in (8, 16, 32, 64) and self.nbytes > 0
 
     def transposed(self) -> "Tensor":
-        """The transpose of a matrix that `is_transposable`; nothing is read."""
+        """Return the transpose of a matrix that `is_transposable`, without reading it."""
         rows, columns = self.shape
         return Tensor(self.dtype, (columns, rows), Transposed(self.payload, rows, columns))
 
@@ -167,7 +167,7 @@ class Tensor:
 
 
 def canonical_bytes(proto: TensorProto) -> bytes:
-    """The content of a tensor that uses the typed fields (`float_data` and the like)."""
+    """Return the content of a tensor that uses a typed field, such as `float_data`."""
     if proto.data_type == TensorProto.STRING:
         if len(proto.string_data) != math.prod(proto.dims):
             raise _misfit(proto)

@@ -1,1 +1,1 @@
-"""What onnxopt knows about each op, with the rule that infers its results."""
+"""This package holds what onnxopt knows about each op, and the rule that infers its results."""

@@ -1,4 +1,4 @@
-"""The function by which ONNX defines an op in simpler ones, fitted to the model's opset."""
+"""Find the function by which ONNX defines an op, and fit it to the model's opset."""
 
 from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -60,7 +60,7 @@ def _resolve_casts(function: FunctionProto, node: Node) -> None:
 
 
 def _means_the_same(function: FunctionProto, version: int, opset: int) -> bool:
-    """Whether each op of the body takes the same operands and attributes at the model's opset."""
+    """Return whether each op of the body takes the same arguments at the model's opset."""
     for proto in (p for p in node_protos(function.node) if p.op_type != "Constant"):
         theirs, ours = (find_schema(proto.op_type, v) for v in (version, opset))
         if theirs is None or ours is None:

@@ -1,4 +1,4 @@
-"""Ops that work element by element, and the integer arithmetic that shapes are computed with."""
+"""Infer elementwise ops, and follow the integer arithmetic that shapes are computed with."""
 
 import operator
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def _equal(a: Dim, b: Dim) -> Dim:
 
 
 def _divide(a: Dim, b: Dim) -> Dim | None:
-    """Div rounds toward zero, which is down only for operands that are not negative."""
+    """Divide as Div does: toward zero, which is down only if no operand is negative."""
     if b == 0:
         return None
     if isinstance(a, int) and isinstance(b, int):
@@ -96,7 +96,7 @@ _ON_ITEMS: dict[str, Callable[..., Dim | None]] = {
 
 
 def map_items(function: Callable[..., Dim | None], dtype: int, *operands: Array) -> Array:
-    """What is not known, or might have wrapped around, becomes a new symbol."""
+    """Apply a function to items. A result that is unknown or might wrap becomes a new symbol."""
 
     def apply(*arguments: Dim) -> Dim:
         item = function(*arguments)
@@ -166,7 +166,7 @@ def cast(node: Node, _: Deduction) -> Fact | None:
 
 
 def _whole_number(value: Value) -> Array | None:
-    """dynamo writes the 0 and 1 of a Range as floats, and casts them."""
+    """Return a whole float constant as an item. dynamo writes a Range's 0 and 1 as floats."""
     if value.const is None or value.const.size != 1 or value.dtype != TensorProto.FLOAT:
         return None
     number = value.const.numpy().item()

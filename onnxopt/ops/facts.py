@@ -1,4 +1,4 @@
-"""What is known about a value, and the helpers with which shape rules read and state it."""
+"""A fact is what is known about a value. Shape rules read and state facts with these helpers."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -75,7 +75,7 @@ def known_items(value: Value) -> Array | None:
 
 
 def items_of(value: Value) -> Array | None:
-    """As `known_items`, but an unknown small tensor gets a symbol for each element."""
+    """Return a small tensor's items, with a new symbol for each one that is unknown."""
     if known_items(value) is None and can_have_items(value.dtype, value.shape):
         assert is_static(value.shape)
         count = math.prod(value.shape)
@@ -94,7 +94,7 @@ def as_items(elements: Any, shape: Any = None) -> Array:
 
 
 def symbolic(node: Node, name: str, default: Any = ()) -> Any:
-    """As `argument`, but a list that is computed at run time is given as dims where it can be."""
+    """Return an argument, with a list that is computed at run time as dims where possible."""
     value = operand_for(node, name)
     if value is None or value.const is not None:
         return argument(node, name, default)
@@ -103,7 +103,7 @@ def symbolic(node: Node, name: str, default: Any = ()) -> Any:
 
 
 def static(node: Node, name: str, default: Any = ()) -> Any:
-    """As `symbolic`, for a list that is of use only if it is all integers."""
+    """Return an argument that is a list of known integers, or None if it is not."""
     found = symbolic(node, name, default)
     return found if found is None or found is default or is_static(found) else None
 
@@ -130,7 +130,7 @@ def broadcast(*shapes: Shape | None) -> Shape | None:
 
 
 def fits_into(small: Value, large: Value) -> bool:
-    """Whether broadcasting `small` against `large` is sure to leave the latter's shape."""
+    """Return whether broadcasting `small` against `large` is sure to keep the latter's shape."""
     if small.shape == ():
         return True
     return large.shape is not None and broadcast(large.shape, small.shape) == large.shape

@@ -1,4 +1,4 @@
-"""Ops that behave alike, by name."""
+"""Name the groups of ops that behave alike."""
 
 
 def ops(names: str) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Ops that cut, join, pick from or reduce tensors."""
+"""Infer the ops that cut, join, pick from or reduce tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
-    """The first index that a Slice takes along one axis, and how many it takes."""
+    """Return the first index that a Slice takes along one axis, and how many it takes."""
     if step > 0:
         first = _clamped(start, size, 0, size)
         stop = size if end in OPEN_ENDS else _clamped(end, size, 0, size)
@@ -55,7 +55,7 @@ def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
 
 
 def slice_arguments(node: Node) -> list[tuple[int, Dim, Dim, int]] | None:
-    """(axis, start, end, step) for each axis that a Slice names."""
+    """Return (axis, start, end, step) for each axis that a Slice names."""
     starts, ends = symbolic(node, "starts"), symbolic(node, "ends")
     if starts is None or ends is None:
         return None
@@ -107,7 +107,7 @@ def concat(node: Node, _: Deduction) -> Fact:
 
 
 def _shared_size(sizes: Sequence[Dim], shapes: Sequence[Shape], axis: int) -> Dim | None:
-    """onnxruntime lets the other dims of a Concat's empty operand be anything."""
+    """Return a Concat's size along another axis, where an empty operand may have any size."""
     parts = list(zip(sizes, shapes, strict=True))
     parts = [(size, shape) for size, shape in parts if shape[axis] != 0] or parts
     if fixed := {size for size, _ in parts if isinstance(size, int)}:
@@ -192,7 +192,7 @@ def top_k(node: Node, _: Deduction) -> list[Fact]:
 
 
 def reduced_axes(node: Node) -> list[int] | None:
-    """Counted from the front, and sorted."""
+    """Return the axes of a reduction, counted from the front and sorted."""
     shape = node.operand(0).shape
     axes = [node.get("axis", 0)] if node.op.startswith("Arg") else static(node, "axes")
     if shape is None or axes is None or not all(-len(shape) <= a < len(shape) for a in axes):

@@ -1,4 +1,4 @@
-"""The record of what is known about an op."""
+"""Define the record of what is known about an op."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

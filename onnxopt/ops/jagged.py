@@ -1,4 +1,4 @@
-"""The ops of `ai.onnxopt`."""
+"""Describe the ops of `ai.onnxopt`."""
 
 import numpy as np
 from onnx import FunctionProto
@@ -75,7 +75,7 @@ def constant_indices(node: Node) -> Array | None:
 
 
 def choices(node: Node) -> Dim | None:
-    """How many keys, or samples, the indices choose from."""
+    """Return how many keys, or samples, the indices choose from."""
     op = permuting_op(node)
     assert op is not None
     shape = (operand(node, "batch_sizes") or node.operand(1)).shape

@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and the other layers whose sizes follow a formula."""
+"""Infer products, convolutions, pools and the other layers whose sizes follow a formula."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def matmul(node: Node, deduction: Deduction) -> Fact:
 
 @infers("Einsum")
 def einsum(node: Node, _: Deduction) -> Fact:
-    """ONNX's own inference takes each size from its first operand, though any may be 1."""
+    """Broadcast the sizes of each label, where ONNX's own inference takes the first operand's."""
     dtype, operands = node.operand(0).dtype, node.operands()
     left, arrow, right = node.get("equation").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, Shape | None] = {}
@@ -72,7 +72,7 @@ def gemm(node: Node, _: Deduction) -> Fact:
 
 @infers("STFT")
 def stft(node: Node, _: Deduction) -> Fact:
-    """ONNX's own inference refuses a signal of rank 2, which PyTorch writes and runtimes take."""
+    """Infer an STFT also for a signal of rank 2, which PyTorch writes and ONNX refuses."""
     signal, window = node.operand(0), node.input(2)
     step, length = (_positive_scalar(node.input(position)) for position in (1, 3))
     if node.input(3) is None and window is not None and window.shape:
@@ -93,7 +93,7 @@ def _positive_scalar(value: Value | None) -> Dim | None:
 
 
 def _geometry(node: Node, kernel: Shape) -> list[tuple[Dim, int, int]]:
-    """For each spatial axis: the dilated kernel's extent, the stride, and the total padding."""
+    """Return each spatial axis's dilated kernel size, stride and total padding."""
     count = len(kernel)
     strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
     explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
@@ -164,7 +164,7 @@ def pool(node: Node, _: Deduction) -> list[Fact]:
 def _pooled(
     node: Node, size: Dim, kernel: int, head: int, extent: Dim, stride: int, pad: Dim
 ) -> Dim | None:
-    """Follows onnxruntime's kernel in the corners where versions of the specification differ."""
+    """Return a pool's size along one axis, as onnxruntime has it where opsets disagree."""
     if _is_same_padded(node):
         if not dims.is_positive(size):
             return None
@@ -209,7 +209,7 @@ def resize(node: Node, _: Deduction) -> Fact | None:
 
 
 def _scaled(size: Dim, factor: float) -> Dim | None:
-    """onnxruntime multiplies in float32, which for an unknown size only an exact product shows."""
+    """Return a resized size. onnxruntime multiplies in float32, so the product must be exact."""
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(factor))
     numerator, denominator = float(factor).as_integer_ratio()

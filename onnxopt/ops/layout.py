@@ -1,4 +1,4 @@
-"""Ops that read a shape, make a tensor of one, or give a tensor another."""
+"""Infer the ops that read a shape, make a tensor of one, or give a tensor another."""
 
 import math
 from typing import Any
@@ -78,7 +78,7 @@ def reshape(node: Node, deduction: Deduction) -> Fact:
 
 
 def _entry(size: Dim, axis: int, before: Shape | None, copies: bool) -> Dim | None:
-    """A computed entry that happens to be 0 copies a dim too, and one that is -1 is inferred."""
+    """Return the size that an entry of a Reshape's target gives, even if it is 0 at run time."""
     if not dims.is_nonnegative(size):
         return None
     if not copies or dims.is_positive(size):
@@ -89,7 +89,7 @@ def _entry(size: Dim, axis: int, before: Shape | None, copies: bool) -> Dim | No
 
 
 def _left_over(before: Shape, others: list[Dim], never_zero: bool) -> Dim | None:
-    """What -1 stands for.
+    """Return the size that the -1 in a Reshape's target stands for.
 
     The specification forbids a 0 beside it under `allowzero` too, but onnxruntime then leaves the
     zeros out on both sides. That gives the same wherever a dim that may be 0 cancels.

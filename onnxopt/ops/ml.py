@@ -1,4 +1,4 @@
-"""The ops of `ai.onnx.ml`, for most of which ONNX infers no shape, or not onnxruntime's."""
+"""Infer the ops of `ai.onnx.ml`, for most of which ONNX has no shape, or not onnxruntime's."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ def infers(*ops: str) -> Callable[[info.ShapeRule], info.OpInfo]:
 
 
 def _rows(x: Value) -> Dim | None:
-    """A vector is a single row of features."""
+    """Return the number of rows of features. A vector is a single row."""
     if x.shape is None or len(x.shape) > 2:
         return None
     return x.shape[0] if len(x.shape) == 2 else 1

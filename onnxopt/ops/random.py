@@ -1,4 +1,4 @@
-"""Ops that draw random numbers."""
+"""Describe the ops that draw random numbers."""
 
 from onnxopt.ir import Node
 from onnxopt.ops import groups

@@ -1,4 +1,4 @@
-"""Our own definitions of the ops for which ONNX's overflow, or cancel beside a large mean."""
+"""Define the ops whose definitions in ONNX overflow, or lose digits beside a large mean."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def _expands(op: str) -> Callable[[Form], OpInfo]:
 
 
 def _working_dtype(node: Node) -> int:
-    """Narrow floats are summed in float32, and integers in float64."""
+    """Return the dtype to sum in: float32 for narrow floats, and else float64."""
     dtype = node.operand(0).dtype
     narrow = dtype != TensorProto.DOUBLE and "float" in dtype_name(dtype).lower()
     return TensorProto.FLOAT if narrow else TensorProto.DOUBLE
@@ -43,14 +43,14 @@ def _working_dtype(node: Node) -> int:
 
 @_expands("Softplus")
 def softplus(node: Node, body: Writer) -> list[str]:
-    """max(x, 0) + log(exp(-|x|) + 1)"""
+    """Write max(x, 0) + log(exp(-|x|) + 1)."""
     zero, one = (body.constant(number, node.operand(0).dtype) for number in (0.0, 1.0))
     rest = body.Log(body.Add(body.Exp(body.Neg(body.Abs("x"))), one))
     return [body.Add(body.Max("x", zero), rest)]
 
 
 def _moments(node: Node, body: Writer, axes: list[int]) -> tuple[str, str, str]:
-    """The mean, what is left of x without it, and the variance."""
+    """Write the mean, what is left of x without it, and the variance."""
     wide = body.Cast("x", to=_working_dtype(node))
     mean = body.ReduceMean(wide, axes=axes)
     centred = body.Sub(wide, mean)
@@ -85,7 +85,7 @@ def mean_variance_normalization(node: Node, body: Writer) -> list[str] | None:
 
 @_expands("ReduceLogSumExp")
 def log_sum_exp(node: Node, body: Writer) -> list[str] | None:
-    """m + log(sum(exp(x - m))), where m is the maximum, or 0 if that is not finite."""
+    """Write m + log(sum(exp(x - m))), where m is the maximum, or 0 if that is not finite."""
     axes, keepdims = argument(node, "axes"), node.get("keepdims", 1)
     if node.get("noop_with_empty_axes", 0) and not axes:
         return None if axes is None else [body.Identity("x")]

@@ -1,4 +1,4 @@
-"""ONNX's own inference, one node at a time, for the ops that have no rule here."""
+"""Run ONNX's own inference on one node, for the ops that have no rule here."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -32,7 +32,7 @@ _REFUSALS = (
 
 
 def infer_with_onnx(node: Node, types: Sequence[TypeProto | None]) -> list[TypeProto | None]:
-    """The type of each result, given that of each operand; None where ONNX cannot tell."""
+    """Return each result's type, given each operand's, or None where ONNX cannot tell."""
     unknown: list[TypeProto | None] = [None] * len(node.outputs)
     schema = schema_of(node)
     if schema is None:
@@ -65,7 +65,7 @@ def infer_with_onnx(node: Node, types: Sequence[TypeProto | None]) -> list[TypeP
 
 
 def facts_from_onnx(node: Node) -> list[Fact]:
-    """Symbolic dims make the round trip under names that hold for this one call."""
+    """Ask ONNX for a node's facts. Symbolic dims go there and back under temporary names."""
     names: dict[Dim, str] = {}
 
     def name(dim: Dim) -> str:
@@ -102,12 +102,12 @@ def fact_from_type(kind: TypeProto, dim_named: Callable[[str], Dim | None]) -> F
 
 
 def fixed_sizes(info: ValueInfoProto | None) -> Sequence[Dim | None] | None:
-    """The shape as declared, with None for each dim that is not a number."""
+    """Return the declared shape, with None for each dim that is not a number."""
     return None if info is None else fact_from_type(info.type, lambda _: None).shape
 
 
 def without_dims(container: TypeProto, keep_fixed: bool = False) -> TypeProto:
-    """A sequence or optional type, less its elements' shape or only their dim names."""
+    """Return a sequence or optional type without its elements' shape, or its dim names."""
     copy = TypeProto()
     copy.CopyFrom(container)
     if keep_fixed:

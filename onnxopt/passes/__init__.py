@@ -1,1 +1,1 @@
-"""Whole-graph work. Each pass takes a model and returns how many changes it made."""
+"""A pass works on the whole graph. It takes a model, and returns how many changes it made."""

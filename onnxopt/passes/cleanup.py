@@ -35,16 +35,16 @@ def sweep(graph: Graph, is_removable: Callable[[Node], bool]) -> int:
 def remove_identities(model: Model, _context: Context) -> int:
     """Identity nodes go, except where an output needs one to have a name of its own."""
     removed = 0
-    for graph in model.scopes():
-        for node in graph.nodes():
-            if (source := _behind_identity(node)) is not None:
-                graph.replace(node.output, source)
-                graph.remove(node)
-                removed += 1
+    for node in model.all_nodes():
+        if (source := _behind_identity(node)) is not None:
+            node.graph.replace(node.output, source)
+            node.graph.remove(node)
+            removed += 1
     return removed
 
 
 def identity_remover(_context: Context) -> Apply:
+    """Return the follow-up that does the work of `remove_identities` on one node."""
     return lambda node, _: _behind_identity(node)
 
 
@@ -85,7 +85,7 @@ def remove_unused_opsets(model: Model, _context: Context) -> int:
 
 
 def _has_unindexed_nodes(model: Model) -> bool:
-    """Training graphs, and graphs that are a function's defaults, are only carried along."""
+    """Return whether the model has a training graph, or a graph as a function's default."""
     defaults = (
         a for f in model.functions.values() for a in getattr(f.proto, "attribute_proto", ())
     )

@@ -12,19 +12,18 @@ from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.rules import Apply
 
 # Large enough that folding's default budget would never write the copy out again.
-_LEAST_TIED = 2 * SMALL_GROWTH
+_SMALLEST_TIED = 2 * SMALL_GROWTH
 
 
 def lift_constants(model: Model, _context: Context) -> int:
     """Constant nodes become initializers, where quantizers look for weights."""
     lifted = 0
-    for graph in model.scopes():
-        for node in graph.nodes():
-            if node.op == "Constant" and (tensor := constant_of(node.output)):
-                graph.make_constant(node.output, tensor)
-                graph.remove(node)
-                # In a function they are written as nodes again, so nothing has changed.
-                lifted += graph.owner is not None or graph is model.graph
+    for node in model.all_nodes():
+        if node.op == "Constant" and (tensor := constant_of(node.output)):
+            (graph := node.graph).make_constant(node.output, tensor)
+            graph.remove(node)
+            # In a function they are written as nodes again, so nothing has changed.
+            lifted += graph.owner is not None or graph is model.graph
     return lifted
 
 
@@ -62,7 +61,7 @@ def operand_pooler(context: Context) -> Apply:
 
 
 def _decides_a_shape(value: Value) -> bool:
-    """ONNX's inference cannot read a constant of an outer graph, so these stay in their own."""
+    """Return whether ONNX's inference reads a constant, which it cannot in an outer graph."""
     assert value.const is not None
     return value.const.nbytes < LARGE and any(
         node.op in ("ConstantOfShape", "Range")
@@ -73,7 +72,7 @@ def _decides_a_shape(value: Value) -> bool:
 
 def _can_be_tied(value: Value) -> bool:
     tensor = value.const
-    if tensor is None or not tensor.is_transposable or tensor.nbytes < _LEAST_TIED:
+    if tensor is None or not tensor.is_transposable or tensor.nbytes < _SMALLEST_TIED:
         return False
     # Transpose has taken each new dtype only some opsets after it was introduced.
     plain = tensor.is_numeric or tensor.dtype == TensorProto.BFLOAT16
@@ -122,7 +121,7 @@ def _derive_by_transpose(copy: Value, keeper: Value) -> Node:
 
 
 def _constants(root: Graph) -> list[Value]:
-    """Outer scopes first. A subgraph's output has to stay in that subgraph, so it is left out."""
+    """Return the constants, outer scopes first, except those that a subgraph returns."""
     return [
         value
         for graph in root.scopes()

@@ -1,4 +1,4 @@
-"""What the passes of one run share."""
+"""Hold what the passes of one run share."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from onnxopt.rewrite.target import Target
 
 
 class Budget:
-    """How many bytes folding may add to the whole model."""
+    """A budget counts the bytes that folding may still add to the whole model."""
 
     def __init__(self, max_growth: int | None = 0, model_size: int = 0) -> None:
         self._left = 32 * KIB + model_size // 100 if max_growth is None else max_growth

@@ -1,4 +1,4 @@
-"""Common subexpression elimination: value numbering in one scoped walk."""
+"""Eliminate common subexpressions, by numbering the values in one scoped walk."""
 
 import math
 from collections import defaultdict
@@ -120,7 +120,7 @@ class _Numbering:
         return _plain(attribute)
 
     def _structure(self, graph: Graph, local: _Numbers, depth: float) -> Hashable:
-        """A subgraph up to the names in it."""
+        """Return a key for a subgraph, which ignores the names in it."""
         if graph.annotated or any(value.const is None for value in graph.initializers):
             return graph
         for value in graph.initializers:
@@ -138,11 +138,12 @@ class _Numbering:
 
 
 def twin_finder(context: Context) -> Apply:
+    """Return the follow-up that does the work of `share_subexpressions` on one node."""
     return _Twins(context).merge
 
 
 class _Twins(_Numbering):
-    """Numbers one node again, after a rewrite has changed its operands.
+    """This numbering takes one node at a time, after a rewrite has changed its operands.
 
     The nodes of an op are entered when the first of them asks. An entry may have gone stale since,
     so it counts only if its node still has that key.
@@ -192,7 +193,7 @@ def _is_bare(node: Node) -> bool:
 
 
 def _would_need_bad_identity(node: Node) -> bool:
-    """A second name for an output takes an Identity, which need not accept sequences or maps."""
+    """Return whether merging needs an Identity for an output that may be no tensor."""
     outputs = [value for value in node.results() if value.is_output]
     if not outputs or all(value.dtype for value in outputs) or is_jagged(node):
         return False
@@ -219,7 +220,7 @@ def _defaults(op: str, opset: int) -> dict[str, Hashable]:
 
 
 def _plain(attribute: AttributeProto) -> Hashable:
-    """Floats go by their text, which keeps -0.0 from 0.0 and lets NaN equal itself."""
+    """Return a key for an attribute. Floats go by text, so -0.0 is not 0.0, and NaN is NaN."""
     return (
         attribute.type,
         attribute.i,

@@ -1,4 +1,4 @@
-"""Constant folding. What a fold would add to the file is worked out before anything is computed.
+"""Fold constants. What a fold would add to the file is worked out before it is computed.
 
 Nodes are judged in connected groups: a weight that is cut into slices and joined again costs
 nothing as a whole, though each slice alone would be a copy.
@@ -13,7 +13,7 @@ from onnx import AttributeProto, TensorProto, TypeProto
 from onnxopt.analysis.effects import Effects
 from onnxopt.common.errors import RunError
 from onnxopt.common.units import MIB
-from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir import Model, Node, Tensor, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.schemas import schema_of
 from onnxopt.ir.tensor import LARGE, bits, byte_size, numpy_dtype
@@ -43,7 +43,7 @@ def fold_constants(model: Model, context: Context) -> int:
         readers: list[Node] = []
         while True:
             wave = _Wave(context)
-            for node in wave.behind(readers) if readers else _in_order(root):
+            for node in wave.behind(readers) if readers else root.all_nodes():
                 wave.collect(node)
             progress = wave.fold_groups()
             folded += wave.folded
@@ -132,7 +132,7 @@ class _Wave:
         return self._sizes[value] if value.const is None else value.const.nbytes
 
     def _growths(self, nodes: Sequence[Node], sizes: dict[Value, int]) -> list[int]:
-        """The bytes that the file gains if `nodes` are folded, up to and including each."""
+        """Return the bytes that the file gains if `nodes` are folded, up to and including each."""
         growths, growth = [], 0
         unread: dict[Value, int] = {}
         for node in nodes:
@@ -158,7 +158,7 @@ class _Wave:
             self._context.unfoldable.add(node)
 
     def fold_groups(self) -> bool:
-        """Returns whether another wave could find more."""
+        """Fold the affordable groups. Returns whether another wave could find more."""
         budget, chosen = self._context.budget, []
         for group in _connected(self._candidates):
             growths = self._growths(group, self._sizes)
@@ -176,7 +176,7 @@ class _Wave:
         return bool(chosen)
 
     def _compute(self, nodes: list[Node]) -> dict[Value, Tensor]:
-        """Nodes that fail, or follow one that did, are marked unfoldable."""
+        """Return the results of the nodes, and mark each node that fails as unfoldable."""
         results: dict[Value, Tensor] = {}
         for batch in self._batches(nodes):
             if len(batch) > 1 and self._run(batch, results):
@@ -237,6 +237,8 @@ class _Wave:
 
 
 def node_folder(context: Context) -> Apply:
+    """Return the follow-up that does the work of `fold_constants` on one node."""
+
     def fold(node: Node, graph: Builder) -> dict[Value, Value] | None:
         if not all(value.const for value in node.operands()):
             return None
@@ -247,7 +249,7 @@ def node_folder(context: Context) -> Apply:
 
 
 class _SingleFold(_Wave):
-    """A wave of one node, which hands out the results in place of changing the graph."""
+    """This wave has one node, and hands out its results in place of changing the graph."""
 
     def results_of(self, node: Node) -> dict[Value, Tensor]:
         self._results: dict[Value, Tensor] = {}
@@ -258,13 +260,6 @@ class _SingleFold(_Wave):
 
     def _commit(self, nodes: Sequence[Node], results: dict[Value, Tensor]) -> None:
         self._results = results
-
-
-def _in_order(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes():
-        yield node
-        for subgraph in node.subgraphs:
-            yield from _in_order(subgraph)
 
 
 def _connected(nodes: list[Node]) -> Iterable[list[Node]]:
@@ -295,7 +290,7 @@ def _is_read_outside(value: Value, nodes: set[Node]) -> bool:
 
 
 def _may_trap(node: Node, types: dict[Value, TypeProto]) -> bool:
-    """Integer division by 0, or of the lowest integer by -1, can kill the whole process."""
+    """Return whether an integer division might kill the process: by 0, or the lowest by -1."""
     if node.op not in ("Div", "Mod"):
         return False
     divisor = node.operand(1).const
@@ -312,7 +307,7 @@ def _holds_ticket(attribute: AttributeProto) -> bool:
 
 
 def _size_of(kind: TypeProto | None) -> int | None:
-    """In bytes, or in strings, if it is a tensor of known shape."""
+    """Return the size of a tensor type in bytes, or in strings, if its shape is known."""
     if kind is None or not kind.tensor_type.HasField("shape") or not kind.tensor_type.elem_type:
         return None
     dims = kind.tensor_type.shape.dim

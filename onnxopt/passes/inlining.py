@@ -7,7 +7,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from onnxopt.ir import Graph, Model, Node, Value
 from onnxopt.ir.exporter import export_function
 from onnxopt.ir.importer import graph_protos, import_body
-from onnxopt.ir.schemas import domain_of, find_schema
+from onnxopt.ir.schemas import domain_of, find_schema, version_of
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.rules import Apply
@@ -25,6 +25,8 @@ def inline_only_branches(model: Model, context: Context) -> int:
 
 
 def if_inliner(_context: Context) -> Apply:
+    """Return the follow-up that does the work of `inline_ifs` on one node."""
+
     def inline(node: Node, graph: Builder) -> list[Value] | None:
         branch = _branch_to_inline(node, _branch_taken)
         return None if branch is None else graph.inline(branch)
@@ -91,25 +93,23 @@ def inline_calls(model: Model, only: Collection[Graph] | None = None) -> int:
 
 
 def _fits(function: Graph) -> bool:
-    """Whether each op in the body means the same under the main graph's opset imports."""
+    """Return whether each op in the body means the same under the main graph's opsets."""
     opsets = function.model.graph.opsets
     name = function.proto.name
     if not getattr(function.proto, "domain", "") and find_schema(name, opsets.get("", 0)):
         return False  # named like a standard op: runtimes disagree on which of the two runs
-    for graph in function.scopes():
-        for node in graph.nodes():
-            domain = domain_of(node)
-            theirs = function.opsets.get(domain, 0)
-            ours = opsets.get(domain, theirs)
-            if ours != theirs and function.model.callee(node) is None:
-                old, new = (find_schema(node.op, version) for version in (theirs, ours))
-                if old is None or new is None or old.since_version != new.since_version:
-                    return False
+    for node in function.all_nodes():
+        theirs = version_of(node)
+        ours = opsets.get(domain_of(node), theirs)
+        if ours != theirs and function.model.callee(node) is None:
+            old, new = (find_schema(node.op, version) for version in (theirs, ours))
+            if old is None or new is None or old.since_version != new.since_version:
+                return False
     return True
 
 
 def instance(template: FunctionProto, call: Node) -> FunctionProto:
-    """A copy of the function with this call's attributes, and without the inputs that it omits."""
+    """Return a copy of a function with one call's attributes, less the inputs that it omits."""
     body = FunctionProto()
     body.CopyFrom(template)
     body.ClearField("value_info")  # a function's types may differ from call to call

@@ -1,4 +1,4 @@
-"""Folds that need no runtime: views of a tensor, and small shape arithmetic in numpy.
+"""Fold what needs no runtime: views of a tensor, and small shape arithmetic in numpy.
 
 Only what numpy computes exactly as onnxruntime does belongs here. Anything doubtful returns None.
 """
@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 
 
 def quick_fold(node: Node, operands: Operands) -> Tensor | None:
-    """The node's only result. A large one is a lazy view, so this never costs much."""
+    """Return the node's only result if that costs little. A large one is a lazy view."""
     if len(node.outputs) != 1 or not operands or operands[0] is None or node.graph.opset < 7:
         return None
     try:

@@ -58,7 +58,7 @@ def size_folder(_context: Context) -> Apply:
 
 
 def constant_target(before: Shape | None, after: Shape, inferred: int = -1) -> list[int] | None:
-    """A Reshape target that is right for every size, 0 included, if there is one.
+    """Return a Reshape target that is right for every size, 0 included, if there is one.
 
     `inferred` is an axis whose -1 is known to be valid already.
     """
@@ -97,7 +97,7 @@ def _with_constant_target(node: Node, builder: Builder) -> Value | None:
 
 
 class _Sharing:
-    """One walk that remembers the first value to hold each list of sizes."""
+    """This walk remembers the first value to hold each list of sizes, and reuses it."""
 
     def __init__(self, root: Graph, context: Context) -> None:
         self._context = context
@@ -162,7 +162,7 @@ class _Sharing:
         return None
 
     def _vector(self, items: tuple[Dim, ...], builder: Builder) -> Value | None:
-        """A Concat of the longest runs that are constant, there already, or dims of an input."""
+        """Build a Concat of the longest runs that are constant, at hand, or dims of an input."""
         parts, start = [], 0
         while start < len(items):
             runs = (items[start:end] for end in range(len(items), start, -1))
@@ -197,7 +197,7 @@ class _Sharing:
 
 
 def _freed_by(value: Value) -> list[Node]:
-    """The nodes of shape arithmetic that are there only to compute `value`."""
+    """Return the nodes of shape arithmetic that are there only to compute `value`."""
     assert value.producer is not None
     if not is_prunable(value.producer) or len(value.producer.outputs) > 1:
         return []
@@ -214,8 +214,10 @@ def _freed_by(value: Value) -> list[Node]:
 
 
 def _weight(nodes: Iterable[Node]) -> float:
-    """Each change lowers this, so changes end. Between equal counts of nodes it prefers fewer
-    operands, and the shape of an input to that of a tensor which a later rule may want to remove.
+    """Return the cost of some nodes. Each change lowers it, so changes come to an end.
+
+    Between equal counts of nodes it prefers fewer operands, and the shape of an input to that of a
+    tensor which a later rule may want to remove.
     """
     return sum(
         1 + len(node.inputs) / 100 + (node.op == "Shape" and bool(node.operand(0).producer)) / 10

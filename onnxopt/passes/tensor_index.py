@@ -1,4 +1,4 @@
-"""Which tensors are equal. Each is hashed lazily and at most once."""
+"""Find out which tensors are equal. Each is hashed lazily and at most once."""
 
 from collections.abc import Hashable
 
@@ -10,7 +10,7 @@ _SAMPLES = 12
 
 
 class TensorIndex:
-    """A tree of buckets: dtype and shape, then a sample, then a digest of all the bytes.
+    """The index is a tree of buckets: by dtype and shape, by a sample, and then by a digest.
 
     A tensor that is alone in its bucket is not read any further. A hash only proposes: in the
     end, equality of the bytes decides. So 0.0 and -0.0 differ, and NaN equals the same NaN.
@@ -23,14 +23,14 @@ class TensorIndex:
         self._leaves: dict[Hashable, list[Tensor]] = {}
 
     def first_equal(self, tensor: Tensor) -> Tensor:
-        """The first tensor entered here that equals `tensor`, which is entered if it is new."""
+        """Return the first tensor entered here that equals `tensor`, which is entered if new."""
         first = self._first.get(tensor)
         if first is None:
             first = self._first[tensor] = self._enter(tensor)
         return first
 
     def find(self, tensor: Tensor) -> Tensor | None:
-        """The first equal of a large tensor, which is not entered itself."""
+        """Return the first tensor that equals a large one, which is not entered itself."""
         key: Hashable = (tensor.dtype, tensor.shape)
         for refine in (_sample, _digest):
             if key not in self._buckets:

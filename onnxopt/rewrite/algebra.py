@@ -1,4 +1,4 @@
-"""Reads arithmetic as mathematics, whatever order an exporter wrote it in."""
+"""Read arithmetic as mathematics, whatever order an exporter wrote it in."""
 
 import itertools
 import math
@@ -23,14 +23,14 @@ def product(*values: Value) -> tuple[Value, ...]:
 
 
 def number(node: Node, position: int) -> float | None:
-    """An operand of a binary node, if it is one finite number that enlarges nothing."""
+    """Return an operand of a binary node, if it is one finite number that enlarges nothing."""
     found = scalar(node.operand(position))
     usable = found is not None and fits_into(node.operand(position), node.operand(1 - position))
     return float(found) if usable and math.isfinite(found) else None
 
 
 def multiplied_out(value: Value, depth: int = _DEPTH) -> Terms:
-    """`value` as a polynomial in values that are read elsewhere too, or made by other ops."""
+    """Return `value` as a polynomial in values that are shared or made by other ops."""
     node = (source if depth == _DEPTH else single_use_producer)(value, *_ARITHMETIC)
     whole: Terms = {(value,): 1.0}
     if node is None or depth == 0:
@@ -61,7 +61,7 @@ def _times(a: Terms, b: Terms) -> Terms:
 
 
 def is_rounded(found: float, true: float, dtype: int) -> bool:
-    """Whether a coefficient is `true`, as nearly as a few constants of this dtype can make it."""
+    """Return whether a coefficient is as near to `true` as constants of this dtype can get."""
     return math.isclose(found, true, rel_tol=2e-3 if dtype == FLOAT16 else 1e-6)
 
 
@@ -71,7 +71,7 @@ def equals(found: Terms, wanted: Terms, dtype: int) -> bool:
 
 
 def downstream(value: Value) -> Iterator[Value]:
-    """The results of the chain of arithmetic that alone reads `value`, nearest first."""
+    """Go through the results of the chain of arithmetic that alone reads `value`."""
     for _ in range(4):
         node = sole_user(value, *_ARITHMETIC)
         if node is None:
@@ -81,7 +81,7 @@ def downstream(value: Value) -> Iterator[Value]:
 
 
 def ends_a_runtime_pattern(node: Node, depth: int = 3) -> bool:
-    """A written-out Gelu or normalization is fused by runtimes only while it is whole."""
+    """Return whether a node ends a Gelu or normalization, which runtimes fuse only whole."""
     if node.op in ("Erf", "Tanh", "Sqrt"):
         return depth < 2
     inners = (
@@ -91,7 +91,7 @@ def ends_a_runtime_pattern(node: Node, depth: int = 3) -> bool:
 
 
 class Affine(NamedTuple):
-    """scale * x + shift"""
+    """This stands for scale * x + shift."""
 
     x: Value
     scale: float = 1.0
@@ -99,7 +99,7 @@ class Affine(NamedTuple):
 
 
 def peel(value: Value, ops: tuple[str, ...] = ("Add", "Sub", "Mul", "Div")) -> Affine:
-    """`value`, less the arithmetic with plain numbers that was done only to make it."""
+    """Return `value` as scale * x + shift, looking past arithmetic that only serves it."""
     found = Affine(value)
     while (node := single_use_producer(found.x, *ops)) is not None:
         first, second = number(node, 0), number(node, 1)

@@ -189,7 +189,7 @@ class Builder:
     def discard(self) -> None:
         """Remove what was built and is not used."""
         for node in reversed(self.nodes):
-            if not node.is_removed and not any(value.uses for value in node.results()):
+            if not node.is_removed and not node.is_used:
                 node.graph.remove(node)
         for value in self._constants:
             if not value.uses and value in value.graph.initializers:

@@ -29,7 +29,7 @@ _CARRIERS = groups.RESHAPING | {"Cast", "DequantizeLinear", "Transpose"}
 
 
 class _Visit(IntEnum):
-    """Why a node is on the worklist. Each reason includes those before it."""
+    """This says why a node is on the worklist. Each reason includes those before it."""
 
     FIRST = 0
     TOUCHED = 1  # by a rewrite
@@ -37,7 +37,7 @@ class _Visit(IntEnum):
 
 
 class Driver:
-    """One run of one stage.
+    """A driver makes one run of one stage.
 
     Each node meets the stage's rules for its op. A node that a rewrite has touched first meets
     the `follow_ups`, which are for any op, and the earlier stages' rules, with its facts up to

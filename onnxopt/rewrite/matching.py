@@ -1,4 +1,4 @@
-"""Questions that rules ask about the graph. None of them ever answers with a frozen node."""
+"""Answer the questions that rules ask about the graph, and never with a frozen node."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ FLOATS = (FLOAT, FLOAT16, DOUBLE)
 
 
 def source(value: Value, *ops: str) -> Node | None:
-    """The node that makes `value`, if it is one of `ops`."""
+    """Return the node that makes `value`, if its op is one of `ops`."""
     node = value.producer
     return node if node is not None and node.op in ops and not node.frozen else None
 
 
 def sole_user(value: Value, *ops: str) -> Node | None:
-    """The one node that reads `value`, if it is one of `ops` and in the same graph."""
+    """Return the only node that reads `value`, if it is one of `ops` and in the same graph."""
     if not 0 < len(value.uses) <= 3:
         return None
     node, *others = value.users()
@@ -27,7 +27,7 @@ def sole_user(value: Value, *ops: str) -> Node | None:
 
 
 def single_use_producer(value: Value, *ops: str) -> Node | None:
-    """As `source`, if only one node reads `value`, so that the source can go along with it."""
+    """Return the `source` of a value that only one node reads, so that both can go together."""
     node = value.producer
     if node is None or node.op not in ops or node.frozen or not value.uses:
         return None
@@ -46,20 +46,20 @@ def other_operand(node: Node, value: Value) -> Value:
 
 
 def scalar(value: Value | None) -> Any:
-    """The real number in a constant of one element, whatever its rank; else None."""
+    """Return the real number in a constant of one element, whatever its rank, or None."""
     if value is None or value.const is None or value.const.size != 1:
         return None
     return value.const.numpy().item() if value.const.is_real else None
 
 
 def integer(value: Value | None) -> int | None:
-    """As `scalar`, for an index or a size."""
+    """Return the integer in a constant of one element, such as an index or a size, or None."""
     number = scalar(value)
     return number if type(number) is int else None
 
 
 def uniform(value: Value) -> Any:
-    """The number that fills a whole tensor; else None."""
+    """Return the number that fills a whole tensor, or None."""
     tensor = value.const
     if tensor is None and (node := source(value, "Expand", "ConstantOfShape")) is not None:
         if node.op == "Expand":
@@ -86,7 +86,7 @@ def rank(value: Value) -> int | None:
 
 
 def axis_of(node: Node, value: Value, default: int = 0) -> int | None:
-    """The node's `axis`, counted from the front of `value`."""
+    """Return the node's `axis`, counted from the front of `value`."""
     axis: int = node.get("axis", default)
     if value.shape is None:
         return axis if axis >= 0 else None
@@ -94,7 +94,7 @@ def axis_of(node: Node, value: Value, default: int = 0) -> int | None:
 
 
 def permutation(node: Node) -> list[int] | None:
-    """Of a Transpose. Without `perm` it reverses the axes, so the rank must be known."""
+    """Return a Transpose's `perm`. Without one it reverses the axes, if their number is known."""
     count = rank(node.operand(0))
     perm: list[int] | None = node.get("perm", None if count is None else [*range(count)][::-1])
     valid = perm is not None and sorted(perm) == list(range(len(perm) if count is None else count))

@@ -71,7 +71,7 @@ def _extend_history(consumed: Iterable[Node], made: Iterable[Node], name: str) -
 
 
 def _succeed(old: Value, new: Value) -> None:
-    """The new value is the old one by other means, so it takes its name and what is known of it."""
+    """Give a new value the name and the facts of the old one that it stands for."""
     if new.graph is old.graph:
         new.name, new.info = old.name, old.info
     if new.producer is not None and old.producer is not None:

@@ -1,4 +1,4 @@
-"""Local rewrites, one file a topic. docs/writing-a-rule.md is the guide."""
+"""Rules are local rewrites, with one file for each topic. docs/writing-a-rule.md is the guide."""
 
 from importlib import import_module
 

@@ -1,4 +1,4 @@
-"""Activations that were written out. Each rule starts at the one nonlinear node in the middle."""
+"""Recompose written-out activations. Each rule starts at the nonlinear node in the middle."""
 
 import math
 

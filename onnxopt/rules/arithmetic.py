@@ -1,4 +1,4 @@
-"""Neutral operands, double negations, and choices that are none."""
+"""Remove neutral operands, double negations, and choices that are none."""
 
 import math
 
@@ -39,20 +39,11 @@ _NEUTRAL = {
     "Xor": 0,
 }
 # Ops whose result is the same for an operand of -0.0 as for 0.0.
-_SIGN_BLIND = groups.PREDICATES | {
-    "Abs",
-    "Cos",
-    "Cosh",
-    "Exp",
-    "Log",
-    "LogSoftmax",
-    "Sigmoid",
-    "Softmax",
-}
+_SIGN_BLIND = groups.PREDICATES | groups.ops("Abs Cos Cosh Exp Log LogSoftmax Sigmoid Softmax")
 
 
 def _beside(node: Node, element: float) -> Value | None:
-    """The operand that is combined with a tensor full of `element`, and keeps its shape."""
+    """Return the operand that is combined with a tensor full of `element`, and keeps its shape."""
     for x, other in either_order(node):
         if (found := uniform(other)) != element or not fits_into(other, x):
             continue
@@ -63,7 +54,7 @@ def _beside(node: Node, element: float) -> Value | None:
 
 
 def _completes_a_normalization(node: Node, x: Value) -> bool:
-    """Runtimes fuse a written-out one only with its scale and bias, even if those do nothing."""
+    """Return whether the node is a normalization's scale or bias, which runtimes fuse with it."""
     if node.op == "Add" and (scaling := single_use_producer(x, "Mul")) is not None:
         return any(_completes_a_normalization(scaling, value) for value in scaling.operands())
     division = single_use_producer(x, "Div", "Cast") if node.op == "Mul" else None
@@ -110,7 +101,7 @@ def remove_repetition(node: Node, graph: Builder) -> Value | None:
 
 
 def _two_constants(node: Node) -> tuple[Value, Value, Value] | None:
-    """x, a and b in op(op(x, a), b), with constants of one element."""
+    """Return x, a and b in op(op(x, a), b), where a and b are constants of one element."""
     for middle, b in either_order(node):
         inner = single_use_producer(middle, node.op)
         if inner is not None and scalar(b) is not None:
@@ -147,7 +138,7 @@ def merge_scales(node: Node, graph: Builder) -> Value | None:
 
 
 def inverted(value: Value) -> Value | None:
-    """y, where `value` is 1 / y and has the shape of y."""
+    """Return y, where `value` is 1 / y and has the shape of y."""
     node = source(value, "Reciprocal", "Div")
     if node is None or node.op == "Reciprocal":
         return None if node is None else node.operand(0)
@@ -174,7 +165,7 @@ def remove_dropout(node: Node, graph: Builder) -> Value | None:
 
 
 def keeps_zero_sign(node: Node) -> bool:
-    """onnxruntime's Where turns -0.0 into 0.0 in its first alternative only."""
+    """Return whether a Where is safe from onnxruntime making 0.0 of a -0.0 in its first choice."""
     if node.output.dtype and node.output.dtype not in (*FLOATS, TensorProto.BFLOAT16):
         return True
     return all(

@@ -1,4 +1,4 @@
-"""Softmax(Q Kᵀ * scale + mask) V, with what surrounds it, as one Attention."""
+"""Recompose Softmax(Q Kᵀ * scale + mask) V, and what surrounds it, as one Attention."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,12 +32,12 @@ _HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
 
 
 def _sizes(value: Value) -> Shape:
-    """Its shape, given that no size is 0: the kernel refuses those. Empty if it is unknown."""
+    """Return a shape, or () if unknown, given that no size is 0: the kernel refuses those."""
     return tuple(map(dims.if_nonempty, value.shape or ()))
 
 
 class _View(NamedTuple):
-    """Transpose(value, perm), not built until it is known to be needed."""
+    """A view stands for Transpose(value, perm), which is not built until it is needed."""
 
     value: Value
     perm: list[int]
@@ -107,7 +107,7 @@ def _match(softmax: Node) -> _Match | None:
 
 
 def _nan_guard(weights: Value) -> Value | None:
-    """Where(IsNaN(weights), 0, weights), which exporters add for rows that are wholly masked."""
+    """Return the result of Where(IsNaN(weights), 0, weights), which guards fully masked rows."""
     readers = {node.op: node for node in weights.users() if not node.frozen}
     test, choice = readers.get("IsNaN"), readers.get("Where")
     if len(weights.uses) != 2 or test is None or choice is None:
@@ -122,7 +122,7 @@ def _nan_guard(weights: Value) -> Value | None:
 
 
 def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
-    """The scores before any masking, and the steps from there in order."""
+    """Return the scores before any masking, and the steps from there in order."""
     steps: list[tuple[Node, Value]] = []
     while len(steps) < 4 and (node := single_use_producer(scores, "Add", "Where")) is not None:
         if node.op == "Add":
@@ -146,7 +146,7 @@ def _leads_to_product(value: Value, depth: int = 5) -> bool:
 
 
 def _scaled_view(value: Value, perm: list[int]) -> tuple[_View, float]:
-    """A scale may be applied on either side of a Transpose."""
+    """Return a view and its scale, which may be applied on either side of a Transpose."""
     value, outer, _ = peel(value, _SCALING)
     value, perm = before_transpose(value, perm)
     value, inner, _ = peel(value, _SCALING)
@@ -160,7 +160,7 @@ def _strip_repeated_heads(match: _Match) -> None:
 
 
 def _before_repeat(view: _View) -> _View | None:
-    """Each head repeated in place: Reshape(Expand(x as [batch, heads, 1, steps, size]))."""
+    """Return x, where the view is Reshape(Expand(x as [batch, heads, 1, steps, size]))."""
     wide = reshaped_from(view.value) if view.perm == _HEADS_FIRST else None
     expand = None if wide is None else source(wide, "Expand", "Tile")
     x = None if expand is None else reshaped_from(expand.operand(0))
@@ -178,7 +178,7 @@ def _before_repeat(view: _View) -> _View | None:
 
 
 def _strip_cache(match: _Match) -> None:
-    """Attention can return the longer cache, if only the graph's outputs need it otherwise."""
+    """Let Attention extend the cache, if only the graph's outputs read it otherwise."""
     joins = []
     for view in (match.k, match.v):
         node = source(view.value, "Concat")
@@ -199,7 +199,7 @@ def _strip_cache(match: _Match) -> None:
 
 
 def _between(joins: list[Node], result: Value) -> list[Node] | None:
-    """The nodes from the joins on, if all that they compute goes into `result` and no further."""
+    """Return the nodes from the joins on, if all that they compute goes only into `result`."""
     found = list(joins)
     for node in found:
         for reader in (reader for value in node.results() for reader in value.users()):
@@ -244,7 +244,7 @@ def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
 
 
 def _with_zero_weights(graph: Builder, match: _Match, values: Value, y: Value) -> Value:
-    """A row of `y` if all its weights are 0: that is 0, or NaN where a value is not finite."""
+    """Build a row of `y` for weights of 0: it is 0, or NaN where a value is not finite."""
     row = graph.ReduceSum(graph.Sub(values, values), axes=[-2])
     if len(match.q.perm) == 3:
         return row
@@ -266,7 +266,7 @@ def _unrotated(view: _View) -> tuple[_View, Node | None]:
 
 
 def _can_merge_heads(match: _Match) -> bool:
-    """Whether the op can do the splitting into heads that the nodes around it do now."""
+    """Return whether the op can split into heads, as the nodes around it do now."""
     after, views = sole_user(match.result, "Transpose"), (match.q, match.k, match.v)
     if after is None or permutation(after) != _HEADS_THIRD:
         return False
@@ -288,7 +288,7 @@ def _merge_heads(graph: Builder, view: _View) -> Value:
 def _broadcast_operands(
     graph: Builder, q: Value, k: Value, v: Value, mask: Value | None
 ) -> list[Value] | None:
-    """The nodes broadcast where the kernel does not, so sizes that may differ are made equal."""
+    """Expand q, k and v to equal sizes, since the nodes broadcast and the kernel does not."""
     masks = [mask] if mask else []
     batch = [(value, 0) for value in (q, k, v, *masks)]
     wanted = [(q, [(m, -2) for m in masks]), (k, [(m, -1) for m in masks]), (v, [])]
@@ -304,7 +304,7 @@ def _broadcast_operands(
 
 
 def _mask(graph: Builder, match: _Match) -> Value | None:
-    """What masking does to scores of 0, at the rank that onnxruntime's kernel needs."""
+    """Build what masking does to scores of 0, at the rank that onnxruntime's kernel needs."""
     dtype, mask = match.result.dtype, None
     for node, scores in match.maskings:
         if node.op == "Where":
@@ -325,7 +325,7 @@ def _mask(graph: Builder, match: _Match) -> Value | None:
 def _in_full(
     graph: Builder, mask: Value, match: _Match, q: Value, k: Value, past: list[Value]
 ) -> Value:
-    """The kernel broadcasts a mask over batch and heads only."""
+    """Expand a mask to all queries and keys. The kernel broadcasts only batch and heads."""
     keys = _sizes(match.cache[0].output if match.cache else k)
     if _sizes(mask)[2:] == (_sizes(q)[-2], *keys[-2:-1]):
         return mask
@@ -335,7 +335,10 @@ def _in_full(
 
 
 def _above_lowest(graph: Builder, mask: Value) -> Value:
-    """The kernel gives 0 for a row that is all the lowest float, where Softmax averages it."""
+    """Raise a mask's lowest floats by one step.
+
+    For a row that is all the lowest float, the kernel gives 0 where Softmax gives the average.
+    """
     dtype = numpy_dtype(mask.dtype)
     lowest = np.finfo(dtype).min
     above = np.nextafter(lowest, dtype.type(0))

@@ -1,4 +1,4 @@
-"""Ops that enlarge a tensor: where they do not, or where the reader broadcasts anyway."""
+"""Remove ops that enlarge a tensor, where they do not or where the reader broadcasts anyway."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from onnxopt.rules.arithmetic import keeps_zero_sign
 
 
 def expanded(graph: Builder, x: Value, others: Mapping[int, Sequence[tuple[Value, int]]]) -> Value:
-    """Broadcasts axes of `x` against axes of other tensors, none of them empty (opset 15)."""
+    """Broadcast axes of `x` against axes of other tensors, none of them empty (opset 15)."""
     assert x.shape is not None
     target: list[Value | None] = [None] * len(x.shape)
     for axis, sources in others.items():

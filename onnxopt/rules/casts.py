@@ -1,4 +1,4 @@
-"""Casts that change nothing, and casts that can be skipped."""
+"""Remove casts that change nothing, and skip those that lose nothing."""
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def merge_casts(node: Node, graph: Builder) -> Value | None:
 
 
 def _holds(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:
-    """Whether every value of `narrow` is one of `wide`. numpy says so of int64 and float64 too."""
+    """Return whether `wide` has every value of `narrow`. numpy's own test lets int64 round."""
     return np.can_cast(narrow, wide) and (
         narrow == wide or wide.itemsize > narrow.itemsize or narrow.kind == "b"
     )

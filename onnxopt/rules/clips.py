@@ -1,4 +1,4 @@
-"""Clip, and the Relu, Min and Max that amount to one."""
+"""Merge Clips, and the Relu, Min and Max that amount to one."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnxopt.rewrite.rules import rule
 
 
 def clip_bounds(node: Node) -> tuple[Any, Any] | None:
-    """Of a Clip or a Relu, if they are constant and in order. A bound that is left out is ()."""
+    """Return the bounds of a Clip or Relu, if constant and in order. A missing one is ()."""
     if node.op == "Relu":
         return 0, ()
     low, high = argument(node, "min"), argument(node, "max")

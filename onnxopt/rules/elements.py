@@ -1,4 +1,4 @@
-"""Where the entries of a short vector come from, once it is taken apart and joined again."""
+"""Trace the entries of a short vector back through the nodes that take it apart and join it."""
 
 import bisect
 import itertools
@@ -15,12 +15,12 @@ from onnxopt.rules.slices import constant_cuts
 
 Element = tuple[Value, int]  # a tensor, and a position in it when flattened
 
-_INDICES = (TensorProto.INT32, TensorProto.INT64)
+INDICES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_ELEMENTS, _MOST_STEPS = 4096, 12
 
 
 def elements_of(value: Value, *, casts: bool = False) -> list[Element] | None:
-    """The farthest source of each element. With `casts`, also past a widening of integers."""
+    """Return the farthest source of each element. `casts` looks past a widening of integers."""
     if not is_static(value.shape) or math.prod(value.shape) > _MOST_ELEMENTS:
         return None
     return [_origin(value, position, casts) for position in range(math.prod(value.shape))]
@@ -43,18 +43,16 @@ def _step_back(value: Value, position: int, casts: bool) -> Element | None:
     if node.op in groups.RESHAPING:
         return x, position
     if node.op == "Cast":
-        widens = (x.dtype, value.dtype) == _INDICES
+        widens = (x.dtype, value.dtype) == INDICES
         return (x, position) if casts and widens else None
     if (size := _length(x)) is None:
         return None
     if node.op == "Gather":
         indices = node.operand(1).const
-        index = (
-            None
-            if indices is None or indices.dtype not in _INDICES
-            else int(indices.numpy().flat[position])
-        )
-        return (x, index % size) if index is not None and -size <= index < size else None
+        if indices is None or indices.dtype not in INDICES:
+            return None
+        index = int(indices.numpy().flat[position])
+        return (x, index % size) if -size <= index < size else None
     if node.op == "Slice":
         cuts = constant_cuts(node)
         start, _, step = cuts[0] if cuts else (-1, 0, 0)

@@ -1,4 +1,4 @@
-"""A Loop that pools one bag of table rows on each trip, as PyTorch exports EmbeddingBag."""
+"""Replace a Loop that pools a bag of table rows on each trip, as PyTorch exports EmbeddingBag."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,7 +82,7 @@ def _match(loop: Node) -> _Match | None:
 
 def _read_loop(loop: Node) -> _Match:
     graph = loop.subgraphs[0]
-    need(sum(len(scope.nodes()) for scope in graph.scopes()) <= _MOST_NODES)
+    need(len(graph.all_nodes()) <= _MOST_NODES)
     need(len(graph.inputs) == len(loop.inputs) and None not in loop.inputs[2:])
     carried = range(len(loop.inputs) - 2)
     counters = [i for i in carried if integer(loop.inputs[2 + i]) == 0]
@@ -123,7 +123,7 @@ def _lacks_nan(table: Value) -> bool:
 
 
 def _trip_count(loop: Node, body: Body) -> Lane:
-    """Of `for i in range(n)`, or of `while i < n`."""
+    """Return the n of a Loop that is `for i in range(n)`, or `while i < n`."""
     graph, limit, entry = loop.subgraphs[0], loop.inputs[0], loop.inputs[1]
     going_on = graph.outputs[0]
     if limit is not None:
@@ -148,7 +148,7 @@ def _trip_count(loop: Node, body: Body) -> Lane:
 
 
 class _Lowering:
-    """Computes terms for all trips at once: a lane becomes a vector, or stays one number."""
+    """A lowering computes terms for all trips at once: a lane becomes a vector or a number."""
 
     def __init__(self, found: _Match, graph: Builder) -> None:
         self._found, self._graph, self._rows = found, graph, found.pool.rows
@@ -172,7 +172,7 @@ class _Lowering:
         return {result: pooled}
 
     def _reached(self, value: Value) -> Value:
-        """A constant may belong to the body."""
+        """Return a value as seen from outside the Loop, which takes a copy of a body's constant."""
         is_local = value.const is not None and value.graph not in self._graph.graph.lineage()
         return self._graph.store(value.const) if is_local and value.const else value
 
@@ -199,7 +199,7 @@ class _Lowering:
 
     @cached_property
     def _count(self) -> Value:
-        """The number of trips, as a vector of one."""
+        """Build the number of trips, as a vector of one."""
         count, trips = (
             self._graph.Reshape(self._lane(self._found.count), shape=[1]),
             self._found.trips,
@@ -210,7 +210,7 @@ class _Lowering:
 
     @cached_property
     def _offsets(self) -> Value:
-        """Raises NoBagError unless each bag ends where the next one starts."""
+        """Build the offsets. Raises NoBagError unless each bag ends where the next one starts."""
         graph, start, end, final = self._graph, self._rows.start, self._rows.end, None
         if isinstance(end, Call) and end.op == "Where" and end.arguments[0] == Last():
             _, final, end = end.arguments
@@ -236,7 +236,7 @@ class _Lowering:
         return self._window(vector, start.shift, 1)
 
     def _joined(self, start: Entry, end: Entry) -> Entry:
-        """Folding has made two constants of one."""
+        """Join constant starts and ends into the one vector that folding has made them from."""
         trips = self._found.trips
         if start.vector.const is None or end.vector.const is None or not isinstance(trips, int):
             raise NoBagError
@@ -279,7 +279,7 @@ class _Lowering:
         return self._sizes()
 
     def _sizes(self) -> Value:
-        """Of the bags, whose bounds are read as Slice reads them."""
+        """Build the sizes of the bags, whose bounds are read as Slice reads them."""
         graph = self._graph
         offsets, size = graph.Cast(self._offsets, to=_INT64), graph.Shape(self._entries[0])
         negative = graph.Less(offsets, graph.integers(0))

@@ -1,4 +1,4 @@
-"""Gemm in place of the nodes around a product of matrices, and the reverse."""
+"""Put a Gemm in place of the nodes around a product of matrices, and the reverse."""
 
 from onnxopt.ir import Node, Value
 from onnxopt.ops.facts import fits_into
@@ -33,7 +33,7 @@ def add_into_gemm(node: Node, graph: Builder) -> Value | None:
 
 
 def _is_within(addend: Value, product: Value) -> bool:
-    """Unlike Add, Gemm broadcasts one way only."""
+    """Return whether Gemm can take the addend. Unlike Add, it broadcasts one way only."""
     sizes = zip((addend.shape or ())[::-1], (product.shape or ())[::-1], strict=False)
     return fits_into(addend, product) and all(size in (1, whole) for size, whole in sizes)
 

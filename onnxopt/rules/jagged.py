@@ -1,4 +1,4 @@
-"""Jagged permutes and selects whose indices are constant."""
+"""Simplify jagged permutes and selects whose indices are constant."""
 
 from collections.abc import Hashable
 
@@ -48,7 +48,7 @@ def merge_permutes(node: Node, graph: Builder) -> list[Value] | None:
 
 
 def _batches_follow(inner: Node, outer: Node) -> bool:
-    """Whether `outer` divides its lengths into the very keys that `inner` has put there."""
+    """Return whether `outer` divides its lengths into the keys that `inner` has put there."""
     before, after = operand(inner, "batch_sizes"), operand(outer, "batch_sizes")
     if before is None or after is None:
         return before is after
@@ -112,7 +112,7 @@ def _splits_by_key(split: Node, permute: Node, order: list[int]) -> bool:
 
 
 def _matrix(value: Value) -> Hashable:
-    """Equal for Reshapes of one tensor into the same number of rows."""
+    """Return a key that is equal for Reshapes of one tensor into the same number of rows."""
     shape = value.shape or ()
     while len(shape) == 2 and isinstance(shape[0], int) and (node := source(value, "Reshape")):
         value = node.operand(0)

@@ -1,4 +1,4 @@
-"""Concat and Split."""
+"""Simplify Concat and Split."""
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ops import groups

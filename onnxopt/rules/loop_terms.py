@@ -1,4 +1,4 @@
-"""What the body of a Loop computes on trip i, as a term. It knows only what pooling bags takes.
+"""Describe what a Loop's body computes on trip i as a term, as far as pooling bags needs.
 
 Terms are equal if they compute the same, whatever the names and the order of the nodes.
 """
@@ -23,9 +23,8 @@ from onnxopt.rewrite.matching import (
     source,
     uniform,
 )
+from onnxopt.rules.elements import INDICES
 from onnxopt.rules.slices import constant_cuts
-
-INDICES = (TensorProto.INT32, TensorProto.INT64)
 
 # None of these can fail, so they may be computed for the trips that took another branch too.
 _ARITHMETIC = groups.PREDICATES | {"Add", "And", "Cast", "Max", "Min", "Mul", "Not", "Or", "Sub"}
@@ -43,7 +42,7 @@ def need(condition: object) -> None:
 
 
 class Lane:
-    """One number for each trip."""
+    """A lane has one number for each trip."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Number(Lane):
 
 @dataclass(frozen=True)
 class Fixed(Lane):
-    """A value from outside the Loop, or its size along the first axis."""
+    """This lane is a value from outside the Loop, or its size along the first axis."""
 
     value: Value
     size: bool = False
@@ -67,7 +66,7 @@ class Step(Lane):
 
 @dataclass(frozen=True)
 class Last(Lane):
-    """Whether this is the last trip."""
+    """This lane says whether the trip is the last one."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Call(Lane):
 
 @dataclass(frozen=True)
 class Span:
-    """vector[start:end], perhaps as a column."""
+    """A span is vector[start:end], perhaps as a column."""
 
     vector: Value
     start: Lane
@@ -94,7 +93,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Rows:
-    """table[indices[start:end]] * weights[start:end]"""
+    """These are the rows table[indices[start:end]] * weights[start:end]."""
 
     table: Value
     indices: Value
@@ -111,7 +110,7 @@ class Count(Lane):
 
 @dataclass(frozen=True)
 class Pool:
-    """A row for each trip. Its `mode` is that of the op, so an empty bag gives zeros."""
+    """A pool has a row for each trip. `mode` is that of our op, so an empty bag gives zeros."""
 
     rows: Rows
     mode: str
@@ -123,7 +122,7 @@ Term = Lane | Span | Rows | Pool
 
 
 class Body:
-    """`term` raises NoBagError for a value that is no term."""
+    """A body gives the term of each of its values, or raises NoBagError if there is none."""
 
     def __init__(self, graph: Graph, counters: dict[Value, int]) -> None:
         """`counters` are the inputs that hold i, with their ranks."""
@@ -293,7 +292,7 @@ def _row_shapes(pool: Pool) -> tuple[dims.Shape, dims.Shape]:
 
 
 def _reshaped_rank(node: Node, term: Term, before: int) -> int:
-    """A row may gain or lose an axis in front, and a span may become a column."""
+    """Return the rank after a reshape, which may change a row's first axis or make a column."""
     given = argument(node, "shape" if node.op == "Reshape" else "axes", None)
     if node.op == "Reshape":
         need(given is not None)
@@ -315,11 +314,9 @@ def _rows(table: Value, indices: Value, start: Lane, end: Lane) -> Rows:
 
 
 def _gathered_rows(matrix: Value, start: Lane, end: Lane) -> Rows:
-    """Of a matrix that was gathered, weighted and widened in front of the Loop."""
-    if (cast := source(matrix, "Cast")) and (cast.operand(0).dtype, matrix.dtype) == (
-        FLOAT16,
-        FLOAT,
-    ):
+    """Return the rows of a matrix that was gathered, weighted and widened before the Loop."""
+    cast = source(matrix, "Cast")
+    if cast and (cast.operand(0).dtype, matrix.dtype) == (FLOAT16, FLOAT):
         matrix = cast.operand(0)
     product = source(matrix, "Mul")
     for gathered, column in either_order(product) if product else [(matrix, None)]:
@@ -351,7 +348,7 @@ def _pool(node: Node, rows: Rows) -> Pool:
 
 
 def _filled(pool: Pool, condition: Lane, number: Any, dtype: int) -> Pool:
-    """Only an empty bag may be passed over: any other could hold an index that fails."""
+    """Return the pool with `number` for empty bags. Any other bag could hold a failing index."""
     start, end = pool.rows.start, pool.rows.end
     ends = {end, end.arguments[2]} if isinstance(end, Call) and end.op == "Where" else {end}
     need(isinstance(condition, Call) and condition.op == "Equal")

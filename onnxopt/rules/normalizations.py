@@ -1,4 +1,4 @@
-"""Layer and RMS normalization that were written out, and the scale and bias that follow them."""
+"""Recompose written-out layer and RMS normalizations, with the scale and bias behind them."""
 
 import math
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class _Mean(NamedTuple):
 
 
 def _mean(value: Value) -> _Mean | None:
-    """`value` as a mean over the last axes, which have fixed sizes and are kept."""
+    """Read `value` as a mean over the last axes, which have fixed sizes and are kept."""
     node, scale, shift = source(value, "Add", "Mul", "Div"), 1.0, 0.0
     if node is not None:
         terms = multiplied_out(value)
@@ -67,7 +67,7 @@ def _squared(value: Value) -> Value | None:
 
 
 def _centred(deviation: Value, axes: int) -> tuple[Value, Value] | None:
-    """x and its mean, where `deviation` is their difference."""
+    """Return x and its mean, where `deviation` is their difference."""
     node = source(deviation, "Sub")
     if node is None or _mean(node.operand(1)) != (node.operand(0), axes, 0):
         return None
@@ -105,7 +105,7 @@ def recompose_normalization(node: Node, graph: Builder) -> dict[Value, Value] | 
 def _division(
     root: Value, is_inverse: bool, deviation: Value, centred: tuple[Value, Value] | None
 ) -> tuple[Value, Value | None, Value | None] | None:
-    """The value that is deviation / root * scale + bias, with that scale and bias if any."""
+    """Return the value that is deviation / root * scale + bias, with any scale and bias."""
     node = sole_user(root, "Reciprocal", "Div", "Mul")
     if node is not None and not is_inverse and inverted(node.output) is root:
         root, is_inverse, node = node.output, True, sole_user(node.output, "Mul")
@@ -127,7 +127,7 @@ def _division(
 def _distributed(
     factor: Value, scale: Value, x: Value, mean: Value
 ) -> tuple[Value, Value, Value] | None:
-    """x * factor + (bias - mean * factor), as TensorFlow writes it."""
+    """Match x * factor + (bias - mean * factor), as TensorFlow writes it."""
     readers = [node for node in factor.users() if node.op == "Mul" and not node.frozen]
     products = {other_operand(node, factor): node.output for node in readers}
     if len(factor.uses) != 2 or products.keys() != {x, mean}:
@@ -191,7 +191,7 @@ def fold_into_normalization(node: Node, graph: Builder) -> Value | None:
 
 
 def _spread(graph: Builder, operand: Value, value: Value, axis: int) -> Value | None:
-    """`operand` in exactly the normalized shape, which is all that every runtime takes."""
+    """Return `operand` in exactly the normalized shape, which is all that every runtime takes."""
     assert value.shape is not None
     shape = value.shape[axis:]
     if operand.shape == shape:

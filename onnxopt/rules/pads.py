@@ -1,4 +1,4 @@
-"""Pad: of nothing, twice over, or in front of an op that can pad by itself."""
+"""Remove a Pad that adds nothing, follows another, or feeds an op that can pad by itself."""
 
 import math
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class _Padding(NamedTuple):
 
 
 def _constant_padding(node: Node | None) -> _Padding | None:
-    """Of a Pad that adds a known constant and crops nothing."""
+    """Read a Pad that adds a known constant and crops nothing, or return None."""
     if node is None or node.get("mode", "constant") != "constant":
         return None
     pads, axes, fill = static(node, "pads"), static(node, "axes"), argument(node, "value", 0.0)

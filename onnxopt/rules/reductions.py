@@ -1,4 +1,4 @@
-"""Reductions over nothing, and reductions followed by a reshape."""
+"""Simplify reductions over nothing, and reductions that a reshape or a reduction follows."""
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ops import groups

@@ -1,4 +1,4 @@
-"""Nodes that only give the same elements another shape."""
+"""Simplify nodes that only give the same elements another shape."""
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
@@ -13,7 +13,7 @@ _CANDIDATES = (*sorted(groups.RESHAPING), "Expand", "Transpose")
 
 
 def only_reshapes(node: Node) -> bool:
-    """Also true of an Expand that only adds axes, and of a Transpose that only moves axes of 1."""
+    """Return whether a node keeps its elements in order, as some Expands and Transposes do."""
     before, after = node.operand(0).shape, node.output.shape
     if node.op in groups.RESHAPING:
         return True
@@ -32,7 +32,7 @@ def reshaped_from(value: Value) -> Value | None:
 
 
 def reshape_to(graph: Builder, x: Value, shape: Shape) -> Value | None:
-    """`x` under a shape of as many elements, in at most one node with constant arguments."""
+    """Give `x` a shape of as many elements, in at most one node with constant arguments."""
     if x.shape == shape:
         return x
     if x.shape is not None:
@@ -45,7 +45,7 @@ def reshape_to(graph: Builder, x: Value, shape: Shape) -> Value | None:
 
 
 def _extra_ones(longer: Shape, shorter: Shape) -> list[int]:
-    """The axes of size 1 without which the two are equal, if there are such."""
+    """Return the axes of size 1 without which the two shapes are equal, if there are such."""
     rest, axes = list(shorter), []
     for axis, size in enumerate(longer):
         if rest and rest[0] == size:
@@ -87,7 +87,7 @@ def merge_reshapes(node: Node, graph: Builder) -> Value | None:
 
 
 def has_literal_target(node: Node) -> bool:
-    """Whether a Reshape's target means the same whatever shape the operand has."""
+    """Return whether a Reshape's target means the same whatever shape the operand has."""
     target = symbolic(node, "shape", None)
     if target is None:
         return False

@@ -1,4 +1,4 @@
-"""Rotary position embeddings that were written out, with the halves of each head as the pairs."""
+"""Recompose written-out rotary position embeddings that pair the two halves of each head."""
 
 from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value
@@ -91,7 +91,7 @@ def _halves_of(first: Value, second: Value) -> Value | None:
 
 
 def _by_rotated_copy(node: Node) -> tuple[Value, Value, Value, Value] | None:
-    """The result, x, and tables as wide as x."""
+    """Match x * cos + Concat(-x₂, x₁) * sin. Returns the result, x, cos and sin."""
     negation, times = single_use_producer(node.operand(0), "Neg"), sole_user(node.output, "Mul")
     x = None if negation is None else _halves_of(node.operand(1), negation.operand(0))
     total = None if times is None else sole_user(times.output, "Add")
@@ -105,7 +105,7 @@ def _by_rotated_copy(node: Node) -> tuple[Value, Value, Value, Value] | None:
 
 
 def _by_halves(node: Node) -> tuple[Value, Value, Value, Value] | None:
-    """Concat(x₁ * cos - x₂ * sin, x₂ * cos + x₁ * sin), with tables half as wide as x."""
+    """Match Concat(x₁ * cos - x₂ * sin, x₂ * cos + x₁ * sin), with tables half as wide as x."""
     difference = single_use_producer(node.operand(0), "Sub")
     if difference is None or single_use_producer(node.operand(1), "Add") is None:
         return None
@@ -123,7 +123,7 @@ def _by_halves(node: Node) -> tuple[Value, Value, Value, Value] | None:
 
 
 def _repeats(value: Value) -> bool:
-    """Whether the second half of the last axis is sure to equal the first."""
+    """Return whether the second half of the last axis is sure to equal the first."""
     while value.shape and isinstance(width := value.shape[-1], int) and width % 2 == 0:
         last, node = len(value.shape) - 1, value.producer
         if value.const is not None:
@@ -144,7 +144,7 @@ def _repeats(value: Value) -> bool:
 
 
 def _same_columns(node: Node) -> Value | None:
-    """The operand that each column of the result is made from, the same way for every column."""
+    """Return the operand that each column of the result is made from, all in the same way."""
     x = node.input(0)
     if x is None or not x.shape:
         return None
@@ -160,7 +160,7 @@ def _same_columns(node: Node) -> Value | None:
 
 
 def _table(graph: Builder, table: Value, x: Value, heads: int, half: int) -> Value | None:
-    """As [batch, steps, half], in full: the kernel broadcasts nothing."""
+    """Build a table as [batch, steps, half] in full, since the kernel broadcasts nothing."""
     if not table.shape or x.shape is None or table.shape[-1] not in (half, 2 * half):
         return None
     full = (1,) * (4 - len(table.shape)) + table.shape

@@ -1,4 +1,4 @@
-"""Sequences whose elements are known. Each is first brought into the form SequenceConstruct."""
+"""Resolve sequences whose elements are known, by way of the form SequenceConstruct."""
 
 from typing import Any, cast
 

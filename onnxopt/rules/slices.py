@@ -1,4 +1,4 @@
-"""Slice and Gather."""
+"""Simplify Slice and Gather."""
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ops.facts import static
@@ -13,7 +13,7 @@ _MOST_READERS = 128
 
 
 def constant_cuts(node: Node) -> Cuts | None:
-    """What a Slice does, without the axes that it takes whole. Axes count from the front."""
+    """Return a Slice's cuts by axis from the front, without the axes that it takes whole."""
     found, shape = slice_arguments(node), node.operand(0).shape
     if found is None:
         return None
@@ -89,7 +89,7 @@ def slices_to_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
 
 
 def _span(node: Node) -> tuple[int, int, int] | None:
-    """(axis, first index, count) of a Slice that takes a fixed, unbroken part of one axis."""
+    """Return (axis, first index, count) if a Slice takes a fixed, unbroken part of one axis."""
     cuts, shape = constant_cuts(node), node.operand(0).shape
     if cuts is None or len(cuts) != 1 or shape is None:
         return None

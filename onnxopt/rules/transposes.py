@@ -24,7 +24,7 @@ def transposed(graph: Builder, x: Value, perm: Sequence[int]) -> Value:
 
 
 def before_transpose(value: Value, perm: Sequence[int]) -> tuple[Value, list[int]]:
-    """Transpose(value, perm) as one Transpose of what is behind any that made `value`."""
+    """Return the operand and perm of Transpose(value, perm), merged with one that made `value`."""
     inner = source(value, "Transpose")
     first = None if inner is None else permutation(inner)
     if inner is None or first is None or len(first) != len(perm):
@@ -65,7 +65,7 @@ def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
 
 
 def _only_merges_heads(x: Value, merged: Value, last: Node) -> bool:
-    """[B, H, T, D] to [-1, T, D], and from [-1, D, T] to [B, H, D, T], for a T such as past + new.
+    """Return whether Reshapes go from [B, H, T, D] to [-1, T, D], and back to [B, H, D, T].
 
     The shapes don't show this, since a T of 0 would copy a dim. But then `last` would fail.
     """
@@ -133,7 +133,7 @@ def _lift_through(node: Node, graph: Builder, ops: frozenset[str]) -> Value | No
 
 
 def _region(root: Node, ops: frozenset[str]) -> list[Node]:
-    """The elementwise nodes of full size that feed only `root`, in an order that can be run."""
+    """Return the elementwise nodes of full size that feed only `root`, in a runnable order."""
     found = [root]
     for node in found:
         for value in node.operands():

@@ -1,4 +1,4 @@
-"""Scales and shifts per channel, moved into the weights of the linear layer next to them."""
+"""Move scales and shifts per channel into the weights of the linear layer next to them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,7 +35,7 @@ _BETWEEN_LAYERS = groups.UNARY | groups.BROADCASTING | {"BatchNormalization", "C
 
 
 class _Affine(NamedTuple):
-    """x * scale + shift, with arrays that broadcast against x."""
+    """This stands for x * scale + shift, with arrays that broadcast against x."""
 
     x: Value
     scale: Array
@@ -111,7 +111,7 @@ class _Layer:
         return self.node.op.startswith("Conv")
 
     def grouped(self, array: Array) -> Array:
-        """A view of the weights as [group, output channel, input channel, position]."""
+        """Return a view of the weights as [group, output channel, input channel, position]."""
         if not self.is_convolution:
             return (array if self.node.get("transB", 0) else array.T)[None, :, :, None]
         groups = self.node.get("group", 1)
@@ -119,13 +119,13 @@ class _Layer:
         return view if self.node.op == "Conv" else view.swapaxes(1, 2)
 
     def channels(self, axis: int) -> tuple[int, int]:
-        """Groups, and the output (1) or input (2) channels in each."""
+        """Return the number of groups, and of output (axis 1) or input (2) channels in each."""
         assert self.weight.const is not None
         sizes = self.grouped(np.empty(self.weight.const.shape, "V0")).shape
         return sizes[0], sizes[axis]
 
     def per_channel(self, affine: _Affine, axis: int) -> tuple[Array, Array] | None:
-        """Scale and shift as [group, channel], if they vary along nothing but the channels."""
+        """Return scale and shift as [group, channel], if they vary only along the channels."""
         count, (groups, each) = rank(self.node.output) or 0, self.channels(axis)
         behind = count - 2 if self.is_convolution else 0
         if axis == 2 and (rank(affine.x) != count or affine.x.shape[-1 - behind] != groups * each):  # type: ignore[index]
@@ -142,7 +142,7 @@ class _Layer:
         return np.zeros(()) if self.bias is None else self.bias * self.node.get("beta", 1.0)
 
     def rebuild(self, graph: Builder, x: Value, scale: Array, bias: Array) -> Value | None:
-        """`scale` broadcasts against the grouped view."""
+        """Build the layer anew, with a `scale` that broadcasts against the grouped weights."""
         assert self.weight.const is not None
         weight, dtype = self.weight, self.weight.dtype
         if (scale != 1).any():
@@ -166,11 +166,11 @@ class _Layer:
 
 
 def _underflows(view: Array, scale: Array) -> bool:
-    """Returns whether a scale shrinks its channel to where the dtype loses digits."""
+    """Return whether a scale shrinks its channel to where the dtype loses digits."""
     across = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
     largest = np.maximum(view.max(across, keepdims=True), -view.min(across, keepdims=True))
-    scaled, least = largest * np.abs(scale), 16 * float(np.finfo(view.dtype).smallest_normal)
-    return bool(((scaled > 0) & (scaled < least) & (scaled < largest)).any())
+    scaled, tiny = largest * np.abs(scale), 16 * float(np.finfo(view.dtype).smallest_normal)
+    return bool(((scaled > 0) & (scaled < tiny) & (scaled < largest)).any())
 
 
 def _layer_behind(value: Value) -> _Layer | None:
@@ -258,7 +258,7 @@ def _rounds(scale: Array) -> bool:
 
 
 def _is_rounded_already(value: Value, depth: int = 6) -> bool:
-    """A layer's result has an error in its last digits, but a raw input may need them all."""
+    """Return whether a layer has rounded the value. A raw input may need all its digits."""
     if source(value, *_NORMALIZATIONS) is not None:
         return True
     node = source(value, *_LAYERS, *_BETWEEN_LAYERS) if depth else None

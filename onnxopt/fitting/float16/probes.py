@@ -37,7 +37,7 @@ class Probes:
             exported.opset_import.add(version=13)
 
     def read(self, readings: Array) -> Measurement:
-        fields = defaultdict[tuple[int, str], dict[str, float]](lambda: {"least": np.inf})
+        fields = defaultdict[tuple[int, str], dict[str, float]](lambda: {"smallest": np.inf})
         for (scope, name, field), number in zip(self._labels, readings.tolist(), strict=True):
             fields[scope, name][field] = number if field == "high" else -number
         ranges = {key: Range(**found) for key, found in fields.items() if key[1]}
@@ -68,8 +68,8 @@ class Probes:
         found = {"high": self._add(nodes, "ReduceMax", flat)}
         found["low"] = self._add(nodes, "Neg", self._add(nodes, "ReduceMin", flat))
         if is_divisor(value):
-            least = self._add(nodes, "ReduceMin", self._add(nodes, "Abs", flat))
-            found["least"] = self._add(nodes, "Neg", least)
+            smallest = self._add(nodes, "ReduceMin", self._add(nodes, "Abs", flat))
+            found["smallest"] = self._add(nodes, "Neg", smallest)
         scope = self._scopes[value.graph]
         return {name: [(scope, value.name, field)] for field, name in found.items()}
 

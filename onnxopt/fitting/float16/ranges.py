@@ -69,7 +69,7 @@ class Ranges:
     def _is_too_small(self, value: Value) -> bool:
         """Return whether the whole tensor would lose digits, or one element of a divisor would."""
         if is_divisor(value):
-            return any(seen.least < SMALLEST for seen in self.of(value))
+            return any(seen.smallest < SMALLEST for seen in self.of(value))
         # A computed term, such as a mean near 0, counts only as much as the sums that it enters.
         is_term = value.const is None and all(n.op in ("Add", "Sub") for n in value.users())
         judged = [node.output for node in value.users()] if is_term else []
@@ -88,9 +88,9 @@ class Ranges:
 
 def _range_of(tensor: Tensor) -> Range | None:
     payload = tensor.payload.source if isinstance(tensor.payload, Transposed) else tensor.payload
-    low, high, least = np.inf, -np.inf, np.inf
+    low, high, smallest = np.inf, -np.inf, np.inf
     for chunk in payload.chunks():
         numbers = np.frombuffer(chunk, np.float32)
         low, high = np.fmin.reduce(numbers, initial=low), np.fmax.reduce(numbers, initial=high)
-        least = np.fmin.reduce(np.abs(numbers), initial=least)
-    return Range(float(low), float(high), float(least)) if low <= high else None
+        smallest = np.fmin.reduce(np.abs(numbers), initial=smallest)
+    return Range(float(low), float(high), float(smallest)) if low <= high else None
