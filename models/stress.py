@@ -159,6 +159,10 @@ FAMILIES = {
         [[w# = Where(c, t#, u#)  m# = ReduceMean(t#, flat)  d# = Sub(w#, m#)  p# = Mul(d#, d#)
           v# = ReduceMean(p#, flat)  e# = Add(v#, eps)  r# = Sqrt(e#)  n# = Div(d#, r#)
           t@ = Mul(n#, half)  u@ = LayerNormalization(t#, half)]] }}"""),
+    "sharing within a pattern": Family(60, f"""{_CHAIN} {{ u0 = Identity(t0)
+        [[m# = ReduceMean(t#, flat)  d# = Sub(t#, m#)  p# = Mul(d#, d#)  v# = ReduceMean(p#, flat)
+          e# = Add(v#, eps)  r# = Sqrt(e#)  k# = Sub(u#, m#)  w# = Where(c, d#, k#)
+          n# = Div(w#, r#)  t@ = Mul(n#, half)  u@ = LayerNormalization(t#, half)]] }}"""),
     "sharing and sizes": Family(100, f"""{_TWINS} {{ a0 = Abs(x)  b0 = Abs(x)
         [[s# = Sin(a#)  p# = Shape(s#)  e# = Expand(unit, p#)  a@ = PRelu(a#, e#)
           k# = Cos(b#)  q# = Shape(k#)  f# = Expand(unit, q#)  b@ = PRelu(b#, f#)]] }}"""),
@@ -227,11 +231,16 @@ FAMILIES = {
     "many readers": Family(1000, """(float[N,$] x) => ([[float[N,1] y#,]]) {
         [[a# = Constant<value_ints=[#]>()  b# = Constant<value_ints=[@]>()
           k# = Cast<to=1>(x)  y# = Slice(k#, a#, b#, ones)]] }"""),
+    "many slices from the start": Family(30, """(float[500] x) => ([[float[?] y#,]]) {
+        [[k# = Constant<value_ints=[@]>()  y# = Slice(x, zeros, k#)]] }"""),
     "many branches": Family(500, f"""{_CHAIN} {{
         [[{_if("t@", "c", "Add(t#, half)", "Cast<to=1>(t#)")}]] }}"""),
     "many functions": Family(400, f"""{_CHAIN} {{ [[t@ = my.f#(t#)]] }}
         [[{_FUNCTION} f# (x) => (y) {{ h = Cast<to=1>(x)  y = my.long(h) }}]]
         {_FUNCTION} long (v0) => (v$) {{ [[v@ = Sin(v#)]] }}"""),
+    "many kinds of call": Family(200, f"""{_CHAIN} {{ [[t@ = my.f(t#)]] }}
+        {_FUNCTION} f (v0) => (y) {{ [[v@ = Sin(v#)]]  k = Constant<value_ints=[1, 0, 0, 0]>()
+          y = Pad(v$, k) }}"""),
     "many inlined calls": Family(400, f"""{_CHAIN} {{ [[t@ = my.f#(t#)]] }}
         [[{_FUNCTION} f# (x) => (y) {{ h = Cast<to=1>(x)  y = Sin(h) }}]]""",
         {"inline_functions": True}),

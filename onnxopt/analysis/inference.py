@@ -5,21 +5,18 @@ else is derived, since exporters leave stale `value_info` behind and reuse the n
 holds for every input on which the model runs at all.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from onnx import AttributeProto
-
+from onnxopt.analysis.calls import Calls
 from onnxopt.analysis.input_dims import InputDims
 from onnxopt.common.text import one_line
-from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims
+from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.arguments import from_front
-from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.ops.facts import (
     CannotRunError,
     Fact,
-    fact_key,
     fact_of,
     is_static,
     known_items,
@@ -35,7 +32,6 @@ _MOST_RESTARTS = 6
 _MOST_PASSES = 4  # through a loop, before all its carried sizes count as changing
 _RANK = -1  # stands among the axes that change, if the rank does
 _LOOKAHEAD = 100  # nodes
-_MOST_REVISITS = 500_000  # of nodes in called functions; after that, less is known
 
 
 class _LearnedError(Exception):
@@ -53,8 +49,7 @@ def infer_model(
     """
     inference = Inference(inputs)
     inference.main_graph(model.graph, for_rewriting and not model.trusts_dim_names)
-    # Callers come first, since a call leaves its own choice of branches behind.
-    for function in reversed(functions_callees_first(model)):
+    for function in model.functions.values():
         inference.body(function, [])
     return inference
 
@@ -73,9 +68,9 @@ class Inference:
         self._certain = False  # whether the current node runs whenever the model does
         self._supposing = supposing
         self._inputs = inputs or InputDims()
-        self._restarts, self._revisits = _MOST_RESTARTS, _MOST_REVISITS
+        self._restarts = _MOST_RESTARTS
         self._shallow: Node | None = None
-        self._calls: dict[Hashable, list[Fact]] = {}
+        self._calls = Calls()
         # The state of the outermost Loop: the number of the current pass through it, the axes of
         # carried values that change, and how often a pass has supposed too much.
         self._pass = self._surprises = 0
@@ -273,39 +268,17 @@ class Inference:
         return [*states, *(_stacked(value, trips, axis) for value, axis in scanned)]
 
     def _call(self, node: Node, function: Graph) -> list[Fact]:
-        """Infer the body once for each kind of call. Its own facts hold for all calls, and stay."""
-        defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
-        given = {**{a.name: a for a in defaults}, **node.attributes}
-        inputs = [Fact() if value is None else fact_of(value) for value in node.inputs]
-        attributes = ((name, attribute.SerializeToString()) for name, attribute in given.items())
-        key = function, self._supposing, *attributes, *map(fact_key, inputs)
-        if key in self._calls or self._revisits <= 0:
-            return self._calls.get(key, [])
-        nodes, oldest, surprises = function.all_nodes(), dims.next_serial(), self._surprises
-        own = {value: fact_of(value) for graph in function.scopes() for value in graph.values()}
-        self._revisits -= len(nodes) + 1
-        for inner in (referring := [inner for inner in nodes if inner.frozen]):
-            inner.bind_attributes(given)
-        self.body(function, inputs)
-        facts = [fact_of(value) for value in function.outputs]
-        for inner in referring:
-            inner.bind_attributes(None)
-        for value, fact in own.items():
-            record(value, fact)
-        if self._surprises == surprises:
-            self._calls[key] = [_in_symbols_before(oldest, fact) for fact in facts]
-        return facts
+        def infer(inputs: Sequence[Fact]) -> bool:
+            # What fails in one call, or is its only branch, need not be so in the others.
+            surprises, failing, taken = self._surprises, self.failing, self.taken
+            self.failing, self.taken = set(), {}
+            try:
+                self.body(function, inputs)
+            finally:
+                self.failing, self.taken = failing, taken
+            return self._surprises == surprises
 
-
-def _in_symbols_before(serial: int, fact: Fact) -> Fact:
-    """Drop the sizes that a call has made up, such as a NonZero's, which differ between calls."""
-
-    def is_old(dim: Dim | None) -> bool:
-        return dim is not None and all(atom.newest_symbol < serial for atom in dims.atoms_in(dim))
-
-    shape = fact.shape and tuple(dim if is_old(dim) else None for dim in fact.shape)
-    keeps_items = fact.items is not None and all(map(is_old, fact.items.flat))
-    return fact._replace(shape=shape, items=fact.items if keeps_items else None)
+        return self._calls.facts(node, function, infer, self._supposing)
 
 
 def _is_possible(shape: Sequence[Dim | None]) -> bool:

@@ -126,7 +126,7 @@ class Node:
         self.previous = self.next = self
         self.position = 0  # which grows along its graph, in steps of any size
         self.history: tuple[str, ...] = ()  # the rewrites in a row that have led to it
-        self.memo: Any = None  # what a rule has worked out about a wide node, and stays true
+        self.memo: Any = None  # what a rule has worked out about it, and stays true
         self._attributes: Mapping[str, AttributeProto] | None = None
         self._used_at = 0
 

@@ -24,6 +24,7 @@ from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
 
 FIRST_OPSET = 7  # before it, broadcasting and many ops worked differently
+_LONGEST_PATTERN = 5  # in nodes, from the root of a recomposition to its result
 _WIDE = 32  # operands or results
 _CARRIERS = groups.RESHAPING | {"Cast", "DequantizeLinear", "Transpose"}
 
@@ -55,7 +56,7 @@ class Driver:
         target: Target,
         trace: Trace,
     ) -> None:
-        self._target, self._trace = target, trace
+        self._stage, self._target, self._trace = stage, target, trace
         self._at_first: defaultdict[str, list[Rule]] = defaultdict(list)
         self._when_touched = defaultdict[str, list[Rule]](lambda: list(follow_ups))
         for rule in sorted((r for r in rules if r.stage <= stage), key=lambda r: r.stage):
@@ -164,10 +165,16 @@ class Driver:
             return False
         readers = {old: old.users() for old in replacements}
         relieved = builder.commit(replacements, name)
-        self._push([*builder.nodes, *builder.moved], _Visit.STALE)
+        self._push(builder.nodes, _Visit.STALE)
+        # Of a branch's nodes, only those that read a result from outside have new neighbours.
+        inside = {None, *builder.moved}
+        edge = (n for n in builder.moved if any(v.producer not in inside for v in n.operands()))
+        self._push(edge, _Visit.TOUCHED)
         for old, new in replacements.items():
             is_alike = new.const is None and fact_key(fact_of(new)) == fact_key(fact_of(old))
             self._push(readers[old], _Visit.TOUCHED if is_alike else _Visit.STALE)
+            if self._stage > Stage.SIMPLIFY:
+                self._push(_feeding_only(readers[old]), _Visit.TOUCHED)
         for value in relieved:
             if 0 < len(value.uses) <= 2:  # its last reader may now absorb it
                 reader = next(iter(value.uses))[0]
@@ -191,6 +198,17 @@ class Driver:
             ):
                 protected[node] = None
         return [node for node in protected if not node.frozen]
+
+
+def _feeding_only(nodes: list[Node]) -> list[Node]:
+    """Return the nearby nodes that feed little but these, since a pattern may start at one."""
+    found: list[Node] = []
+    for _ in range(_LONGEST_PATTERN):
+        operands = (value for node in nodes if len(node.inputs) <= 3 for value in node.operands())
+        sources = (value.producer for value in operands if len(value.uses) <= 2)
+        nodes = [n for n in dict.fromkeys(sources) if n and not _is_wide(n) and not n.subgraphs]
+        found += nodes
+    return found
 
 
 def _is_wide(node: Node) -> bool:

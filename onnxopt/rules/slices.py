@@ -1,5 +1,7 @@
 """Simplify Slice and Gather."""
 
+from typing import cast
+
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ops.facts import static
 from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
@@ -90,16 +92,20 @@ def slices_to_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
 
 def _span(node: Node) -> tuple[int, int, int] | None:
     """Return (axis, first index, count) if a Slice takes a fixed, unbroken part of one axis."""
+    if node.memo is None:  # each of its siblings may ask
+        node.memo = _find_span(node)
+    return cast(tuple[int, int, int] | None, node.memo)
+
+
+def _find_span(node: Node) -> tuple[int, int, int] | None:
     cuts, shape = constant_cuts(node), node.operand(0).shape
     if cuts is None or len(cuts) != 1 or shape is None:
         return None
     ((axis, (start, end, step)),) = cuts.items()
     first, count = slice_bounds(shape[axis], start, end, step) if step == 1 else (None, None)
-    return (
-        (axis, first, count)
-        if isinstance(first, int) and isinstance(count, int) and count
-        else None
-    )
+    if isinstance(first, int) and isinstance(count, int) and count:
+        return axis, first, count
+    return None
 
 
 @rule("Gather", exact=True)

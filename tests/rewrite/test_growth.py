@@ -17,6 +17,7 @@ SIMPLIFIED = {
     "sharing and a rule": {"Abs": 1, "Cos": SIZE, "Identity": 1},
     "sharing and fusing": {"Abs": 1, "Gemm": SIZE, "Identity": 1},
     "sharing and recomposing": {"LayerNormalization": SIZE},
+    "sharing within a pattern": {"LayerNormalization": SIZE},
     "pooling and folding": {"Add": 1},
     "folds that decide sizes": {"Add": 1},
     "folds and branches": {"Sin": SIZE // 2, "Cos": SIZE // 2},
@@ -70,7 +71,8 @@ def test_the_result_is_right_and_simplified(name):
 def test_three_times_the_size_takes_less_than_four_times_the_calls(name, monkeypatch):
     monkeypatch.setattr(Graph, "check", lambda _: None)  # only tests call it after each rewrite
     family = FAMILIES[name]
-    size = min(family.size, SIZE)
+    # Calls are inferred one by one until an allowance is spent, which takes a larger graph.
+    size = family.size if name == "many kinds of call" else min(family.size, SIZE)
     calls(family, 2)  # which imports and fills caches
     assert calls(family, 3 * size) < 4 * calls(family, size)
 
