@@ -18,14 +18,24 @@ from onnx import (
 from onnxopt.common.errors import InputError
 from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.graph import Graph, Model
-from onnxopt.ir.node import ATTRIBUTES, Node, Value
+from onnxopt.ir.node import ATTRIBUTES, Node, Value, present_fields
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.schemas import NEWEST_OPSET, check_signature, find_schema
 from onnxopt.ir.tensor import Tensor
 
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
-_INPUT = NodeProto.DESCRIPTOR.fields_by_name["input"]
-_DEVICES = NodeProto.DESCRIPTOR.fields_by_name["device_configurations"]
+_OP, _DOMAIN, _OVERLOAD, _NAME, _INPUT, _OUTPUT, _DEVICES = (
+    NodeProto.DESCRIPTOR.fields_by_name[name]
+    for name in (
+        "op_type",
+        "domain",
+        "overload",
+        "name",
+        "input",
+        "output",
+        "device_configurations",
+    )
+)
 
 MOST_NESTING = 30  # of subgraphs. Protobuf allows 100 levels of messages, and each takes three.
 TOO_DEEP = f"subgraphs are nested more than {MOST_NESTING} deep"
@@ -135,7 +145,7 @@ class _Scope:
         else:
             self._read_inputs(proto)
             graph.declared = list(proto.output)
-        self._connect([self._declare(node) for node in proto.node])
+        self._connect(proto.node)
         for info in proto.value_info:
             if (value := self.values.get(info.name)) is not None and value.info is None:
                 value.info = info
@@ -180,31 +190,38 @@ class _Scope:
             graph.initializers[value] = None
         graph.inputs = [value for value in graph.inputs if value.const is None]
 
-    def _declare(self, proto: NodeProto) -> Node:
-        op, domain, functions = proto.op_type, proto.domain, self.model.functions
-        _check_text(op, proto.name, overload := proto.overload)
-        if (domain and standard_domain(domain)) or (domain, op, overload) in functions:
+    def _declare(self, proto: NodeProto) -> tuple[Node, Sequence[str], Sequence[AttributeProto]]:
+        """Make a node and its results. Returns it with its operands' names and its attributes."""
+        fields = present_fields(proto)
+        op, domain, overload = (
+            fields.get(_OP, ""),
+            fields.get(_DOMAIN, ""),
+            fields.get(_OVERLOAD, ""),
+        )
+        _check_text(op, fields.get(_NAME, ""), overload)
+        if (domain and standard_domain(domain)) or (domain, op, overload) in self.model.functions:
             op = f"{standard_domain(domain)}::{op}"
         node = Node(sys.intern(op), proto, self.graph)
-        for name in proto.output[:]:
+        node.frozen = _DEVICES in fields
+        for name in fields.get(_OUTPUT, ())[:]:  # a slice is quicker to go through
             node.outputs.append(self._define(name, node) if name else None)
-        return node
+        return node, fields.get(_INPUT, ())[:], fields.get(ATTRIBUTES, ())[:]
 
-    def _connect(self, nodes: list[Node]) -> None:
+    def _connect(self, protos: Iterable[NodeProto]) -> None:
         """Link each node to its operands, and into the graph in an order that can be run."""
         graph, values = self.graph, self.values
         too_new = (opset := graph.opset) > NEWEST_OPSET
-        ordered = True
-        for node in nodes:
-            fields, self.current = node.present_fields(), node
-            node.frozen = too_new or _DEVICES in fields
-            for position, name in enumerate(fields[_INPUT][:] if _INPUT in fields else ()):
+        pending, ordered = [self._declare(proto) for proto in protos][::-1], True
+        while pending:
+            node, names, attributes = pending.pop()
+            self.current, node.frozen = node, node.frozen or too_new
+            for position, name in enumerate(names):
                 value = (values.get(name) or self._resolve(name, node)) if name else None
                 node.inputs.append(value)
                 if value is not None:
                     value.add_use((node, position))
                     ordered = ordered and self._is_computed(value)
-            for attribute in (attributes := fields[ATTRIBUTES][:] if ATTRIBUTES in fields else ()):
+            for attribute in attributes:
                 _check_text(attribute.name)
                 if attribute.ref_attr_name:
                     node.frozen = True
@@ -219,7 +236,7 @@ class _Scope:
                     node.frozen = True
             graph.link(node, graph.sink)
         self.current = graph.sink
-        for node in () if ordered else self._sorted(nodes):
+        for node in () if ordered else self._sorted(graph.nodes()):
             graph.unlink(node)
             graph.link(node, graph.sink)
 

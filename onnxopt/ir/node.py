@@ -21,6 +21,11 @@ _NO_ATTRIBUTES: Mapping[str, AttributeProto] = MappingProxyType({})
 Use = tuple["Node", int]  # a reader, and the position of the operand in it
 
 
+def present_fields(proto: NodeProto) -> dict[Any, Any]:
+    """Return the fields that are set, by descriptor. Reading an unset list costs 400 bytes."""
+    return dict(proto.ListFields())
+
+
 class Value:
     """A value is an input, an initializer or a node's result. It need not be a tensor."""
 
@@ -142,7 +147,8 @@ class Node:
     def is_used(self) -> bool:
         """Return whether anything reads a result."""
         # The search resumes where it ended, since a wide node is asked once for each result.
-        outputs = self.outputs
+        if (outputs := self.outputs) and outputs[0] is not None and outputs[0].uses:
+            return True
         for _ in outputs:
             if (value := outputs[self._used_at % len(outputs)]) is not None and value.uses:
                 return True
@@ -194,14 +200,10 @@ class Node:
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
 
-    def present_fields(self) -> dict[Any, Any]:
-        """Return the fields of `proto` that are set. To read an unset list costs it 400 bytes."""
-        return dict(self.proto.ListFields())
-
     @property
     def attributes(self) -> Mapping[str, AttributeProto]:
         if self._attributes is None:
-            found = self.present_fields().get(ATTRIBUTES, ())
+            found = present_fields(self.proto).get(ATTRIBUTES, ())
             self._attributes = {attribute.name: attribute for attribute in found} or _NO_ATTRIBUTES
         return self._attributes
 

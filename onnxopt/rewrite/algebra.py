@@ -9,7 +9,7 @@ from onnxopt.ir import Node, Value
 from onnxopt.ops.facts import fits_into
 from onnxopt.rewrite.matching import FLOAT16, scalar, single_use_producer, sole_user, source
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
+ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
 _DEPTH = 6
 ROUNDS_TO_INTEGERS = 2**22  # adding this much and taking it off again is a way to round a float32
 _LARGEST_PEELED = 128  # of a shift; a larger one cancels digits, so its order matters
@@ -31,7 +31,7 @@ def number(node: Node, position: int) -> float | None:
 
 def multiplied_out(value: Value, depth: int = _DEPTH) -> Terms:
     """Return `value` as a polynomial in values that are shared or made by other ops."""
-    node = (source if depth == _DEPTH else single_use_producer)(value, *_ARITHMETIC)
+    node = (source if depth == _DEPTH else single_use_producer)(value, *ARITHMETIC)
     whole: Terms = {(value,): 1.0}
     if node is None or depth == 0:
         return whole
@@ -73,7 +73,7 @@ def equals(found: Terms, wanted: Terms, dtype: int) -> bool:
 def downstream(value: Value) -> Iterator[Value]:
     """Go through the results of the chain of arithmetic that alone reads `value`."""
     for _ in range(4):
-        node = sole_user(value, *_ARITHMETIC)
+        node = sole_user(value, *ARITHMETIC)
         if node is None:
             return
         value = node.output

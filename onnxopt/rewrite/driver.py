@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cache
 
 from onnx import TensorProto
 
@@ -65,6 +66,7 @@ class Driver:
                 self._at_first[op] += [rule] * (rule.stage == stage)
         self._heap: list[tuple[tuple[float, ...], int, Node]] = []
         self._visits: dict[Node, _Visit] = {}  # for each node on the worklist
+        self._first_rules: dict[Node, list[Rule]] = {}
         self._waiting: set[Node] = set()
         self._inference = Inference(supposing=True)
         self._tickets = itertools.count()
@@ -74,9 +76,8 @@ class Driver:
         """Apply the rules, and return the number of rewrites. Raises RuleError."""
         roots = [root for root in model.roots() if root.opset >= FIRST_OPSET]
         nodes = [node for root in roots for node in root.all_nodes()]
-        ops = {op for op, rules in self._at_first.items() if rules}
-        chosen = nodes if touches_all else [node for node in nodes if node.op in ops]
-        if not chosen:
+        self._first_rules = self._match_up(nodes)
+        if not (chosen := nodes if touches_all else self._first_rules):
             return 0
         self._visits = dict.fromkeys(chosen, _Visit.TOUCHED if touches_all else _Visit.FIRST)
         # These would make the heap as large as the graph, and each step on it slower.
@@ -94,6 +95,26 @@ class Driver:
                     self._visit(node, visit, has_waited)
         return len(self._trace.steps) - start
 
+    def _match_up(self, nodes: list[Node]) -> dict[Node, list[Rule]]:
+        """Return the stage's rules for each node that has any, given the ops in front of it."""
+
+        @cache
+        def rules_for(op: str, *sources: str) -> list[Rule]:
+            rules = self._at_first[op]
+            return [r for r in rules if not r.behind or any(op in r.behind for op in sources)]
+
+        ops = {op for op, rules in self._at_first.items() if rules}
+        return {
+            node: rules
+            for node in nodes
+            if node.op in ops
+            if (
+                rules := rules_for(
+                    node.op, *[v.producer.op for v in node.inputs if v and v.producer]
+                )
+            )
+        }
+
     def _visit(self, node: Node, visit: _Visit, has_waited: bool) -> None:
         if visit is _Visit.STALE:
             for value in refine(node, self._inference):
@@ -103,7 +124,7 @@ class Driver:
             self._push([node], _Visit.TOUCHED, waits=True)
         elif not node.frozen:
             self._waiting.discard(node)
-            self._rewrite(node, (self._when_touched if visit else self._at_first)[node.op])
+            self._rewrite(node, self._when_touched[node.op] if visit else self._first_rules[node])
 
     def _push(self, nodes: Iterable[Node], visit: _Visit, waits: bool = False) -> None:
         for node in nodes:

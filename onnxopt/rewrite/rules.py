@@ -8,7 +8,7 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -48,6 +48,7 @@ class Rule:
     exact: bool
     stage: Stage
     apply: Apply
+    behind: Collection[str] = ()
 
     def __call__(self, node: Node, graph: Builder) -> Replacement:
         return self.apply(node, graph)
@@ -65,10 +66,13 @@ class Rule:
         return Path(self.file).stem
 
 
-def rule(*ops: str, exact: bool, stage: Stage = Stage.SIMPLIFY) -> Callable[[Apply], Rule]:
+def rule(
+    *ops: str, exact: bool, stage: Stage = Stage.SIMPLIFY, behind: Collection[str] = ()
+) -> Callable[[Apply], Rule]:
     """Make a function a rule for nodes of these ops. Nothing is registered anywhere.
 
-    `exact` promises the same bits from onnxruntime's CPU kernels.
+    `exact` promises the same bits from onnxruntime's CPU kernels. `behind` saves time: it promises
+    that the rule matches only where one of those ops makes an operand.
     """
     if not ops or not all(isinstance(op, str) for op in ops):
         raise InputError('a rule needs the names of its ops, as in @rule("Add", exact=True)')
@@ -82,7 +86,7 @@ def rule(*ops: str, exact: bool, stage: Stage = Stage.SIMPLIFY) -> Callable[[App
 
     def make(apply: Apply) -> Rule:
         summary = (apply.__doc__ or "").strip().partition("\n")[0]
-        return Rule(apply.__name__, summary, ops, exact, Stage(stage), apply)
+        return Rule(apply.__name__, summary, ops, exact, Stage(stage), apply, behind)
 
     return make
 

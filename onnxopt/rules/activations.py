@@ -3,7 +3,15 @@
 import math
 
 from onnxopt.ir import Node, Value
-from onnxopt.rewrite.algebra import downstream, equals, is_rounded, multiplied_out, peel, product
+from onnxopt.rewrite.algebra import (
+    ARITHMETIC,
+    downstream,
+    equals,
+    is_rounded,
+    multiplied_out,
+    peel,
+    product,
+)
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import other_operand, sole_user
 from onnxopt.rewrite.rules import Stage, rule
@@ -12,11 +20,11 @@ from onnxopt.rules.clips import clip_bounds
 _TANH_SCALE = math.sqrt(2 / math.pi)
 
 
-@rule("Erf", "Tanh", exact=False, stage=Stage.RECOMPOSE)
+@rule("Erf", "Tanh", exact=False, stage=Stage.RECOMPOSE, behind=ARITHMETIC)
 def recompose_gelu(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """x/2 * (1 + Erf(x/√2)) = Gelu(x), and the approximation with Tanh alike (opset 20)"""
     dtype = node.output.dtype
-    if not dtype or not any(downstream(node.output)) or not graph.can_emit("Gelu", dtype):
+    if not dtype or not graph.can_emit("Gelu", dtype):
         return None
     inside = multiplied_out(node.operand(0))
     x = next((values[0] for values in inside if values), None)

@@ -116,7 +116,7 @@ def _combined(node: Node, graph: Builder, x: Value, a: Value, b: Value) -> Value
     return graph.node(node.op, x, graph.constant(both, a.dtype), like=node).output
 
 
-@rule("Add", "Mul", exact=True)
+@rule("Add", "Mul", exact=True, behind=("Add", "Mul"))
 def merge_integer_constants(node: Node, graph: Builder) -> Value | None:
     """(x + a) + b = x + (a + b) for integers; Mul alike"""
     found = _two_constants(node)
@@ -125,7 +125,7 @@ def merge_integer_constants(node: Node, graph: Builder) -> Value | None:
     return _combined(node, graph, *found)
 
 
-@rule("Mul", exact=False, stage=Stage.FUSE)
+@rule("Mul", exact=False, stage=Stage.FUSE, behind=["Mul"])
 def merge_scales(node: Node, graph: Builder) -> Value | None:
     """(x * a) * b = x * (a * b) for floats of moderate size"""
     found = _two_constants(node)
@@ -146,7 +146,7 @@ def inverted(value: Value) -> Value | None:
     return y if scalar(one) == 1 and fits_into(one, y) else None
 
 
-@rule("Mul", exact=False)
+@rule("Mul", exact=False, behind=("Div", "Reciprocal"))
 def divide_by_root(node: Node, graph: Builder) -> Value | None:
     """x * (1 / Sqrt(y)) = x / Sqrt(y), the form in which runtimes recognise a normalization"""
     for x, factor in either_order(node):

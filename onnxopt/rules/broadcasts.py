@@ -10,6 +10,8 @@ from onnxopt.rewrite.matching import same_shape, single_use_producer, source, un
 from onnxopt.rewrite.rules import rule
 from onnxopt.rules.arithmetic import keeps_zero_sign
 
+_FILLS = ("ConstantOfShape", "Expand")
+
 
 def expanded(graph: Builder, x: Value, others: Mapping[int, Sequence[tuple[Value, int]]]) -> Value:
     """Broadcast axes of `x` against axes of other tensors, none of them empty (opset 15)."""
@@ -47,12 +49,12 @@ def merge_expands(node: Node, graph: Builder) -> Value | None:
 
 
 # Pow, Min and Max are left out: their kernels treat a scalar operand differently.
-@rule(*sorted(groups.BROADCASTING & groups.CORRECTLY_ROUNDED), "Where", exact=True)
+@rule(*sorted(groups.BROADCASTING & groups.CORRECTLY_ROUNDED), "Where", exact=True, behind=_FILLS)
 def broadcast_instead_of_expand(node: Node, graph: Builder) -> Value | None:
     """Add(Expand(x), y) = Add(x, y) where the result's shape stays; ConstantOfShape alike"""
     operands = node.operands()
     for position, value in enumerate(operands):
-        inner = source(value, "Expand", "ConstantOfShape")
+        inner = source(value, *_FILLS)
         if inner is None or node.output.shape is None:
             continue
         if node.op == "Where" and not keeps_zero_sign(node):

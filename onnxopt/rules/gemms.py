@@ -20,7 +20,7 @@ def _is_plain_product(node: Node, graph: Builder) -> bool:
     return ranks == [2, 2] and dtype not in (0, SLOW_GEMM_DTYPE) and graph.can_emit("Gemm", dtype)
 
 
-@rule("Add", exact=False, stage=Stage.FUSE)
+@rule("Add", exact=False, stage=Stage.FUSE, behind=("Gemm", "MatMul"))
 def add_into_gemm(node: Node, graph: Builder) -> Value | None:
     """MatMul(a, b) + c = Gemm(a, b, c) for matrices, where c does not enlarge the result"""
     for product, addend in either_order(node):

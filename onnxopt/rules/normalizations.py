@@ -170,7 +170,7 @@ def batch_to_layer_normalization(node: Node, graph: Builder) -> Value | None:
     return graph.LayerNormalization(x, ones, axis=2, epsilon=node.get("epsilon", 1e-5))
 
 
-@rule("Add", "Mul", exact=False, stage=Stage.RECOMPOSE)
+@rule("Add", "Mul", exact=False, stage=Stage.RECOMPOSE, behind=_NORMALIZATIONS)
 def fold_into_normalization(node: Node, graph: Builder) -> Value | None:
     """LayerNormalization(x, 1) * a + b = LayerNormalization(x, a, b); RMSNormalization alike"""
     for value, operand in either_order(node):

@@ -186,7 +186,7 @@ def _is_enlarged(operand: Value, result: Value) -> bool:
     return any(a == 1 != b for a, b in zip(operand.shape, result.shape, strict=True))
 
 
-@rule(*sorted(_EXACT & groups.BROADCASTING), "Concat", exact=True)
+@rule(*sorted(_EXACT & groups.BROADCASTING), "Concat", exact=True, behind=["Transpose"])
 def share_transpose(node: Node, graph: Builder) -> Value | None:
     """Add(Transpose(x, p), Transpose(y, p)) = Transpose(Add(x, y), p); Concat alike"""
     if source(node.operand(0), "Transpose") is None or len(set(node.inputs)) < 2:

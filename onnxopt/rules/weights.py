@@ -192,19 +192,13 @@ def remove_zero_bias(node: Node, graph: Builder) -> Value | None:
     return graph.node(node.op, *node.inputs[:2], like=node).output
 
 
-@rule(*_AFFINE, exact=False, stage=Stage.FUSE)
+@rule(*_AFFINE, exact=False, stage=Stage.FUSE, behind=("Add", *_LAYERS))
+@np.errstate(all="ignore")
 def fold_into_previous_layer(node: Node, graph: Builder) -> Value | None:
     """Conv(x, w, b) * s + t = Conv(x, w*s, b*s + t); BatchNormalization, Gemm and MatMul alike"""
-    if node.output.dtype and node.output.dtype not in FLOATS:
-        return None
     layer = next(filter(None, map(_layer_behind, node.operands()[:2])), None)
-    return None if layer is None else _fold_into(layer, node, graph)
-
-
-@np.errstate(all="ignore")
-def _fold_into(layer: _Layer, node: Node, graph: Builder) -> Value | None:
-    affine = _read_affine(node)
-    if affine is None or (found := layer.per_channel(affine, 1)) is None:
+    affine = None if layer is None else _read_affine(node)
+    if layer is None or affine is None or (found := layer.per_channel(affine, 1)) is None:
         return None
     scale, shift = found
     bare = layer.node.op == "MatMul" and layer.bias is None
