@@ -92,7 +92,7 @@ def _write_nodes(graph: Graph, proto: GraphProto | FunctionProto) -> None:
     names, add = set[str](), proto.node.add
     for node in graph.nodes():
         (written := add()).CopyFrom(node.proto)
-        if node.frozen and written.device_configurations:
+        if written.device_configurations:
             _rename_shards(node, written)
         written.input[:] = ["" if value is None else value.name for value in node.inputs]
         written.output[:] = ["" if value is None else value.name for value in node.outputs]

@@ -61,6 +61,7 @@ def record_constant(value: Value) -> None:
 
 
 def is_static(shape: Iterable[Dim | None] | None) -> TypeGuard[Sequence[int]]:
+    """Return whether all these dims, or items, are known numbers."""
     return shape is not None and all(isinstance(dim, int) for dim in shape)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
+from operator import attrgetter
 
 from onnx import TensorProto
 
@@ -81,7 +82,7 @@ class Driver:
             return 0
         self._visits = dict.fromkeys(chosen, _Visit.TOUCHED if touches_all else _Visit.FIRST)
         # These would make the heap as large as the graph, and each step on it slower.
-        ahead = sorted(chosen, key=lambda node: node.place, reverse=True)
+        ahead = sorted(chosen, key=attrgetter("place"), reverse=True)
         self._brittle, start = in_front_of_steps(nodes), len(self._trace.steps)
         with _frozen(self._protected(nodes)):
             while self._visits and not self._trace.is_stopped:
