@@ -84,6 +84,33 @@ def seed(model: ModelProto) -> None:
                 node.attribute.append(helper.make_attribute("seed", 1.0))
 
 
+def perturb_lookups(model: ModelProto) -> None:
+    """Move each float that is read from a table by about one step, unless it is a whole number.
+
+    A model that is fed ids has no other floats that could show how it amplifies rounding.
+    """
+    graph, nodes = model.graph, []
+    tables = {t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT}
+    has_where = any(not standard_domain(o.domain) and o.version >= 9 for o in model.opset_import)
+    step = helper.make_tensor("", TensorProto.FLOAT, [], [1 + 2**-23])
+    for node in graph.node:
+        nodes.append(node)
+        if has_where and _is(node, "Gather") and node.input[0] in tables:
+            y = node.output[0]
+            x, factor, moved, floor, is_part = (f"{y}.onnxopt.{index}" for index in range(5))
+            node.output[0] = x
+            nodes += [
+                helper.make_node("Constant", [], [factor], value=step),
+                helper.make_node("Mul", [x, factor], [moved]),
+                helper.make_node("Floor", [x], [floor]),
+                helper.make_node("Less", [floor, x], [is_part]),
+                helper.make_node("Where", [is_part, moved, x], [y]),
+            ]
+    ordered = GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(ordered.node)
+
+
 def trace_branches(model: ModelProto) -> list[str]:
     """Add an output that counts the runs of each If branch, and return the branches' names."""
     if any(_is(node, "If") for function in model.functions for node in node_protos(function.node)):

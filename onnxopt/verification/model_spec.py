@@ -44,6 +44,7 @@ class ModelSpec:
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
     seeded: bool = False
+    perturbed: bool = False
     traced: bool = False
     undeclared: bool = False
 
@@ -136,7 +137,8 @@ def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
     files = {} if isinstance(source, bytes) else data_files(source)
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
     linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
-    if spec.outputs is not None or spec.seeded or spec.traced or spec.undeclared or linked:
+    is_edited = spec.seeded or spec.perturbed or spec.traced or spec.undeclared
+    if spec.outputs is not None or is_edited or linked:
         if isinstance(source, bytes):
             model = ModelProto.FromString(source)
         else:
@@ -152,6 +154,8 @@ def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
             edits.forget_declarations(model)
         if spec.seeded:
             edits.seed(model)
+        if spec.perturbed:
+            edits.perturb_lookups(model)
         if spec.traced:
             branches = edits.trace_branches(model)
         source = model.SerializeToString()

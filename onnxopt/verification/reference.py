@@ -141,8 +141,9 @@ class Reference:
         trials = [] if self.spec.large else self.trials
         return self._results(trials, replace(self._repeatable, **options), self.signature.outputs)
 
-    def _perturbed(self, change: Callable[[Any], Any]) -> Results:
-        return self._results(self.trials, self._repeatable, self.signature.outputs, change)
+    def _perturbed(self, change: Callable[[Any], Any], lookups: bool = False) -> Results:
+        spec = replace(self._repeatable, perturbed=lookups)
+        return self._results(self.trials, spec, self.signature.outputs, change)
 
     @cached_property
     def unoptimized(self) -> Results:
@@ -157,7 +158,8 @@ class Reference:
     @cached_property
     def perturbed_by_step(self) -> Results:
         """Return the results on floats moved by one step, which show how rounding is amplified."""
-        return self._perturbed(partial(perturbed_by_step, random=np.random.default_rng(0)))
+        change = partial(perturbed_by_step, random=np.random.default_rng(0))
+        return self._perturbed(change, lookups=True)
 
     @cached_property
     def perturbed_by_tolerance(self) -> list[Results]:

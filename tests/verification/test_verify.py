@@ -157,6 +157,15 @@ def test_a_model_that_amplifies_rounding_raises_no_alarm():
     assert not onnxopt.verify(a, model(text.format("m = Mul(x, k)"), k=f32(3000.1)))
 
 
+def test_a_model_that_is_fed_ids_may_amplify_rounding_too():
+    text = "(int64[500] i) => (float[500] y) {{ x = Gather(t, i)  {}  y = Sin(m) }}"
+    a = model(text.format("m = Mul(x, k)"), k=f32(3000), t=rand(300))
+    b = model(text.format("n = Neg(x)  h = Div(n, j)  m = Neg(h)"), j=f32(1 / 3000), t=rand(300))
+    assert onnxopt.verify(a, b)
+    assert not onnxopt.verify(a, b, rtol=1e-4)
+    assert not onnxopt.verify(a, model(text.format("m = Mul(x, k)"), k=f32(3000.1), t=rand(300)))
+
+
 def test_a_fault_in_onnxruntimes_own_rewrites_raises_no_alarm():
     """It merges these two Splits."""
     a = model(
