@@ -1,5 +1,7 @@
 """Random graphs with subgraphs inside each other, and with constants that are shared."""
 
+import math
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -44,10 +46,11 @@ class _NestedGrowth(LayeredGrowth):
                 return weight.name
         return super().operand(value)
 
-    def subgraph(self, inputs, fill):
+    def subgraph(self, inputs, fill, most=math.inf):
         """`fill` adds the nodes and returns the outputs. New constants may become its own.
 
         The nodes are tried before they move in, so that even a body that never runs is valid.
+        No output may have more than `most` elements.
         """
         nodes, weights = len(self.nodes), len(self.weights)
         self.depth += 1
@@ -57,7 +60,8 @@ class _NestedGrowth(LayeredGrowth):
             self.depth -= 1
         trial = self.model({})
         trial.graph.output.extend(outputs)
-        session(trial).run(None, feed(REFERENCE))
+        if any(array.size > most for array in session(trial).run(None, feed(REFERENCE))):
+            raise ValueError("too large")
         weights = self.pick(weights, len(self.weights))
         graph = helper.make_graph(
             self.nodes[nodes:], self.name(), inputs, outputs, self.weights[weights:]
@@ -113,7 +117,8 @@ class _NestedGrowth(LayeredGrowth):
         mark = len(self.nodes)
         for info, first in zip(inputs, (i64(0), np.array(True), x), strict=True):
             self.nodes.append(helper.make_node("Identity", [self.operand(first)], [info.name]))
-        body = self.subgraph(inputs, fill)
+        # What grows faster than this would fill the memory after the trips of nested loops.
+        body = self.subgraph(inputs, fill, most=4 * max(math.prod(shape), 1))
         del self.nodes[mark:]  # they stood in for the body's inputs during its trial
         last, stacked = self.node("Loop", trips, going_at_first, x, outputs=2, body=body)
         return self.pick(last, last, self.node("Reshape", stacked, i64([-1])))
