@@ -31,5 +31,5 @@ def run_mebibytes(model: onnx.ModelProto, feed: Feed) -> float:
     """Runs in onnxruntime at one thread, without our op library."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, Path(folder, "model.onnx"))
-        np.savez(Path(folder, "feed.npz"), allow_pickle=False, **feed)
+        np.savez(Path(folder, "feed.npz"), **feed)  # type: ignore[arg-type]
         return int(subprocess.check_output([sys.executable, "-c", _PROGRAM], cwd=folder)) / MIB

@@ -89,7 +89,7 @@ class _Wave:
         # A loop may run for any length of time, and a function's results have no known size.
         if node.frozen or node.subgraphs or node.op in _NEVER_FOLDED or not schema_of(node):
             return False
-        if node in self._context.unfoldable or not node.is_used:
+        if node in self._context.unfoldable or not node.is_used or node.is_barrier:
             return False
         return self._effects.is_pure(node) and not any(map(_holds_ticket, node.proto.attribute))
 

@@ -30,7 +30,7 @@ _USUAL_ROOTS = _SUMS | groups.POOLS | {"Div"}
 _LONGEST_SUM = 4096  # whose rounding stays small in any order
 # ONNX's inference and onnxruntime's kernel may differ on the size of their results.
 _DISPUTED = frozenset(
-    {*groups.POOLS, "Conv", "ConvTranspose", "Einsum", "Resize", "Slice", "Upsample"}
+    {*groups.POOLS, "Conv", "ConvTranspose", "Einsum", "Resize", "Slice", "STFT", "Upsample"}
 )
 
 

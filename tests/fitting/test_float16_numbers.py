@@ -168,7 +168,7 @@ def test_what_grows_or_vanishes_on_inputs_that_were_not_measured(tail, x):
 
 
 SPECTRA = {
-    "STFT": "s = STFT(x, 16, , 32)  q = Mul(s, s)  p = ReduceSum<keepdims=0>(q, [-1])",
+    "STFT": "s = STFT<onesided=1>(x, 16, , 32)  q = Mul(s, s)  p = ReduceSum<keepdims=0>(q, [-1])",
     "basis": """f = Reshape(x, [-1, 32])  re = MatMul(f, W32x17)  im = MatMul(f, W32x17a)
         a = Pow(re, 2.0)  b = Pow(im, 2.0)  p = Add(a, b)""",
 }

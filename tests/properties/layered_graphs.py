@@ -117,7 +117,8 @@ class LayeredGrowth(Growth):
         return self.node(op, x, kernel_shape=[2] * spatial, **self.pick(*options))
 
     def move_resize(self, x, shape):
-        x = self.pick(x, self.node("Tile", x, i64([*[1] * (len(shape) - 1), 5])))
+        # The Tile also refuses another rank, on which onnxruntime's Resize would abort.
+        x = self.node("Tile", x, i64([*[1] * (len(shape) - 1), self.pick(1, 5)]))
         scales = f32([*[1] * (len(shape) - 1), self.pick(0.7, 0.6, 2, 1)])
         return self.node("Resize", x, f32([]), scales, mode=self.pick("nearest", "linear"))
 

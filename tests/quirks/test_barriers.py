@@ -114,6 +114,11 @@ def test_a_barrier_on_sizes_is_not_folded_away_again():
     assert_right_in_plain_session(original)
 
 
+def test_a_barrier_on_a_constant_stays_in_a_second_run():
+    body = "s = Slice(W2x3, [0], [END], [1], [-1])  y = Add(x, s)"
+    assert_right_in_plain_session(typed(parse("float[N,2,1] x", body)))
+
+
 def test_a_long_mean_is_not_summed_along_another_axis():
     body = "t = Transpose(a)  u = Transpose(b)  s = Add(t, u)  y = ReduceMean<keepdims=0>(s, [1])"
     original, even = (
