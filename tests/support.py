@@ -56,12 +56,13 @@ def batch_norm_weights(channels):
     return {"s": s, "b": b, "m": m, "v": np.abs(v) + f32(0.5)}
 
 
-def session(source):
+def session(source, reuse=True):
     """Runs each node as written."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    options.enable_mem_reuse = reuse
     options.add_session_config_entry("session.disable_prepacking", "1")
     data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])

@@ -32,7 +32,10 @@ def assert_agrees(original, result, runs, exact):
     loaded = session(result)
     for inputs, expected in runs:
         note(str({name: array.shape for name, array in inputs.items()}))
-        assert_same(expected, loaded.run(None, inputs), exact)
+        # onnxruntime takes the Shape of a declared scalar for empty, whatever is fed, and may give
+        # it the buffer of any other empty tensor. That is as much of an accident in an original.
+        runner = session(result, reuse=False) if inputs["scalar"].ndim else loaded
+        assert_same(expected, runner.run(None, inputs), exact)
 
 
 def assert_survives_fusions(original, result):
