@@ -101,6 +101,10 @@ def _misread_operands(node: Node) -> Iterator[int]:
             wrong = value.dtype not in (0, TensorProto.FLOAT, TensorProto.FLOAT16)
         elif pair == ("Div", "Mul"):  # (1 / x) * y becomes y / x
             wrong = is_number(source.operand(0)) and (_is_integral(value) or _adds_axes(source))
+        elif pair == ("Cast", "Cast"):  # it drops a round trip, but not from the subgraphs
+            first, result = source.operand(0), node.output
+            wrong = first.dtype == result.dtype and bits(value.dtype) >= bits(first.dtype)
+            wrong = wrong and any(reader.graph is not node.graph for reader, _ in result.uses)
         elif pair == ("Concat", "Reshape"):  # a size that it computes becomes -1, even beside a 0
             wrong = position == 1 and 0 in (node.output.shape or ())
         elif node.op == "MatMul":

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, note
+from hypothesis import assume, given, note
 from hypothesis import strategies as st
 
 from onnxopt.testing import parse
@@ -84,6 +84,7 @@ def test_the_error_stays_at_the_level_of_the_original(choices):
     chain = Chain(choices)
     note(f"{chain.x.shape} {chain.x.mean()} {onnx.printer.to_text(chain.original.graph)[-1500:]}")
     level, scale = chain.error_of(chain.original), np.abs(chain.exact).max()
+    assume(level <= scale / 2)  # else the original has not one right digit to keep
     assert chain.error_of(optimized(chain.original)) <= 20 * level + 2e-5 * scale
 
 

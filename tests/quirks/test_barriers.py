@@ -119,6 +119,18 @@ def test_a_barrier_on_a_constant_stays_in_a_second_run():
     assert_right_in_plain_session(typed(parse("float[N,2,1] x", body)))
 
 
+def test_a_round_trip_of_casts_that_a_loop_reads_twice():
+    original = model(
+        f"""(float[2] x) => (float[2] y) {{ w = Cast<to=11>(x)  t = Cast<to=1>(w)  {IDLE}
+        y = Loop(once, , u) <body = b (int64 i, bool c, float[2] z) => (bool d, float[2] r) {{ d = Identity(c)  r = Add(z, t) }}> }}""",
+        once=i64(1),
+    )
+    result = optimized(original, only="remove_double_negation")
+    feed = {"x": rand(2)}
+    assert_same([2 * feed["x"]], plain_session(result).run(None, feed))
+    assert_same([2 * feed["x"]], session(result).run(None, feed))
+
+
 def test_a_long_mean_is_not_summed_along_another_axis():
     body = "t = Transpose(a)  u = Transpose(b)  s = Add(t, u)  y = ReduceMean<keepdims=0>(s, [1])"
     original, even = (

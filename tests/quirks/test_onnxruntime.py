@@ -154,3 +154,14 @@ def test_the_shape_of_a_scalar_that_is_fed_as_a_vector_shares_no_buffer():
     trusting = optimized(original, only="annotate_shapes", trust_dim_names=True)
     with pytest.raises(Exception, match="re-use buffer"):
         session(trusting).run(None, feed)
+
+
+def test_a_round_trip_of_casts_is_dropped_under_a_loop():
+    loop = parse(
+        """(float[2] x) => (float[2] y) { w = Cast<to=11>(x)  t = Cast<to=1>(w)
+        y = Loop(once, , t) <body = b (int64 i, bool c, float[2] z) => (bool d, float[2] r) { d = Identity(c)  r = Add(z, t) }> }""",
+        18,
+        {"once": np.array(1)},
+    )
+    with pytest.raises(Fail):
+        session(loop).run(None, {"x": rand(2)})
