@@ -1,11 +1,13 @@
 """Recompose written-out layer and RMS normalizations, with the scale and bias behind them."""
 
 import math
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxopt.ir import Node, Value, dims
+from onnxopt.ops import groups
 from onnxopt.ops.facts import fits_into, is_static
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.rewrite.algebra import is_rounded, multiplied_out, number, peel
@@ -25,6 +27,7 @@ from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.arithmetic import inverted
 from onnxopt.rules.reshapes import reshaped_from
 
+_MOST_FOLLOWED = 32  # values behind a normalization
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 _MOST_NORMALIZED = 1 << 18  # elements, for each of which the op needs a scale
 
@@ -94,6 +97,8 @@ def recompose_normalization(node: Node, graph: Builder) -> dict[Value, Value] | 
     result, scale, bias = found
     if not all(fits_into(value, deviation) for value in (scale, bias) if value is not None):
         return None
+    if centred is not None and _is_raw(x) and _is_summed_over_rows(result):
+        return None
     assert result.producer is not None
     graph.before = result.producer
     ones = graph.constant(np.ones(deviation.shape[-variance.axes :]), deviation.dtype)
@@ -138,6 +143,30 @@ def _distributed(
     if sole_user(offset.output, "Add") is not total:
         return None
     return total.output, scale, offset.operand(0)
+
+
+def _is_raw(value: Value, depth: int = 4) -> bool:
+    """Return whether the value is an input that no layer has read, and so may have any offset."""
+    node = source(value, *groups.ELEMENTWISE, *groups.REARRANGING) if depth else None
+    if node is None:
+        return value.producer is None and value.const is None
+    return any(_is_raw(operand, depth - 1) for operand in node.operands()[:2])
+
+
+def _is_summed_over_rows(value: Value) -> bool:
+    """Return whether a sum over other axes than the last follows within a few nodes.
+
+    Beside a large offset, the kernel's running mean errs alike in every row. Such a sum lays that
+    bare, where the errors of the written-out form average out.
+    """
+    values = [value]
+    for _ in range(_MOST_FOLLOWED):
+        readers = [node for node, _ in islice(values.pop(0).uses, 4)] if values else []
+        for node in (node for node in readers if node.op in ("ReduceMean", "ReduceSum")):
+            if reduced_axes(node) != [len(node.operand(0).shape or ()) - 1]:
+                return True
+        values += [v for node in readers for v in node.outputs[:1] if v and v not in values]
+    return False
 
 
 @rule("BatchNormalization", exact=False, stage=Stage.RECOMPOSE)

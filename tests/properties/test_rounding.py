@@ -110,3 +110,9 @@ def test_a_scale_stays_out_of_weights_whose_results_lose_a_large_offset():
     chain = Chain(random.Random(21539))
     assert [node.op_type for node in chain.original.graph.node][:3] == ["Mul", "MatMul", "Sub"]
     assert chain.error_of(optimized(chain.original)) <= 2 * chain.error_of(chain.original)
+
+
+def test_a_normalization_of_a_raw_input_keeps_its_form_in_front_of_a_long_mean():
+    chain = Chain(random.Random(1781118982))
+    assert chain.x.mean() > 1e6 and chain.original.opset_import[0].version >= 17
+    assert chain.error_of(optimized(chain.original)) <= 20 * chain.error_of(chain.original)
