@@ -16,7 +16,7 @@ from onnxopt.ir.dims import Dim
 from onnxopt.ir.node import BARRIER_NOTE
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.ops import groups
-from onnxopt.ops.facts import is_static, static
+from onnxopt.ops.facts import is_static, known_items, static
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
 from onnxopt.quirks.false_norms import is_false_norm, is_number, looks_like_norm, made_by
@@ -106,7 +106,8 @@ def _misread_operands(node: Node) -> Iterator[int]:
             wrong = first.dtype == result.dtype and bits(value.dtype) >= bits(first.dtype)
             wrong = wrong and any(reader.graph is not node.graph for reader, _ in result.uses)
         elif pair == ("Concat", "Reshape"):  # a size that it computes becomes -1, even beside a 0
-            wrong = position == 1 and 0 in (node.output.shape or ())
+            parts = (known_items(part) for part in source.operands() if part.const)
+            wrong = position == 1 and any(items is not None and 0 in items for items in parts)
         elif node.op == "MatMul":
             other = node.operand(1 - position).shape
             wrong = other is not None and len(other) == 1 and _follows_transpose(value)

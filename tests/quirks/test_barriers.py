@@ -104,6 +104,12 @@ def test_a_computed_target_with_a_size_of_zero():
     assert_right_in_plain_session(original, [{"x": rand(2, 4, 3)}])
 
 
+def test_a_computed_target_that_copies_an_empty_dim():
+    body = "n = Shape<start=1>(z)  m = Neg(n)  k = Neg(m)  t = Concat<axis=0>([0], k)  y = Reshape(x, t)"
+    original = typed(parse("float[N,M] x, float[K,M] z", body))
+    assert_right_in_plain_session(original, [{"x": rand(0, 3), "z": rand(2, 3)}])
+
+
 def test_a_disputed_size_behind_a_scalar_is_not_declared():
     body = "u = Unsqueeze(x, [-1])  s = Slice(u, [-1], [END], [0], [-2])  y = Sin(s)"
     onnx.checker.check_model(optimized(typed(parse("float x", body))), full_check=True)
