@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from onnx import FunctionProto
 
 from onnxopt.ir import Node
+from onnxopt.ir.dims import Dim
 from onnxopt.ops.facts import Deduction, Fact
 
 # A shape rule returns a fact for each result that it knows, or None to leave the node to ONNX's
 # own inference. It may raise IndexError or ValueError on a node that makes no sense.
 ShapeRule = Callable[[Node, Deduction], Fact | list[Fact] | None]
 Definition = Callable[[Node], FunctionProto | None]
+Cost = Callable[[Node], Dim | None]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class OpInfo:
     commutative: bool | None = None  # two operands may swap places, and no bit changes
     infer: ShapeRule | None = None
     expand: Definition | None = None  # writes the node in simpler ops
+    cost: Cost | None = None  # counts its multiply-adds, or gives None if a shape is not known
 
 
 def infers(*ops: str) -> Callable[[ShapeRule], OpInfo]:

@@ -6,14 +6,24 @@ from functools import cache, reduce
 from onnxopt.ir import Node
 from onnxopt.ir.schemas import find_schema, version_of
 from onnxopt.jagged.schemas import DOMAIN, VERSION
-from onnxopt.ops import elementwise, indexing, jagged, layers, layout, ml, random, stable_forms
+from onnxopt.ops import (
+    costs,
+    elementwise,
+    indexing,
+    jagged,
+    layers,
+    layout,
+    ml,
+    random,
+    stable_forms,
+)
 from onnxopt.ops.definitions import standard_definition
 from onnxopt.ops.info import OpInfo
 
-_TOPICS = (elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
+_TOPICS = (costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
 _RECORDS = [x for topic in _TOPICS for x in vars(topic).values() if isinstance(x, OpInfo)]
 
-_STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition)
+_STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=lambda _: 0)
 # Ops of these domains may draw random numbers, but none acts on the outside world.
 _EFFECT_FREE, _EFFECT_FREE_DOMAINS = OpInfo(removable=True), ("", "ai.onnx.ml", "com.microsoft")
 
