@@ -2,10 +2,10 @@
 
 import sys
 
-from models.catalogue import MODELS
+from models.catalogue import ALL_MODELS
 
-names = sys.argv[1:] or list(MODELS)
-if unknown := [name for name in names if name not in MODELS]:
-    sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+names = sys.argv[1:] or list(ALL_MODELS)
+if unknown := [name for name in names if name not in ALL_MODELS]:
+    sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(ALL_MODELS)}")
 for name in names:
-    print(MODELS[name].path(), flush=True)
+    print(ALL_MODELS[name].path(), flush=True)

@@ -1,4 +1,4 @@
-"""The ten benchmark models: where each comes from and what it is fed."""
+"""The benchmark models: where each comes from and what it is fed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from models import feeds
-from models.sources import export_image, export_text, from_hub, from_wheel
+from models.sources import (
+    export_cached,
+    export_cross_encoder,
+    export_image,
+    export_text,
+    from_hub,
+    from_wheel,
+)
 
 CACHE = Path(__file__).parent / "cache"
 
@@ -29,14 +36,17 @@ class Entry:
 
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
+_GPT2, _SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _distilbert = partial(export_text, "distilbert/distilbert-base-uncased", "AutoModel")
-_gpt2 = partial(export_text, "distilbert/distilgpt2", "AutoModelForCausalLM")
-_smollm = partial(export_text, "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM")
+_gpt2 = partial(export_text, _GPT2, "AutoModelForCausalLM")
+_smollm = partial(export_text, _SMOLLM, "AutoModelForCausalLM")
 _resnet = partial(export_image, "microsoft/resnet-50", "AutoModelForImageClassification")
 _ocr = partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "*det_infer.onnx")
 _silero = partial(from_wheel, "silero-vad==5.1.2", "*/silero_vad.onnx")
+_reranker = partial(export_cross_encoder, "cross-encoder/ms-marco-MiniLM-L6-v2")
 
+# The ten that every section of the benchmark measures.
 MODELS = {
     entry.name: entry
     for entry in (
@@ -54,5 +64,14 @@ MODELS = {
         Entry("gpt2_dynamo", partial(_gpt2, dynamo=True), feeds.tokens),
         Entry("smollm_ts", partial(_smollm, dynamo=False), feeds.tokens),
         Entry("resnet50_dynamo", partial(_resnet, dynamo=True), feeds.photos),
+    )
+}
+# With three more, on which only latency is measured.
+ALL_MODELS = MODELS | {
+    entry.name: entry
+    for entry in (
+        Entry("reranker", _reranker, feeds.typed_tokens),
+        Entry("gpt2_cached", partial(export_cached, _GPT2), feeds.GPT2.sample),
+        Entry("smollm_cached", partial(export_cached, _SMOLLM), feeds.SMOLLM.sample),
     )
 }

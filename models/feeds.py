@@ -1,5 +1,6 @@
 """Inputs of the kind that each model meets in use, at a small size (0) and a larger one (1)."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,44 @@ def typed_tokens(size: int) -> Feed:
 
 def with_types(feed: Feed) -> Feed:
     return {**feed, "token_type_ids": np.zeros_like(feed["input_ids"])}
+
+
+def texts(padded: bool = True) -> Feed:
+    """32 texts in 128 positions. If padded, their lengths are log-normal and 45% are real."""
+    random = np.random.default_rng(0)
+    ids, spread = random.integers(1000, 20000, (32, 128)), random.lognormal(0, 0.52, 32)
+    lengths = np.rint(128 * spread / spread.max()) if padded else np.full(32, 128)
+    mask = (np.arange(128) < lengths[:, None]).astype(np.int64)
+    return with_types({"input_ids": ids * mask, "attention_mask": mask})
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The inputs of a decoding step, whose cache has these sizes."""
+
+    layers: int
+    heads: int  # of keys and values
+    head_size: int
+
+    def sample(self, size: int) -> Feed:
+        return self.step(*((12, 0, 1), (3, 40, 2))[size])
+
+    def step(self, tokens: int, past: int = 0, batch: int = 1) -> Feed:
+        """New tokens after a cache of `past` positions. With an empty cache they are a prompt."""
+        random, shape = np.random.default_rng(0), (batch, self.heads, past, self.head_size)
+        return {
+            "input_ids": random.integers(1000, 20000, (batch, tokens)),
+            "attention_mask": np.ones((batch, past + tokens), np.int64),
+            "position_ids": np.tile(np.arange(past, past + tokens), (batch, 1)),
+            **{
+                f"past_key_values.{layer}.{name}": random.standard_normal(shape, np.float32)
+                for layer in range(self.layers)
+                for name in ("key", "value")
+            },
+        }
+
+
+GPT2, SMOLLM = Decoder(6, 12, 64), Decoder(30, 3, 64)
 
 
 def phonemes(size: int) -> Feed:
