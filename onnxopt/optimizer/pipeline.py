@@ -99,6 +99,7 @@ def optimize(
     The keywords are the flags of `onnxopt optimize`; `progress` is called with each step's name.
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
+    arguments = dict(locals())
     start, tell = time.perf_counter(), progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
     chosen = schedule.select(
@@ -182,7 +183,7 @@ def optimize(
             if entry.name in chosen - {fault["rule"] for fault in committer.faults}
         ],
         "verification": {**asdict(committer.verdict), "faults": committer.faults},
-        "notes": advice(made.source.ir, made.context, made.trace, made.source.change),
+        "notes": advice(made.source.ir, made.context, made.trace, made.source.change, arguments),
         "seconds": time.perf_counter() - start,
     }
     report["warnings"] = warnings(

@@ -1,6 +1,10 @@
 """Word the notes and warnings in the report of `optimize`."""
 
+import os
+import shlex
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
@@ -16,8 +20,51 @@ from onnxopt.rewrite.builder import NEEDS_CUSTOM_OPS
 from onnxopt.rewrite.trace import Trace
 from onnxopt.rules import BUILT_IN
 
+Arguments = Mapping[str, Any]  # of a call of `optimize`, by name
 
-def advice(model: Model, context: Context, trace: Trace, change: InterfaceChange) -> list[str]:
+_INTERFACE = ("dim", "input_shape", "set_input", "inputs", "outputs", "slice_output", "unpad")
+
+
+def command_line(arguments: Arguments, **changes: Any) -> str:
+    """Return the shell command that repeats a call of `optimize`, with these keywords changed.
+
+    What only Python can pass, such as a ModelProto or an array, becomes a word in capitals.
+    """
+    keywords = {name: x for name, x in arguments.items() if name != "progress"}
+    files = [_word(keywords.pop("model"), "IN.onnx"), _word(keywords.pop("output"), "OUT.onnx")]
+    if os.path.realpath(files[0]) == os.path.realpath(files[1]):  # it has its new interface now
+        keywords = {name: x for name, x in keywords.items() if name not in _INTERFACE}
+    words = ["onnxopt", "optimize", *("./" * path.startswith("-") + path for path in files)]
+    for name, value in (keywords | changes).items():
+        words += _flags(name, value)
+    return shlex.join(words)
+
+
+def _flags(name: str, value: Any) -> Iterator[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        if value != (name == "verify") or name == "external_data":  # else it is the default
+            yield f"--{flag}" if value else f"--no-{flag}"
+    elif isinstance(value, Mapping) and name != "feed":
+        for key, x in value.items():
+            if name.endswith("shape"):
+                yield from (f"--{flag}", f"{key}:{','.join(_word(size, '?') for size in x)}")
+            else:
+                yield from (f"--{flag}", f"{key}={_word(x, 'FILE.npy')}")
+    elif value is not None:
+        several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        words = [_word(each, "FILE") for each in (value if several else [value])]
+        for word in sorted(words) if isinstance(value, set | frozenset) else words:
+            yield from (f"--{flag}", word)
+
+
+def _word(value: object, placeholder: str) -> str:
+    return str(value) if isinstance(value, str | os.PathLike | Real) else placeholder
+
+
+def advice(
+    model: Model, context: Context, trace: Trace, change: InterfaceChange, arguments: Arguments
+) -> list[str]:
     """Return notes on what was left alone or removed, and on the flags that would change it."""
     notes, inputs = list(context.notes), model.graph.inputs
     left = set(inputs)
