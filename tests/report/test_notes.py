@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from typer.main import get_command
 
-from onnxopt.cli import app, flags
+from onnxopt.cli import app
 from onnxopt.report.notes import command_line
 from tests.support import model
 
@@ -14,8 +14,8 @@ FILES = {"model": "in.onnx", "output": Path("out.onnx")}
 
 def test_the_command_line_reads_back_as_the_same_call():
     keywords = {
-        "dim": ("batch=1", "it's=2"),
-        "outputs": ("logits[:, -1:]; $(ls)",),
+        "dim": ["batch=1", "it's=2"],
+        "outputs": ["logits[:, -1:]; $(ls)"],
         "verify": False,
         "external_data": False,
         "float16": True,
@@ -26,7 +26,7 @@ def test_the_command_line_reads_back_as_the_same_call():
     line = command_line({"model": "-a b.onnx", "output": "$o.onnx", **keywords}, opset=23)
     context = get_command(app).commands["optimize"].make_context("", shlex.split(line)[2:])
     assert [Path(context.params[name]).name for name in FILES] == ["-a b.onnx", "$o.onnx"]
-    assert flags.api_keywords(context).items() >= (keywords | {"opset": 23}).items()
+    assert {name: context.params[name] for name in keywords} == keywords | {"opset": 23}
 
 
 @pytest.mark.parametrize(
