@@ -35,8 +35,7 @@ class Calls:
             self._allowance += _PER_NODE_OF_BODY * len(function.all_nodes())
         self._allowance += _PER_CALL * (call not in self._seen)
         self._seen.update((call, function))
-        defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
-        given = {**{a.name: a for a in defaults}, **call.attributes}
+        given = attributes_of(call, function)
         kind = function, mode, *((name, a.SerializeToString()) for name, a in given.items())
         inputs = [Fact() if value is None else fact_of(value) for value in call.inputs]
         key = kind, *map(fact_key, inputs)
@@ -62,6 +61,12 @@ class Calls:
         if is_final:
             self._known[key] = [_in_symbols_before(serial, fact) for fact in facts]
         return facts
+
+
+def attributes_of(call: Node, function: Graph) -> dict[str, AttributeProto]:
+    """Return a call's attributes, with the function's defaults for those that it leaves out."""
+    defaults: Iterable[AttributeProto] = getattr(function.proto, "attribute_proto", ())
+    return {**{a.name: a for a in defaults}, **call.attributes}
 
 
 def _in_symbols_before(serial: int, fact: Fact) -> Fact:

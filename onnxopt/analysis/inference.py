@@ -238,7 +238,7 @@ class Inference:
                 axes = (axis for axis, size in enumerate(fact.shape or ()) if size is None)
                 self._changing.setdefault(formal, set()).update(axes if fact.shape else [_RANK])
                 self._surprises += 1
-        trips = _trips(node)
+        trips = trip_count(node)
         return [*facts, *(_stacked(value, trips) for value in outputs[len(starts) :])]
 
     def _carried(self, start: Value, formal: Value) -> Fact:
@@ -317,7 +317,7 @@ def _control(value: Value) -> Fact:
     return _declared(value)._replace(shape=declared if declared in ([], [1]) else None)
 
 
-def _trips(loop: Node) -> Dim | None:
+def trip_count(loop: Node) -> Dim | None:
     """Return a Loop's number of trips, if it is known and nothing else ends the Loop."""
     body, limit = loop.subgraphs[0], loop.input(0)
     again = body.outputs[0]

@@ -39,6 +39,7 @@ trust_option = partial(Option, "--trust-dim-names", help="Take input dims of one
 ModelPath = Annotated[Path, model_argument(metavar="MODEL")]
 JsonPath = Annotated[Path | None, _report("--json", help="Write the report as JSON; - is stdout.")]
 PagePath = Annotated[Path | None, _report("--report", help="Write it as an HTML page with charts.")]
+InputShape = Annotated[Repeated, Option(metavar="NAME:SIZES", help="Size an input: x:1,3,224,224.")]
 
 Feed = Annotated[
     Repeated,

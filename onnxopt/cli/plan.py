@@ -2,16 +2,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from onnxopt.cli.flags import JsonPath, ModelPath, PagePath, Repeated
+from onnxopt.cli.flags import InputShape, JsonPath, ModelPath, PagePath, Repeated
 from onnxopt.cli.output import check_report_paths, publish
 
 
 def plan(
     model: ModelPath,
     dim: Annotated[Repeated, Option(metavar="NAME=SIZE", help="Size a dim; 1 by default.")] = None,
-    input_shape: Annotated[
-        Repeated, Option(metavar="NAME:SIZES", help="Size an input: x:1,3,224,224.")
-    ] = None,
+    input_shape: InputShape = None,
     fetch: Annotated[
         Repeated, Option(metavar="NAME", help="Plan for this tensor, not the outputs.")
     ] = None,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxopt.cli.console import print_line, print_table
 from onnxopt.common.units import MIB, format_size
+from onnxopt.report import wording
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.schedule import Description
@@ -19,6 +20,10 @@ _VERDICTS = {
 
 def show_optimization(report: dict[str, Any]) -> None:
     before, after = report["input"], report["output"]
+    figures = wording.figures(report)
+    print_table(("", ">Before", ">After", "Change"), figures, bold_rows=len(figures))
+    for line in (*wording.conditions(report), ""):
+        print_line(line)
     rows = [
         (op, before["ops"].get(op, 0), after["ops"].get(op, 0))
         for op in sorted({*before["ops"], *after["ops"]})
@@ -26,11 +31,7 @@ def show_optimization(report: dict[str, Any]) -> None:
     changed = [row for row in rows if row[1] != row[2]]
     if same := sum(row[1] for row in rows if row[1] == row[2]):
         changed.append(("(unchanged ops)", same, same))
-    totals = [
-        ("Nodes", before["nodes"], after["nodes"]),
-        ("Size", format_size(before["bytes"]), format_size(after["bytes"])),
-    ]
-    print_table(("Op", ">Before", ">After"), changed + totals, bold_rows=len(totals))
+    print_table(("Op", ">Before", ">After"), changed)
     passes = [(p["name"], p["changes"], f"{p['seconds']:.3f}") for p in report["passes"]]
     if passes := [row for row in passes if row[1]]:
         print_table(("Pass", ">Changes", ">Seconds"), passes)
@@ -128,6 +129,24 @@ def show_model(data: dict[str, Any]) -> None:
     ]
     if weights:
         print_table(("Largest weights", "Type", ">Size"), weights)
+    _show_arithmetic(data["arithmetic"], data["workload"])
+
+
+def _show_arithmetic(arithmetic: dict[str, Any], workload: dict[str, Any]) -> None:
+    def amount(part: dict[str, Any]) -> tuple[int, str, str]:
+        share = "" if part["share"] is None else f"{part['share']:.1%}"
+        return part["nodes"], wording.count_text(part), share
+
+    if not arithmetic["ops"]:
+        print_line("Multiply-adds: none, since the model has no products.")
+        return
+    columns = (">Nodes", ">Multiply-adds", ">Share")
+    print_table(("Arithmetic by op", *columns), [(p["op"], *amount(p)) for p in arithmetic["ops"]])
+    rows = [(f"{p['op']} {p['shapes']}", *amount(p), p["first"]) for p in arithmetic["heaviest"]]
+    print_table(("Heaviest like nodes", *columns, "First of them"), rows)
+    words = [f"Multiply-adds: {wording.count_text(arithmetic)}.", wording.shapes_text(workload)]
+    words += ["--dim and --input-shape set sizes."] * (workload["source"] == "assumed")
+    print_line(" ".join([*words, *wording.gaps([arithmetic])]))
 
 
 def show_rules(entries: "Iterable[Description]") -> None:

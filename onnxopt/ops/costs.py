@@ -13,7 +13,12 @@ from onnxopt.ops.facts import broadcast
 from onnxopt.ops.groups import ops
 from onnxopt.ops.info import Cost, OpInfo
 
-MOVING = OpInfo(PERMUTING_OPS, cost=lambda _: 0)
+
+def no_product(_: Node) -> Dim:
+    return 0
+
+
+MOVING = OpInfo(PERMUTING_OPS, cost=no_product)
 # These have products, for which no formula is written here.
 UNCOUNTED = OpInfo(
     ops("""
@@ -31,9 +36,13 @@ def _shape(value: Value | None) -> Shape | None:
     return None if value is None else value.shape
 
 
+def second_factor(node: Node) -> Value | None:
+    """Return a product's second factor, which in a QLinear op follows the first one's scale."""
+    return node.input(3 if node.op.startswith("QLinear") else 1)
+
+
 def _weight(node: Node) -> Shape | None:
-    """Return the shape of a product's second factor, which follows the first one's scale."""
-    return _shape(node.input(3 if node.op.startswith("QLinear") else 1))
+    return _shape(second_factor(node))
 
 
 @_counts("MatMul", "MatMulInteger", "QLinearMatMul")

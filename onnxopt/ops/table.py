@@ -23,7 +23,7 @@ from onnxopt.ops.info import OpInfo
 _TOPICS = (costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
 _RECORDS = [x for topic in _TOPICS for x in vars(topic).values() if isinstance(x, OpInfo)]
 
-_STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=lambda _: 0)
+_STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=costs.no_product)
 # Ops of these domains may draw random numbers, but none acts on the outside world.
 _EFFECT_FREE, _EFFECT_FREE_DOMAINS = OpInfo(removable=True), ("", "ai.onnx.ml", "com.microsoft")
 

@@ -37,6 +37,10 @@ class ResultCheck:
         self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
         self._reference = self._reference_for(signature, interface.sets_sizes or interface.cuts)
 
+    @property
+    def reference(self) -> Reference:
+        return self._reference
+
     def feeds(self) -> Iterator[Feed]:
         """Yield the user's inputs and generated ones, as far as the original accepts them.
 

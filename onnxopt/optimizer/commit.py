@@ -43,9 +43,17 @@ class Committer:
             self._commit(staged)
 
     def checked(
-        self, output: Output, check: "ResultCheck", transform: Transform, required: bool
+        self,
+        output: Output,
+        check: "ResultCheck",
+        transform: Transform,
+        required: bool,
+        before_commit: Callable[[Output, Path], None],
     ) -> Output:
-        """Return the output that was committed, which leaves out any rule found at fault."""
+        """Return the output that was committed, which leaves out any rule found at fault.
+
+        `before_commit` gets that output and its file, while the original is still in its place.
+        """
         contracts = transform.contracts
 
         def is_wrong_after(steps: int) -> bool:
@@ -69,6 +77,7 @@ class Committer:
                         f"nothing was written, since it could not be checked: {self.verdict.detail}"
                     )
                 if self.verdict.verdict != "differ":
+                    before_commit(output, staged.path)
                     self._commit(staged)
                     return output
             # A network may make nonsense of shapes that defy the declared ones, and any rounding

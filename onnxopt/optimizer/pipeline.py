@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
@@ -17,6 +17,7 @@ from onnxopt.fitting.interface import InterfaceOptions
 from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import Committer
+from onnxopt.optimizer.gains import Gains
 from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
 from onnxopt.quirks import kernels
@@ -166,17 +167,23 @@ def optimize(
             if not verify:  # no verdict would say that an input was left out
                 check.require_feeds()
             transform = replace(transform, measure=RangeMeasurer(check, transform.scratch))
-        made = transform.run(source, tell)
+        gains = Gains(transform, tell)
         if check is None or not verify:
+            gains.count_original(source)
+            made = transform.run(source, tell)
+            gains.count_result(made)
             committer.unchecked(made)
         else:
-            made = committer.checked(made, check, transform, require_verified)
+            made = transform.run(source, tell)
+            measure = partial(gains.measure, check)
+            made = committer.checked(made, check, transform, require_verified, measure)
         if destination is None:  # a commit has made this check
             check_unchanged(files)
 
     report: dict[str, Any] = {
         "input": source.summary,
         "output": {**committer.files, **count_ops(made.source.ir)},
+        **gains.report,
         "passes": [
             {"name": entry.name, **asdict(made.trace.tallies[entry.name]), "summary": entry.summary}
             for entry in schedule.describe(rule_set)

@@ -5,12 +5,14 @@ from typing import Any
 
 from onnx import TypeProto, ValueInfoProto
 
+from onnxopt.fitting.interface import InterfaceOptions, change_interface
 from onnxopt.ir import Model, Tensor, Value
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.jagged.linking import take_bodies
 from onnxopt.jagged.schemas import is_ours
 from onnxopt.passes import constants
 from onnxopt.passes.context import Context
+from onnxopt.report.workload import count_without_a_run, describe_in_detail
 from onnxopt.storage.reader import Origin
 
 Data = dict[str, Any]
@@ -28,8 +30,11 @@ def count_ops(model: Model) -> Data:
     return {"nodes": ops.total(), "ops": dict(sorted(ops.items()))}
 
 
-def inspect(model: Model, origin: Origin) -> Data:
-    """Return the report of `onnxopt inspect`. This changes the model, to count its duplicates."""
+def inspect(model: Model, origin: Origin, sizes: InterfaceOptions) -> Data:
+    """Return the report of `onnxopt inspect`, with the arithmetic at these `sizes`.
+
+    This changes the model, to set the sizes and to count its duplicates.
+    """
     proto, graph = model.proto, model.graph
     data: Data = {
         "path": str(origin.path),
@@ -51,6 +56,9 @@ def inspect(model: Model, origin: Origin) -> Data:
     take_bodies(model)  # their constants are no weights
     context = Context()
     constants.lift_constants(model, context)
+    change_interface(model, sizes)
+    data["workload"], arithmetic = count_without_a_run(model)
+    data["arithmetic"] = describe_in_detail(arithmetic)
     weights = _weights(model)
     data["weights"] = _total(weights)
     data["largest_weights"] = [

@@ -85,20 +85,26 @@ class Session(BaseSession):
         *,
         literal: bool = False,
         fresh_memory: bool = False,
+        timed: bool = False,
         data_folder: Path | None = None,
         our_ops: bool = False,
         op_libraries: Sequence[str] = (),
     ) -> None:
         """With `literal`, nodes run as written, without onnxruntime's rewrites and prepacking.
 
-        With `fresh_memory`, no tensor takes over another's buffer.
+        With `fresh_memory`, no tensor takes over another's buffer. A `timed` session has the arena
+        that users' sessions have, and one thread, which other programs disturb least.
         `data_folder` holds the external data of a model that is given as bytes.
         """
         import onnxruntime
 
         options = quiet_options(our_ops, op_libraries)
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = timed
         options.enable_mem_pattern = options.enable_mem_reuse = not fresh_memory
+        if timed:
+            # The pattern's block would come on top of what the first run left in the arena, and
+            # slow down the second run. Later runs are as fast without it.
+            options.enable_mem_pattern, options.intra_op_num_threads = False, 1
         if literal:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the file's

@@ -40,6 +40,7 @@ class ModelSpec:
     op_libraries: tuple[str, ...] = ()
     literal: bool = False  # without onnxruntime's own rewrites
     scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
+    timed: bool = False
     # Each of these applies a function of `edits`.
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
@@ -125,6 +126,14 @@ def unload() -> None:
     scramble_heap(False)
 
 
+def load_session(spec: ModelSpec) -> Session:
+    """Load a model in place of the last one, and hand its session over."""
+    _load(spec)
+    session = _loaded.pop()
+    assert isinstance(session, Session)
+    return session
+
+
 def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
     """Load a model, and return the names of its traced branches and of its inputs."""
     _loaded.clear()
@@ -165,6 +174,7 @@ def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
             source,
             literal=spec.literal,
             fresh_memory=spec.scrambled or spec.literal,
+            timed=spec.timed,
             data_folder=folder,
             our_ops=spec.our_ops,
             op_libraries=spec.op_libraries,
@@ -183,6 +193,12 @@ def _fetch(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[A
     if not isinstance(runner := _loaded[-1], Runner):
         _loaded.append(runner := runner_for(spec))
     return run_in(runner, names, feed)
+
+
+def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
+    """Return tensors of the main graph without loading a session of the whole model."""
+    unload()
+    return run_in(runner_for(spec), names, feed)
 
 
 def runner_for(spec: ModelSpec) -> Runner:

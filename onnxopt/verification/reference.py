@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.common.errors import RunError
+from onnxopt.common.errors import InputError, RunError
 from onnxopt.common.options import library_paths
 from onnxopt.common.units import GIB
 from onnxopt.storage.reader import ModelSource
-from onnxopt.verification import edits
+from onnxopt.verification import edits, timing
 from onnxopt.verification.compare import Tolerance, perturbed_by_step, perturbed_by_tolerance
 from onnxopt.verification.inputs.signature import Signature
 from onnxopt.verification.inputs.user_feeds import read_feeds, read_shapes
 from onnxopt.verification.isolation import Worker
-from onnxopt.verification.model_spec import ModelSpec, RemoteModel, binary, is_large, unload
+from onnxopt.verification.model_spec import (
+    ModelSpec,
+    RemoteModel,
+    binary,
+    fetch_alone,
+    is_large,
+    unload,
+)
 from onnxopt.verification.search import Search, Trial
 from onnxopt.verification.tensor_store import StoredTensors, TensorStore
 from onnxopt.verification.verdict import Settings
@@ -82,6 +89,49 @@ class Reference:
     @property
     def trials(self) -> list[Trial]:
         return self.search.trials
+
+    @property
+    def main_trial(self) -> Trial | None:
+        """Return the trial that is most like real use: at --check-shape, or else the largest."""
+        with suppress(RunError):
+            trials = (t for t in self.trials if not (t.is_shape_probe or t.is_discarded))
+            return max(trials, key=lambda t: (t.is_large, t.size), default=None)
+        return None
+
+    def fetch(self, model: ModelSource, trial: Trial, names: list[str]) -> dict[str, Any]:
+        """Return a model's tensors on a trial, or only those that are fed if it fails.
+
+        Random nodes have a seed, so that the original and the result draw the same numbers.
+        """
+        found = {name: trial.feed[name] for name in names if name in trial.feed}
+        if inner := [name for name in names if name not in found]:
+            with suppress(RunError, InputError):
+                spec = replace(self.spec_of(model), seeded=self._repeatable.seeded)
+                tensors = self.worker.call(self.timeout, fetch_alone, spec, inner, dict(trial.feed))
+                found.update(zip(inner, tensors, strict=True))
+        return found
+
+    def time(self, result: ModelSource, trial: Trial, our_ops: bool) -> dict[str, Any]:
+        """Return the latency and the memory of the original as it came, and of a result.
+
+        Raises RunError if they cannot be measured.
+        """
+        if self.spec.large:
+            raise RunError("the model is so large that the check runs it in pieces")
+        if self.signature.inner or self.cut:
+            raise RunError("--inputs gives the result other inputs than the original's")
+        if trial.seconds > timing.SLOWEST_SECONDS:
+            raise RunError(timing.TOO_SLOW)
+
+        # Whoever has chosen the input wants to know, and waits for more runs.
+        seconds = 2 if trial.is_user_feed or self.requested else 0.3
+
+        def turn(model: ModelSource, runs: int | None) -> list[timing.Sample]:
+            spec = replace(self.spec_of(model), our_ops=our_ops or not self.portable, timed=True)
+            arguments = spec, dict(trial.feed), runs, seconds
+            return self.worker.call(4 * self.timeout, timing.take_turn, *arguments)
+
+        return timing.measure(partial(turn, self.source), partial(turn, result))
 
     def _new_search(self) -> Search:
         return Search(

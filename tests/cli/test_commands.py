@@ -18,6 +18,10 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
     assert list(report) == [
         "input",
         "output",
+        "workload",
+        "arithmetic",
+        "latency",
+        "memory",
         "passes",
         "verification",
         "notes",

@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from onnxopt.common.text import counted
-from onnxopt.common.units import format_size
+from onnxopt.report import wording
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.markup import box, join, remark, section, short, tag
 
@@ -27,15 +27,15 @@ def optimization_page(report: Data) -> str:
     files = " and ".join(filter(None, (after["path"], after["data_path"]))) or "memory"
     word, _, tone = _VERDICTS[check["verdict"]]
     error = "" if check["error"] is None else f"largest error {check['error']:.2g}"
-    sizes, nodes = (before["bytes"], after["bytes"]), (before["nodes"], after["nodes"])
+    cards = [
+        (label, new, join([f"from {old}", tag("div", change)]))
+        for label, old, new, change in wording.figures(report)
+    ]
     return markup.page(
         f"Optimized {Path(source).name}",
         f"From {source} to {files} in {report['seconds']:.2f} s",
-        markup.cards(
-            ("Nodes", f"{nodes[1]:,}", f"from {nodes[0]:,}{_change(*nodes)}"),
-            ("Size", format_size(sizes[1]), f"from {format_size(sizes[0])}{_change(*sizes)}"),
-            ("Check", tag("span", word, class_=f"toned {tone}"), error),
-        ),
+        markup.cards(*cards, ("Check", tag("span", word, class_=f"toned {tone}"), error)),
+        remark(_sentence(" ".join(wording.conditions(report)))),
         join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
         join(box("Note:", _sentence(text)) for text in report["notes"]),
         section("Check", *_check(check)),
@@ -46,17 +46,6 @@ def optimization_page(report: Data) -> str:
 
 def _sentence(text: str) -> str:
     return short(text, _LONGEST_SENTENCE)
-
-
-def _change(before: int, after: int) -> str:
-    if before == after:
-        return ", unchanged"
-    if before == 0:
-        return ""
-    share = abs(after - before) / before
-    if share < 0.001:
-        return ", about the same"
-    return f", {'down' if after < before else 'up'} {share:.1%}"
 
 
 def _check(check: Data) -> list[Markup]:
