@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxopt.ir import Node, Value, dims
-from onnxopt.ir.dims import Shape
+from onnxopt.ir import Node, Value
+from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.rewrite.algebra import peel
 from onnxopt.rewrite.builder import Builder
@@ -24,16 +24,18 @@ from onnxopt.rewrite.matching import (
 )
 from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.broadcasts import expanded
+from onnxopt.rules.grouped_products import (
+    before_idle_reshape,
+    nonempty_sizes,
+    product_after,
+    product_before,
+)
+from onnxopt.rules.repeats import repeat_of
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.transposes import before_transpose, transposed
 
 _SCALING = ("Mul", "Div")
 _HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
-
-
-def _sizes(value: Value) -> Shape:
-    """Return a shape, or () if unknown, given that no size is 0: the kernel refuses those."""
-    return tuple(map(dims.if_nonempty, value.shape or ()))
 
 
 class _View(NamedTuple):
@@ -44,13 +46,14 @@ class _View(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        sizes = _sizes(self.value)
+        sizes = nonempty_sizes(self.value)
         return tuple(sizes[axis] for axis in self.perm) if len(sizes) == len(self.perm) else ()
 
 
 @dataclass
 class _Match:
     result: Value
+    steps: Dim  # of the result
     q: _View
     k: _View
     v: _View
@@ -65,45 +68,46 @@ def recompose_attention(node: Node, graph: Builder) -> dict[Value, Value] | None
     """Softmax(Q Kᵀ * scale + mask) V = Attention(Q, K, V, mask) (only with --opset 23 or more)"""
     if not graph.can_emit("Attention", node.output.dtype):
         return None
-    match = _match(node)
+    match = _match(graph, node)
     if match is None:
         return None
-    if len(match.q.perm) == 4:
-        _strip_repeated_heads(match)
-        _strip_cache(match)
     assert match.result.producer is not None
     graph.before = match.result.producer
+    if len(match.q.perm) == 4:
+        _strip_repeated_heads(graph, match)
+        _strip_cache(match)
     return _build(graph, match)
 
 
-def _match(softmax: Node) -> _Match | None:
-    weights, shape = softmax.output, _sizes(softmax.output)
+def _match(graph: Builder, softmax: Node) -> _Match | None:
+    weights, shape = softmax.output, nonempty_sizes(softmax.output)
     if len(shape) not in (3, 4) or not weights.dtype:
         return None
     guard = _nan_guard(weights)
-    mixing = sole_user(guard or weights, "MatMul")
+    mixing = product_after(guard or weights)
     scores, maskings = _unmasked(softmax.operand(0))
     scores, scale, _ = peel(scores, _SCALING)
-    pairing = single_use_producer(scores, "MatMul")
-    if mixing is None or pairing is None or mixing.inputs[1] is (guard or weights):
+    pairing = product_before(graph, scores)
+    if mixing is None or pairing is None:
         return None
     # A float16 mask is small enough for the scores to show through it, but not in the kernel.
     if maskings and weights.dtype == FLOAT16:
         return None
     order = [*range(len(shape))]
-    q, q_scale = _scaled_view(pairing.operand(0), order)
-    k, k_scale = _scaled_view(pairing.operand(1), [*order[:-2], order[-1], order[-2]])
-    v = _View(*before_transpose(mixing.operand(1), order))
-    scale *= q_scale * k_scale
+    q, q_scale = _scaled_view(pairing.left, order)
+    k, k_scale = _scaled_view(pairing.right, [*order[:-2], order[-1], order[-2]])
+    v = _View(*before_transpose(before_idle_reshape(mixing.right), order))
+    scale *= pairing.scale * q_scale * k_scale
     if axis_of(softmax, weights, -1) != order[-1] or not 1e-12 < scale < 1e12:
         return None
     if not (q.shape and k.shape and v.shape) or q.shape[1:-2] != shape[1:-2]:
         return None
-    # Keys and values may have one head for all.
+    # Keys and values may have one head for all, or one for each group.
     heads = {q.shape[1:-2], (1,) * (len(shape) - 3)}
-    if k.shape[1:-2] != v.shape[1:-2] or k.shape[1:-2] not in heads:
+    are_grouped = pairing.is_grouped and mixing.is_grouped
+    if k.shape[1:-2] != v.shape[1:-2] or not (are_grouped or k.shape[1:-2] in heads):
         return None
-    return _Match(mixing.output, q, k, v, scale, maskings, guard is not None)
+    return _Match(mixing.result, shape[-2], q, k, v, scale, maskings, guard is not None)
 
 
 def _nan_guard(weights: Value) -> Value | None:
@@ -138,8 +142,8 @@ def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
     return scores, steps
 
 
-def _leads_to_product(value: Value, depth: int = 5) -> bool:
-    node = single_use_producer(value, "MatMul", "Add", "Where", *_SCALING)
+def _leads_to_product(value: Value, depth: int = 7) -> bool:
+    node = single_use_producer(value, "MatMul", "Add", "Where", "Reshape", "Squeeze", *_SCALING)
     if node is None or node.op == "MatMul" or not depth:
         return node is not None and node.op == "MatMul"
     return any(_leads_to_product(operand, depth - 1) for operand in node.operands())
@@ -150,31 +154,23 @@ def _scaled_view(value: Value, perm: list[int]) -> tuple[_View, float]:
     value, outer, _ = peel(value, _SCALING)
     value, perm = before_transpose(value, perm)
     value, inner, _ = peel(value, _SCALING)
-    return _View(*before_transpose(value, perm)), outer * inner
+    return _View(*before_transpose(before_idle_reshape(value), perm)), outer * inner
 
 
-def _strip_repeated_heads(match: _Match) -> None:
-    k, v = _before_repeat(match.k), _before_repeat(match.v)
+def _strip_repeated_heads(graph: Builder, match: _Match) -> None:
+    k, v = _before_repeat(graph, match.k), _before_repeat(graph, match.v)
     if k is not None and v is not None and k.shape[1] == v.shape[1]:
         match.k, match.v = k, v
 
 
-def _before_repeat(view: _View) -> _View | None:
-    """Return x, where the view is Reshape(Expand(x as [batch, heads, 1, steps, size]))."""
-    wide = reshaped_from(view.value) if view.perm == _HEADS_FIRST else None
-    expand = None if wide is None else source(wide, "Expand", "Tile")
-    x = None if expand is None else reshaped_from(expand.operand(0))
-    if wide is None or expand is None or x is None or x.shape is None or wide.shape is None:
+def _before_repeat(graph: Builder, view: _View) -> _View | None:
+    """Return x, where the view has each head of x several times in a row."""
+    repeat = repeat_of(graph, view.value)
+    if repeat is None or repeat.axis != view.perm[1] - 4:
         return None
-    if len(x.shape) != 4 or len(wide.shape) != 5 or not isinstance(view.shape[1], int):
-        return None
-    batch, heads, steps, size = _sizes(x)
-    times = wide.shape[2]
-    shapes = [_sizes(expand.operand(0)), _sizes(wide), view.shape]
-    wanted = [(batch, heads, n, steps, size) for n in (1, times)] + [
-        (batch, heads * times, steps, size)
-    ]
-    return _View(*before_transpose(x, _HEADS_FIRST)) if shapes == wanted else None
+    found = _View(*before_transpose(repeat.x, view.perm))
+    same = (found.shape[0], *found.shape[2:]) == (view.shape[0], *view.shape[2:])
+    return found if same and (repeat.interleaved or found.shape[1] == 1) else None
 
 
 def _strip_cache(match: _Match) -> None:
@@ -193,8 +189,8 @@ def _strip_cache(match: _Match) -> None:
     if between is None or joins[0] is joins[1] or any(v.producer in between for v in needed):
         return
     k, v = (_View(*before_transpose(node.operand(1), _HEADS_FIRST)) for node in joins)
-    sizes = _sizes(match.result)[::2]  # the batch and the steps
-    if sizes and k.shape[::2] == v.shape[::2] == match.q.shape[::2] == sizes:
+    sizes = (*nonempty_sizes(match.result)[:1], match.steps)
+    if k.shape[::2] == v.shape[::2] == match.q.shape[::2] == sizes:
         match.k, match.v, match.cache = k, v, joins
 
 
@@ -239,6 +235,8 @@ def _build(graph: Builder, match: _Match) -> dict[Value, Value] | None:
     if flat:
         y = graph.Reshape(y, shape=[0, 0, match.q.shape[1], match.v.shape[3]])
         y = graph.Transpose(y, perm=_HEADS_THIRD)
+    if nonempty_sizes(match.result)[1:-2] != match.q.shape[1:-2]:
+        y = graph.Reshape(y, shape=[0, *nonempty_sizes(match.result)[1:]])  # it stays grouped
     caches = {node.output: value for node, value in zip(match.cache, present, strict=True)}
     return {match.result: y, **caches}
 
@@ -292,13 +290,15 @@ def _broadcast_operands(
     masks = [mask] if mask else []
     batch = [(value, 0) for value in (q, k, v, *masks)]
     wanted = [(q, [(m, -2) for m in masks]), (k, [(m, -1) for m in masks]), (v, [])]
-    if _sizes(k)[-2] == _sizes(v)[-2]:  # then more keys would outnumber the values
+    if nonempty_sizes(k)[-2] == nonempty_sizes(v)[-2]:  # then more keys would outnumber the values
         wanted[1] = k, []
     found = [expanded(graph, x, {0: batch, -2: steps}) for x, steps in wanted]
     grown = [x for x, result in zip((q, k, v), found, strict=True) if result is not x]
     # Copies cost more than the op saves where a batch of 1 is meant to be broadcast, or where
     # stored keys serve a few new queries.
-    if any(_sizes(x)[0] == 1 for x in grown if any(_sizes(v)[0] != 1 for v, _ in batch)):
+    if any(
+        nonempty_sizes(x)[0] == 1 for x in grown if any(nonempty_sizes(v)[0] != 1 for v, _ in batch)
+    ):
         return None
     return None if q.producer and any(x.producer is None for x in grown) else found
 
@@ -326,8 +326,8 @@ def _in_full(
     graph: Builder, mask: Value, match: _Match, q: Value, k: Value, past: list[Value]
 ) -> Value:
     """Expand a mask to all queries and keys. The kernel broadcasts only batch and heads."""
-    keys = _sizes(match.cache[0].output if match.cache else k)
-    if _sizes(mask)[2:] == (_sizes(q)[-2], *keys[-2:-1]):
+    keys = nonempty_sizes(match.cache[0].output if match.cache else k)
+    if nonempty_sizes(mask)[2:] == (nonempty_sizes(q)[-2], *keys[-2:-1]):
         return mask
     rows, columns, *earlier = (graph.Shape(value, start=-2, end=-1) for value in (q, k, *past[:1]))
     columns = graph.Add(earlier[0], columns) if earlier else columns

@@ -58,10 +58,12 @@ def transpose_without_reshapes(node: Node, graph: Builder) -> Value | None:
         return graph.Transpose(x, perm=perm)
     if flat[-2:] != after[-2:]:
         return None
-    shaped = reshape_to(graph, x, tuple(after[axis] for axis in perm))
-    if shaped is None and has_literal_target(node):
+    wanted = tuple(after[axis] for axis in perm)
+    if (shaped := reshape_to(graph, x, wanted)) is None:
         shaped = graph.Reshape(x, graph.Gather(node.operand(1), graph.integers(perm)), like=node)
-    return None if shaped is None else graph.Transpose(shaped, perm=perm)
+        if shaped.shape != wanted and not has_literal_target(node):
+            return None
+    return graph.Transpose(shaped, perm=perm)
 
 
 def _only_merges_heads(x: Value, merged: Value, last: Node) -> bool:
