@@ -51,7 +51,7 @@ def raise_opset(model: Model, context: Context) -> int:
     infer_model(model, for_rewriting=True)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
     samples = {signature: node for node, signature in nodes.items()}
-    _check_kernels(model, target)
+    check_kernels(model, target)
     bodies = {signature: _replacement(node, target) for signature, node in samples.items()}
     for root in model.roots():
         root.opsets[""] = target
@@ -156,7 +156,7 @@ def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> Non
             specs.remove(spec)
 
 
-def _check_kernels(model: Model, target: int) -> None:
+def check_kernels(model: Model, target: int) -> None:
     """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel.
 
     Even an op that has not changed may lose its kernel, and so may one that only onnxruntime knows.

@@ -20,9 +20,8 @@ from onnxopt.runtime.library import find_library
 if TYPE_CHECKING:
     from onnxopt.optimizer.checking import ResultCheck
 
-# Below both, a generated input is not timed: the bytes of the model, its inputs and its outputs,
-# and the multiply-adds.
 _FEWEST_BYTES, _FEWEST_PRODUCTS = MIB, 10**7
+_MOST_BYTES = 200 * MIB  # beyond which timing would take about as long as all the rest
 
 
 class Gains:
@@ -72,15 +71,23 @@ class Gains:
         observe = partial(reference.fetch, self._transform.model, trial)
         self._before = count_arithmetic(self._read_original(), shapes, observe)
         self.count_result(output, partial(reference.fetch, path, trial))
-        is_small = reference.size + trial.size < _FEWEST_BYTES
-        if not source and is_small and total(self._before.amounts.values()).low < _FEWEST_PRODUCTS:
-            self._obstacle = "this is too little work to say much"
+        if not source and (reason := self._why_not_unasked(reference.size, trial.size)):
+            self._obstacle = reason
             return
         try:
             our_ops = has_kernels(output.source.ir) and find_library() is not None
             self._measured, self._obstacle = reference.time(path, trial, our_ops), None
         except RunError as error:
             self._obstacle = str(error)
+
+    def _why_not_unasked(self, model_bytes: int, tensor_bytes: int) -> str | None:
+        """Return why an input that the user has not chosen is not worth timing, if it is not."""
+        before, after = (total(x.amounts.values()) for x in (self._before, self._after))
+        if model_bytes + tensor_bytes < _FEWEST_BYTES and before.low < _FEWEST_PRODUCTS:
+            return "this is too little work to say much"
+        if model_bytes > _MOST_BYTES and (before.low, before.high) == (after.low, after.high):
+            return "the arithmetic is the same, and so large a model takes long to load again"
+        return None
 
     def _read_original(self) -> Model:
         """Read the original with all its outputs. With --inputs, only the cut part compares."""

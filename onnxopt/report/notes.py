@@ -9,8 +9,10 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
 
+from onnxopt.common.errors import InputError
 from onnxopt.common.text import counted, listed
 from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
+from onnxopt.fitting.opsets import check_kernels
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.jagged.linking import our_nodes
@@ -22,6 +24,7 @@ from onnxopt.rules import BUILT_IN
 
 Arguments = Mapping[str, Any]  # of a call of `optimize`, by name
 
+_FUSED_OPSET = 23  # which has Attention, RMSNormalization and RotaryEmbedding
 _INTERFACE = ("dim", "input_shape", "set_input", "inputs", "outputs", "slice_output", "unpad")
 
 
@@ -97,6 +100,12 @@ def advice(
             f"--custom-ops would turn {found} of the input into onnxopt's own ops, which run "
             "faster with its op library and still run without it"
         )
+    if _gains_from_fused_ops(model, context, [x.op for x in refusals.values()]):
+        notes.append(
+            f"--opset {_FUSED_OPSET} makes single ops of this decoder's normalizations and "
+            "attentions, which speeds up steps with a short cache, though not with a long one: "
+            f"{command_line(arguments, opset=_FUSED_OPSET)}"
+        )
     held_back = Counter((rule, x) for (rule, _), x in refusals.items() if rule not in BUILT_IN)
     for (rule, (op, reason)), count in held_back.items():
         notes.append(f"{rule} left {counted(count, 'node')} alone, since {op} {reason}")
@@ -104,6 +113,26 @@ def advice(
         if any(value.dtype == TensorProto.STRING for value in node.operands()):
             notes.append(f"{node} moves strings, which the op library's kernels refuse")
     return notes
+
+
+def _gains_from_fused_ops(model: Model, context: Context, refused: list[str]) -> bool:
+    """Return whether the model is a decoder with a cache, whose RMS norms are written out.
+
+    Only in a step of one token do small nodes take time beside the products, and onnxruntime
+    fuses a layer normalization by itself.
+    """
+    graph, op = model.graph, "RMSNormalization"
+    if graph.opset >= _FUSED_OPSET or op not in refused or context.target.avoids(op):
+        return False
+    joins = (node for value in graph.inputs for node in value.users() if node.op == "Concat")
+    has_cache = any(node.output.is_output for node in joins)
+    if not has_cache or all(node.op != "Softmax" for node in graph.all_nodes()):
+        return False
+    try:
+        check_kernels(model, _FUSED_OPSET)
+    except InputError:
+        return False
+    return True
 
 
 def warnings(

@@ -26,7 +26,10 @@ def figures(report: Data) -> list[tuple[str, str, str, str]]:
         if (found := report[key]) is not None:
             old, new = found["before"], found["after"]
             change = _change(old["median"], new["median"], digits=0)
-            change = "no difference" if found["change"] == "none" else change
+            if found["change"] == "none":
+                is_slight = abs(new["median"] - old["median"]) < found["least"]
+                bound = f"under {text(found['least'])}" if is_slight else "within the noise"
+                change = f"no difference ({bound})"
             rows.append((label, _with_noise(old, text), _with_noise(new, text), change))
     old, new = (report["arithmetic"][side] for side in ("before", "after"))
     exact = old["multiply_adds"], new["multiply_adds"]
@@ -52,9 +55,9 @@ def conditions(report: Data) -> list[str]:
             words.append("Runs this short say little.")
     words += gaps([arithmetic["before"], arithmetic["after"]])
     if arithmetic["depends_on_values"] and source != "feed":
-        words.append("The work depends on the input's values; --feed measures on your own.")
+        words.append("The work depends on the input's values. To measure on yours, give --feed.")
     elif source == "generated":
-        words.append("--feed or --check-shape measures at your own sizes.")
+        words.append("To measure at your own sizes, give --feed or --check-shape.")
     return [sentence for sentence in words if sentence]
 
 

@@ -1,5 +1,6 @@
 """Describe how a model is to be run, and run it that way in the worker process."""
 
+import gc
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from onnxopt.common.errors import RunError
 from onnxopt.common.units import GIB
 from onnxopt.ir.payload import Vault
 from onnxopt.runner.runner import Runner
-from onnxopt.runtime.memory import resident_bytes, scramble_heap
+from onnxopt.runtime.memory import resident_bytes, scramble_heap, trim_heap, trim_pool
 from onnxopt.runtime.session import Session
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
@@ -198,7 +199,12 @@ def _fetch(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[A
 def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
     """Return tensors of the main graph without loading a session of the whole model."""
     unload()
-    return run_in(runner_for(spec), names, feed)
+    trim_heap()
+    try:
+        return run_in(runner_for(spec), names, feed)
+    finally:  # or the runner's memory would lie under the next model's
+        gc.collect()
+        trim_pool()
 
 
 def runner_for(spec: ModelSpec) -> Runner:

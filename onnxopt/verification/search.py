@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxopt.common.errors import InputError, RunError
+from onnxopt.common.text import listed
 from onnxopt.common.units import GIB, MIB
 from onnxopt.verification.compare import (
     Tolerance,
@@ -342,4 +343,4 @@ class Search:
 
 def _describe(feed: Mapping[str, Any]) -> str:
     arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-    return ", ".join(f"{n}{list(array.shape)}" for n, array in arrays.items()) or "its inputs"
+    return listed([f"{n}{list(array.shape)}" for n, array in arrays.items()], 6) or "its inputs"

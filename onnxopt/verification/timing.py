@@ -16,9 +16,9 @@ from onnxopt.verification.model_spec import ModelSpec
 
 SLOWEST_SECONDS = 5
 TOO_SLOW = f"a run takes more than {SLOWEST_SECONDS} s"
-_FEWEST_RUNS, _MOST_RUNS = 2, 15
+_FEWEST_RUNS, _MOST_RUNS = 3, 15
 # Two sessions of one model can differ by this share, or by this much, however steady their runs.
-_LATENCY_FLOOR, _MEMORY_FLOOR = (0.05, 20e-6), (0.1, 2 * MIB)
+_LATENCY_FLOOR, _MEMORY_FLOOR = (0.08, 20e-6), (0.1, 2 * MIB)
 
 
 class Sample(NamedTuple):
@@ -68,15 +68,15 @@ def _compared(
     """Return both medians with their quartiles, and whether they differ beyond the noise."""
 
     def quartiles(side: Sequence[float]) -> dict[str, float]:
-        # Those of only two numbers would lie outside them.
         low, median, high = map(kind, statistics.quantiles(side))
-        return {"median": median, "low": max(low, min(side)), "high": min(high, max(side))}
+        return {"median": median, "low": low, "high": high}
 
     old, new = quartiles(before), quartiles(after)
     change = "down" if new["high"] < old["low"] else "up" if new["low"] > old["high"] else "none"
-    if abs(new["median"] - old["median"]) < max(floor[0] * old["median"], floor[1]):
+    least = kind(max(floor[0] * old["median"], floor[1]))
+    if abs(new["median"] - old["median"]) < least:
         change = "none"
-    return {"before": old, "after": new, "runs": len(before), "change": change}
+    return {"before": old, "after": new, "runs": len(before), "least": least, "change": change}
 
 
 def take_turn(

@@ -2,12 +2,14 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from typer.main import get_command
 
+import onnxopt
 from onnxopt.cli import app
 from onnxopt.report.notes import command_line
-from tests.support import model
+from tests.support import f32, model, ops, rand
 
 FILES = {"model": "in.onnx", "output": Path("out.onnx")}
 
@@ -55,3 +57,38 @@ def test_a_model_in_memory_gets_placeholders():
 def test_a_model_that_was_replaced_is_not_pinned_again():
     arguments = {"model": "m.onnx", "output": "./m.onnx", "set_input": "sr=1", "exact": True}
     assert command_line(arguments) == "onnxopt optimize m.onnx ./m.onnx --exact"
+
+
+def decoder(keys="Concat<axis=1>(past, h)", normalized="Div(x, root)", more=""):
+    return model(
+        f"""(float[1,1,8] x, float[1,P,8] past) => (y, keys) {{
+        squares = Mul(x, x)  mean = ReduceMean<axes=[-1]>(squares)  sum = Add(mean, epsilon)
+        root = Sqrt(sum)  n = {normalized}  h = MatMul(n, w)  keys = {keys}
+        k = Transpose<perm=[0,2,1]>(keys)  scores = MatMul(h, k)  p = Softmax(scores)
+        {more or "y = MatMul(p, keys)"} }}""",
+        opset=17,
+        epsilon=f32(1e-5),
+        w=rand(8, 8),
+    )
+
+
+def test_the_command_for_opset_23_works(tmp_path):
+    onnx.save(decoder(), path := tmp_path / "my model.onnx")
+    (note,) = onnxopt.optimize(path, tmp_path / "out.onnx", verify=False).report["notes"]
+    app(shlex.split(note.partition(": ")[2])[1:], standalone_mode=False)
+    assert {"Attention", "RMSNormalization"} <= set(ops(onnx.load(tmp_path / "out.onnx")))
+
+
+@pytest.mark.parametrize(
+    ("original", "options"),
+    [
+        (decoder(keys="Neg(h)"), {}),
+        (decoder(normalized="Relu(x)"), {}),
+        (decoder(more="y = RandomNormalLike(p)"), {}),  # which has no kernel there
+        (decoder(), {"opset": 23}),
+        (decoder(), {"exact": True}),
+        (decoder(), {"avoid_ops": "RMSNormalization"}),
+    ],
+)
+def test_opset_23_is_not_advised_where_it_would_not_help(original, options):
+    assert onnxopt.optimize(original, verify=False, **options).report["notes"] == []

@@ -7,6 +7,7 @@ import pytest
 import onnxopt
 from onnxopt.common.errors import RunError
 from onnxopt.common.units import MIB
+from onnxopt.optimizer import gains
 from onnxopt.report import wording
 from onnxopt.verification import model_spec
 from onnxopt.verification.model_spec import ModelSpec
@@ -42,10 +43,10 @@ def test_a_difference_must_exceed_the_noise_and_last(original, result, change, m
     assert (latency["change"], latency["runs"]) == (change, 3)
 
 
-def test_the_noise_is_the_middle_half_and_within_the_samples():
-    seven, two = [9, 1, 2, 3, 4, 5, 6], [1, 2]
-    found = [measure(turns(x), turns(x))["latency"]["before"] for x in (seven, two)]
-    assert found == [{"median": 4, "low": 2, "high": 6}, {"median": 1.5, "low": 1, "high": 2}]
+def test_the_noise_is_the_middle_half():
+    seven, three = [9, 1, 2, 3, 4, 5, 6], [1, 2, 4]
+    found = [measure(turns(x), turns(x))["latency"]["before"] for x in (seven, three)]
+    assert found == [{"median": 4, "low": 2, "high": 6}, {"median": 2, "low": 1, "high": 4}]
 
 
 @pytest.mark.parametrize(("size", "change"), [(60, "down"), (97, "none"), (130, "up")])
@@ -83,7 +84,7 @@ def test_the_report_has_the_figures_of_a_chosen_input():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "too little work to say much. --feed or --check-shape measures"),
+        ({}, "too little work to say much. To measure at your own sizes, give --feed"),
         ({"verify": False}, "the check was turned off"),
         ({"inputs": "t", "check_shape": "x:4,8"}, "--inputs gives the result other inputs"),
     ],
@@ -99,3 +100,12 @@ def test_a_model_that_takes_the_runner_is_counted_but_not_timed(monkeypatch):
     report = onnxopt.optimize(LAYER, check_shape="x:4,8").report
     assert report["latency"] is None and "in pieces" in report["workload"]["not_timed"]
     assert report["arithmetic"]["after"]["multiply_adds"] == 4 * 64
+
+
+def test_a_heavy_model_is_timed_if_asked_or_if_its_arithmetic_has_changed(monkeypatch):
+    monkeypatch.setattr(gains, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(gains, "_MOST_BYTES", 0)
+    text = "(float[N,8] x) => (y, z) { y = MatMul(x, w)  z = MatMul(y, w) }"
+    cases = ({}, {"check_shape": "x:4,8"}, {"outputs": "y"})
+    reports = [onnxopt.optimize(model(text, w=rand(8, 8)), **case).report for case in cases]
+    assert [report["latency"] is not None for report in reports] == [False, True, True]

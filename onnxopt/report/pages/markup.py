@@ -63,11 +63,16 @@ def remark(*content: object) -> Markup:
     return tag("p", *content, class_="faint")
 
 
-def cards(*entries: tuple[str, object, object]) -> Markup:
-    """Return a row of cards, each made of a label, a figure and a line below the figure."""
+def cards(*entries: Row) -> Markup:
+    """Return a row of cards, each made of a label, a figure and the lines below the figure."""
     items = (
-        tag("div", tag("dt", label), tag("dd", figure, class_="figure"), tag("dd", below))
-        for label, figure, below in entries
+        tag(
+            "div",
+            tag("dt", label),
+            tag("dd", figure, class_="figure"),
+            *(tag("dd", x) for x in below),
+        )
+        for label, figure, *below in entries
     )
     return tag("dl", *items, class_="cards")
 

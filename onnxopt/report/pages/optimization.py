@@ -28,7 +28,7 @@ def optimization_page(report: Data) -> str:
     word, _, tone = _VERDICTS[check["verdict"]]
     error = "" if check["error"] is None else f"largest error {check['error']:.2g}"
     cards = [
-        (label, new, join([f"from {old}", tag("div", change)]))
+        (label, _figure(new), f"from {old}", change)
         for label, old, new, change in wording.figures(report)
     ]
     return markup.page(
@@ -42,6 +42,11 @@ def optimization_page(report: Data) -> str:
         section("Ops", *_ops(before["ops"], after["ops"])),
         section("Passes and rules", *_passes(report["passes"])),
     )
+
+
+def _figure(text: str) -> Markup:
+    number, sign, noise = text.partition("±")
+    return join([number, tag("small", sign, noise) if sign else ""])
 
 
 def _sentence(text: str) -> str:
