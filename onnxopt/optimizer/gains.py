@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxopt.common.errors import RunError
+from onnxopt.common.errors import InputError, RunError
 from onnxopt.common.units import MIB
 from onnxopt.ir import Model
 from onnxopt.jagged.linking import has_kernels
@@ -94,4 +94,7 @@ class Gains:
         interface = self._transform.interface
         if interface.inputs is None:
             interface = replace(interface, outputs=None)
-        return replace(self._transform, interface=interface).read().ir
+        try:
+            return replace(self._transform, interface=interface).read().ir
+        except InputError:  # only the part that --outputs keeps can take the user's sizes
+            return self._transform.read().ir

@@ -125,6 +125,12 @@ def test_the_count_is_for_the_shapes_that_the_report_names(verify):
     assert f"x[{rows},8]" in wording.conditions(report)[0]
 
 
+def test_only_the_kept_part_counts_if_the_rest_cannot_take_the_sizes():
+    text = "(float[N,8] x) => (y) { t = MatMul(x, w)  y = Add(t, w) }"
+    report = onnxopt.optimize(model(text, w=W), outputs="t", dim="N=5", verify=False).report
+    assert report["arithmetic"]["before"]["multiply_adds"] == 5 * ROW
+
+
 def test_the_check_shows_sizes_that_depend_on_the_data(tmp_path):
     path, original = tmp_path / "m.onnx", model(SELECTING, w=W, zero=i64([0]))
     path.write_bytes(original.SerializeToString())

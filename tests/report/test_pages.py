@@ -78,6 +78,15 @@ def test_the_optimization_page_has_every_op_and_pass(report):
     assert "Original and result agree" in page.text
 
 
+def test_the_page_leads_with_the_gains(report):
+    old, new = ({"median": x, "low": 0.975 * x, "high": x} for x in (0.25, 0.125))
+    latency = {"before": old, "after": new, "runs": 3, "least": 0.02, "change": "down"}
+    workload = {"shapes": {ODD: [2, 3]}, "source": "feed", "not_timed": None}
+    text = Page(optimization_page({**report, "latency": latency, "workload": workload})).text
+    assert "Latency125 ms ±3%from 250 ms ±3%down 50%" in text
+    assert f"For --feed {SHOWN}[2,3]." in text
+
+
 def test_the_check_is_told_in_full_and_as_text(report):
     fault = {"rule": "fold_constants", "tensor": ODD, "node": None, "detail": ODD}
     found = {"detail": ODD, "faults": [fault], "unrun_branches": [ODD], "error": 0.00125}
