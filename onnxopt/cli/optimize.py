@@ -50,6 +50,12 @@ def optimize(
     outputs: Annotated[
         Repeated, interface(metavar="NAMES", help="Return these tensors, cut the rest.")
     ] = None,
+    slice_output: Annotated[
+        Repeated, interface(metavar="SLICE", help='Return a part of an output: "logits[:, -1:]".')
+    ] = None,
+    unpad: Annotated[
+        str | None, interface(metavar="MASK", help="Skip the tokens where this input is 0.")
+    ] = None,
     freeze_inputs: Annotated[
         bool, interface("--freeze-inputs", help="Make constants of inputs with an initializer.")
     ] = False,

@@ -8,7 +8,9 @@ from onnx import TensorShapeProto, ValueInfoProto
 
 from onnxopt.analysis.shape_errors import describe_shape_error, shape_errors
 from onnxopt.common.errors import InputError
+from onnxopt.common.indices import Index
 from onnxopt.fitting.cutting import cut, tensor_names
+from onnxopt.fitting.output_slices import slice_outputs
 from onnxopt.fitting.pinning import pin, pinned_arrays
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ops.standard import ANONYMOUS, declared_dims, fixed_sizes
@@ -29,6 +31,7 @@ class InterfaceOptions:
     outputs: Sequence[str] | None = None
     freeze: bool = False
     trust_dim_names: bool = False
+    slices: Mapping[str, Index] = field(default_factory=dict)  # of outputs
 
     @property
     def cuts(self) -> bool:
@@ -89,6 +92,8 @@ def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
         sizes |= _set_shapes(model, shapes, {})
     if wanted.sets_sizes:
         refuse_shape_errors(model, excused)
+    if wanted.slices:
+        slice_outputs(model, wanted.slices)
     return InterfaceChange(before, order, pinned, inputs, sizes, freed, bool(excused))
 
 

@@ -46,7 +46,8 @@ def inline_for_target(model: Model, context: Context) -> int:
     if context.target.avoid_ops:  # a definition depends on the dtypes and attributes of a call
         inlined |= {body for body in model.functions.values() if avoids(body.proto.name)}
         inlined |= functions_running(model, lambda node: avoids(node.op))
-    if context.target.float16 or context.target.require_static:  # dtypes and shapes vary by call
+    target = context.target
+    if target.float16 or target.require_static or target.unpad:  # dtypes and shapes vary by call
         inlined = set(model.functions.values())
     return inline_calls(model, inlined) + drop_uncalled_functions(model) if inlined else 0
 

@@ -5,7 +5,7 @@ Equal expressions have equal values. Unequal ones may have too: `==` means "prov
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import reduce
 from weakref import WeakValueDictionary
 
@@ -155,9 +155,14 @@ def if_nonempty(dim: Dim) -> Dim:
     """Return `dim` as it is when no operand of a Reshape or a Concat is empty."""
     if all(atom.nonempty is None for atom in atoms_in(dim)):
         return dim
+    return substituted(dim, lambda atom: atom.nonempty)
+
+
+def substituted(dim: Dim, replace: Callable[[Atom], Dim | None]) -> Dim:
+    """Return `dim` with its factors replaced. None keeps one."""
     total: Dim = 0
     for atoms, factor in _terms(dim).items():
-        sizes = (Polynomial({(a,): 1}) if a.nonempty is None else a.nonempty for a in atoms)
+        sizes = (Polynomial({(a,): 1}) if (new := replace(a)) is None else new for a in atoms)
         total = total + factor * product(sizes)
     return total
 
@@ -200,7 +205,7 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
 
 
 def evaluate(
-    dim: Dim, symbol_size: Callable[[Atom], int | None], memo: dict[Atom, int | None]
+    dim: Dim, symbol_size: Callable[[Atom], int | None], memo: MutableMapping[Atom, int | None]
 ) -> int | None:
     """Return a dim's value, or None if a symbol has none. `memo` keeps the atoms' values."""
     if isinstance(dim, int):
@@ -221,7 +226,7 @@ def evaluate(
     return _sum(dim, memo)
 
 
-def _sum(dim: Dim, sizes: dict[Atom, int | None]) -> int | None:
+def _sum(dim: Dim, sizes: Mapping[Atom, int | None]) -> int | None:
     total = 0
     for atoms, term in _terms(dim).items():
         for atom in atoms:

@@ -1,5 +1,7 @@
 """Define graphs and models, and every way to change them."""
 
+import graphlib
+import heapq
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import (
@@ -11,6 +13,7 @@ from onnx import (
     ValueInfoProto,
 )
 
+from onnxopt.common.errors import InputError
 from onnxopt.ir.node import Node, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.tensor import Tensor
@@ -160,6 +163,24 @@ class Graph:
         node.previous.next, node.next.previous = node.next, node.previous
         node.previous = node.next = node
         node.graph._walk = None
+
+    def sort(self) -> None:
+        """Put the nodes in the nearest topological order. Raises InputError for a cycle."""
+        nodes, sorter = self.nodes(), graphlib.TopologicalSorter[int]()
+        index = {node: position for position, node in enumerate(nodes)}
+        for node, position in index.items():
+            sorter.add(position, *(index[v.producer] for v in node.reads() if v.producer in index))
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            raise InputError(f"the graph has a cycle through {nodes[error.args[1][0]]}") from None
+        ready: list[int] = []
+        while sorter.is_active():
+            for position in sorter.get_ready():
+                heapq.heappush(ready, position)
+            sorter.done(position := heapq.heappop(ready))
+            self.unlink(nodes[position])
+            self.link(nodes[position], self.sink)
 
     def add_node(
         self,

@@ -1,7 +1,5 @@
 """Index a skeleton proto: resolve names, order the nodes, and refuse what is no graph."""
 
-import graphlib
-import heapq
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -236,9 +234,8 @@ class _Scope:
                     node.frozen = True
             graph.link(node, graph.sink)
         self.current = graph.sink
-        for node in () if ordered else self._sorted(graph.nodes()):
-            graph.unlink(node)
-            graph.link(node, graph.sink)
+        if not ordered:
+            graph.sort()
 
     def _is_computed(self, value: Value) -> bool:
         """Return whether a value is there by now, as far as this graph's own nodes go."""
@@ -264,26 +261,6 @@ class _Scope:
             scope = scope.outer
         reader = repr(user) if user.op else f"graph {self.graph.proto.name!r}"
         raise InputError(f"{reader} needs {name!r}, which nothing defines")
-
-    def _sorted(self, nodes: list[Node]) -> list[Node]:
-        """Return the topological order that is closest to the given one."""
-        index = {node: position for position, node in enumerate(nodes)}
-        sorter = graphlib.TopologicalSorter[int]()
-        for node, position in index.items():
-            read = (*node.operands(), *self.captures.get(node, ()))
-            sorter.add(position, *(index[v.producer] for v in read if v.producer in index))
-        try:
-            sorter.prepare()
-        except graphlib.CycleError as error:
-            raise InputError(f"the graph has a cycle through {nodes[error.args[1][0]]}") from None
-        order, ready = [], list[int]()
-        while sorter.is_active():
-            for position in sorter.get_ready():
-                heapq.heappush(ready, position)
-            position = heapq.heappop(ready)
-            order.append(nodes[position])
-            sorter.done(position)
-        return order
 
     def _pin(self, proto: GraphProto) -> None:
         """Keep, by name and unchanged, the values that annotations and training graphs refer to."""

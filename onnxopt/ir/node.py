@@ -197,6 +197,12 @@ class Node:
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
 
+    def reads(self) -> list[Value]:
+        """Return the operands, and the values from outside that the subgraphs use."""
+        inside = dict.fromkeys(self.nested())
+        used = (v for graph in inside for n in (*graph.nodes(), graph.sink) for v in n.operands())
+        return [*self.operands(), *(value for value in used if value.graph not in inside)]
+
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
 

@@ -1,7 +1,9 @@
 """Define the record of what is known about an op."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 from onnx import FunctionProto
 
@@ -14,6 +16,30 @@ from onnxopt.ops.facts import Deduction, Fact
 ShapeRule = Callable[[Node, Deduction], Fact | list[Fact] | None]
 Definition = Callable[[Node], FunctionProto | None]
 Cost = Callable[[Node], Dim | None]
+
+
+class Flow(Enum):
+    """This says how the results depend on the operands along one axis."""
+
+    ROWS = auto()  # index i of the results reads only index i of the operands
+    BROADCAST = auto()  # the same, but an operand may have one index for all
+    SCALED = auto()  # row by row, but rounded to a range that is measured over all rows
+    APPENDED = auto()  # the operand's indices are the last ones of the result
+    MIXED = auto()  # the axis keeps its meaning, but any index may read any other
+
+
+class Lane(NamedTuple):
+    """A lane is one axis on its way through a node, as the axis of each tensor by position.
+
+    An operand that it leaves out is read whole, and a result that it leaves out lacks the axis.
+    """
+
+    operands: dict[int, int]
+    results: dict[int, int]
+    flow: Flow = Flow.ROWS
+
+
+AxisMap = Callable[[Node], Iterable[Lane]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,7 @@ class OpInfo:
     removable: bool | None = None  # the node may go if nothing reads its results
     commutative: bool | None = None  # two operands may swap places, and no bit changes
     infer: ShapeRule | None = None
+    axes: AxisMap | None = None
     expand: Definition | None = None  # writes the node in simpler ops
     cost: Cost | None = None  # counts its multiply-adds, or gives None if a shape is not known
 

@@ -7,6 +7,7 @@ from onnxopt.ir import Node
 from onnxopt.ir.schemas import find_schema, version_of
 from onnxopt.jagged.schemas import DOMAIN, VERSION
 from onnxopt.ops import (
+    axes,
     costs,
     elementwise,
     indexing,
@@ -20,7 +21,7 @@ from onnxopt.ops import (
 from onnxopt.ops.definitions import standard_definition
 from onnxopt.ops.info import OpInfo
 
-_TOPICS = (costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
+_TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
 _RECORDS = [x for topic in _TOPICS for x in vars(topic).values() if isinstance(x, OpInfo)]
 
 _STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=costs.no_product)

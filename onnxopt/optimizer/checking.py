@@ -17,6 +17,7 @@ from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.isolation import Worker
 from onnxopt.verification.model_spec import is_large
+from onnxopt.verification.padding import Padding
 from onnxopt.verification.reference import Reference
 from onnxopt.verification.verdict import Settings
 
@@ -68,7 +69,9 @@ class ResultCheck:
         # Branches that fixed inputs have ruled out are no gap in the check.
         branches = any(node.op == "If" for node in ir.all_nodes())
         traced = branches or not self._transform.interface.sets_sizes
-        return Comparison(self._reference, path, self._same_draws, has_kernels(ir), traced)
+        mask = self._transform.target.unpad
+        padding = None if mask is None else Padding(mask, output.context.padded_outputs)
+        return Comparison(self._reference, path, self._same_draws, has_kernels(ir), traced, padding)
 
     def _answer(self, refusal: str) -> None:
         feeds = [trial.layout.shapes for trial in self._reference.trials]
@@ -87,9 +90,9 @@ class ResultCheck:
         if rounding := max(contract.rounding for contract in self._transform.contracts.values()):
             signature.roundings = {n: max(x, rounding) for n, x in signature.roundings.items()}
             signature.hints.takes_large_numbers = False
-        return replace(
-            signature, pinned=self._source.change.pinned, order=self._source.change.feed_order
-        )
+        signature.hints.unpadded = self._transform.target.unpad
+        change, slices = self._source.change, self._transform.interface.slices
+        return replace(signature, pinned=change.pinned, order=change.feed_order, slices=slices)
 
     def _reference_for(
         self, signature: Signature, retargeted: bool, cut: bool = False
@@ -114,7 +117,7 @@ class ResultCheck:
         own = {value.name for value in change.original_inputs}
         shapes = {name: shape for name, shape in wanted.shapes.items() if name in own}
         whole = read_signature(
-            self._read(replace(wanted, shapes=shapes, inputs=None, outputs=None))
+            self._read(replace(wanted, shapes=shapes, inputs=None, outputs=None, slices={}))
         )
         for dim in (dim for info in whole.inputs for dim in declared_dims(info.type)):
             if dim.dim_param in change.fixed_dims:

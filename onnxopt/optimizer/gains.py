@@ -49,7 +49,8 @@ class Gains:
 
     def count_original(self, source: Input | None) -> None:
         """Count the original without a run. No step may have changed `source` yet."""
-        is_whole = source is not None and not self._transform.interface.cuts
+        interface = self._transform.interface
+        is_whole = not (interface.cuts or interface.slices)
         ir = source.ir if source and is_whole else self._read_original()
         self._workload, self._before = count_without_a_run(ir)
 
@@ -91,7 +92,7 @@ class Gains:
 
     def _read_original(self) -> Model:
         """Read the original with all its outputs. With --inputs, only the cut part compares."""
-        interface = self._transform.interface
+        interface = replace(self._transform.interface, slices={})
         if interface.inputs is None:
             interface = replace(interface, outputs=None)
         try:

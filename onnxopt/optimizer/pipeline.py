@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from onnxopt.common import options
 from onnxopt.common.errors import InputError
+from onnxopt.common.indices import Indices, parse_indices
 from onnxopt.common.units import parse_size
 from onnxopt.fitting.interface import InterfaceOptions
 from onnxopt.ir.collector import collector_paused
@@ -78,6 +79,8 @@ def optimize(
     set_input: options.Values | None = None,
     inputs: options.Names | None = None,
     outputs: options.Names | None = None,
+    slice_output: Indices | None = None,
+    unpad: str | None = None,
     opset: int | None = None,
     custom_ops: bool = False,
     avoid_ops: options.Names | None = None,
@@ -114,6 +117,12 @@ def optimize(
         raise InputError("--no-verify leaves nothing for --check-shape to do")
     if float16 and exact:
         raise InputError("--float16 changes rounding, so --exact rules it out")
+    if unpad is not None and not isinstance(unpad, str):
+        raise InputError(f"unpad is the name of one input, not {unpad!r}")
+    if unpad is not None and exact:
+        raise InputError("--unpad changes rounding, so --exact rules it out")
+    if unpad is not None and require_static:
+        raise InputError("--unpad makes sizes depend on the mask, so --require-static rules it out")
     if keep_float32 and not float16:
         raise InputError("--keep-float32 needs --float16")
     if not callable(tell):
@@ -126,6 +135,7 @@ def optimize(
         None if outputs is None else options.as_list(outputs),
         freeze_inputs,
         trust_dim_names,
+        parse_indices(slice_output),
     )
     read = (
         source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
@@ -144,6 +154,7 @@ def optimize(
         exact,
         kernels.KERNEL_DTYPES,
         kernels.OPT_IN_OPS,
+        unpad,
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(

@@ -8,8 +8,18 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
+from onnxopt.fitting.unpad.step import unpad
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step
-from onnxopt.passes import annotation, cleanup, constants, cse, folding, inlining, shape_folding
+from onnxopt.passes import (
+    annotation,
+    cleanup,
+    constants,
+    cse,
+    folding,
+    inlining,
+    shape_folding,
+)
+from onnxopt.passes.slicing.moving import move_slices
 from onnxopt.quirks import barriers
 from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
@@ -32,6 +42,7 @@ _CLEANUP = (
     _pass(inlining.inline_only_branches, needs_facts=True),
     _pass(shape_folding.fold_shapes, needs_facts=True, follow_up=shape_folding.size_folder),
 )
+_SLICES = _pass(move_slices, needs_facts=True, exact=False)
 _LAST = (
     _pass(cleanup.remove_unused_functions),
     _pass(cleanup.remove_unused_opsets),
@@ -60,6 +71,12 @@ _EXPANSION = Step(
     needs_facts=True,
     contract=Contract("the op's definition in ONNX is not what onnxruntime computes"),
 )
+_UNPAD = Step(
+    "--unpad",
+    unpad,
+    needs_facts=True,
+    contract=Contract("the model's real positions depend on its padding"),
+)
 _FLOAT16 = Step(
     "--float16",
     converting.convert_to_float16,
@@ -84,12 +101,16 @@ def build_schedule(
     rules = [rule for rule in rules if rule.name in chosen]
     simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in Stage)
     expand = [_EXPANSION] * bool(target.avoid_ops)
+    rewriting = Fixpoint(
+        [[*only(_CLEANUP), *simplify], expand, recompose, fuse, only([_SLICES]), [BARRIERS]]
+    )
     return [
         _INLINING,
         *only(_FIRST),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),
-        Fixpoint([[*only(_CLEANUP), *simplify], expand, recompose, fuse, [BARRIERS]]),
+        rewriting,
+        *(() if target.unpad is None else (_UNPAD, rewriting)),
         *[_FLOAT16]
         * target.float16,  # so that weights are folded and fused before they are rounded
         *[_OUTPUTS] * (new_interface or target.require_static),
@@ -108,7 +129,7 @@ class Description:
 def all_rules(own: RuleSources | None = None) -> RuleSet:
     """Return the user's rules followed by the built-in ones. Raises InputError."""
     rules = RuleSet(map(guarded, RuleSet(() if own is None else own)), BUILT_IN)
-    for step in (*_FIRST, *_CLEANUP, *_LAST, _INLINING, BARRIERS):
+    for step in (*_FIRST, *_CLEANUP, _SLICES, *_LAST, _INLINING, BARRIERS):
         if step.name in rules:
             raise InputError(f"a pass is named {step.name!r} already; rename your rule")
     return rules
@@ -116,9 +137,9 @@ def all_rules(own: RuleSources | None = None) -> RuleSet:
 
 def describe(rules: RuleSet = BUILT_IN) -> list[Description]:
     """Return the passes and rules that --skip and --only choose from."""
-    passes = (*_FIRST, *_CLEANUP, *_LAST)
+    passes = (*_FIRST, *_CLEANUP, _SLICES, *_LAST)
     return [
-        *(Description(step.name, "passes", step.summary, True) for step in passes),
+        *(Description(step.name, "passes", step.summary, step.exact) for step in passes),
         *(Description(rule.name, rule.topic, rule.summary, rule.exact) for rule in rules),
     ]
 

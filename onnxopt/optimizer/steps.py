@@ -35,6 +35,7 @@ class Step:
     prepare: Callable[[Model], dict[str, Any]] | None = None
     # Returns the same work for a single node, which the driver does right behind a rewrite.
     follow_up: Callable[[Context], Apply] | None = None
+    exact: bool = True  # whether results stay the same bit for bit
     measures: bool = False  # whether it needs `Context.measure`
     always: bool = False  # whether a run needs it even where the search for a fault stops that run
 

@@ -14,6 +14,7 @@ from onnxopt.fitting.interface import (
     change_interface,
     refuse_shape_errors,
 )
+from onnxopt.fitting.unpad.step import mask_input
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
@@ -64,7 +65,9 @@ class Transform:
 
     @property
     def schedule(self) -> Schedule:
-        new_interface = self.interface.sets_sizes or self.interface.cuts
+        new_interface = (
+            self.interface.sets_sizes or self.interface.cuts or bool(self.interface.slices)
+        )
         return build_schedule(self.target, self.rules, self.chosen, new_interface)
 
     @property
@@ -76,7 +79,10 @@ class Transform:
         summary = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
         requirements.check_names(self.target, ir)
         portable = linking.take_bodies(ir)
-        return Input(ir, origin, summary, change_interface(ir, self.interface), portable)
+        change = change_interface(ir, self.interface)
+        if self.target.unpad is not None:
+            mask_input(ir, self.target.unpad)
+        return Input(ir, origin, summary, change, portable)
 
     def run(self, source: Input, tell: Callable[[str], None], limit: int | None = None) -> Output:
         """Run the schedule, or only `limit` steps of it. A full run may raise TargetError."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from onnxopt.analysis.demand import Part
 from onnxopt.analysis.facts import Facts
 from onnxopt.analysis.measurement import Measure
 from onnxopt.common.units import KIB
@@ -32,6 +33,9 @@ class Context:
     budget: Budget = field(default_factory=Budget)
     measure: Measure | None = None  # runs a model on the check's inputs
     notes: list[str] = field(default_factory=list)  # for the report
+    warnings: list[str] = field(default_factory=list)
+    # Where the tokens lie in each output whose padding --unpad has set to 0.
+    padded_outputs: dict[str, list[Part]] = field(default_factory=dict)
     facts: Facts = field(default_factory=Facts)
     tensors: TensorIndex = field(default_factory=TensorIndex)
     # Nodes that could not be computed, or that are there to save space.

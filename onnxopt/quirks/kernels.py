@@ -3,7 +3,7 @@
 from onnx import TensorProto
 
 from onnxopt.ir import Node
-from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.ir.tensor import bits, numpy_dtype
 
 _NO_DOUBLE = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -43,3 +43,8 @@ def _moves_a_products_batch(transpose: Node) -> bool:
     readers = transpose.output.users()
     readers += [far for near in readers if near.op in ("Div", "Mul") for far in near.output.users()]
     return any(reader.op == "MatMul" for reader in readers)
+
+
+def can_move(dtype: int) -> bool:
+    """Return whether Slice and Gather have kernels for a dtype."""
+    return bits(dtype) >= 8 and not numpy_dtype(dtype).name.startswith(("float8", "complex"))

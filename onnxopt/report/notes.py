@@ -10,6 +10,7 @@ from typing import Any
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import InputError
+from onnxopt.common.indices import index_text
 from onnxopt.common.text import counted, listed
 from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
 from onnxopt.fitting.opsets import check_kernels
@@ -50,7 +51,9 @@ def _flags(name: str, value: Any) -> Iterator[str]:
             yield f"--{flag}" if value else f"--no-{flag}"
     elif isinstance(value, Mapping) and name != "feed":
         for key, x in value.items():
-            if name.endswith("shape"):
+            if name == "slice_output":
+                yield from (f"--{flag}", index_text(key, x))
+            elif name.endswith("shape"):
                 yield from (f"--{flag}", f"{key}:{','.join(_word(size, '?') for size in x)}")
             else:
                 yield from (f"--{flag}", f"{key}={_word(x, 'FILE.npy')}")
@@ -139,7 +142,7 @@ def warnings(
     model: Model, context: Context, verification: dict[str, Any], is_cut: bool
 ) -> list[str]:
     """Return the reasons to doubt the result, such as a check that could not run."""
-    notes = [
+    notes = context.warnings + [
         f"{fault['rule']} changed the results, so the model was optimized again without it: "
         f"{fault['detail']}"
         for fault in verification["faults"]

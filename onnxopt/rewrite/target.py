@@ -19,6 +19,7 @@ class Target:
     kernel_dtypes: Mapping[str, Collection[int]] = field(default_factory=dict)
     # The ops that the runtime computes otherwise than their written-out forms in some corner.
     opt_in_ops: Collection[str] = ()
+    unpad: str | None = None  # the name of the mask whose padding need not be computed
 
     def avoids(self, op: str) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain."""

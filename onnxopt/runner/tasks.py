@@ -31,9 +31,7 @@ class Task:
 def task_of(node: Node, transposed: tuple[int, ...] = ()) -> Task:
     reads = dict.fromkeys(value for value in _operands(node, transposed) if value is not None)
     if node.subgraphs:
-        inside = dict.fromkeys(node.nested())
-        used = (v for graph in inside for n in (*graph.nodes(), graph.sink) for v in n.operands())
-        reads.update(dict.fromkeys(value for value in used if value.graph not in inside))
+        reads.update(dict.fromkeys(node.reads()))
     return Task(node, tuple(reads), tuple(node.results()), transposed)
 
 

@@ -15,6 +15,7 @@ from onnxopt.verification.compare import Errors, difference, errors, is_informat
 from onnxopt.verification.first_mismatch import first_mismatch
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
+from onnxopt.verification.padding import Padding
 from onnxopt.verification.reference import Reference, Results
 from onnxopt.verification.search import Trial
 from onnxopt.verification.sensitivity import check_insensitive_outputs
@@ -40,13 +41,14 @@ class Comparison:
         same_draws: bool = True,
         has_our_ops: bool = False,
         traced: bool = True,
+        padding: Padding | None = None,
     ) -> None:
         """Run the comparison. With `same_draws`, the result has the original's random ops.
 
         A result that `has_our_ops` must agree on their kernels, and not just on their functions.
         If `traced`, the verdict names the original's branches that never ran.
         """
-        self._reference, self._result = reference, result
+        self._reference, self._result, self._padding = reference, result, padding
         self._errors: dict[str, list[Errors]] = {}
         self._found: Results = {}
         self._difference: _Difference | None = None
@@ -95,6 +97,10 @@ class Comparison:
         try:
             if fault := next(filter(None, map(self._fault, ways)), None):
                 return Verdict("differ", fault)
+            if model.unrounded:  # the file as it is written must at least run
+                written = self._run(replace(model, unrounded=False), reference.trials).values()
+                if fault := next((x for x in written if isinstance(x, str)), None):
+                    return Verdict("differ", fault)
             finding = check_insensitive_outputs(reference, model, self._found)
         except CrashError as error:
             return Verdict(
@@ -149,7 +155,12 @@ class Comparison:
             try:
                 # A result that takes this much longer than the original is not going to end.
                 limit = 30 + 50 * trial.seconds
-                found[trial] = store.put(remote.run(reference.signature.outputs, trial.feed, limit))
+                outputs = remote.run(reference.signature.outputs, trial.feed, limit)
+                if self._padding is not None:
+                    expected = trial.seeded if model.seeded else trial.expected
+                    outputs = self._padding.restored(outputs, expected, trial.feed)
+                found[trial] = store.put(outputs)
+                del outputs
             except RunError as error:
                 if isinstance(error, CrashError) and error.killed:
                     raise
@@ -230,6 +241,8 @@ class Comparison:
             parts += (f"with {trial.label}" for trial in counted if trial.is_large)
         if reference.spec.large:
             parts.append("in the runner because of its size")
+        if reference.spec.unrounded:
+            parts.append("with the rounding of DynamicQuantizeLinear taken out of both")
         if tolerance.is_wide and not tolerance.is_user_set:
             holds = share <= tolerance.min_rtol
             bound = f"to {100 * tolerance.min_rtol:.2g}%" if holds else "with a wide tolerance"

@@ -4,6 +4,7 @@ The edits use protobuf alone, so that a fault in our IR cannot be on both sides.
 """
 
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
@@ -106,6 +107,57 @@ def perturb_lookups(model: ModelProto) -> None:
                 helper.make_node("Less", [floor, x], [is_part]),
                 helper.make_node("Where", [is_part, moved, x], [y]),
             ]
+    _set_nodes(graph, nodes)
+
+
+def unround(model: ModelProto) -> None:
+    """Let the products behind each DynamicQuantizeLinear take its input as it is, in floats.
+
+    Such a node measures its range over the padding too, so --unpad changes all its roundings.
+    """
+    graph, nodes, zeros = model.graph, list[NodeProto](), set[str]()
+
+    def add(op: str, inputs: Sequence[str], name: str = "", **attributes: Any) -> str:
+        name = name or f"onnxopt.unrounded.{len(nodes)}"
+        nodes.append(helper.make_node(op, inputs, [name], **attributes))
+        return name
+
+    def centered(x: str, zero: str) -> str:
+        x, zero = (name and add("Cast", [name], to=TensorProto.FLOAT) for name in (x, zero))
+        return add("Sub", [x, zero]) if zero else x
+
+    for node in graph.node:
+        if _is(node, "DynamicQuantizeLinear"):
+            add("Identity", node.input, node.output[0])
+            for name, number in zip(node.output[1:], (1, 0), strict=False):
+                add(
+                    "Constant",
+                    [],
+                    name,
+                    value=helper.make_tensor("", TensorProto.FLOAT, [], [number]),
+                )
+            zeros.update(filter(None, node.output[2:]))
+        elif zeros.isdisjoint(node.input):
+            nodes.append(node)
+        elif _is(node, "ConvInteger", "MatMulInteger"):
+            a, b, a_zero, b_zero = [*node.input, ""][:4]
+            add(
+                node.op_type.removesuffix("Integer"),
+                [centered(a, a_zero), centered(b, b_zero)],
+                node.output[0],
+            )
+            nodes[-1].attribute.extend(node.attribute)
+        else:
+            nodes.append(
+                helper.make_node("Mul", node.input[:2], node.output)
+                if _is(node, "DequantizeLinear")
+                else node
+            )
+    _set_nodes(graph, nodes)
+    del graph.value_info[:]
+
+
+def _set_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
     ordered = GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(ordered.node)

@@ -6,15 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto, ValueInfoProto
 
 from onnxopt.common.errors import RunError
+from onnxopt.common.indices import Index
 from onnxopt.common.units import GIB
 from onnxopt.ir.payload import Vault
 from onnxopt.runner.runner import Runner
@@ -42,6 +44,7 @@ class ModelSpec:
     literal: bool = False  # without onnxruntime's own rewrites
     scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
     timed: bool = False
+    slices: Mapping[str, Index] = field(default_factory=dict)  # which numpy takes of the outputs
     # Each of these applies a function of `edits`.
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
@@ -49,6 +52,7 @@ class ModelSpec:
     perturbed: bool = False
     traced: bool = False
     undeclared: bool = False
+    unrounded: bool = False
 
 
 def binary(source: ModelSource) -> Path | bytes:
@@ -97,7 +101,15 @@ class RemoteModel:
         own = {name: feed[name] for name in self._inputs if name in feed}
         seconds = min(timeout or self._timeout, self._timeout)
         found = self._call(seconds, _run, list(names), own, most_bytes)
-        return dict(zip(names, found, strict=True))
+        slices, outputs = self._spec.slices, dict(zip(names, found, strict=True))
+        try:
+            return outputs | {
+                n: np.array(outputs[n][x], outputs[n].dtype, order="C")
+                for n, x in slices.items()
+                if n in outputs
+            }
+        except IndexError as error:
+            raise RunError(f"--slice-output does not fit: {error}") from None
 
     def fetch(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
         """Return any tensors of the main graph, running only the nodes that they need."""
@@ -147,7 +159,7 @@ def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
     files = {} if isinstance(source, bytes) else data_files(source)
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
     linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
-    is_edited = spec.seeded or spec.perturbed or spec.traced or spec.undeclared
+    is_edited = spec.seeded or spec.perturbed or spec.traced or spec.undeclared or spec.unrounded
     if spec.outputs is not None or is_edited or linked:
         if isinstance(source, bytes):
             model = ModelProto.FromString(source)
@@ -162,6 +174,8 @@ def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
             edits.retarget(model, spec.outputs)
         if spec.undeclared:
             edits.forget_declarations(model)
+        if spec.unrounded:
+            edits.unround(model)
         if spec.seeded:
             edits.seed(model)
         if spec.perturbed:

@@ -62,11 +62,14 @@ class Reference:
     def spec_of(self, model: ModelSource) -> ModelSpec:
         """Return how to run a model under the same conditions as the original."""
         libraries = library_paths(self.settings.op_library)
-        return ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
+        spec = ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
+        is_swayed = self.signature.measures_ranges and self.signature.hints.unpadded is not None
+        return replace(spec, unrounded=is_swayed and not spec.large)
 
     @cached_property
     def spec(self) -> ModelSpec:
-        signature, spec = self.signature, self.spec_of(self.source)
+        signature = self.signature
+        spec = replace(self.spec_of(self.source), slices=signature.slices)
         if self.retargeted:
             spec = replace(spec, outputs=[*signature.outputs, *(i.name for i in signature.inner)])
         if self.cut:
@@ -128,7 +131,7 @@ class Reference:
 
         def turn(model: ModelSource, runs: int | None) -> list[timing.Sample]:
             spec = replace(self.spec_of(model), our_ops=our_ops or not self.portable, timed=True)
-            arguments = spec, dict(trial.feed), runs, seconds
+            arguments = replace(spec, unrounded=False), dict(trial.feed), runs, seconds
             return self.worker.call(4 * self.timeout, timing.take_turn, *arguments)
 
         return timing.measure(partial(turn, self.source), partial(turn, result))

@@ -128,6 +128,12 @@ class _Maker:
 
     def _content(self, name: str, dtype: np.dtype[Any], shape: list[int]) -> Array:
         random, level, turn = self.random, self._level, TURNS[self._turn]
+        if (
+            name == self._hints.unpadded
+            and level == "varied"
+            and name not in self._hints.roles.lookups
+        ):
+            return self._ragged(*shape).astype(dtype)
         if dtype.kind == "O":
             words = [
                 *self._hints.words,
@@ -204,6 +210,17 @@ class _Maker:
             reach = self._tokens or 0 if role == "position" else 0
             limit = min(max(32, reach), 2 ** (8 * dtype.itemsize - 1))
         return _repeated(random.integers(0, limit, min(size, _PERIOD)).astype(dtype), shape)
+
+    def _ragged(self, rows: int, length: int) -> Array:
+        """Draw a mask that is about half padding: on either side, or in holes and a whole row."""
+        turn = TURNS[self._turn]
+        if turn == "patches":
+            mask = self.random.random((rows, length)) < 0.5
+            mask[:1, :1], mask[1:2] = True, False
+            return mask
+        shares = 1 - np.arange(rows) / rows if rows > 1 else np.full(rows, 0.5)
+        mask = np.arange(length) < shares[:, None] * length
+        return mask[:, ::-1] if "left" in turn else mask
 
     def _mask(self, shape: list[int], dtype: np.dtype[Any]) -> Array:
         """Draw a mask that pads each later row more, and none wholly. A lone row is padded too."""

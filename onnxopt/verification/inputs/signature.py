@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
 from onnxopt.analysis.effects import Effects
+from onnxopt.common.indices import Index
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import domain_of
@@ -40,6 +41,7 @@ class Hints:
     takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
     convolves: bool = False  # so that its inputs may be images or sounds
     trusts_dim_names: bool = False
+    unpadded: str | None = None  # the mask of --unpad, which gets padding of every kind
     jagged: Sequence[JaggedInput] = ()
     columns: Sequence[Column] = ()
 
@@ -59,10 +61,12 @@ class Signature:
     has_unknown_ops: bool  # which may be random too
     has_branches: bool
     weights: int  # in bytes
+    measures_ranges: bool  # to quantize tensors as it runs
     # For a result with other inputs than the original's:
     pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
     inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
+    slices: Mapping[str, Index] = field(default_factory=dict)  # that it has of the outputs
 
     @property
     def rounding(self) -> float:
@@ -96,6 +100,7 @@ def read_signature(model: Model) -> Signature:
         ),
         has_unknown_ops=any(n.op not in groups.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
+        measures_ranges=any(node.op == "DynamicQuantizeLinear" for node in graph.nodes()),
         weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
     )
 

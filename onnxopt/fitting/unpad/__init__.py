@@ -1,0 +1,1 @@
+"""Compute only the real tokens of a padded batch, for --unpad."""

@@ -1,0 +1,62 @@
+"""Take sizes for equal if the graph broadcasts them against each other.
+
+Inference keeps the batch sizes of the ids and of the mask apart, since either may be 1. To find the
+tokens in each tensor, it is enough to know that both mean the same axis.
+"""
+
+from onnxopt.analysis.demand import exact_shape
+from onnxopt.ir import Graph, Value, dims
+from onnxopt.ir.dims import Atom, Dim, Polynomial, Shape
+
+
+class LooseSizes:
+    """Each set of sizes that meet in a broadcast has one of them stand for all."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._stands_for: dict[Atom, Dim] = {}
+        pending = list({size for value in graph.values() for size in value.shape or ()})
+        atoms: set[Atom] = set()
+        while pending:
+            new = set(dims.atoms_in(pending.pop())) - atoms
+            atoms |= new
+            pending += (argument for atom in new for argument in atom.arguments)
+        for atom in sorted(atoms, key=lambda atom: atom.serial):
+            if (simpler := self._simpler(atom)) is not None:
+                self._stands_for[atom] = simpler
+        self._known: dict[Dim, Dim] = {}
+
+    def of(self, size: Dim) -> Dim:
+        if size not in self._known:
+            self._known[size] = self._resolved(size)
+        return self._known[size]
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(map(self.of, exact_shape(value)))
+
+    def _resolved(self, size: Dim) -> Dim:
+        known = self._stands_for
+        return dims.substituted(size, lambda a: self._resolved(known[a]) if a in known else None)
+
+    def _simpler(self, atom: Atom) -> Dim | None:
+        if atom.low >= 0 and atom.high <= 1:  # such as the one token that a slice takes
+            return 1
+        if atom.kind == "broadcast":
+            return self._unite(atom.arguments)
+        if atom.kind == "unless_empty":
+            return self._unite(atom.arguments[1:])
+        if atom.kind == "floordiv":
+            return dims.quotient(*map(self._resolved, atom.arguments))
+        return atom.arguments[0] if atom.kind == "nonzero_or" else None
+
+    def _unite(self, sizes: tuple[Dim, ...]) -> Dim:
+        """A sum such as past + sequence stands for a symbol, and else the oldest symbol does."""
+
+        def age(size: Dim) -> int:
+            return -1 if (atom := dims.atom_of(size)) is None else atom.serial
+
+        found = [size for size in map(self._resolved, sizes) if size != 1]
+        first = min(found, key=age, default=1)
+        for atom in filter(None, map(dims.atom_of, found)):
+            if isinstance(first, Polynomial) and atom not in dims.atoms_in(first):
+                self._stands_for[atom] = first
+        return first

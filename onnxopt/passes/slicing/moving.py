@@ -1,0 +1,112 @@
+"""Build the nodes of each move again, on the selection."""
+
+from onnx import TensorProto
+
+from onnxopt.analysis.demand import Crossing, Site, exact_shape
+from onnxopt.analysis.discontinuities import in_front_of_steps
+from onnxopt.ir import Model, Node, Value
+from onnxopt.ops import groups
+from onnxopt.ops.facts import is_static
+from onnxopt.ops.indexing import slice_arguments
+from onnxopt.passes.context import Context
+from onnxopt.passes.slicing.planning import Move, dequantized, names_axes, new_target, plan_move
+from onnxopt.passes.slicing.selection import selections
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.driver import FIRST_OPSET
+
+
+def move_slices(model: Model, context: Context) -> int:
+    """A Slice or a Gather moves toward the inputs, for as long as that saves arithmetic."""
+    nodes = [n for root in model.roots() if root.opset >= FIRST_OPSET for n in root.all_nodes()]
+    roots = [node for node in nodes if node.op in ("Gather", "Slice") and _may_move(node)]
+    brittle, changes = in_front_of_steps(nodes) if roots else set(), 0
+    for root in (root for root in reversed(roots) if not root.is_removed):
+        for axis, selection, is_exact in selections(root):
+            if move := plan_move((root, 0), axis, selection, brittle):
+                graph = Builder(root, context.target)
+                found = _Mover(graph, move).run()
+                graph.root = graph.before = root
+                x = found.pop(root.operand(0))
+                found[root.output] = _remainder(graph, root, x, axis if is_exact else None)
+                if graph.is_allowed:
+                    if move.selection.unless:  # a later node may compute that size
+                        root.graph.sort()
+                    graph.commit(found, move_slices.__name__)
+                    changes += 1
+                    break
+                graph.discard()
+    return changes
+
+
+def _may_move(node: Node) -> bool:
+    x = node.operand(0)
+    is_plain = not node.frozen and node.output.shape is not None and x.items is None
+    return is_plain and len(x.uses) == 1 and x.producer is not None and bool(x.shape)
+
+
+def _remainder(graph: Builder, root: Node, x: Value, done: int | None) -> Value:
+    """Do to `x` what is left of the root's work, now that the axis `done` needs none."""
+    if done is None:
+        return graph.node(root.op, x, *root.inputs[1:], like=root).output
+    if root.op == "Gather":
+        return x if root.operand(1).shape else graph.Squeeze(x, axes=[done])
+    cuts, rank = slice_arguments(root) or [], len(exact_shape(root.operand(0)))
+    if not (rest := [index for index, cut in enumerate(cuts) if cut[0] % rank != done]):
+        return x
+
+    def limits(position: int) -> Value | list[int]:
+        if is_static(known := [cuts[index][position] for index in rest]):
+            return list(known)
+        entries = graph.Gather(root.operand(position), graph.integers(rest))
+        return graph.Cast(entries, to=TensorProto.INT64)
+
+    axes, steps = [cuts[index][0] for index in rest], [cuts[index][3] for index in rest]
+    strides = None if {*steps} == {1} else steps  # before opset 10 there are none
+    return graph.Slice(x, starts=limits(1), ends=limits(2), axes=axes, steps=strides)
+
+
+class _Mover:
+    """Each new node stands just in front of the old one."""
+
+    def __init__(self, graph: Builder, move: Move) -> None:
+        self._graph, self._steps, self._selection = graph, move.steps, move.selection
+        self._selected: dict[tuple[Value, Site], Value] = {}
+
+    def run(self) -> dict[Value, Value]:
+        """Return new values for the last node's results, and for those that lack the axis."""
+        found = {}
+        for node, crossing in reversed(self._steps):
+            self._graph.root = self._graph.before = node
+            pairs = zip(node.outputs, self._again(node, crossing), strict=True)
+            for index, (old, new) in enumerate(pairs):
+                (site,) = crossing.results.get(index, (None,))
+                if old is not None and site is not None:
+                    self._selected[old, site] = new
+                if old is not None and old.uses and (site is None or node is self._steps[0][0]):
+                    found[old] = new
+        return found
+
+    def _again(self, node: Node, crossing: Crossing) -> list[Value]:
+        graph, operands = self._graph, list(node.inputs)
+        for position, (site,) in crossing.operands.items():
+            assert site is not None
+            operands[position] = self._of(node.operand(position), site)
+        if node.op in groups.RESHAPING and not names_axes(node):
+            if (target := new_target(node, crossing, self._selection)) is not None:
+                return [graph.Reshape(operands[0], shape=target)]
+            (site,), old = crossing.results[0], node.operand(1)
+            assert site is not None
+            axes = range(len(exact_shape(node.output)))
+            sizes = [graph.Gather(old, graph.integers([axis])) for axis in axes]
+            sizes[site.axis] = self._selection.count_at_run_time(graph, sizes[site.axis])
+            operands[1] = graph.Concat(*sizes, axis=0)
+        return graph.node(node.op, *operands, results=len(node.outputs), like=node).results()
+
+    def _of(self, value: Value, site: Site) -> Value:
+        if (value, site) not in self._selected:
+            if value.producer is not None and (crossing := dequantized(value, site)) is not None:
+                (found,) = self._again(value.producer, crossing)
+            else:
+                found = self._selection.take(self._graph, value, site.axis)
+            self._selected[value, site] = found
+        return self._selected[value, site]

@@ -1,0 +1,44 @@
+"""Let a result of --unpad have zeros at the padded positions of its outputs, and nowhere else."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from onnxopt.analysis.demand import Part
+from onnxopt.ir import Array
+
+
+class Padding(NamedTuple):
+    mask: str  # the name of the input
+    outputs: Mapping[str, Sequence[Part]]  # where the tokens lie in each output
+
+    def restored(
+        self, found: dict[str, Any], expected: Mapping[str, Any], feed: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Put the original's numbers in place of those zeros.
+
+        A padded position may also have kept its number, as the past in a cache does.
+        """
+        for name in (name for name in self.outputs if name in expected and self.mask in feed):
+            actual, original = found[name], expected[name]
+            if actual.shape == original.shape and actual.dtype == original.dtype and actual.size:
+                for part in self.outputs[name]:
+                    is_padding = _padded(feed[self.mask], part, actual.shape)
+                    actual = found[name] = np.where(is_padding & (actual == 0), original, actual)
+        return found
+
+
+def _padded(mask: Array, part: Part, shape: tuple[int, ...]) -> Array:
+    """Return which positions are padding. The sequence ends where the mask ends."""
+    indices, (rows, length) = np.indices(shape, sparse=True), mask.shape
+    batch, sequence = part[0], part[-1]
+    step, steps = indices[sequence.axis], shape[sequence.axis]
+    if len(part) == 1:
+        row = np.zeros_like(step)
+    elif batch.axis != sequence.axis:
+        row = indices[batch.axis] // cast(int, batch.inner) % rows
+    else:
+        steps //= rows
+        row, step = divmod(step, steps) if sequence.inner == 1 else divmod(step, rows)[::-1]
+    return np.asarray(np.pad(mask == 0, ((0, 0), (steps, 0)))[row, step + length])
