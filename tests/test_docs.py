@@ -5,6 +5,7 @@ Pages whose examples need a model of their own have a test beside that feature's
 
 import inspect
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from typer.main import get_command
 import onnxopt
 from onnxopt.cli import app
 from onnxopt.optimizer.schedule import describe
+from tests.fitting.test_unpad import layer
 from tests.support import model, rand
 
 ROOT = Path(__file__).parents[1]
@@ -39,9 +41,18 @@ COMMANDS = sorted(
 )
 
 
+def renamed(original, **names):
+    graph = original.graph
+    for info in (*graph.input, *graph.output):
+        info.name = names.get(info.name, info.name)
+    for ports in (ports for node in graph.node for ports in (node.input, node.output)):
+        ports[:] = [names.get(name, name) for name in ports]
+    return original
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """With one model that has every name that the examples use."""
+    """With models that have every name that the examples use."""
     monkeypatch.chdir(tmp_path)
     example = model(
         """(float[batch,576] input, int64 sr) => (float[batch,2] y) {
@@ -52,6 +63,9 @@ def folder(tmp_path, monkeypatch):
     )
     for name in ("in", "out", "model", "vad", "original", "converted", "exported"):
         onnx.save(example, f"{name}.onnx")
+    transformer = renamed(layer(), mask="attention_mask", y="logits")
+    for name in ("encoder", "decoder"):
+        onnx.save(transformer, f"{name}.onnx")
     Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])
     np.savez("in.npz", input=rand(2, 576), sr=np.array(16000))
     return tmp_path
@@ -59,7 +73,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command(folder, line):
-    done = subprocess.run([sys.executable, "-m", *line.split()], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", *shlex.split(line)], capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 

@@ -111,12 +111,13 @@ def optimize(
     json_path: flags.JsonPath = None,
     page_path: flags.PagePath = None,
 ) -> None:
-    """Write a smaller model that computes the same. OUT may be IN.
+    """Write a faster model that computes the same. OUT may be IN.
 
     \b
     Examples:
       onnxopt optimize in.onnx out.onnx
       onnxopt optimize in.onnx out.onnx --dim batch=1 --report report.html
+      onnxopt optimize encoder.onnx out.onnx --unpad attention_mask
       onnxopt optimize in.onnx out.onnx --float16 --feed in.npz
     """
     from onnxopt.cli.terminal import show_optimization
