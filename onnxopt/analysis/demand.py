@@ -105,6 +105,8 @@ def cross(
                 if (value := values[at]) is None:
                     continue
                 size = shape_of(value)[axis]
+                if lane.flow is Flow.CROPPED and size != shape_of(start)[site.axis]:
+                    return None
                 if size != 1 or site.size == 1:
                     there = Site(axis, size) if is_whole else site._replace(axis=axis)
                     sites.setdefault(at, [None] * len(part))[index] = there

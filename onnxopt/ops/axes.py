@@ -113,6 +113,14 @@ def gather(node: Node) -> Iterator[Lane]:
     yield from (Lane({0: axis}, {0: axis + count - 1}) for axis in range(picked + 1, _rank(node)))
 
 
+@_maps("GatherElements")
+def gather_elements(node: Node) -> Iterator[Lane]:
+    picked = _axis(node, 0)
+    yield Lane({1: picked}, {0: picked})
+    for axis in (axis for axis in range(_rank(node)) if axis != picked):
+        yield Lane({0: axis, 1: axis}, {0: axis}, Flow.CROPPED)
+
+
 @_maps(*groups.REDUCTIONS, "ArgMax", "ArgMin")
 def reduce(node: Node) -> Iterator[Lane]:
     if (reduced := reduced_axes(node)) is not None:

@@ -23,6 +23,7 @@ class Flow(Enum):
 
     ROWS = auto()  # index i of the results reads only index i of the operands
     BROADCAST = auto()  # the same, but an operand may have one index for all
+    CROPPED = auto()  # row by row, but an operand may have more rows than the results
     SCALED = auto()  # row by row, but rounded to a range that is measured over all rows
     APPENDED = auto()  # the operand's indices are the last ones of the result
     MIXED = auto()  # the axis keeps its meaning, but any index may read any other

@@ -120,7 +120,7 @@ def _arithmetic(node: Node) -> int:
 def _can_select(node: Node, crossing: Crossing, selection: Selection) -> bool:
     """Return whether the node, given only the selection, computes just that of its results."""
     (flow,), (site,) = crossing.flows, crossing.results.get(0, (None,))
-    if flow not in (Flow.ROWS, Flow.BROADCAST) or site is None:
+    if flow not in (Flow.ROWS, Flow.BROADCAST, Flow.CROPPED) or site is None:
         return False
     if isinstance(x := selection.indices, Value) and not (x.const or node.can_read(x)):
         return False
