@@ -93,6 +93,9 @@ def test_only_real_tokens_are_computed(masking, opset):
 )
 def test_pooling_keeps_its_value_even_where_it_reads_padding(head):
     assert computed_tokens(unpadded(layer(head=head)), MASKS["right"]) == 9
+    assert "not in more" not in str(
+        onnxopt.optimize(layer(head=head), unpad="mask").report["notes"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -191,3 +194,29 @@ def test_the_report_names_the_flags_that_would_help():
     ]
     flagged = onnxopt.optimize(original, verify=False, unpad="mask", slice_output="y[:, -1:]")
     assert not [note for note in flagged.report["notes"] if "onnxopt optimize" in note]
+
+
+def test_heads_are_found_when_a_reshape_takes_the_length_of_the_mask():
+    """torch.export reads each size off any input that it knows to have it."""
+    original = layer(
+        "rows = Shape<end=1>(x)  steps = Shape<start=1>(mask) "
+        "target = Concat<axis=0>(rows, steps, [-1, 16]) "
+        "q5 = Reshape<allowzero=1>(q, target)  k5 = Reshape<allowzero=1>(k, target) "
+        f'more = Einsum<equation="bqhd,bkhd->bhqk">(q5, k5)  small = Mul(more, 0.0002) '
+        f"both = Add(scores, small)  {ADDED.replace('scores', 'both')}"
+    )
+    assert computed_tokens(unpadded(original), MASKS["right"]) == 9
+    assert "not in more" not in str(onnxopt.optimize(original, unpad="mask").report["notes"])
+
+
+def test_scores_may_be_picked_by_relative_position():
+    """The sizes of the table are read off the queries, so they are made anew."""
+    original = layer(
+        "sizes = Shape(qt)  s = Gather(sizes, 2)  steps = Range(0, s, 1) "
+        "column = Unsqueeze(steps, [1])  apart = Sub(column, steps)  near = Clip(apart, 0, 7) "
+        "wanted = Shape(scores)  places = Expand(near, wanted)  table = MatMul(qt, W16x8) "
+        "picked = GatherElements<axis=3>(table, places)  small = Mul(picked, 0.001) "
+        f"both = Add(scores, small)  {ADDED.replace('scores', 'both')}"
+    )
+    assert computed_tokens(unpadded(original), MASKS["right"]) == 9
+    assert "not in more" not in str(onnxopt.optimize(original, unpad="mask").report["notes"])

@@ -4,9 +4,12 @@ Inference keeps the batch sizes of the ids and of the mask apart, since either m
 tokens in each tensor, it is enough to know that both mean the same axis.
 """
 
+from collections.abc import Iterator
+
 from onnxopt.analysis.demand import exact_shape
 from onnxopt.ir import Graph, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Polynomial, Shape
+from onnxopt.ops.facts import known_items
 
 
 class LooseSizes:
@@ -20,9 +23,12 @@ class LooseSizes:
             new = set(dims.atoms_in(pending.pop())) - atoms
             atoms |= new
             pending += (argument for atom in new for argument in atom.arguments)
-        for atom in sorted(atoms, key=lambda atom: atom.serial):
-            if (simpler := self._simpler(atom)) is not None:
-                self._stands_for[atom] = simpler
+        ordered = sorted(atoms, key=lambda atom: atom.serial)
+        self._simplify(ordered)
+        # A Reshape may take a size from another input, and only a later broadcast shows that
+        # the two are equal. What its -1 stands for must not be mistaken for a size that it meets.
+        self._stands_for = dict(self._left_overs(graph))
+        self._simplify(ordered)
         self._known: dict[Dim, Dim] = {}
 
     def of(self, size: Dim) -> Dim:
@@ -36,6 +42,27 @@ class LooseSizes:
     def _resolved(self, size: Dim) -> Dim:
         known = self._stands_for
         return dims.substituted(size, lambda a: self._resolved(known[a]) if a in known else None)
+
+    def _simplify(self, atoms: list[Atom]) -> None:
+        for atom in atoms:
+            if atom not in self._stands_for and (simpler := self._simpler(atom)) is not None:
+                self._stands_for[atom] = simpler
+
+    def _left_overs(self, graph: Graph) -> Iterator[tuple[Atom, Dim]]:
+        """Yield the size that the -1 of each Reshape stands for, where inference did not see it."""
+        for node in (node for node in graph.nodes() if node.op == "Reshape" and not node.frozen):
+            before, after, target = node.operand(0).shape, node.output.shape, node.input(1)
+            items = None if target is None else known_items(target)
+            if before is None or after is None or items is None or -1 not in (sizes := [*items]):
+                continue
+            axis = sizes.index(-1)
+            atom, others = dims.atom_of(after[axis]), (*after[:axis], *after[axis + 1 :])
+            if atom is None or any(atom in dims.atoms_in(size) for size in before):
+                continue
+            size = dims.quotient(*(self._resolved(dims.product(x)) for x in (before, others)))
+            if isinstance(size, int):
+                self._stands_for[atom] = size
+                yield atom, size
 
     def _simpler(self, atom: Atom) -> Dim | None:
         if atom.low >= 0 and atom.high <= 1:  # such as the one token that a slice takes

@@ -16,7 +16,6 @@ from onnxopt.fitting.unpad.tokens import Tokens, masked_operand
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.node import Use
 from onnxopt.ir.tensor import bits
-from onnxopt.ops import groups
 from onnxopt.ops.info import Flow
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.passes.context import Context
@@ -57,22 +56,27 @@ class Plan:
     @property
     def share(self) -> float:
         """Return how much of the arithmetic is packed, at usual sizes."""
-        counts = {node: usual_size(multiply_adds(node)) for node in self.tokens.graph.nodes()}
+        nodes, loose = self.tokens.graph.nodes(), self.tokens.sizes.of
+        counts = {node: usual_size(loose(multiply_adds(node) or 0)) for node in nodes}
         return sum(counts[node] for node in self.nodes) / max(sum(counts.values()), 1)
 
     def obstacle(self) -> str | None:
-        """Name the last node that needs the padding of a tensor that a product has made."""
+        """Say why the last product that works on all of the padding has to."""
         tokens, demand = self.tokens, self.readers.demand
-        for node in reversed(tokens.graph.nodes()):
-            uses = [(node, position) for position, x in enumerate(node.inputs) if x in tokens.late]
-            found = [
-                (at, part) for _, at in uses for part in tokens.parts.get(node.operand(at), ())
-            ]
-            if found and not any(map(demand.is_noted, uses)):
-                if not (lanes(node) or node.op in groups.RESHAPING):
+        products = (n.output for n in reversed(tokens.graph.nodes()) if multiply_adds(n) != 0)
+        value = next((v for v in products if v in tokens.parts and not demand.parts(v)), None)
+        while value is not None:
+            uses = [use for use in value.uses if not demand.is_noted(use)]
+            if not uses:
+                break
+            (node, position), parts = uses[0], tokens.parts.get(value, [])
+            if node is tokens.graph.sink:
+                return f"onnxopt cannot find the padding in {tokens.graph.declared[position].name}"
+            if not any(self._is_row_wise(node, position, part) for part in parts):
+                if not lanes(node):
                     return f"onnxopt cannot follow the tokens through {node}"
-                if not any(self._is_row_wise(node, *place) for place in found):
-                    return f"padding may reach real positions in {node}"
+                return f"padding may reach real positions in {node}"
+            value = next((x for x in node.results() if x.uses and not demand.parts(x)), None)
         return None
 
     def _is_row_wise(self, node: Node, position: int, part: Part) -> bool:

@@ -144,13 +144,15 @@ class Tokens:
     def _divide(self) -> None:
         """Find the late values, and for each size the early ones that have it."""
         self._hold(self.graph.inputs)
-        of_inputs = set(self.holders)
+        of_inputs, measured = set(self.holders), set[Value]()
         for node in self.graph.nodes():
             is_product = multiply_adds(node) != 0 and any(v in self.parts for v in node.results())
             if not self.late.isdisjoint(node.reads()):
-                self.late.update(() if self.has_early_shape(node) else node.results())
+                (measured if self.has_early_shape(node) else self.late).update(node.results())
             elif is_product:
                 self.late.update(node.results())
+            elif not measured.isdisjoint(node.reads()):  # it will be made of the holders' sizes
+                measured.update(node.results())
             else:
                 self._hold(node.results(), of_inputs)
 
