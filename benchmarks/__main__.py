@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import checking, fitting, jagged, real_models, recommenders, runner, scale
+from benchmarks import checking, fitting, jagged, latency, real_models, recommenders, runner, scale
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
-SECTIONS = ("models", "scale", "jagged", "torchrec", "runner", "check", "fitting")
+SECTIONS = ("models", "latency", "scale", "jagged", "torchrec", "runner", "check", "fitting")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", default=SECTIONS)
@@ -28,6 +28,8 @@ compileall.compile_dir(Path(onnxopt.__file__).parent, quiet=1)  # as pip has don
 board = Scoreboard()
 if names := [name for name in MODELS if name in arguments.only or "models" in arguments.only]:
     real_models.bench(board, names, peers)
+if "latency" in arguments.only:
+    latency.bench(board)
 if "scale" in arguments.only:
     scale.bench(board, peers)
 if "jagged" in arguments.only:

@@ -1,8 +1,9 @@
-"""The runner and two InferenceSessions. As a program, prints the peak memory of one of them:
+"""The runner and two InferenceSessions. As a program, prints the memory of one of them:
 
 python -m benchmarks.contestants WHO MODEL FEED.npz THREADS
 """
 
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from models.feeds import Feed
 from onnxopt.runner.runner import Runner
 from onnxopt.runtime.memory import resident_bytes
 
@@ -36,6 +38,13 @@ def prepare_b(model: Path, target: Path) -> None:
     onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def memory(who: str, model: Path, feed: Feed, folder: Path) -> list[int]:
+    """The resident bytes after two runs and their peak, in a fresh process with one thread."""
+    np.savez(file := folder / "feed.npz", allow_pickle=False, **feed)
+    command = [sys.executable, "-m", "benchmarks.contestants", who, str(model), str(file), "1"]
+    return list(map(int, subprocess.check_output(command).split()))
+
+
 def _options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -50,4 +59,4 @@ if __name__ == "__main__":
         loaded.run(None, feed)
     after = resident_bytes()
     assert before and after, "peak memory is read from /proc"
-    print(after[1] - before[0])
+    print(*(size - before[0] for size in after))

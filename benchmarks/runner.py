@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import onnx
 
 import onnxopt
 from benchmarks import planning, tools
-from benchmarks.contestants import load, prepare_b
+from benchmarks.contestants import load, memory, prepare_b
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.soundness import disagreement, outputs
 from models import feeds, stress
@@ -56,9 +55,8 @@ def workload(board: Scoreboard, name: str) -> None:
         if name == "resnet50_dynamo":
             onnxopt.optimize(model, model := folder / "optimized.onnx", verify=False)
         prepare_b(model, folder / "b.onnx")
-        np.savez(folder / "feed.npz", allow_pickle=False, **feed)
         files = {"Runner": model, "A": model, "B": folder / "b.onnx"}
-        peaks = {who: _peak(who, file, folder / "feed.npz") / MIB for who, file in files.items()}
+        peaks = {who: memory(who, file, feed, folder)[1] / MIB for who, file in files.items()}
         board.note(f"{name}, peak", "MiB", peaks)
         board.at_most(f"{name}: runner's peak over A's", peaks["Runner"] / peaks["A"], of_a)
         board.at_most(f"{name}: runner's peak over B's", peaks["Runner"] / peaks["B"], of_b)
@@ -69,11 +67,6 @@ def workload(board: Scoreboard, name: str) -> None:
             label = f"{name}, {threads} thread{'s' * (threads > 1)}"
             board.note(label, "ms", {"Runner": 1000 * ours, "A": 1000 * theirs})
             board.at_most(f"{label}: runner's latency over A's", ratio, _LATENCY)
-
-
-def _peak(who: str, model: Path, feed: Path) -> int:
-    command = [sys.executable, "-m", "benchmarks.contestants", who, str(model), str(feed), "1"]
-    return int(subprocess.check_output(command))
 
 
 def _seconds(call: Callable[..., Any], *arguments: Any) -> float:

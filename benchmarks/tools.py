@@ -20,7 +20,11 @@ _ONNXSCRIPT = (
     "import sys, onnx_ir, onnxscript.optimizer as o;"
     "onnx_ir.save(o.optimize(onnx_ir.load(sys.argv[1])), sys.argv[2])"
 )
-CHECKED = "onnxopt, checked"
+_TRANSFORMERS = (
+    "import sys, onnxruntime.transformers.optimizer as o;"
+    "o.optimize_model(sys.argv[1], sys.argv[3]).save_model_to_file(sys.argv[2])"
+)
+CHECKED, TRANSFORMERS = "onnxopt, checked", "transformer optimizer"
 COMMANDS = {
     "onnxopt": ["-m", "onnxopt", "optimize", "--no-verify"],
     CHECKED: ["-m", "onnxopt", "optimize", "--require-verified"],
@@ -28,8 +32,9 @@ COMMANDS = {
     "onnxsim": ["-m", "onnxsim"],
     "onnxscript": ["-c", _ONNXSCRIPT],
     "onnxoptimizer": ["-m", "onnxoptimizer"],
+    TRANSFORMERS: ["-c", _TRANSFORMERS],  # its one flag is the type of the model
 }
-PEERS = [tool for tool in COMMANDS if tool not in ("onnxopt", CHECKED)]
+PEERS = [tool for tool in COMMANDS if tool not in ("onnxopt", CHECKED, TRANSFORMERS)]
 
 
 @dataclass

@@ -11,6 +11,7 @@ import onnxruntime
 import onnxopt
 
 _SETTLE_SECONDS = 0.05  # for the idle threads of the last contestant to stop spinning
+_LONG_SECONDS = 0.3  # so long a run gains nothing from warm caches, and is a burst by itself
 
 
 def cpu_session(source: str | bytes, threads: int, kernels: bool) -> Any:
@@ -33,8 +34,11 @@ def milliseconds(
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS)
+            start = time.perf_counter()
             call()
-            times, deadline = [], time.perf_counter() + burst
+            warming = time.perf_counter() - start
+            times = [warming] if warming > _LONG_SECONDS else []
+            deadline = 0 if times else time.perf_counter() + burst
             while (start := time.perf_counter()) < deadline:
                 call()
                 times.append(time.perf_counter() - start)
