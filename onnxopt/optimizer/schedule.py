@@ -1,6 +1,6 @@
 """Every pass and rule by name, and the order in which they run."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from onnxopt.quirks import barriers
 from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
+from onnxopt.rules.gemms import tied_weight_into_gemm
 
 
 def _pass(run: Callable[..., int], **keywords: Any) -> Step:
@@ -99,18 +100,20 @@ def build_schedule(
         return [step for step in steps if step.name in chosen]
 
     rules = [rule for rule in rules if rule.name in chosen]
+    # This rule merges the batch with the sequence, so it waits for steps that follow those axes.
+    late = [Rewrite(Stage.FUSE, [rule]) for rule in rules if rule is tied_weight_into_gemm]
+    rules = [rule for rule in rules if rule is not tied_weight_into_gemm]
     simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in Stage)
     expand = [_EXPANSION] * bool(target.avoid_ops)
-    rewriting = Fixpoint(
-        [[*only(_CLEANUP), *simplify], expand, recompose, fuse, only([_SLICES]), [BARRIERS]]
-    )
+    tiers: list[Sequence[Step | Rewrite]]
+    tiers = [[*only(_CLEANUP), *simplify], expand, recompose, fuse, only([_SLICES])]
     return [
         _INLINING,
         *only(_FIRST),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),
-        rewriting,
-        *(() if target.unpad is None else (_UNPAD, rewriting)),
+        *(() if target.unpad is None else (Fixpoint([*tiers, [BARRIERS]]), _UNPAD)),
+        Fixpoint([*tiers, late, [BARRIERS]]),
         *[_FLOAT16]
         * target.float16,  # so that weights are folded and fused before they are rounded
         *[_OUTPUTS] * (new_interface or target.require_static),

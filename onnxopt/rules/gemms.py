@@ -1,5 +1,6 @@
 """Put a Gemm in place of the nodes around a product of matrices, and the reverse."""
 
+from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value
 from onnxopt.ops.facts import fits_into
 from onnxopt.quirks.kernels import SLOW_GEMM_DTYPE
@@ -12,7 +13,10 @@ from onnxopt.rewrite.matching import (
     source,
 )
 from onnxopt.rewrite.rules import Stage, rule
-from onnxopt.rules.reshapes import reshaped_from
+from onnxopt.rules.reshapes import reshape_to, reshaped_from
+
+# A runtime that folds the Transpose at load holds one more copy of the weight meanwhile.
+_SMALLEST_WORTH_A_GEMM = MIB
 
 
 def _is_plain_product(node: Node, graph: Builder) -> bool:
@@ -50,6 +54,28 @@ def transpose_into_gemm(node: Node, graph: Builder) -> Value | None:
             operands[position] = inner.operand(0)
             return graph.Gemm(*operands, like=node, **{flag: int(not node.get(flag, 0))})
     return None
+
+
+@rule("MatMul", exact=False, stage=Stage.FUSE, behind=["Transpose"])
+def tied_weight_into_gemm(node: Node, graph: Builder) -> Value | None:
+    """MatMul(x, Transpose(w)) = Reshape(Gemm(Flatten(x), w, transB=1)) for a large shared weight"""
+    x, dtype = node.operand(0), node.output.dtype
+    inner = source(node.operand(1), "Transpose")
+    if inner is None or permutation(inner) != [1, 0] or x.shape is None or len(x.shape) < 3:
+        return None
+    weight = inner.operand(0)
+    if weight.const is None or weight.const.nbytes < _SMALLEST_WORTH_A_GEMM or len(weight.uses) < 2:
+        return None
+    if dtype == SLOW_GEMM_DTYPE or graph.opset < 11 or not graph.can_emit("Gemm", dtype):
+        return None
+    last = len(x.shape) - 1
+    product = graph.Gemm(graph.Flatten(x, axis=last), weight, like=node, transB=1)
+    shaped = reshape_to(graph, product, (*x.shape[:last], weight.const.shape[0]))
+    if shaped is not None or graph.opset < 14:
+        return shaped
+    leading = graph.Gather(graph.Shape(x), graph.integers(range(last)))
+    target = graph.Concat(leading, graph.integers(weight.const.shape[:1]), axis=0)
+    return graph.Reshape(product, target, allowzero=1)
 
 
 @rule("Reshape", exact=False, stage=Stage.FUSE)

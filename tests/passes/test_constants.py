@@ -2,10 +2,23 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+import onnxopt
 from onnxopt.ir import Tensor
 from onnxopt.ir.payload import Memory, Payload, Vault
 from onnxopt.passes import tensor_index
-from tests.support import NAN, both_ways, f32, i64, model, only, ops, rand, weights
+from tests.support import (
+    NAN,
+    assert_holds,
+    both_ways,
+    f32,
+    i64,
+    model,
+    only,
+    ops,
+    optimized,
+    rand,
+    weights,
+)
 
 
 @pytest.mark.parametrize(
@@ -137,3 +150,32 @@ def test_quantized_weights_are_not_tied():
     table = (rand(128, 96) * 9).astype(np.int8)
     text = "(float s) => (float[128,96] a, float[96,128] b) { a = DequantizeLinear(w, s)  b = DequantizeLinear(v, s) }"
     assert len(weights(only(model(text, w=table, v=table.T), "tie_transposed_weights"))) == 2
+
+
+HEAD = """(int64[B,S] ids) => (float[?,?,?] y) {{
+    e = Gather(table, ids)  t = Tanh(e)  {weight}  y = MatMul(t, w) }}"""
+TOKENS = [{"ids": np.ones(shape, np.int64)} for shape in ((2, 3), (1, 1), (0, 3), (2, 0))]
+
+
+@pytest.mark.parametrize("weight", ["w = Identity(head)", "w = Transpose(table)"])
+def test_a_large_tied_embedding_is_read_without_a_transpose(weight):
+    table = rand(8192, 32)
+    original = model(HEAD.format(weight=weight), table=table, head=table.T)
+    result = assert_holds(original, TOKENS)
+    assert [name for name, array in weights(result).items() if array.size > 8] == ["table"]
+    assert (ops(result)["Gemm"], ops(result)["Transpose"]) == (1, 0)
+    halved = onnxopt.optimize(original, float16=True, require_verified=True).model
+    assert [array.dtype for array in weights(halved).values() if array.size > 8] == [np.float16]
+
+
+def test_before_opset_14_a_tied_embedding_keeps_its_transpose_for_empty_sequences():
+    original = model(HEAD.format(weight="w = Transpose(table)"), opset=13, table=rand(8192, 32))
+    assert "Gemm" not in ops(assert_holds(original, TOKENS))
+
+
+def test_a_slice_moves_in_front_of_a_tied_embedding_before_its_rows_are_merged():
+    text = """(float[B,S,32] x, int64[3] sizes, int64[N] ids) => (float[?,?,?] y, float[N,32] e) {
+        e = Gather(table, ids)  t = Reshape(x, sizes)  w = Transpose(table)  y = MatMul(t, w) }"""
+    result = optimized(model(text, table=rand(8192, 32)), slice_output="y[:, -1:]")
+    order = [node.op_type for node in result.graph.node]
+    assert order.index("Slice") < order.index("Gemm")
