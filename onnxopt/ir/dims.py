@@ -390,6 +390,13 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return _choice("broadcast", parts if len(parts) <= _MOST_BROADCAST else (a, b), 0)
 
 
+def is_one_or(size: Dim, other: Dim) -> bool:
+    """Return whether `size` is 1 or else equal to `other`, for certain."""
+    own, others = ({*arguments_of(dim, "broadcast")} or {dim} for dim in (size, other))
+    atoms = [atom_of(dim) for dim in own - others]
+    return all(atom is not None and not others.isdisjoint(atom.yields_to) for atom in atoms)
+
+
 def _choice(kind: str, arguments: tuple[Dim, ...], first: int = 1) -> Dim:
     """Return a function whose value is one of its arguments from `first` on."""
     lows, highs = zip(*map(bounds, arguments[first:]), strict=True)

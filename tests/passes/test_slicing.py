@@ -80,6 +80,18 @@ def test_it_crosses_a_reshape_that_restates_a_size_which_was_broadcast():
     assert arithmetic(moved(f"{X}, float[B,S,64] z", body), B=1, S=50) == 64 * 64
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Reshape(p, [0, 0, 2, 32])  t = Transpose<perm=[0,2,1,3]>(r)  n = Tanh(t)  "
+        "h = Reshape(n, [0, -1, 64])  y = Slice(h, [-1], [END], [2])",
+        "h = Reshape(p, [0, -1, 128])  y = Slice(h, [0], [1], [2])",
+    ],
+)
+def test_a_reshape_that_makes_an_axis_longer_restates_nothing(body):
+    moved("float[B,8,64] x", f"p = MatMul(x, W64x64)  {body}")
+
+
 def test_an_inner_row_of_operands_that_may_be_broadcast_keeps_its_value():
     body = "a = Add(x, z)  h = Tanh(a)  y = Gather<axis=1>(h, 2)"
     assert ops(moved(f"{X}, float[B,S,64] z", body))["Slice"] == 2

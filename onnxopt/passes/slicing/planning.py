@@ -96,7 +96,7 @@ def _past_a_broadcast(
         return None
     before, row = node.operand(0).shape or (), dims.product(exact_shape(x)[site.axis + 1 :])
     for axis, size in enumerate(before):
-        if dims.product(before[axis + 1 :]) == row and dims.broadcast(size, site.size) == size:
+        if dims.product(before[axis + 1 :]) == row and dims.is_one_or(site.size, size):
             crossing = Crossing({0: (Site(axis, size),)}, {0: (site,)}, (Flow.ROWS,))
             guarded = replace(selection, unless=Entry(node.operand(1), site.axis, site.size))
             if _can_count(node, crossing, guarded) and (
