@@ -14,6 +14,11 @@ from onnxopt.ops.facts import static
 from onnxopt.ops.indexing import reduced_axes, slice_arguments
 from onnxopt.ops.info import AxisMap, Flow, Lane, OpInfo
 
+_SCORING = {
+    *("kv_num_heads", "q_num_heads", "qk_matmul_output_mode"),
+    *("scale", "softcap", "softmax_precision"),
+}
+
 
 def _maps(*ops: str) -> Callable[[AxisMap], OpInfo]:
     return lambda axes: OpInfo(ops, axes=axes)
@@ -275,7 +280,12 @@ def attention(node: Node) -> Iterator[Lane]:
     whole = {position: 0 for position in (0, 1, 2, 4, 5) if node.input(position)}
     yield Lane({**whole, **batch}, dict.fromkeys([0, *present], 0), Flow.BROADCAST)
     yield Lane({1: steps, 2: steps, **keys}, dict.fromkeys(present, 2), Flow.MIXED)
-    # Any other attribute, such as is_causal, may make a query's result depend on its position.
-    given = {name for name in node.attributes if node.get(name) not in (0, -1)}
-    is_free = given <= {"kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
-    yield Lane({0: steps, **queries}, {0: steps}, Flow.BROADCAST if is_free else Flow.MIXED)
+    flow = Flow.MIXED if hides_by_position(node) else Flow.BROADCAST
+    yield Lane({0: steps, **queries}, {0: steps}, flow)
+
+
+def hides_by_position(node: Node) -> bool:
+    """Return whether an Attention may hide keys from a query because of where they stand."""
+    off = {"is_causal": 0, "left_window_size": -1, "right_window_size": -1}
+    others = {*node.attributes} - _SCORING  # one that we do not know counts too
+    return any(node.get(name) != off.get(name) for name in others)

@@ -12,7 +12,7 @@ from onnxopt.fitting.unpad.tokens import Tokens
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ops import groups
-from onnxopt.ops.axes import mixed_axes
+from onnxopt.ops.axes import hides_by_position, mixed_axes
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.ops.info import Flow
 from onnxopt.rewrite.matching import scalar
@@ -148,8 +148,7 @@ class Readers:
             return False
         if crossing.flows[-1] is not Flow.MIXED or not self._can_test(mask, part):
             return False
-        given = {name for name in node.attributes if node.get(name) not in (0, -1)}
-        if not given <= {"kv_num_heads", "q_num_heads", "scale", "softmax_precision"}:
+        if hides_by_position(node) or node.get("softcap", 0):
             return False  # it may hide keys that the mask shows, or cap what the mask does
         if any(user.op for cache in node.results()[1:] for user in cache.users()):
             return False
