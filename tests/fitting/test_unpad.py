@@ -220,3 +220,36 @@ def test_scores_may_be_picked_by_relative_position():
     )
     assert computed_tokens(unpadded(original), MASKS["right"]) == 9
     assert "not in more" not in str(onnxopt.optimize(original, unpad="mask").report["notes"])
+
+
+def test_the_nan_guard_of_a_fused_attention_reads_no_padding():
+    body = f"""q = MatMul(x, W32x32a)  k = MatMul(x, W32x32b)  v = MatMul(x, W32x32c)
+        {ADDED.partition("masked")[0]}  sizes = Shape<start=1, end=2>(x)
+        square = Concat<axis=0>(sizes, sizes)  full = Expand(bias, square)
+        a = Attention<q_num_heads=2, kv_num_heads=2, scale=0.001>(q, k, v, full)
+        zeros = Sub(v, v)  row = ReduceSum(zeros, [1])  bad = IsNaN(a)  y = Where(bad, row, a)"""
+    result = onnxopt.optimize(parse(INPUTS, body, 23), unpad="mask")
+    assert "not in more" not in str(result.report["notes"])
+    assert computed_tokens(result.model, MASKS["right"]) == 9
+
+
+def test_heads_may_be_merged_into_the_batch():
+    """This is the form of torch.nn.MultiheadAttention, whose sequence comes first."""
+    body = """t = Transpose<perm=[1,0,2]>(x)  e = MatMul(t, W32x32a)  h = Reshape(e, [6, -1, 16])
+        q = Transpose<perm=[1,0,2]>(h)  k = Transpose<perm=[1,2,0]>(h)  products = MatMul(q, k)
+        scores = Mul(products, 0.001)  m = Equal(mask, 0)  n = Where(m, -1e30, 0.0)
+        n4 = Reshape(n, [0, 1, 1, 6])  each = Expand(n4, [1, 2, 1, 1])
+        bias = Reshape(each, [-1, 1, 6])  masked = Add(scores, bias)  p = Softmax(masked)
+        a = MatMul(p, q)  at = Transpose<perm=[1,0,2]>(a)  flat = Reshape(at, [-1, 32])
+        g = MatMul(flat, W32x32b)  z = Reshape(g, [6, -1, 32])  y = Transpose<perm=[1,0,2]>(z)"""
+    original = parse("float[B,6,32] x, int64[B,6] mask", body)
+    result, feed = optimized(original, unpad="mask"), feed_for(MASKS["holes"])
+    expected = session(original).run(None, feed)[0] * feed["mask"][..., None]
+    np.testing.assert_allclose(session(result).run(None, feed)[0], expected, 1e-3, 1e-3)
+    assert computed_tokens(result, MASKS["right"]) == 9
+
+
+def test_the_weights_of_an_attention_may_be_sliced():
+    head = "w = Slice(p, [0], [1], [2])  b = MatMul(w, vt)  y = Flatten(b)"
+    result = unpadded(layer(head=head), skip="move_slices")
+    assert computed_tokens(result, MASKS["right"]) == 9

@@ -18,7 +18,9 @@ from onnxopt.ops.info import Flow
 from onnxopt.rewrite.matching import scalar
 
 _MASKING = groups.ops("Add Cast Clip Div Identity Max Min Mul Sub Tanh Where")
-_KEEPING_ZEROS = groups.REARRANGING | groups.QUANTIZATION | {"Cast", "DynamicQuantizeLinear"}
+_KEEPING_ZEROS = (
+    groups.REARRANGING | groups.QUANTIZATION | groups.ops("Cast DynamicQuantizeLinear Gather Slice")
+)
 _LONGEST_CHAIN = 32
 
 
@@ -89,6 +91,8 @@ class Readers:
         found = self._tokens.cross(node, position, part, from_result=False)
         if found is None:
             return position == 0 and self._picks(node, part)
+        if _only_tests_for_nan(node):
+            return True
         if node.op == "Softmax":
             return self._masks_scores(node, part)
         if node.op == "Attention":
@@ -150,7 +154,8 @@ class Readers:
             return False
         if hides_by_position(node) or node.get("softcap", 0):
             return False  # it may hide keys that the mask shows, or cap what the mask does
-        if any(user.op for cache in node.results()[1:] for user in cache.users()):
+        readers = (user for cache in node.results()[1:] for user in cache.users() if user.op)
+        if not all(map(_only_tests_for_nan, readers)):
             return False
         self.attendings[node] = Attending(mask, part, [], node)
         return True
@@ -196,6 +201,11 @@ class Readers:
         if is_few := is_known and 0 < 2 * counts[0] <= counts[1]:
             self.pickings.append(Picking(node, part, axes))
         return is_few
+
+
+def _only_tests_for_nan(node: Node) -> bool:
+    """x - x is the same for all finite x, as is x times a weight of 0."""
+    return node.op == "Sub" and node.inputs[0] is node.inputs[1]
 
 
 def _is_scored(node: Node, late: Value) -> bool:

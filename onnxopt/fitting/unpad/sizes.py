@@ -4,12 +4,14 @@ Inference keeps the batch sizes of the ids and of the mask apart, since either m
 tokens in each tensor, it is enough to know that both mean the same axis.
 """
 
+import math
 from collections.abc import Iterator
 
-from onnxopt.analysis.demand import exact_shape
+from onnxopt.analysis.demand import exact_shape, lanes
 from onnxopt.ir import Graph, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Polynomial, Shape
 from onnxopt.ops.facts import known_items
+from onnxopt.ops.info import Flow
 
 
 class LooseSizes:
@@ -17,18 +19,17 @@ class LooseSizes:
 
     def __init__(self, graph: Graph) -> None:
         self._stands_for: dict[Atom, Dim] = {}
-        pending = list({size for value in graph.values() for size in value.shape or ()})
-        atoms: set[Atom] = set()
-        while pending:
-            new = set(dims.atoms_in(pending.pop())) - atoms
-            atoms |= new
-            pending += (argument for atom in new for argument in atom.arguments)
-        ordered = sorted(atoms, key=lambda atom: atom.serial)
-        self._simplify(ordered)
-        # A Reshape may take a size from another input, and only a later broadcast shows that
-        # the two are equal. What its -1 stands for must not be mistaken for a size that it meets.
-        self._stands_for = dict(self._left_overs(graph))
-        self._simplify(ordered)
+        atoms, meetings = _atoms(graph), dict.fromkeys(_meetings(graph))
+        for is_first_round in (True, False):
+            for atom in atoms:
+                if atom not in self._stands_for and (simpler := self._simpler(atom)) is not None:
+                    self._stands_for[atom] = simpler
+            for sizes in meetings:
+                self._unite(sizes)
+            # A Reshape may take a size from another input, and only a later broadcast shows that
+            # the two are equal. Its -1 may have been taken for a size that it meets, so start anew.
+            if is_first_round:
+                self._stands_for = dict(self._left_overs(graph))
         self._known: dict[Dim, Dim] = {}
 
     def of(self, size: Dim) -> Dim:
@@ -42,11 +43,6 @@ class LooseSizes:
     def _resolved(self, size: Dim) -> Dim:
         known = self._stands_for
         return dims.substituted(size, lambda a: self._resolved(known[a]) if a in known else None)
-
-    def _simplify(self, atoms: list[Atom]) -> None:
-        for atom in atoms:
-            if atom not in self._stands_for and (simpler := self._simpler(atom)) is not None:
-                self._stands_for[atom] = simpler
 
     def _left_overs(self, graph: Graph) -> Iterator[tuple[Atom, Dim]]:
         """Yield the size that the -1 of each Reshape stands for, where inference did not see it."""
@@ -83,7 +79,28 @@ class LooseSizes:
 
         found = [size for size in map(self._resolved, sizes) if size != 1]
         first = min(found, key=age, default=1)
-        for atom in filter(None, map(dims.atom_of, found)):
-            if isinstance(first, Polynomial) and atom not in dims.atoms_in(first):
-                self._stands_for[atom] = first
+        for size in (size for size in found if isinstance(size, Polynomial)):
+            factor = math.gcd(*size.terms.values())  # such as heads that are merged into the batch
+            atom, other = dims.atom_of(dims.floordiv(size, factor)), dims.quotient(first, factor)
+            if atom and isinstance(other, Polynomial) and atom not in dims.atoms_in(other):
+                self._stands_for[atom] = other
         return first
+
+
+def _atoms(graph: Graph) -> list[Atom]:
+    """Return all that the graph's sizes are made of, each after its arguments."""
+    pending = list({size for value in graph.values() for size in value.shape or ()})
+    atoms: set[Atom] = set()
+    while pending:
+        new = set(dims.atoms_in(pending.pop())) - atoms
+        atoms |= new
+        pending += (argument for atom in new for argument in atom.arguments)
+    return sorted(atoms, key=lambda atom: atom.serial)
+
+
+def _meetings(graph: Graph) -> Iterator[tuple[Dim, ...]]:
+    """Yield the sizes that a node needs to be equal or 1. No shape shows it if one is above 1."""
+    for node in (node for node in graph.nodes() if len(node.inputs) > 1):
+        for axes, _, flow in lanes(node):
+            if flow in (Flow.ROWS, Flow.BROADCAST):
+                yield tuple(exact_shape(node.operand(at))[axis] for at, axis in axes.items())
