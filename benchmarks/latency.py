@@ -78,14 +78,15 @@ def _measure(
     board: Scoreboard, entry: Entry, workloads: list[_Workload], paths: dict[_Key, Path]
 ) -> None:
     found = defaultdict[tuple[_Workload, int], list[dict[str, float]]](list)
-    for threads in (*[1] * _SESSIONS, 2):
-        sessions = {key: _loaded(path, threads) for key, path in paths.items()}
+    with_targets = {key: path for key, path in paths.items() if key == _ORIGINAL or key[0] == _OURS}
+    for threads, files in ((1, paths), *[(1, with_targets)] * (_SESSIONS - 1), (2, paths)):
+        sessions = {key: _loaded(path, threads) for key, path in files.items()}
         for workload in workloads:
             found[workload, threads].append(_time(entry, workload, sessions))
         del sessions  # before the next set is loaded
     for (workload, threads), sets in found.items():
         what = f"{entry.name}, {workload.label}"
-        figures = {tool: geometric_mean(ratios[tool] for ratios in sets) for tool in sets[0]}
+        figures = {tool: geometric_mean(s[tool] for s in sets if tool in s) for tool in sets[0]}
         board.note(f"{what}, {threads} thread{'s' * (threads > 1)}", "over the original", figures)
         if threads == 1:
             board.at_most(f"latency: {what}", figures[_OURS], workload.at_most)
