@@ -187,3 +187,20 @@ def test_a_sliced_output_keeps_its_name_and_saves_the_work():
 def test_a_bad_slice_is_named(text, message):
     with pytest.raises(onnxopt.InputError, match=message):
         onnxopt.optimize(parse(X, "y = Tanh(x)"), slice_output=text)
+
+
+@pytest.mark.parametrize("taking", ["Gather<axis=1>(h, -1)", "Slice(h, [-1], [END], [1])"])
+def test_it_enters_both_branches_of_an_if(taking):
+    inner = """If(d)<then_branch = u () => (float[B,S,512] p) { p = MatMul(x, W64x512a) },
+        else_branch = v () => (float[B,S,512] q) { q = Tile(x, [1, 1, 8]) }>"""
+    body = f"""h = If(c)<then_branch = a () => (float[B,S,512] t) {{ t = {inner} }},
+        else_branch = b () => (float[B,S,512] e) {{ e = MatMul(x, W64x512b) }}>  y = {taking}"""
+    result = moved(f"{X}, bool c, bool d", body)
+    report = onnxopt.optimize(result, verify=False, dim={"B": 1, "S": 50}).report
+    assert report["arithmetic"]["after"]["at_most"] == 64 * 512
+
+
+def test_it_stays_behind_an_if_whose_branches_gain_nothing():
+    body = """h = If(c)<then_branch = a () => (float[B,S,64] t) { t = Softmax<axis=1>(x) },
+        else_branch = b () => (float[B,S,64] e) { e = CumSum(x, 1) }>  y = Gather<axis=1>(h, 0)"""
+    assert moved(f"{X}, bool c", body).graph.node[-1].op_type == "Gather"

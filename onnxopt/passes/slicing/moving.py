@@ -9,6 +9,7 @@ from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.passes.context import Context
+from onnxopt.passes.slicing.branches import enter_branches
 from onnxopt.passes.slicing.planning import Move, dequantized, names_axes, new_target, plan_move
 from onnxopt.passes.slicing.selection import selections
 from onnxopt.rewrite.builder import Builder
@@ -21,6 +22,9 @@ def move_slices(model: Model, context: Context) -> int:
     roots = [node for node in nodes if node.op in ("Gather", "Slice") and _may_move(node)]
     brittle, changes = in_front_of_steps(nodes) if roots else set(), 0
     for root in (root for root in reversed(roots) if not root.is_removed):
+        if enter_branches(root, context.target, brittle):
+            changes += 1
+            continue
         for axis, selection, is_exact in selections(root):
             if move := plan_move((root, 0), axis, selection, brittle):
                 graph = Builder(root, context.target)
