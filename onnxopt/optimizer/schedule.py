@@ -76,7 +76,7 @@ _UNPAD = Step(
     "--unpad",
     unpad,
     needs_facts=True,
-    contract=Contract("the model's real positions depend on its padding"),
+    contract=Contract("real positions may depend on the padding in a way that onnxopt missed"),
 )
 _FLOAT16 = Step(
     "--float16",

@@ -60,6 +60,8 @@ class Comparison:
         if self._difference is None:
             return verdict
         trial, output, seeded = self._difference
+        if self._padding is not None:  # inner tensors differ at the padding, and rightly so
+            return replace(verdict, tensor=output)
         with suppress(OnnxoptError):
             result = replace(reference.spec_of(self._result), seeded=seeded)
             original = replace(result, source=reference.spec.source)

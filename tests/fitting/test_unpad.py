@@ -253,3 +253,30 @@ def test_the_weights_of_an_attention_may_be_sliced():
     head = "w = Slice(p, [0], [1], [2])  b = MatMul(w, vt)  y = Flatten(b)"
     result = unpadded(layer(head=head), skip="move_slices")
     assert computed_tokens(result, MASKS["right"]) == 9
+
+
+def test_the_check_tries_a_sequence_without_a_real_token(monkeypatch):
+    monkeypatch.setattr(flags.Flags, "_attended", lambda self, _: self._number(0))
+    with pytest.raises(onnxopt.VerificationError, match="--unpad changes the results"):
+        onnxopt.optimize(layer(CHOSEN, "y = Gather<axis=1>(h, 0)"), unpad="mask")
+
+
+def test_a_second_run_says_that_the_work_is_done():
+    report = onnxopt.optimize(optimized(layer(), unpad="mask"), unpad="mask").report
+    assert "already picks the real tokens" in str(report["warnings"])
+
+
+def test_an_input_that_masks_no_attention_gets_a_warning():
+    head = "f = Cast<to=1>(mask)  w = Unsqueeze(f, [2])  y = Add(h, w)"
+    report = onnxopt.optimize(layer(UNMASKED, head), unpad="mask").report
+    assert "no attention is masked by that input" in str(report["warnings"])
+
+
+def test_no_gain_is_promised_where_the_model_appends_tokens_to_the_mask():
+    masking = ADDED.replace(
+        "m = Cast<to=1>(mask)", "l = Pad(mask, [0, 0, 0, 2], 1) m = Cast<to=1>(l)"
+    )
+    report = onnxopt.optimize(
+        layer(masking, inputs="float[B,8,32] x, int64[B,6] mask"), unpad="mask"
+    ).report
+    assert "--unpad gains nothing" in str(report["warnings"])

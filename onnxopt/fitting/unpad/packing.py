@@ -3,6 +3,7 @@
 A packed tensor keeps its rank: [batch, length, ...] becomes [1, tokens, ...].
 """
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -134,8 +135,15 @@ class _Indices:
 class Packer:
     """A packer builds the packed twin of each chosen node, and the ways in and out."""
 
-    def __init__(self, graph: Builder, tokens: Tokens, flags: Flags) -> None:
+    def __init__(
+        self, graph: Builder, tokens: Tokens, flags: Flags, chosen: Collection[Node]
+    ) -> None:
         self._graph, self._tokens, self._flags = graph, tokens, flags
+        # What is made of packed tensors has all tokens. Others may have one sequence for all.
+        self._whole: set[Value] = set()
+        for node in tokens.graph.nodes():
+            if node in chosen or not self._whole.isdisjoint(node.inputs):
+                self._whole.update(tokens.late.intersection(node.results()))
         self._indices: dict[tuple[Dim, ...], _Indices] = {}
         self._twins: dict[tuple[Value, Layout], Value] = {}
         self.packed: dict[Value, Layout] = {}  # the results of the chosen nodes
@@ -196,9 +204,9 @@ class Packer:
                 found = tokens.cross(source, 0, layout.part, from_result=True)
             if source and found and [*found.operands] == [0] and can_move(source.operand(0).dtype):
                 (twin,) = self._again(source, found, layout)
-            elif value in tokens.late or layout.axes != 2 or len(layout.part) != 2:
+            elif value in self._whole or layout.axes != 2 or len(layout.part) != 2:
                 twin = self._pack(value, layout)
-            else:  # it may be one sequence for the whole batch
+            else:
                 twin = self._pack_broadcast(value, layout)
             self._twins[value, layout] = twin
         return self._twins[value, layout]

@@ -11,6 +11,7 @@ from onnxopt.analysis.demand import Crossing, Demand, Part, complete, exact_shap
 from onnxopt.fitting.unpad.tokens import Tokens
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front
+from onnxopt.ir.tensor import bits
 from onnxopt.ops import groups
 from onnxopt.ops.axes import hides_by_position, mixed_axes
 from onnxopt.ops.indexing import slice_arguments
@@ -161,6 +162,8 @@ class Readers:
         return True
 
     def _can_zero(self, output: Value, part: Part) -> bool:
+        if not bits(output.dtype):  # a string has no 0
+            return False
         is_merged = len(part) == 2 and part[0].axis == part[1].axis
         return self._tokens.can_spread(output, part) if is_merged else self._can_test(output, part)
 

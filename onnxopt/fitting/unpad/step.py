@@ -91,38 +91,54 @@ def unpad(model: Model, context: Context) -> int:
     if graph.opset < FIRST_OPSET:
         raise InputError(f"--unpad needs opset {FIRST_OPSET}; add --opset {FIRST_OPSET}")
     plan = Plan.of(mask)
-    share, obstacle, tokens = plan.share, plan.obstacle(), plan.tokens
     outputs = plan.readers.outputs
+    context.padded_outputs.update({graph.declared[at].name: x for at, x in outputs.items()})
+    _explain(plan, context)
     if plan.nodes or outputs:
-        names = {graph.declared[position].name: parts for position, parts in outputs.items()}
-        context.padded_outputs.update(names)
         _Rewriter(plan, context).run(outputs)
-    zeroed = listed(list(context.padded_outputs))
-    if not plan.nodes:
-        context.warnings.append(f"--unpad gains nothing: {obstacle or _why_no_tokens(tokens)}")
-    else:
-        rest = f"; not in more, since {obstacle}" if obstacle else ""
-        context.notes.append(f"--unpad skips the padding in {share:.0%} of the arithmetic{rest}")
-    if any(Flow.SCALED in found.flows for _, found in plan.readers.steps) and plan.nodes:
-        context.notes.append(
-            "DynamicQuantizeLinear no longer measures its range over the padding, so real "
-            "positions move by about the error of the quantization"
-        )
-    context.notes += [f"padded positions are 0 in {zeroed}"] * bool(outputs)
     return len(plan.nodes) + len(outputs)
 
 
-def _why_no_tokens(tokens: Tokens) -> str:
+def _explain(plan: Plan, context: Context) -> None:
+    """Tell the user what the plan gains, and what it changes."""
+    tokens, obstacle = plan.tokens, plan.obstacle()
+    if not plan.nodes:
+        context.warnings.append(f"--unpad gains nothing: {_why_no_gain(tokens, obstacle)}")
+    else:
+        share, rest = min(plan.share, 0.99), f"; not in more, since {obstacle}" * bool(obstacle)
+        context.notes.append(f"--unpad skips the padding in {share:.0%} of the arithmetic{rest}")
+        if not tokens.masks_attention and any(map(masked_operand, tokens.graph.nodes())):
+            context.warnings.append(
+                f"--unpad takes each 0 in {tokens.mask.name!r} for padding, but no attention is "
+                "masked by that input; is it the right one?"
+            )
+        if any(Flow.SCALED in found.flows for _, found in plan.readers.steps):
+            context.notes.append(
+                "DynamicQuantizeLinear no longer measures its range over the padding, so real "
+                "positions move by about the error of the quantization"
+            )
+    if context.padded_outputs:
+        context.notes.append(f"padded positions are 0 in {listed(list(context.padded_outputs))}")
+
+
+def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
     name = repr(tokens.mask.name)
-    readers = (user for value in tokens.masks for user in value.users())
+    readers = [user for value in tokens.masks for user in value.users()]
+    if packing := next((user for user in readers if user.op == "NonZero"), None):
+        return f"{packing} already picks the real tokens"
+    if obstacle is not None:
+        return obstacle
     if inner := next((user for user in readers if user.graph is not tokens.graph), None):
+        owner = inner.within(tokens.graph)
+        hint = "; --set-input can choose one branch" * (owner is not None and owner.op == "If")
+        return f"{name} is used inside {owner}, where onnxopt does not follow it{hint}"
+    if tokens.masks_attention:
         return (
-            f"{name} is used inside {inner.within(tokens.graph)}, where onnxopt does not follow it"
+            f"onnxopt cannot follow the tokens from {name} to the products; --dim may help by "
+            "fixing the length"
         )
     if tokens.late:
         return "no product works token by token on rows of a fixed size"
-    if any(masked_operand(node) in tokens.masks for node in tokens.graph.nodes()):
-        return f"onnxopt cannot tell which axes of the attention are those of {name}"
     return f"no attention or product that onnxopt knows is masked by {name}"
 
 
@@ -133,7 +149,7 @@ class _Rewriter:
         first = next(node for node in nodes if not plan.tokens.late.isdisjoint(node.results()))
         self._graph = Builder(first, context.target)
         self._flags = Flags(self._graph, plan.tokens, plan.readers)
-        self._packer = Packer(self._graph, plan.tokens, self._flags)
+        self._packer = Packer(self._graph, plan.tokens, self._flags, plan.nodes)
 
     def run(self, outputs: dict[int, list[Part]]) -> None:
         graph, tokens, packer = self._graph, self._tokens, self._packer

@@ -61,6 +61,8 @@ class Tokens:
             value = masked_operand(node)
             is_new = value in self.masks and value not in self.parts
             if is_new and value and value.shape and (part := self._keys(node, value, rows)):
+                if isinstance(extra := part[-1].size - length, int) and extra:
+                    continue  # the model adds tokens of its own, on a side that is not known
                 self.supposed.append(value)
                 self._spread(value, part)
         # The values that come after a product of tokens. The mask can be used before them all.
@@ -70,6 +72,10 @@ class Tokens:
 
     def cross(self, node: Node, position: int, part: Part, *, from_result: bool) -> Crossing | None:
         return cross(node, position, part, self.sizes.shape, from_result=from_result)
+
+    @property
+    def masks_attention(self) -> bool:
+        return any(masked_operand(node) in self.masks for node in self.graph.nodes())
 
     def has_size(self, size: Dim) -> bool:
         """Return whether a size follows from the shapes of values that are not late."""

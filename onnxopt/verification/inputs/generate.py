@@ -212,13 +212,13 @@ class _Maker:
         return _repeated(random.integers(0, limit, min(size, _PERIOD)).astype(dtype), shape)
 
     def _ragged(self, rows: int, length: int) -> Array:
-        """Draw a mask that is about half padding: on either side, or in holes and a whole row."""
+        """Draw a mask that is about half padding: on either side or in holes, and in whole rows."""
         turn = TURNS[self._turn]
         if turn == "patches":
             mask = self.random.random((rows, length)) < 0.5
             mask[:1, :1], mask[1:2] = True, False
             return mask
-        shares = 1 - np.arange(rows) / rows if rows > 1 else np.full(rows, 0.5)
+        shares = np.linspace(1, 0, max(rows, 3))[:rows] if rows > 1 else np.full(rows, 0.5)
         mask = np.arange(length) < shares[:, None] * length
         return mask[:, ::-1] if "left" in turn else mask
 
