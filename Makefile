@@ -45,7 +45,7 @@ endif
 docs: $(VENV)/.with-dev
 	$(BIN)/python -m onnxopt.cli.manual > docs/rules.md
 
-models: $(VENV)/.with-models
+models: $(VENV)/.with-models .venv-optimum/.ready
 	$(BIN)/python -m models
 
 # ONLY takes some of these, or model names; PEERS takes a list such as onnxslim,onnxsim.
@@ -69,4 +69,10 @@ $(VENV)/.with-%: $(VENV)/.built
 # Their own requirements would bring the CUDA builds.
 $(VENV)/.fbgemm: $(VENV)/.with-torchrec
 	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	touch $@
+
+# optimum needs an older transformers than the extra `models` has.
+.venv-optimum/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 'optimum-onnx[onnxruntime]==0.1.0'
 	touch $@

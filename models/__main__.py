@@ -2,10 +2,11 @@
 
 import sys
 
-from models.catalogue import ALL_MODELS
+from models.catalogue import ALL_MODELS, FOLDERS, folder
 
-names = sys.argv[1:] or list(ALL_MODELS)
-if unknown := [name for name in names if name not in ALL_MODELS]:
-    sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(ALL_MODELS)}")
+known = [*ALL_MODELS, *FOLDERS]
+names = sys.argv[1:] or known
+if unknown := [name for name in names if name not in known]:
+    sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(known)}")
 for name in names:
-    print(ALL_MODELS[name].path(), flush=True)
+    print(folder(name) if name in FOLDERS else ALL_MODELS[name].path(), flush=True)

@@ -9,6 +9,7 @@ from models import feeds
 from models.sources import (
     export_cached,
     export_cross_encoder,
+    export_folder,
     export_image,
     export_text,
     from_hub,
@@ -26,13 +27,21 @@ class Entry:
 
     def path(self) -> Path:
         """The cached file, fetched or exported first if need be."""
-        target = CACHE / f"{self.name}.onnx"
-        if not target.exists():
-            CACHE.mkdir(exist_ok=True)
-            unfinished = target.with_suffix(".partial.onnx")
-            self.build(unfinished)
-            unfinished.replace(target)
-        return target
+        return _cached(CACHE / f"{self.name}.onnx", self.build)
+
+
+def folder(name: str) -> Path:
+    """Return one of the `FOLDERS`, which is exported first if need be."""
+    return _cached(CACHE / name, partial(export_folder, *FOLDERS[name]))
+
+
+def _cached(target: Path, build: Callable[[Path], None]) -> Path:
+    if not target.exists():
+        CACHE.mkdir(exist_ok=True)
+        unfinished = target.with_suffix(f".partial{target.suffix}")
+        build(unfinished)
+        unfinished.replace(target)
+    return target
 
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -74,4 +83,9 @@ ALL_MODELS = MODELS | {
         Entry("gpt2_cached", partial(export_cached, _GPT2), feeds.GPT2.sample),
         Entry("smollm_cached", partial(export_cached, _SMOLLM), feeds.SMOLLM.sample),
     )
+}
+# The models that come as a folder of several files, each with its repository and its task.
+FOLDERS = {
+    "whisper_tiny": ("openai/whisper-tiny", "automatic-speech-recognition"),
+    "flan_t5_small": ("google/flan-t5-small", "text2text-generation"),
 }
