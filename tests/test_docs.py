@@ -66,6 +66,8 @@ def folder(tmp_path, monkeypatch):
     transformer = renamed(layer(), mask="attention_mask", y="logits")
     for name in ("encoder", "decoder"):
         onnx.save(transformer, f"{name}.onnx")
+    Path("whisper").mkdir()
+    onnx.save(example, "whisper/encoder_model.onnx")
     Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])
     np.savez("in.npz", input=rand(2, 576), sr=np.array(16000))
     return tmp_path

@@ -111,7 +111,7 @@ def optimize(
     json_path: flags.JsonPath = None,
     page_path: flags.PagePath = None,
 ) -> None:
-    """Write a faster model that computes the same. OUT may be IN.
+    """Write a faster model that computes the same. IN may be a folder, and OUT may be IN.
 
     \b
     Examples:
@@ -120,25 +120,36 @@ def optimize(
       onnxopt optimize encoder.onnx out.onnx --unpad attention_mask
       onnxopt optimize in.onnx out.onnx --float16 --feed in.npz
     """
-    from onnxopt.cli.terminal import show_optimization
+    from onnxopt.cli.terminal import show_folder, show_optimization
     from onnxopt.storage.arrays import source_files
 
+    is_folder = model.is_dir()
     if json_path or page_path:
         arrays = source_files([*(feed or ()), *(set_input or ())])
         files = map(Path, [output, *(op_library or ()), *(rules or ())])
-        check_report_paths([model, *files, *arrays], json_path, page_path)
+        members = _members(model, Path(output)) if is_folder else []
+        check_report_paths([model, *files, *arrays, *members], json_path, page_path)
     with spinner() as progress, redirect_stdout(sys.stderr):  # a user's rule may print
         report = onnxopt.optimize(
             model, output, progress=progress, **flags.api_keywords(ctx)
         ).report
     try:
-        publish(report, json_path, show_optimization, (page_path, _page) if page_path else None)
+        show = show_folder if is_folder else show_optimization
+        publish(report, json_path, show, (page_path, _page) if page_path else None)
     finally:
         for warning in report["warnings"]:
             print_problem("warning", warning)
 
 
 def _page(report: dict[str, Any]) -> str:
-    from onnxopt.report.pages.optimization import optimization_page
+    from onnxopt.report.pages.optimization import folder_page, optimization_page
 
-    return optimization_page(report)
+    return (folder_page if "models" in report else optimization_page)(report)
+
+
+def _members(folder: Path, output: Path) -> list[Path]:
+    """Return the models of a folder and of its result, and the files that those go with."""
+    from onnxopt.storage.folders import list_folder
+
+    listing = list_folder(folder)
+    return [root / name for root in (folder, output) for name in (*listing.models, *listing.others)]

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.cli.console import print_line, print_table
+from onnxopt.common.text import counted
 from onnxopt.common.units import MIB, format_size
-from onnxopt.report import wording
+from onnxopt.report import folders, wording
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.schedule import Description
@@ -40,6 +41,17 @@ def show_optimization(report: dict[str, Any]) -> None:
     show_verdict(report["verification"])
     files = " and ".join(filter(None, (after["path"], after["data_path"])))
     print_line(f"Wrote {files} in {report['seconds']:.2f} s")
+
+
+def show_folder(report: dict[str, Any]) -> None:
+    columns = ("Model", *(f">{label}" for label in folders.COLUMNS), "Check")
+    print_table(columns, folders.model_rows(report))
+    print_line(folders.size_text(report))
+    for note in report["notes"]:
+        print_line(f"Note: {note}")
+    show_verdict(report["verification"])
+    copied = counted(len(report["copied"]), "other file")
+    print_line(f"Wrote {report['output']['path']}, with {copied}, in {report['seconds']:.2f} s")
 
 
 def show_verdict(verdict: dict[str, Any]) -> None:

@@ -2,17 +2,19 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxopt.common.errors import VerificationError
 from onnxopt.optimizer.schedule import BARRIERS
 from onnxopt.optimizer.transform import Output, Transform
-from onnxopt.storage.staging import Staged, stage
+from onnxopt.storage.reader import Origin
+from onnxopt.storage.staging import stage
 from onnxopt.storage.wire import size_of
+from onnxopt.storage.writer import Serialized
 from onnxopt.verification.bisection import find_culprit
 from onnxopt.verification.verdict import Verdict
 
@@ -22,9 +24,42 @@ if TYPE_CHECKING:
 _MOST_FAULTS = 3
 
 
+class Written(Protocol):
+    """A written model waits at `path` until it is committed."""
+
+    path: Path
+    data: Path | None
+    size: int
+
+    def commit(self) -> None: ...
+
+
+class Destination(Protocol):
+    @property
+    def path(self) -> Path | None: ...
+
+    def stage(
+        self, model: Serialized, origin: Origin, external: bool
+    ) -> AbstractContextManager[Written]: ...
+
+
+@dataclass(frozen=True)
+class FileDestination:
+    """Without a path, the result is written only for the check."""
+
+    path: Path | None
+
+    @contextmanager
+    def stage(self, model: Serialized, origin: Origin, external: bool) -> Iterator[Written]:
+        with ExitStack() as stack:
+            folder = None if self.path else stack.enter_context(tempfile.TemporaryDirectory())
+            path = self.path or Path(folder or "", "model.onnx")
+            yield stack.enter_context(stage(model, path, origin, external))
+
+
 @dataclass
 class Committer:
-    destination: Path | None
+    destination: Destination
     external: bool
     tell: Callable[[str], None]
     # What has become of the last output.
@@ -35,7 +70,7 @@ class Committer:
     faults: list[dict[str, Any]] = field(default_factory=list)
 
     def unchecked(self, output: Output) -> None:
-        if self.destination is None:
+        if self.destination.path is None:
             size = size_of(output.serialized.embedded())
             self.files = {"path": None, "data_path": None, "bytes": size}
             return
@@ -105,25 +140,14 @@ class Committer:
             transform = replace(transform, chosen=transform.chosen - {rule})
             output = transform.run(transform.read(), self.tell)
 
-    @contextmanager
     def _staged(
         self, output: Output, tell: Callable[[str], None] | None = None
-    ) -> Iterator[Staged]:
+    ) -> AbstractContextManager[Written]:
         (tell or self.tell)("writing")
-        with ExitStack() as stack:
-            path = self.destination or Path(
-                stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx"
-            )
-            yield stack.enter_context(
-                stage(output.serialized, path, output.source.origin, self.external)
-            )
+        return self.destination.stage(output.serialized, output.source.origin, self.external)
 
-    def _commit(self, staged: Staged) -> None:
-        if self.destination is not None:
+    def _commit(self, staged: Written) -> None:
+        if (path := self.destination.path) is not None:
             staged.commit()
-        data = self.destination and staged.data and str(staged.data)
-        self.files = {
-            "path": self.destination and str(self.destination),
-            "data_path": data,
-            "bytes": staged.size,
-        }
+        data = path and staged.data and str(staged.data)
+        self.files = {"path": path and str(path), "data_path": data, "bytes": staged.size}

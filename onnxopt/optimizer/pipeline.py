@@ -1,12 +1,11 @@
-"""optimize(): read, transform, write, verify, report."""
+"""Define optimize(), which parses its options into a job for one model or a folder."""
 
 import os
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
@@ -15,37 +14,30 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.indices import Indices, parse_indices
 from onnxopt.common.units import parse_size
 from onnxopt.fitting.interface import InterfaceOptions
-from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
-from onnxopt.optimizer.commit import Committer
-from onnxopt.optimizer.gains import Gains
-from onnxopt.optimizer.steps import steps_of
-from onnxopt.optimizer.transform import Input, Transform
+from onnxopt.optimizer.commit import FileDestination
+from onnxopt.optimizer.job import Job
+from onnxopt.optimizer.transform import Transform
 from onnxopt.quirks import kernels
-from onnxopt.report.notes import advice, warnings
-from onnxopt.report.summary import count_ops
 from onnxopt.rewrite.rules import RuleSources
 from onnxopt.rewrite.target import Target
 from onnxopt.storage.arrays import source_files
-from onnxopt.storage.files import InputFile, SpillingVault, check_unchanged, suspecting_changes
+from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import check_model_destination
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification.verdict import Settings
 
-if TYPE_CHECKING:
-    from onnxopt.optimizer.checking import ResultCheck
-
 
 class Result:
     """This is what `optimize` returns. `report` is the plain data behind `--json`."""
 
-    def __init__(self, report: dict[str, Any], serialized: Serialized | InputFile) -> None:
+    def __init__(self, report: dict[str, Any], serialized: Serialized | InputFile | None) -> None:
         self.report, self._serialized = report, serialized
 
     def __getstate__(self) -> dict[str, Any]:
         """Embed a model that was not written, since it may lie in files that only we hold."""
-        if isinstance(self._serialized, InputFile):
+        if not isinstance(self._serialized, Serialized):
             return {"report": self.report, "_serialized": self._serialized}
         return {"report": self.report, "model": self.model, "_serialized": None}
 
@@ -54,6 +46,8 @@ class Result:
         """The optimized model with all its weights in memory, built when first asked for."""
         if isinstance(self._serialized, Serialized):
             return self._serialized.to_proto()
+        if self._serialized is None:
+            raise InputError("a folder has no one model; `report['models']` has the path of each")
         file, vault = self._serialized, SpillingVault()
         try:
             skeleton, _ = read_skeleton(file.path, vault)
@@ -100,11 +94,12 @@ def optimize(
 ) -> Result:
     """Optimize `model`, a path or a ModelProto that is never changed, and write it to `output`.
 
+    If `model` is a folder, so is `output`, and each model in it is optimized.
     The keywords are the flags of `onnxopt optimize`; `progress` is called with each step's name.
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
     arguments = dict(locals())
-    start, tell = time.perf_counter(), progress or (lambda _: None)
+    tell = progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
     chosen = schedule.select(
         rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
@@ -141,7 +136,6 @@ def optimize(
         source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
         + rule_set.files
     )
-    destination = None if output is None else check_model_destination(output, external_data, read)
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
     target = Target(
@@ -157,75 +151,15 @@ def optimize(
         unpad,
     )
     growth = None if max_growth is None else parse_size(max_growth)
-    transform = Transform(
-        model, destination and destination.parent, interface, target, growth, rule_set, chosen
-    )
-    measures = any(step.measures for step in steps_of(transform.schedule))
+    transform = Transform(model, None, interface, target, growth, rule_set, chosen)
+    job = Job(transform, settings, verify, require_verified, external_data, arguments)
+    if isinstance(model, str | os.PathLike) and os.path.isdir(model):
+        from onnxopt.optimizer.folder import optimize_folder
 
-    with collector_paused(), ExitStack() as stack:
-        tell("reading")
-        files = [InputFile(p) for p in source_files(interface.values.values()) if p.is_file()]
-        source = transform.read()
-        files += source.origin
-        stack.enter_context(suspecting_changes(files))
-        tell = _watching(files, tell)
-        external = bool(source.origin.data_files) if external_data is None else external_data
-        committer = Committer(destination, external, tell)
-        check = _result_check(stack, transform, source, settings) if verify or measures else None
-        if check is not None and measures:
-            from onnxopt.optimizer.measuring import RangeMeasurer
-
-            if not verify:  # no verdict would say that an input was left out
-                check.require_feeds()
-            transform = replace(transform, measure=RangeMeasurer(check, transform.scratch))
-        gains = Gains(transform, tell)
-        if check is None or not verify:
-            gains.count_original(source)
-            made = transform.run(source, tell)
-            gains.count_result(made)
-            committer.unchecked(made)
-        else:
-            made = transform.run(source, tell)
-            measure = partial(gains.measure, check)
-            made = committer.checked(made, check, transform, require_verified, measure)
-        if destination is None:  # a commit has made this check
-            check_unchanged(files)
-
-    report: dict[str, Any] = {
-        "input": source.summary,
-        "output": {**committer.files, **count_ops(made.source.ir)},
-        **gains.report,
-        "passes": [
-            {"name": entry.name, **asdict(made.trace.tallies[entry.name]), "summary": entry.summary}
-            for entry in schedule.describe(rule_set)
-            if entry.name in chosen - {fault["rule"] for fault in committer.faults}
-        ],
-        "verification": {**asdict(committer.verdict), "faults": committer.faults},
-        "notes": advice(made.source.ir, made.context, made.trace, made.source.change, arguments),
-        "seconds": time.perf_counter() - start,
-    }
-    report["warnings"] = warnings(
-        made.source.ir, made.context, report["verification"], interface.cuts
-    )
-    return Result(report, made.serialized.committed or made.serialized)
-
-
-def _watching(files: list[InputFile], progress: Callable[[str], None]) -> Callable[[str], None]:
-    """The check and the search for a fault read the input again, so it must stay the same."""
-
-    def tell(step: str) -> None:
-        progress(step)
-        check_unchanged(files)
-
-    return tell
-
-
-def _result_check(
-    stack: ExitStack, transform: Transform, source: Input, settings: Settings
-) -> "ResultCheck":
-    # Imported only now: it would add a tenth to an unchecked run on a small model.
-    from onnxopt.optimizer.checking import ResultCheck
-    from onnxopt.verification.isolation import worker
-
-    remote = stack.enter_context(worker(settings.is_light(source.origin.size)))
-    return ResultCheck(remote, transform, source, settings)
+        if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+            raise InputError(f"{os.fspath(model)} is a folder, so it needs a folder as its output")
+        return Result(optimize_folder(job, Path(model), Path(output), read, tell), None)
+    path = None if output is None else check_model_destination(output, external_data, read)
+    job = replace(job, transform=replace(transform, scratch=path and path.parent))
+    report, serialized, _ = job.run(FileDestination(path), tell)
+    return Result(report, serialized.committed or serialized)

@@ -45,6 +45,7 @@ _CLEANUP = (
 )
 _SLICES = _pass(move_slices, needs_facts=True, exact=False)
 _LAST = (
+    _pass(constants.share_transposed_weights),
     _pass(cleanup.remove_unused_functions),
     _pass(cleanup.remove_unused_opsets),
     _pass(annotation.annotate_shapes),

@@ -17,6 +17,7 @@ from onnxopt.fitting.interface import (
 from onnxopt.fitting.unpad.step import mask_input
 from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
+from onnxopt.ir.tensor_index import TensorIndex
 from onnxopt.jagged import linking
 from onnxopt.optimizer.schedule import build_schedule
 from onnxopt.optimizer.steps import Contract, Schedule, run_schedule, steps_of
@@ -62,6 +63,7 @@ class Transform:
     rules: RuleSet
     chosen: frozenset[str]  # the names of the passes and rules to run
     measure: Measure | None = None
+    stored: TensorIndex | None = None  # the tensors of the models that share its data file
 
     @property
     def schedule(self) -> Schedule:
@@ -88,6 +90,7 @@ class Transform:
         """Run the schedule, or only `limit` steps of it. A full run may raise TargetError."""
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
+        context.stored = self.stored
         run_schedule(self.schedule, ir, context, trace, tell)
         # Folding has made more shapes known. After a user's rule, the check says who is at fault.
         is_excused = source.change.had_shape_errors or any(

@@ -105,6 +105,21 @@ def tie_transposed_weights(model: Model, context: Context) -> int:
     return tied
 
 
+def share_transposed_weights(model: Model, context: Context) -> int:
+    """A matrix that another model of the folder stores transposed is read through a Transpose."""
+    stored, shared = context.stored, 0
+    if stored is None or context.target.avoids("Transpose"):
+        return 0
+    for value in filter(_can_be_tied, _constants(model.graph)):
+        assert value.const is not None
+        if value.is_output or stored.find(value.const) is not None:
+            continue
+        if (twin := stored.find(value.const.transposed())) is not None:
+            _derive_by_transpose(value, value.graph.add_constant(twin, f"{value.name}/transposed"))
+            shared += 1
+    return shared
+
+
 def _only_multiplied(value: Value) -> bool:
     return all(node.op in ("MatMul", "Gemm") for node in value.users())
 

@@ -8,7 +8,7 @@ from onnxopt.analysis.measurement import Measure
 from onnxopt.common.units import KIB
 from onnxopt.ir import Node, Tensor
 from onnxopt.ir.constants import SMALL_GROWTH
-from onnxopt.passes.tensor_index import TensorIndex
+from onnxopt.ir.tensor_index import TensorIndex
 from onnxopt.rewrite.target import Target
 
 
@@ -38,6 +38,7 @@ class Context:
     padded_outputs: dict[str, list[Part]] = field(default_factory=dict)
     facts: Facts = field(default_factory=Facts)
     tensors: TensorIndex = field(default_factory=TensorIndex)
+    stored: TensorIndex | None = None  # those that other models have put in the data file
     # Nodes that could not be computed, or that are there to save space.
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.

@@ -74,9 +74,9 @@ class InputFile:
 
     def map(self, offset: int, length: int) -> Bytes:
         if self._held is not None:
-            return _map(self._unchanged(self._held), offset, length)
+            return map_file(self._unchanged(self._held), offset, length)
         with self.open() as file:
-            return _map(file, offset, length)
+            return map_file(file, offset, length)
 
 
 def check_unchanged(files: Iterable[InputFile]) -> None:
@@ -128,7 +128,7 @@ class SpillingVault(Vault):
 
     def map(self, offset: int, length: int) -> Bytes:
         assert self._file is not None
-        return _map(self._file, offset, length)
+        return map_file(self._file, offset, length)
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
@@ -136,7 +136,7 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _map(file: IO[bytes], offset: int, length: int) -> memoryview:
+def map_file(file: IO[bytes], offset: int, length: int) -> memoryview:
     """Map a part of a file. Its pages stop counting as resident when the view is dropped."""
     lead = offset % mmap.ALLOCATIONGRANULARITY
     window = mmap.mmap(file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=offset - lead)

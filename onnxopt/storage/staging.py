@@ -12,6 +12,7 @@ from onnxopt.common.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
 from onnxopt.storage import text, wire
 from onnxopt.storage.files import InputFile, check_unchanged, stamp
+from onnxopt.storage.folders import entry_of
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.workspace import Workspace, workspace
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
@@ -211,21 +212,16 @@ def data_files(model: Path) -> dict[str, Path]:
 
 
 def _is_replaced(model: Path, output: Path) -> bool:
-    return _entry(output) in (_entry(model), Path(os.path.realpath(model)))
+    return entry_of(output) in (entry_of(model), Path(os.path.realpath(model)))
 
 
 @contextmanager
 def stage(model: Serialized, output: Path, origin: Origin, external: bool) -> Iterator[Staged]:
     """Write the model aside. Unless it is committed inside the block, nothing has changed after."""
-    named = {_entry(origin.path.parent / name) for name in origin.data_files if origin.path}
-    if _entry(output) in named | {file.path for file in origin.data_files.values()}:
+    named = {entry_of(origin.path.parent / name) for name in origin.data_files if origin.path}
+    if entry_of(output) in named | {file.path for file in origin.data_files.values()}:
         raise InputError(f"{output} holds the input's weights; choose another name for the output")
     with workspace(output) as space:
         staged = Staged(space, output, model, origin)
         staged.write(external)
         yield staged
-
-
-def _entry(path: Path) -> Path:
-    """Return the directory entry that a rename onto `path` replaces: a link, not its target."""
-    return path.parent.resolve() / path.name

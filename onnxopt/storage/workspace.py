@@ -77,15 +77,18 @@ class Workspace:
 
 
 @contextmanager
-def workspace(output: Path) -> Iterator[Workspace]:
-    """Open a workspace for a block. An OSError inside the block becomes an OutputError."""
+def workspace(output: Path, shown: Path | None = None) -> Iterator[Workspace]:
+    """Open a workspace for a block. An OSError inside the block becomes an OutputError.
+
+    Its message names `shown`, or else the output.
+    """
     try:
         with closing(Workspace(output)) as space:
             space.take_over_killed_runs()
             space.folder.mkdir(0o700)
             yield space
     except OSError as error:
-        raise OutputError(f"cannot write {output}: {error.strerror}") from None
+        raise OutputError(f"cannot write {shown or output}: {error.strerror}") from None
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Serialize a model, streaming each payload from where it is to where it goes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 from onnxopt.common.errors import OutputError
 from onnxopt.common.units import GIB, KIB, MIB
 from onnxopt.ir.payload import Bytes, Memory, Payload, Vault
-from onnxopt.ir.tensor import LARGE, canonical_bytes, clear_data
+from onnxopt.ir.tensor import LARGE, Tensor, canonical_bytes, clear_data
 from onnxopt.storage import wire
 from onnxopt.storage.files import InputFile
 
@@ -31,11 +31,27 @@ class Serialized:
 
     def external(self, location: str) -> tuple[list[wire.Piece], list[wire.Piece]]:
         """Return the pieces of the model file and of the data file named `location`."""
+        data: list[wire.Piece] = []
+        size = 0
+
+        def place(tensor: Tensor) -> int:
+            nonlocal size
+            offset = aligned(size, tensor.nbytes)
+            data.extend((bytes(offset - size), tensor.payload))
+            size = offset + tensor.nbytes
+            return offset
+
+        return self.referring(location, place), data
+
+    def referring(self, location: str, place: Callable[[Tensor], int]) -> list[wire.Piece]:
+        """Return the pieces of a model whose tensors lie in `location`, where `place` says."""
         # Not every consumer reads external data for attributes, so those move only if they must.
         for attributes_too in (False, True):
-            model, data = self._external(location, attributes_too)
-            if wire.size_of(model) <= PROTOBUF_LIMIT:
-                return model, data
+            if (
+                wire.size_of(self._external(location, attributes_too, lambda _: 2**62))
+                <= PROTOBUF_LIMIT
+            ):
+                return self._external(location, attributes_too, place)
         raise OutputError("the model is over protobuf's 2 GB limit even without its weights")
 
     def to_bytes(self) -> bytes:
@@ -69,31 +85,29 @@ class Serialized:
         return [header.SerializeToString(), *data]
 
     def _external(
-        self, location: str, attributes_too: bool
-    ) -> tuple[list[wire.Piece], list[wire.Piece]]:
-        data: list[wire.Piece] = []
-        size = 0
-
+        self, location: str, attributes_too: bool, place: Callable[[Tensor], int]
+    ) -> list[wire.Piece]:
         def worth_entering(start: int, end: int) -> bool:
             return end - start >= LARGE or self._has_ticket(start, end)
 
         def swap(start: int, end: int, is_initializer: bool) -> list[wire.Piece] | None:
-            nonlocal size
             header, payload = self._open(start, end)
             movable = header.data_type != TensorProto.STRING and payload.size >= LARGE
             if not (movable and (is_initializer or attributes_too)):
                 return self._embed(start, end, False) if self._has_ticket(start, end) else None
-            alignment = next(step for start, step in _ALIGNMENTS if payload.size >= start)
-            offset = size + -size % alignment
-            data.extend((bytes(offset - size), payload))
-            size = offset + payload.size
+            offset = place(Tensor(header.data_type, tuple(header.dims), payload))
             header.data_location = TensorProto.EXTERNAL
             entries = {"location": location, "offset": offset, "length": payload.size}
             for key, value in entries.items():
                 header.external_data.add(key=key, value=str(value))
             return [header.SerializeToString()]
 
-        return wire.swap_tensors(self._buffer, worth_entering, swap), data
+        return wire.swap_tensors(self._buffer, worth_entering, swap)
+
+
+def aligned(offset: int, size: int) -> int:
+    """Return the first offset from `offset` on at which a tensor of this size may start."""
+    return offset + -offset % next(step for start, step in _ALIGNMENTS if size >= start)
 
 
 def write_pieces(path: Path, pieces: Iterable[wire.Piece]) -> None:

@@ -3,9 +3,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxopt
-from onnxopt.ir import Tensor
+from onnxopt.ir import Tensor, tensor_index
 from onnxopt.ir.payload import Memory, Payload, Vault
-from onnxopt.passes import tensor_index
 from tests.support import (
     NAN,
     assert_holds,

@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from onnxopt.common.text import counted
-from onnxopt.report import wording
+from onnxopt.report import folders, wording
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.markup import box, join, remark, section, short, tag
 
@@ -22,18 +22,35 @@ _LONGEST_SENTENCE = 2000
 
 
 def optimization_page(report: Data) -> str:
-    before, after, check = report["input"], report["output"], report["verification"]
+    before, after = report["input"], report["output"]
     source = before["path"] or "a model"
     files = " and ".join(filter(None, (after["path"], after["data_path"]))) or "memory"
+    subtitle = f"From {source} to {files} in {report['seconds']:.2f} s"
+    return markup.page(f"Optimized {Path(source).name}", subtitle, *_model(report))
+
+
+def folder_page(report: Data) -> str:
+    source, output = report["input"]["path"], report["output"]["path"]
+    columns = (("Model", "name"), *((label, "n") for label in folders.COLUMNS), ("Check", "op"))
+    return markup.page(
+        f"Optimized {Path(source).name or source}",
+        f"From {source} to {output} in {report['seconds']:.2f} s",
+        remark(folders.size_text(report)),
+        join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
+        section("Models", markup.table(columns, folders.model_rows(report))),
+        join(markup.fold(short(model["name"]), *_model(model)) for model in report["models"]),
+    )
+
+
+def _model(report: Data) -> tuple[Markup, ...]:
+    before, after, check = report["input"], report["output"], report["verification"]
     word, _, tone = _VERDICTS[check["verdict"]]
     error = "" if check["error"] is None else f"largest error {check['error']:.2g}"
     cards = [
         (label, _figure(new), f"from {old}", change)
         for label, old, new, change in wording.figures(report)
     ]
-    return markup.page(
-        f"Optimized {Path(source).name}",
-        f"From {source} to {files} in {report['seconds']:.2f} s",
+    return (
         markup.cards(*cards, ("Check", tag("span", word, class_=f"toned {tone}"), error)),
         remark(_sentence(" ".join(wording.conditions(report)))),
         join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),

@@ -1,0 +1,113 @@
+"""Optimize one model: read, transform, write, verify, report."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from onnxopt.ir.collector import collector_paused
+from onnxopt.optimizer import schedule
+from onnxopt.optimizer.commit import Committer, Destination
+from onnxopt.optimizer.gains import Gains
+from onnxopt.optimizer.steps import steps_of
+from onnxopt.optimizer.transform import Input, Transform
+from onnxopt.report.notes import Arguments, advice, warnings
+from onnxopt.report.summary import count_ops
+from onnxopt.storage.arrays import source_files
+from onnxopt.storage.files import InputFile, check_unchanged, suspecting_changes
+from onnxopt.storage.writer import Serialized
+from onnxopt.verification.verdict import Settings
+
+if TYPE_CHECKING:
+    from onnxopt.optimizer.checking import ResultCheck
+
+Tell = Callable[[str], None]
+
+
+class Done(NamedTuple):
+    report: dict[str, Any]
+    serialized: Serialized
+    read: list[InputFile]  # the files that the result was made from
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job is a call of `optimize` with its options parsed."""
+
+    transform: Transform
+    settings: Settings
+    verify: bool
+    require_verified: bool
+    external_data: bool | None
+    arguments: Arguments  # as they were given, for the commands in the report
+
+    def run(self, destination: Destination, tell: Tell) -> Done:
+        start, transform = time.perf_counter(), self.transform
+        measures = any(step.measures for step in steps_of(transform.schedule))
+        with collector_paused(), ExitStack() as stack:
+            tell("reading")
+            pinned = source_files(transform.interface.values.values())
+            files = [InputFile(path) for path in pinned if path.is_file()]
+            source = transform.read()
+            files += source.origin
+            stack.enter_context(suspecting_changes(files))
+            tell = _watching(files, tell)
+            external = self.external_data
+            external = bool(source.origin.data_files) if external is None else external
+            committer = Committer(destination, external, tell)
+            check = self._check(stack, source) if self.verify or measures else None
+            if check is not None and measures:
+                from onnxopt.optimizer.measuring import RangeMeasurer
+
+                if not self.verify:  # no verdict would say that an input was left out
+                    check.require_feeds()
+                transform = replace(transform, measure=RangeMeasurer(check, transform.scratch))
+            gains = Gains(transform, tell)
+            if check is None or not self.verify:
+                gains.count_original(source)
+                made = transform.run(source, tell)
+                gains.count_result(made)
+                committer.unchecked(made)
+            else:
+                made, measure = transform.run(source, tell), partial(gains.measure, check)
+                made = committer.checked(made, check, transform, self.require_verified, measure)
+            if destination.path is None:  # a commit has made this check
+                check_unchanged(files)
+
+        model, chosen = made.source.ir, transform.chosen - {x["rule"] for x in committer.faults}
+        verification = {**asdict(committer.verdict), "faults": committer.faults}
+        report: dict[str, Any] = {
+            "input": source.summary,
+            "output": {**committer.files, **count_ops(model)},
+            **gains.report,
+            "passes": [
+                {"name": x.name, **asdict(made.trace.tallies[x.name]), "summary": x.summary}
+                for x in schedule.describe(transform.rules)
+                if x.name in chosen
+            ],
+            "verification": verification,
+            "notes": advice(model, made.context, made.trace, made.source.change, self.arguments),
+            "seconds": time.perf_counter() - start,
+            "warnings": warnings(model, made.context, verification, transform.interface.cuts),
+        }
+        return Done(report, made.serialized, files)
+
+    def _check(self, stack: ExitStack, source: Input) -> "ResultCheck":
+        # Imported only now: it would add a tenth to an unchecked run on a small model.
+        from onnxopt.optimizer.checking import ResultCheck
+        from onnxopt.verification.isolation import worker
+
+        remote = stack.enter_context(worker(self.settings.is_light(source.origin.size)))
+        return ResultCheck(remote, self.transform, source, self.settings)
+
+
+def _watching(files: list[InputFile], progress: Tell) -> Tell:
+    """The check and the search for a fault read the input again, so it must stay the same."""
+
+    def tell(step: str) -> None:
+        progress(step)
+        check_unchanged(files)
+
+    return tell

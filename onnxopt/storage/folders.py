@@ -1,0 +1,87 @@
+"""List the files of a folder of models, and choose where their shared data goes."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxopt.common.errors import InputError
+
+
+@dataclass
+class Listing:
+    """All paths are relative to the folder."""
+
+    models: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)  # hidden folders, such as .git
+
+
+def list_folder(folder: Path, output: Path | None = None) -> Listing:
+    """Links are followed, as the Hugging Face cache needs. An `output` inside is passed over."""
+    listing = Listing()
+    try:
+        for path in _walk(folder, [folder.resolve()], output and output.resolve(), listing.skipped):
+            # macOS leaves a file `._model.onnx` with the attributes of `model.onnx`.
+            is_model = path.suffix.lower() == ".onnx" and not path.name.startswith("._")
+            (listing.models if is_model else listing.others).append(path.relative_to(folder))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    listing.skipped = [path.relative_to(folder) for path in listing.skipped]
+    if not listing.models:
+        raise InputError(f"{folder}: the folder holds no .onnx file")
+    return listing
+
+
+def _walk(
+    folder: Path, around: list[Path], output: Path | None, skipped: list[Path]
+) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".onnxopt-") or (real := Path(os.path.realpath(path))) == output:
+            continue
+        if path.is_file():
+            yield path
+        elif not path.is_dir():
+            raise InputError(
+                f"{path}: {'not a regular file' if path.exists() else 'a broken link'}"
+            )
+        elif path.name.startswith(".") or path.name == "__MACOSX":
+            skipped.append(path)
+        elif any(outer.is_relative_to(real) for outer in around):
+            raise InputError(f"{path}: a link to a folder that holds it")
+        else:
+            yield from _walk(path, [*around, real], output, skipped)
+
+
+def check_folders(source: Path, output: Path, listing: Listing) -> None:
+    """Refuse an output that could never be written, or that would overwrite other inputs."""
+    if not output.parent.is_dir():
+        raise InputError(f"{output}: the folder {output.parent} does not exist")
+    is_in_place = output.resolve() == source.resolve()
+    files = [*listing.models, *listing.others]
+    inputs = {} if is_in_place else {entry_of(source / name): name for name in files}
+    for name in files:
+        target = output / name
+        if blocker := next(
+            (p for p in target.parents if os.path.lexists(p) and not p.is_dir()), None
+        ):
+            raise InputError(f"{blocker}: not a folder, though {source / name} must go there")
+        if target.is_dir():
+            raise InputError(f"{target}: a folder, though {source / name} must go there")
+        if (other := inputs.get(entry_of(target), name)) != name:
+            raise InputError(f"{target}: the output would overwrite the input {source / other}")
+
+
+def data_folders(models: Collection[Path]) -> dict[Path, Path]:
+    """Return the folder of each model's data file.
+
+    Runtimes read data only from a model's own folder or below it. So a model shares the file of a
+    folder further down, if one has models too, and models in sibling folders share nothing.
+    """
+    folders = sorted({model.parent for model in models}, key=lambda path: (-len(path.parts), path))
+    return {model: next(f for f in folders if f.is_relative_to(model.parent)) for model in models}
+
+
+def entry_of(path: Path) -> Path:
+    """Return the directory entry that a rename onto `path` replaces: a link, not its target."""
+    return path.parent.resolve() / path.name
