@@ -37,9 +37,10 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """Embed a model that was not written, since it may lie in files that only we hold."""
-        if not isinstance(self._serialized, Serialized):
-            return {"report": self.report, "_serialized": self._serialized}
-        return {"report": self.report, "model": self.model, "_serialized": None}
+        if isinstance(self._serialized, Serialized):
+            return {"report": self.report, "model": self.model, "_serialized": None}
+        is_on_disk = self._serialized is not None
+        return {name: x for name, x in vars(self).items() if name != "model" or not is_on_disk}
 
     @cached_property
     def model(self) -> ModelProto:
