@@ -27,9 +27,9 @@ def savings(model: Model, target: Target) -> Iterator[Saving]:
         return
     if target.unpad is None and not target.require_static:
         masked = {masked_operand(node) for node in attentions}
-        masks = (v for v in model.graph.inputs if len(v.shape or ()) == 2)
-        for mask in (mask for mask in masks if not masked.isdisjoint(mask_values(mask))):
-            yield from _unpadding(model, mask.name)
+        for value in model.graph.inputs:
+            if len(value.shape or ()) == 2 and not masked.isdisjoint(mask_values(value)):
+                yield from _unpadding(model, value.name)
     yield from _slicing(model)
 
 

@@ -280,3 +280,18 @@ def test_no_gain_is_promised_where_the_model_appends_tokens_to_the_mask():
         layer(masking, inputs="float[B,8,32] x, int64[B,6] mask"), unpad="mask"
     ).report
     assert "--unpad gains nothing" in str(report["warnings"])
+
+
+@pytest.mark.parametrize("other", ["h", "z"], ids=["once", "squared"])
+def test_pooling_by_attention_keeps_its_mask(other):
+    """The masked scores and the weighted tokens have a row for each token, and yet stay dense."""
+    head = f"""f = Cast<to=9>(mask)  real = Unsqueeze(f, [2])  s = MatMul(h, W32x1)
+        t = Mul(s, 0.02)  u = Where(real, t, -1e9)  w = Softmax<axis=1>(u)  z = Mul(w, h)
+        both = Mul(z, {other})  y = ReduceSum<keepdims=0>(both, [1])"""
+    assert computed_tokens(unpadded(layer(head=head)), MASKS["right"]) == 9
+
+
+def test_an_output_in_front_of_all_products_has_zeros_too():
+    original = layer(head="y2 = Tanh(x)  y = Add(h, y2)")
+    notes = onnxopt.optimize(original, unpad="mask").report["notes"]
+    assert "padded positions are 0 in y, y2" in notes

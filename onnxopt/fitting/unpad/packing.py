@@ -50,7 +50,8 @@ def layout_of(part: Part | None, shape: Shape) -> Layout | None:
 
 def packed_nodes(tokens: Tokens, readers: Readers) -> dict[Node, Crossing]:
     """Return, in order, each group of connected nodes that can be packed and has a product."""
-    able = {node: found for node, found in readers.steps if _can_pack(tokens, node, found)}
+    steps = (step for step in readers.steps if step[0] not in readers.carriers)
+    able = {node: found for node, found in steps if _can_pack(tokens, node, found)}
     pending = [node for node in able if multiply_adds(node) != 0]
     chosen = set(pending)
     while pending:

@@ -16,7 +16,7 @@ from onnxopt.ops import groups
 from onnxopt.ops.axes import hides_by_position, mixed_axes
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.ops.info import Flow
-from onnxopt.rewrite.matching import scalar
+from onnxopt.rewrite.matching import FLOATS, scalar
 
 _MASKING = groups.ops("Add Cast Clip Div Identity Max Min Mul Sub Tanh Where")
 _KEEPING_ZEROS = (
@@ -61,8 +61,10 @@ class Readers:
         self.weightings: list[Weighting] = []
         self.pickings: list[Picking] = []
         self.outputs: dict[int, list[Part]] = {}  # whose padding is to become 0, by position
+        # These carry a mask's scores of -inf or its weights of 0, which packing would lose.
+        self.carriers: set[Node] = set()
         for position, output in enumerate(graph.outputs):
-            for part in (part for part in self._parts(output) if self._can_zero(output, part)):
+            for part in (x for x in tokens.parts.get(output, ()) if self._can_zero(output, x)):
                 self.outputs.setdefault(position, []).append(part)
                 self.demand.note((graph.sink, position), part)
         for node in (node for node in graph.nodes() if not node.frozen):
@@ -126,7 +128,7 @@ class Readers:
         tokens, frame, steps = self._tokens, softmax.operand(0), list[Node]()
         if [*mixed_axes(softmax)] != [part[-1].axis]:
             return False
-        value, tensors = frame, list[Value]()
+        value, tensors, chain = frame, list[Value](), []
         while (node := value.producer) and not node.frozen and len(steps) < _LONGEST_CHAIN:
             late = [x for x in node.operands() if x in tokens.late]
             if node.op in groups.RESHAPING and not tensors:
@@ -141,9 +143,11 @@ class Readers:
                 value = late[0]
             else:
                 break
+            chain.append(node)
         is_masked = any(map(self._is_early_mask, tensors))
         if is_masked and self._can_test(frame, part):
             self.attendings[softmax] = Attending(frame, part, steps, softmax)
+            self.carriers.update(chain)
         return softmax in self.attendings
 
     def _masks_keys(self, node: Node, crossing: Crossing) -> bool:
@@ -162,7 +166,9 @@ class Readers:
         return True
 
     def _can_zero(self, output: Value, part: Part) -> bool:
-        if not bits(output.dtype):  # a string has no 0
+        tokens = self._tokens
+        is_embedding = output.dtype in FLOATS and output.producer and output not in tokens.masks
+        if not (bits(output.dtype) and (output in tokens.late or (tokens.late and is_embedding))):
             return False
         is_merged = len(part) == 2 and part[0].axis == part[1].axis
         return self._tokens.can_spread(output, part) if is_merged else self._can_test(output, part)
@@ -173,11 +179,15 @@ class Readers:
 
     def _is_masked_softmax(self, value: Value, part: Part) -> bool:
         """Return whether a value is 0 at the keys that an attention hides."""
-        for _ in range(_LONGEST_CHAIN):
+        chain = list[Node]()
+        while len(chain) < _LONGEST_CHAIN:
             if (node := value.producer) is None or value is not node.outputs[0]:
                 break
             if node.op == "Softmax":
-                return node in self.attendings and [*mixed_axes(node)] == [part[-1].axis]
+                is_masked = node in self.attendings and [*mixed_axes(node)] == [part[-1].axis]
+                self.carriers.update(chain * is_masked)
+                return is_masked
+            chain.append(node)
             position = _factor(node, self._tokens.late)
             found = self._tokens.cross(node, 0, part, from_result=True)
             if (

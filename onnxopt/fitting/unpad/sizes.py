@@ -56,7 +56,7 @@ class LooseSizes:
             if atom is None or any(atom in dims.atoms_in(size) for size in before):
                 continue
             size = dims.quotient(*(self._resolved(dims.product(x)) for x in (before, others)))
-            if isinstance(size, int):
+            if size is not None and atom not in dims.atoms_in(size):
                 self._stands_for[atom] = size
                 yield atom, size
 

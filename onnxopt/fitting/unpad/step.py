@@ -58,7 +58,8 @@ class Plan:
         """Return how much of the arithmetic is packed, at usual sizes."""
         nodes, loose = self.tokens.graph.nodes(), self.tokens.sizes.of
         counts = {node: usual_size(loose(multiply_adds(node) or 0)) for node in nodes}
-        return sum(counts[node] for node in self.nodes) / max(sum(counts.values()), 1)
+        share = sum(counts[node] for node in self.nodes) / max(sum(counts.values()), 1)
+        return share if share == 1 else min(share, 0.99)  # so that it never rounds up to all
 
     def obstacle(self) -> str | None:
         """Say why the last product that works on all of the padding has to."""
@@ -105,7 +106,7 @@ def _explain(plan: Plan, context: Context) -> None:
     if not plan.nodes:
         context.warnings.append(f"--unpad gains nothing: {_why_no_gain(tokens, obstacle)}")
     else:
-        share, rest = min(plan.share, 0.99), f"; not in more, since {obstacle}" * bool(obstacle)
+        share, rest = plan.share, f"; not in more, since {obstacle}" * bool(obstacle)
         context.notes.append(f"--unpad skips the padding in {share:.0%} of the arithmetic{rest}")
         if not tokens.masks_attention and any(map(masked_operand, tokens.graph.nodes())):
             context.warnings.append(
@@ -132,13 +133,14 @@ def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
         owner = inner.within(tokens.graph)
         hint = "; --set-input can choose one branch" * (owner is not None and owner.op == "If")
         return f"{name} is used inside {owner}, where onnxopt does not follow it{hint}"
+    products = (node for node in tokens.graph.nodes() if multiply_adds(node) != 0)
+    if any(n.output in tokens.parts and any(x.const for x in n.operands()) for n in products):
+        return "no product with weights has one row of a fixed size for each token"
     if tokens.masks_attention:
         return (
             f"onnxopt cannot follow the tokens from {name} to the products; --dim may help by "
             "fixing the length"
         )
-    if tokens.late:
-        return "no product works token by token on rows of a fixed size"
     return f"no attention or product that onnxopt knows is masked by {name}"
 
 

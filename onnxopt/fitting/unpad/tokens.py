@@ -12,7 +12,7 @@ from onnxopt.ops.axes import mixed_axes
 
 # These hand a mask on from any operand. Other ops do so only from their first.
 _COMBINING = groups.ELEMENTWISE | {"Concat", "ScatterND"}
-_HANDING_ON = groups.MOVING | {"GatherElements", "GatherND", "Pad", "Trilu"}
+_HANDING_ON = groups.MOVING | {"Einsum", "GatherElements", "GatherND", "Pad", "Trilu"}
 
 
 def mask_values(mask: Value) -> dict[Value, None]:
