@@ -160,12 +160,18 @@ class Demand:
         """Yield the nodes that need to compute only a part, from the last to the first."""
         while self._pending:
             node = heapq.heappop(self._pending)[1]
+            if node.op in groups.RESHAPING and self._is_only_measured(node.output):
+                self.note((node, 0), None)
             for crossing in self._crossings(node):
                 if accepts(node, crossing):
                     for position, sites in crossing.operands.items():
                         if part := complete(sites):
                             self.note((node, position), part)
                     yield node, crossing
+
+    def _is_only_measured(self, value: Value) -> bool:
+        noted = self._noted[value]
+        return len(noted) == len(value.uses) and all(parts is None for parts in noted.values())
 
     def _crossings(self, node: Node) -> Iterator[Crossing]:
         """Yield each part of the first result that is read, if the others ask for no more."""

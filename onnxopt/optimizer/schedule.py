@@ -21,6 +21,7 @@ from onnxopt.passes import (
 )
 from onnxopt.passes.slicing.moving import move_slices
 from onnxopt.quirks import barriers
+from onnxopt.report.savings import note_savings
 from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
@@ -73,6 +74,7 @@ _EXPANSION = Step(
     needs_facts=True,
     contract=Contract("the op's definition in ONNX is not what onnxruntime computes"),
 )
+_SAVINGS = Step("looking for savings", note_savings, needs_facts=True, always=True)
 _UNPAD = Step(
     "--unpad",
     unpad,
@@ -113,7 +115,9 @@ def build_schedule(
         *only(_FIRST),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),
-        *(() if target.unpad is None else (Fixpoint([*tiers, [BARRIERS]]), _UNPAD)),
+        Fixpoint([*tiers, [BARRIERS]]),
+        _SAVINGS,
+        *[_UNPAD] * (target.unpad is not None),
         Fixpoint([*tiers, late, [BARRIERS]]),
         *[_FLOAT16]
         * target.float16,  # so that weights are folded and fused before they are rounded

@@ -1,6 +1,7 @@
 """Hold what the passes of one run share."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnxopt.analysis.demand import Part
 from onnxopt.analysis.facts import Facts
@@ -33,6 +34,8 @@ class Context:
     budget: Budget = field(default_factory=Budget)
     measure: Measure | None = None  # runs a model on the check's inputs
     notes: list[str] = field(default_factory=list)  # for the report
+    # What a flag would save, and the keywords of `optimize` for it.
+    savings: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Where the tokens lie in each output whose padding --unpad has set to 0.
     padded_outputs: dict[str, list[Part]] = field(default_factory=dict)

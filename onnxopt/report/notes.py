@@ -19,7 +19,6 @@ from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.passes.context import Context
-from onnxopt.report.savings import savings
 from onnxopt.rewrite.builder import NEEDS_CUSTOM_OPS
 from onnxopt.rewrite.trace import Trace
 from onnxopt.rules import BUILT_IN
@@ -110,7 +109,7 @@ def advice(
             "attentions, which speeds up steps with a short cache, though not with a long one: "
             f"{command_line(arguments, opset=_FUSED_OPSET)}"
         )
-    for text, changes in savings(model, context.target):
+    for text, changes in context.savings:
         if not any(arguments.get(name) for name in changes.keys() - {"opset"}):
             notes.append(f"{text}: {command_line(arguments, **changes)}")
     held_back = Counter((rule, x) for (rule, _), x in refusals.items() if rule not in BUILT_IN)

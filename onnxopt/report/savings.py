@@ -10,6 +10,7 @@ from onnxopt.fitting.unpad.step import FIRST_OPSET, Plan, mask_input
 from onnxopt.fitting.unpad.tokens import mask_values, masked_operand
 from onnxopt.ir import Model
 from onnxopt.ops.indexing import OPEN_ENDS
+from onnxopt.passes.context import Context
 from onnxopt.passes.slicing.planning import plan_move
 from onnxopt.passes.slicing.selection import Selection
 from onnxopt.rewrite.target import Target
@@ -20,7 +21,13 @@ _VOCABULARY = 4096  # entries, from which on a row holds scores and no features
 Saving = tuple[str, dict[str, Any]]  # what it would bring, and the keywords of `optimize` for it
 
 
-def savings(model: Model, target: Target) -> Iterator[Saving]:
+def note_savings(model: Model, context: Context) -> int:
+    """The report learns what the flags would save, at the point where they would act."""
+    context.savings += _savings(model, context.target)
+    return 0
+
+
+def _savings(model: Model, target: Target) -> Iterator[Saving]:
     """Yield what the two flags would do for a model with attention."""
     attentions = [node for node in model.graph.nodes() if node.op in ("Attention", "Softmax")]
     if not attentions or target.exact:

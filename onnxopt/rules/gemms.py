@@ -1,8 +1,11 @@
 """Put a Gemm in place of the nodes around a product of matrices, and the reverse."""
 
+from onnxopt.analysis.costs import usual_size
+from onnxopt.analysis.demand import lanes
 from onnxopt.common.units import MIB
-from onnxopt.ir import Node, Value
+from onnxopt.ir import Node, Value, dims
 from onnxopt.ops.facts import fits_into
+from onnxopt.ops.info import Lane
 from onnxopt.quirks.kernels import SLOW_GEMM_DTYPE
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import (
@@ -13,7 +16,7 @@ from onnxopt.rewrite.matching import (
     source,
 )
 from onnxopt.rewrite.rules import Stage, rule
-from onnxopt.rules.reshapes import reshape_to, reshaped_from
+from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
 
 # A runtime that folds the Transpose at load holds one more copy of the weight meanwhile.
 _SMALLEST_WORTH_A_GEMM = MIB
@@ -101,3 +104,30 @@ def gemm_without_reshapes(node: Node, graph: Builder) -> Value | None:
         weight = graph.store(weight.const.transposed(), weight.name)
     product = graph.MatMul(x, weight, like=inner, alpha=None, beta=None, transA=None, transB=None)
     return product if bias is None else graph.Add(product, bias)
+
+
+@rule("Gather", "Slice", exact=False, behind=["Reshape"])
+def slice_before_tied_gemm(node: Node, graph: Builder) -> Value | None:
+    """Slice(Reshape(Gemm(a, w, transB=1))) = MatMul(Slice(Reshape(a)), Transpose(w)) for rows"""
+    reshape = single_use_producer(x := node.operand(0), "Reshape")
+    gemm = None if reshape is None else single_use_producer(reshape.operand(0), "Gemm")
+    if reshape is None or gemm is None or x in node.inputs[1:] or not has_literal_target(reshape):
+        return None
+    plain = [gemm.get(name, 0) for name in ("transA", "transB")] == [0, 1]
+    weight, after = gemm.operand(1), node.output.shape
+    if not plain or gemm.input(2) or gemm.get("alpha", 1.0) != 1 or len(weight.uses) < 2:
+        return None
+    if weight.const is None or not x.shape or not after or x.shape[-1] != weight.const.shape[0]:
+        return None
+    last = len(x.shape) - 1
+    keeps_columns = Lane({0: last}, {0: len(after) - 1}) in lanes(node)
+    rows = [usual_size(dims.product(shape)) for shape in (after, x.shape)]
+    if not keeps_columns or not 0 < 2 * rows[0] <= rows[1]:
+        return None
+    leading = graph.Gather(reshape.operand(1), graph.integers(range(last)))
+    target = graph.Concat(leading, graph.integers(weight.const.shape[1:]), axis=0)
+    a = graph.Reshape(gemm.operand(0), target, like=reshape)
+    return graph.MatMul(
+        graph.node(node.op, a, *node.inputs[1:], like=node).output,
+        graph.Transpose(weight, perm=[1, 0]),
+    )

@@ -16,6 +16,7 @@ from tests.support import (
     ops,
     optimized,
     rand,
+    session,
     weights,
 )
 
@@ -178,3 +179,17 @@ def test_a_slice_moves_in_front_of_a_tied_embedding_before_its_rows_are_merged()
     result = optimized(model(text, table=rand(8192, 32)), slice_output="y[:, -1:]")
     order = [node.op_type for node in result.graph.node]
     assert order.index("Slice") < order.index("Gemm")
+
+
+def test_a_slice_also_moves_in_front_of_a_tied_embedding_that_is_a_gemm_already():
+    text = """(float[B,S,32] x, float[B,S,32] z, int64[N] ids) => (float[?,?,?] y, float[N,32] e) {
+        e = Gather(table, ids)  a = Add(x, z)  steps = Shape<start=1, end=2>(x)
+        sizes = Concat<axis=0>(any, steps, width)  t = Reshape(a, sizes)
+        w = Transpose(table)  y = MatMul(t, w) }"""
+    original = model(text, table=rand(8192, 32), any=i64([-1]), width=i64([32]))
+    result = optimized(optimized(original), slice_output="y[:, -1:]")
+    order = [node.op_type for node in result.graph.node]
+    assert order.index("Slice") < order.index("Gemm")
+    feed = {"x": rand(2, 5, 32), "z": rand(1, 5, 32), "ids": i64([0])}
+    whole, part = (session(each).run(["y"], feed)[0] for each in (original, result))
+    np.testing.assert_allclose(part, whole[:, -1:], 1e-4, 1e-4, strict=True)

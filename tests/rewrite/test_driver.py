@@ -3,7 +3,7 @@ from pathlib import Path
 import onnxopt
 from onnxopt.cli.manual import rules_page
 from onnxopt.rules import BUILT_IN
-from tests.rules import test_arithmetic, test_layout, test_recomposition, test_weights
+from tests.rules import test_arithmetic, test_layout, test_recomposition, test_repeats, test_weights
 from tests.rules.harness import EXACT, parse, typed
 from tests.support import assert_holds, model, ops, optimized
 
@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_every_rule_has_a_case_and_a_near_miss():
-    modules = (test_arithmetic, test_layout, test_recomposition, test_weights)
+    modules = (test_arithmetic, test_layout, test_recomposition, test_repeats, test_weights)
     covered = {(case.rule, case.after is None) for module in modules for case in module.CASES}
     # These topics have test files of their own.
     names = {

@@ -64,6 +64,20 @@ CASES = [
     ),
     Case("gemm_without_reshapes", "float[N,3,4] x", "f = Reshape(x, [-1,4])  g = Gemm(f, W4x5, W5)  y = Reshape(g, [3,-1,5])"),
     Case("gemm_without_reshapes", "float[N,3,4] x", "f = Reshape(x, [-1,4])  g = Gemm<alpha=2.0>(f, W4x5)  y = Reshape(g, [-1,3,5])"),
+    Case(
+        "tied_weight_into_gemm",
+        "float[2,3,32] x, float[N,8192] z",
+        "w = Transpose(W8192x32)  y = MatMul(x, w)  y2 = MatMul(z, W8192x32)",
+        "f = Flatten<axis=2>(x)  g = Gemm<transB=1>(f, W)  y = Reshape(g, [2,3,8192])  y2 = MatMul(z, W)",
+    ),
+    Case("tied_weight_into_gemm", "float[2,3,32] x, float[N,256] z", "w = Transpose(W256x32)  y = MatMul(x, w)  y2 = MatMul(z, W256x32)"),
+    Case(
+        "slice_before_tied_gemm",
+        "float[8,32] x, float[N,256] z",
+        "g = Gemm<transB=1>(x, W256x32)  r = Reshape(g, [2,4,256])  y = Gather<axis=1>(r, 0)  y2 = MatMul(z, W256x32)",
+        "r = Reshape(x, [2,4,32])  s = Gather<axis=1>(r, 0)  y = Gemm<transB=1>(s, W)  y2 = MatMul(z, W)",
+    ),
+    Case("slice_before_tied_gemm", "float[8,32] x, float[N,256] z", "g = Gemm<transB=1>(x, W256x32)  r = Reshape(g, [2,4,256])  y = Gather<axis=2>(r, 0)  y2 = MatMul(z, W256x32)"),
 ]  # fmt: skip
 
 
