@@ -14,6 +14,8 @@ from models.sources import (
     export_text,
     from_hub,
     from_wheel,
+    fuse_encoder,
+    quantize_to_int4,
 )
 
 CACHE = Path(__file__).parent / "cache"
@@ -82,6 +84,15 @@ ALL_MODELS = MODELS | {
         Entry("reranker", _reranker, feeds.typed_tokens),
         Entry("gpt2_cached", partial(export_cached, _GPT2), feeds.GPT2.sample),
         Entry("smollm_cached", partial(export_cached, _SMOLLM), feeds.SMOLLM.sample),
+    )
+}
+_int4 = partial(quantize_to_int4, ALL_MODELS["smollm_cached"].path)
+# And two that onnxruntime's tools have filled with its own ops.
+ALL_MODELS |= {
+    entry.name: entry
+    for entry in (
+        Entry("smollm_int4", _int4, feeds.SMOLLM.sample),
+        Entry("minilm_fused", partial(fuse_encoder, MODELS["minilm"].path), feeds.typed_tokens),
     )
 }
 # The models that come as a folder of several files, each with its repository and its task.

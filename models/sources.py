@@ -1,4 +1,4 @@
-"""The three ways to obtain a model: from the Hugging Face hub, from a wheel, by export."""
+"""Obtain a model from the Hugging Face hub, from a wheel, by export, or from another model."""
 
 import fnmatch
 import shutil
@@ -39,6 +39,24 @@ def export_folder(repository: str, task: str, target: Path) -> None:
     """Export with optimum: an encoder, three decoders, the tokenizer and the configuration."""
     options = ["--model", repository, "--task", f"{task}-with-past"]
     subprocess.run([OPTIMUM_BIN / "optimum-cli", "export", "onnx", *options, target], check=True)
+
+
+def quantize_to_int4(source: Callable[[], Path], target: Path) -> None:
+    """Turn each product with a weight into a MatMulNBits."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(
+        str(source()), block_size=32, is_symmetric=True, accuracy_level=4
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
+def fuse_encoder(source: Callable[[], Path], target: Path) -> None:
+    """Apply the fusions of onnxruntime's transformer optimizer."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(source()), "bert", opt_level=1).save_model_to_file(str(target))
 
 
 def export_text(repository: str, auto_class: str, target: Path, *, dynamo: bool) -> None:

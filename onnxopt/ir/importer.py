@@ -18,7 +18,7 @@ from onnxopt.ir.calls import functions_callees_first
 from onnxopt.ir.graph import Graph, Model
 from onnxopt.ir.node import ATTRIBUTES, Node, Value, present_fields
 from onnxopt.ir.payload import Vault
-from onnxopt.ir.schemas import NEWEST_OPSET, check_signature, find_schema
+from onnxopt.ir.schemas import NEWEST_OPSET, SIMPLIFIED_NORM, check_signature, find_schema
 from onnxopt.ir.tensor import Tensor
 
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
@@ -226,7 +226,7 @@ class _Scope:
                 elif attribute.type in (_GRAPH, _GRAPHS):
                     self._read_subgraphs(node, attribute)
                     ordered = ordered and all(map(self._is_computed, self.captures.get(node, ())))
-            if not too_new and "::" not in node.op:
+            if not too_new and "::" not in node.op and node.op != SIMPLIFIED_NORM:
                 # Passes take a standard op's required operands and first result for granted.
                 if find_schema(node.op, opset) and node.outputs and node.outputs[0]:
                     check_signature(node, attributes)

@@ -10,6 +10,8 @@ from onnxopt.ir.node import Node
 
 # The newest standard opset that the shape rules and the rewrite rules were checked against.
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
+# onnxruntime defines this op in the standard domain.
+SIMPLIFIED_NORM = "SimplifiedLayerNormalization"
 
 _OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
 

@@ -52,6 +52,7 @@ class OpInfo:
     """
 
     ops: Collection[str] = ()
+    applies: Callable[[Node], bool] | None = None  # a node that fails this counts as unknown
     pure: bool | Callable[[Node], bool] | None = None  # equal operands give equal results
     removable: bool | None = None  # the node may go if nothing reads its results
     commutative: bool | None = None  # two operands may swap places, and no bit changes

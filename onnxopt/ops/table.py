@@ -20,9 +20,13 @@ from onnxopt.ops import (
 )
 from onnxopt.ops.definitions import standard_definition
 from onnxopt.ops.info import OpInfo
+from onnxopt.ops.microsoft import attention, normalizations, products, quantized, signatures
 
 _TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
-_RECORDS = [x for topic in _TOPICS for x in vars(topic).values() if isinstance(x, OpInfo)]
+_MICROSOFT = (attention, normalizations, products, quantized, signatures)
+_RECORDS = [
+    x for topic in (*_TOPICS, *_MICROSOFT) for x in vars(topic).values() if isinstance(x, OpInfo)
+]
 
 _STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=costs.no_product)
 # Ops of these domains may draw random numbers, but none acts on the outside world.
@@ -31,7 +35,8 @@ _EFFECT_FREE, _EFFECT_FREE_DOMAINS = OpInfo(removable=True), ("", "ai.onnx.ml", 
 
 def op_info(node: Node) -> OpInfo:
     """Return all that is known of the node's op."""
-    return find_info(node.op, version_of(node))
+    info = find_info(node.op, version_of(node))
+    return info if info.applies is None or info.applies(node) else _EFFECT_FREE
 
 
 @cache

@@ -58,7 +58,7 @@ def text(shape):
         (X, "y, i = TopK(x, [2])", "N, M, 2"),
         (X, "y = ArgMax<axis=-1, keepdims=0>(x)", "N, M"),
         (X, "y = Squeeze(x)", None),
-        (X, "g = com.microsoft.Gelu(x)  y = Relu(g)", None),
+        (X, "g = com.microsoft.Trilu(x)  y = Relu(g)", None),
         ("int64[N,M] k", "y = OneHot(k, 3, [0.0,1.0])", "N, M, 3"),
         (IMAGE, "y = Conv<pads=[1,0,1,0]>(x, W3x2x3x1)", "N, 3, H, W"),
         (IMAGE, 'c = Conv<strides=[2,1], auto_pad="SAME_UPPER">(x, W2x2x3x3)  y = Conv<strides=[2,1]>(c, W3x2x1x1)', "N, 3, floordiv(H + 3, 4), W"),

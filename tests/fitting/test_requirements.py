@@ -197,11 +197,11 @@ def test_one_of_our_ops_becomes_its_body(form, opset):
 
 
 def test_inference_goes_on_from_what_the_file_says_of_a_foreign_op():
-    original = typed(parse("float[2,4] x", "g = com.microsoft.Gelu(x)  n = Neg(g)  y = Tanh(n)"))
-    with pytest.raises(TargetError, match="Gelu node"):
+    original = typed(parse("float[2,4] x", "g = com.microsoft.Trilu(x)  n = Neg(g)  y = Tanh(n)"))
+    with pytest.raises(TargetError, match="Trilu node"):
         optimized(original, require_static=True)
     original.graph.value_info.append(onnx.helper.make_tensor_value_info("g", 1, [2, 4]))
-    assert ops(optimized(original, require_static=True))["Gelu"] == 1
+    assert ops(optimized(original, require_static=True))["Trilu"] == 1
 
 
 @pytest.mark.parametrize("signal", ["2,40", "2,40,1"])

@@ -82,7 +82,7 @@ def test_ml_ops():
 
 
 def test_microsoft_ops():
-    """com.microsoft nodes pass through, and shapes behind them are not guessed."""
+    """com.microsoft nodes pass through, also where all their operands are constants."""
     assert_holds(
         model(
             """(float[N,3] x) => (float[?,?] y, int64[2] s) {

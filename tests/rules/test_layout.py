@@ -11,7 +11,7 @@ RING = "[0,0,1,1,0,0,1,1]"
 
 CASES = [
     Case("resolve_cast_like", "float[N] x, int32[1] k", "y = CastLike(k, x)", "y = Cast<to=1>(k)"),
-    Case("resolve_cast_like", "float[N] x, int32[1] k", "g = com.microsoft.Gelu(x)  y = CastLike(k, g)"),
+    Case("resolve_cast_like", "float[N,2] x, int32[1] k", "g = com.microsoft.Trilu(x)  y = CastLike(k, g)"),
     Case("remove_same_cast", X, "y = Cast<to=1>(x)", SAME),
     Case("remove_same_cast", X, "y = Cast<to=11>(x)"),
     Case("merge_casts", X, "t = Cast<to=11>(x)  y = Cast<to=1>(t)", SAME),

@@ -1,0 +1,1 @@
+"""Describe the ops that onnxruntime defines beside those of ONNX."""
