@@ -1,5 +1,7 @@
 """Build the nodes of each move again, on the selection."""
 
+from collections.abc import Collection
+
 from onnx import TensorProto
 
 from onnxopt.analysis.demand import Crossing, Site, exact_shape
@@ -9,37 +11,56 @@ from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.passes.context import Context
+from onnxopt.passes.cse import twin_finder
 from onnxopt.passes.slicing.branches import enter_branches
 from onnxopt.passes.slicing.planning import Move, dequantized, names_axes, new_target, plan_move
 from onnxopt.passes.slicing.selection import selections
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.driver import FIRST_OPSET
 
+_TAKING = ("Gather", "Slice")
+
 
 def move_slices(model: Model, context: Context) -> int:
     """A Slice or a Gather moves toward the inputs, for as long as that saves arithmetic."""
     nodes = [n for root in model.roots() if root.opset >= FIRST_OPSET for n in root.all_nodes()]
-    roots = [node for node in nodes if node.op in ("Gather", "Slice") and _may_move(node)]
+    roots = [node for node in nodes if node.op in _TAKING and _may_move(node)]
     brittle, changes = in_front_of_steps(nodes) if roots else set(), 0
-    for root in (root for root in reversed(roots) if not root.is_removed):
+    merge = twin_finder(context)
+    while roots:
+        if (root := roots.pop()).is_removed or not _may_move(root):
+            continue
         if enter_branches(root, context.target, brittle):
             changes += 1
             continue
-        for axis, selection, is_exact in selections(root):
-            if move := plan_move((root, 0), axis, selection, brittle):
-                graph = Builder(root, context.target)
-                found = _Mover(graph, move).run()
-                graph.root = graph.before = root
-                x = found.pop(root.operand(0))
-                found[root.output] = _remainder(graph, root, x, axis if is_exact else None)
-                if graph.is_allowed:
-                    if move.selection.unless:  # a later node may compute that size
-                        root.graph.sort()
-                    graph.commit(found, move_slices.__name__)
-                    changes += 1
-                    break
-                graph.discard()
+        built = _move(root, brittle, context)
+        changes += bool(built)
+        # Two slices that meet become one, which goes on now and not after a round of all passes.
+        for node in (node for node in built if node.op in _TAKING and not node.is_removed):
+            graph = Builder(node, context.target)
+            if isinstance(twins := merge(node, graph), dict):
+                graph.commit(twins, move_slices.__name__)
+                roots += (value.producer for value in twins.values() if value.producer)
     return changes
+
+
+def _move(root: Node, brittle: Collection[Node], context: Context) -> list[Node]:
+    """Move the first selection of the root that can be moved, and return the new nodes."""
+    for axis, selection, is_exact in selections(root):
+        if move := plan_move((root, 0), axis, selection, brittle):
+            graph = Builder(root, context.target)
+            found = _Mover(graph, move).run()
+            graph.root = graph.before = root
+            x = found.pop(root.operand(0))
+            found[root.output] = _remainder(graph, root, x, axis if is_exact else None)
+            if graph.is_allowed:
+                unless = move.selection.unless
+                if unless and not move.steps[-1][0].can_read(unless.target):
+                    root.graph.sort()
+                graph.commit(found, move_slices.__name__)
+                return graph.nodes
+            graph.discard()
+    return []
 
 
 def _may_move(node: Node) -> bool:
