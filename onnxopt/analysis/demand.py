@@ -77,7 +77,13 @@ def lanes(node: Node) -> list[Lane]:
 
 
 def cross(
-    node: Node, position: int, part: Part, shape_of: ShapeOf, *, from_result: bool
+    node: Node,
+    position: int,
+    part: Part,
+    shape_of: ShapeOf,
+    *,
+    from_result: bool,
+    lanes_of: Callable[[Node], list[Lane]] = lanes,
 ) -> Crossing | None:
     """Follow a part of one operand or result to all others, if the node's axis map allows that."""
     start = (node.outputs if from_result else node.inputs)[position]
@@ -92,7 +98,7 @@ def cross(
         return (
             complete(moved) and Crossing({0: before}, {0: after}, (Flow.ROWS,) * len(part))
         ) or None
-    by_axis = {(x.results if from_result else x.operands).get(position): x for x in lanes(node)}
+    by_axis = {(x.results if from_result else x.operands).get(position): x for x in lanes_of(node)}
     if any(site.axis not in by_axis for site in part):
         return None
     found: tuple[dict[int, list[Site | None]], ...] = {}, {}

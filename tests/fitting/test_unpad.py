@@ -295,3 +295,13 @@ def test_an_output_in_front_of_all_products_has_zeros_too():
     original = layer(head="y2 = Tanh(x)  y = Add(h, y2)")
     notes = onnxopt.optimize(original, unpad="mask").report["notes"]
     assert "padded positions are 0 in y, y2" in notes
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3), (0, 0)])
+def test_an_empty_batch_keeps_its_shape(shape):
+    body = """p = MatMul(x, W32x32)  m = Cast<to=1>(mask)  w = Unsqueeze(m, [2])  y = Mul(p, w)
+        h = MatMul(p, W32x32a)  first = Slice(h, [0], [1], [1])  y2 = ReduceSum(first, [1])"""
+    original, feed = parse(INPUTS, body), feed_for(np.zeros(shape))
+    result = optimized(original, unpad="mask")
+    assert "NonZero" in (node.op_type for node in result.graph.node)
+    np.testing.assert_equal(session(result).run(None, feed), session(original).run(None, feed))

@@ -82,6 +82,13 @@ class Flags:
         others = [axis for axis in range(len(shape)) if axis not in used]
         return graph.Unsqueeze(flags, axes=others) if others else flags
 
+    def numbers(self, value: Value) -> Value:
+        """Number the places on the first two axes. A Reshape to those would misread a size of 0."""
+        graph = self._graph
+        rows, length = (graph.Gather(graph.Shape(value), graph.integers(axis)) for axis in (0, 1))
+        starts = graph.Unsqueeze(graph.Mul(self._range(rows), length), axes=[1])
+        return graph.Add(starts, self._range(length))
+
     def _repeated(self, flags: Value, axis: int, site: Site, whole: Dim) -> Value:
         """Repeat the flags along an axis that has a fixed number, such as the heads, in it."""
         graph = self._graph
@@ -110,8 +117,8 @@ class Flags:
         """Run the node on the tokens' numbers, to see which ones it picks."""
         graph, (node, part, axes) = self._graph, picking
         shape, real = self._tokens.sizes.shape(node.operand(0)), self.fitted(self.real, part)
-        numbers = graph.Reshape(self._range(graph.Size(real)), graph.Shape(real))
-        numbers = self.spread(numbers, part, shape)
+        places = self.numbers(real)
+        numbers = self.spread(places, part, shape)
         if others := {*axes} - {site.axis for site in part}:
             sizes = (self.size(size) if i in others else 1 for i, size in enumerate(shape))
             numbers = graph.Expand(numbers, self._vector(*sizes))
@@ -119,8 +126,7 @@ class Flags:
         picks = graph.Reshape(picks, shape=[-1])
         ones = graph.Expand(self._number(1), graph.Shape(picks))
         marked = graph.ScatterElements(graph.Reshape(real, shape=[-1]), picks, ones)
-        marked = graph.Reshape(marked, graph.Shape(real))
-        return self._last(marked, self._dim(self.real, 1), 0)
+        return self._last(graph.Gather(marked, places), self._dim(self.real, 1), 0)
 
     def _distinct(self) -> list[Attending]:
         """Return one of each kind of attention. The layers of a model mostly share their mask."""

@@ -123,7 +123,7 @@ class _Indices:
         """Return [batch, length], the place of each token, or of the one before, among the kept."""
         graph = self._graph
         counts = graph.CumSum(graph.Cast(self._flat, to=INT64), graph.integers(0))
-        return graph.Reshape(graph.Sub(counts, graph.integers(1)), graph.Shape(self._kept))
+        return graph.Gather(graph.Sub(counts, graph.integers(1)), self._flags.numbers(self._kept))
 
     @cached_property
     def real_places(self) -> Value:

@@ -23,6 +23,7 @@ _KEEPING_ZEROS = (
     groups.REARRANGING | groups.QUANTIZATION | groups.ops("Cast DynamicQuantizeLinear Gather Slice")
 )
 _LONGEST_CHAIN = 32
+_VARIADIC = groups.ops("Concat Max Mean Min Sum")  # which skip nothing, and are slow to ask
 
 
 class Attending(NamedTuple):
@@ -67,7 +68,7 @@ class Readers:
             for part in (x for x in tokens.parts.get(output, ()) if self._can_zero(output, x)):
                 self.outputs.setdefault(position, []).append(part)
                 self.demand.note((graph.sink, position), part)
-        for node in (node for node in graph.nodes() if not node.frozen):
+        for node in (node for node in graph.nodes() if not (node.frozen or node.op in _VARIADIC)):
             for position, value in enumerate(node.inputs):
                 for part in self._parts(value):
                     if node.op in ("Shape", "Size"):

@@ -1,9 +1,10 @@
 """Find the tokens that a mask speaks of, in every tensor of the main graph."""
 
 from collections.abc import Collection
+from functools import cache
 
 from onnxopt.analysis.costs import multiply_adds
-from onnxopt.analysis.demand import Crossing, Part, Site, complete, cross
+from onnxopt.analysis.demand import Crossing, Part, Site, complete, cross, lanes
 from onnxopt.fitting.unpad.sizes import LooseSizes
 from onnxopt.ir import Node, Value
 from onnxopt.ir.dims import Dim, Polynomial, atoms_in, quotient
@@ -51,6 +52,7 @@ class Tokens:
         self.sizes, self.masks = LooseSizes(mask.graph), mask_values(mask)
         self.parts: dict[Value, list[Part]] = {}
         self._crossed: set[tuple[Node, bool, int, Part]] = set()
+        self._lanes = cache(lanes)  # each operand of a wide Concat asks for them
         rows, length = self.sizes.shape(mask)
         self.has_batch = rows != 1
         self._spread(mask, (Site(0, rows), Site(1, length))[not self.has_batch :])
@@ -71,7 +73,8 @@ class Tokens:
         self._divide()
 
     def cross(self, node: Node, position: int, part: Part, *, from_result: bool) -> Crossing | None:
-        return cross(node, position, part, self.sizes.shape, from_result=from_result)
+        shape = self.sizes.shape
+        return cross(node, position, part, shape, from_result=from_result, lanes_of=self._lanes)
 
     @property
     def masks_attention(self) -> bool:
