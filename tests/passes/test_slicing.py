@@ -6,7 +6,7 @@ import pytest
 import onnxopt
 from onnxopt.testing import assert_same, untied_feeds
 from tests.rules.harness import accepted, parse, typed, valid_feeds
-from tests.support import ops, optimized, session
+from tests.support import model, ops, optimized, rand, session
 
 X = "float[B,S,64] x"
 ATTENTION = """
@@ -90,6 +90,15 @@ def test_it_crosses_a_reshape_that_restates_a_size_which_was_broadcast():
 )
 def test_a_reshape_that_makes_an_axis_longer_restates_nothing(body):
     moved("float[B,8,64] x", f"p = MatMul(x, W64x64)  {body}")
+
+
+def test_slices_that_meet_go_on_within_one_pass():
+    layers = (
+        f"p{i} = MatMul(h{i}, W64x64)  h{i + 1} = Tanh(p{i})  y{i} = Slice(h{i + 1}, [0], [1], [1])"
+        for i in range(6)
+    )
+    body = "  ".join(layers).replace("h0", "x")
+    assert arithmetic(moved(X, body, only=["move_slices"]), B=1, S=50) == 6 * 64 * 64
 
 
 def test_an_inner_row_of_operands_that_may_be_broadcast_keeps_its_value():
@@ -204,3 +213,20 @@ def test_it_stays_behind_an_if_whose_branches_gain_nothing():
     body = """h = If(c)<then_branch = a () => (float[B,S,64] t) { t = Softmax<axis=1>(x) },
         else_branch = b () => (float[B,S,64] e) { e = CumSum(x, 1) }>  y = Gather<axis=1>(h, 0)"""
     assert moved(f"{X}, bool c", body).graph.node[-1].op_type == "Gather"
+
+
+def test_the_branches_of_an_if_need_not_declare_a_type():
+    original = model(
+        """(bool c, float[S,64] x) => (float[?,64] y) {
+            h = If(c)<then_branch = a () => (p) { p = MatMul(x, w) },
+                      else_branch = b () => (n) { n = Neg(x) }>
+            y = Gather(h, first) }""",
+        w=rand(64, 64),
+        first=np.array([0]),
+    )
+    result, feed = (
+        optimized(original, only=["move_slices"]),
+        {"c": np.array(True), "x": rand(5, 64)},
+    )
+    assert ops(result)["Gather"] == 2
+    assert_same(session(original).run(None, feed), session(result).run(None, feed))

@@ -27,7 +27,9 @@ def enter_branches(root: Node, target: Target, brittle: Collection[Node]) -> boo
             root.op, [whole, *arguments], [x.name], branch.sink, root.proto.attribute
         )
         branch.set_input(branch.sink, index, cut.output)
-        branch.declared[index].type.tensor_type.ClearField("shape")
+        # To clear a field of an absent type would leave an empty one, which runtimes refuse.
+        if (declared := branch.declared[index].type).HasField("tensor_type"):
+            declared.tensor_type.ClearField("shape")
         whole.info = None
         branch.bind_outputs()
     record(x, fact_of(root.output))
