@@ -4,12 +4,13 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import note
-from hypothesis import strategies as st
 
 import onnxopt
 from onnxopt.common.indices import index_text
 from onnxopt.passes.slicing import planning
+from tests.properties.effort import share_of
 from tests.properties.nested_graphs import nested_graph
 from tests.properties.random_graphs import valid_runs
 from tests.properties.token_graphs import USUAL, TokenGrowth
@@ -24,8 +25,6 @@ SIZES = [
     {"other.s": 1, "s": 0},
     {"x.s": 1, "s": 2},
 ]
-# A seeded Random: hypothesis's own favours extreme draws, which make mostly trivial graphs.
-CHOICES = st.randoms(use_true_random=True)
 
 
 class SlicedGrowth(TokenGrowth):
@@ -119,10 +118,10 @@ def sliced_among_any_ops(choices):
     note(onnx.printer.to_text(original.graph))
     note(index_text(last.name, index))
     try:
-        with mock.patch.multiple(planning, _NODE_COST=-1000):
+        with mock.patch.object(planning, "_NODE_COST", 0):
             result = onnxopt.optimize(original, slice_output={last.name: index}, **options)
     except onnxopt.InputError:  # the axis has no such index
-        assert not runs[0][1][-1].size
+        assert not runs[0][1][-1].shape[len(index) - 1]
         return False
     loaded = session(result.model, reuse=False)
     for feed, (*others, whole) in runs:
@@ -134,3 +133,11 @@ def sliced_among_any_ops(choices):
 
 def has_moved(result):
     return any(x["changes"] for x in result.report["passes"] if x["name"] == "move_slices")
+
+
+@pytest.mark.parametrize(
+    ("holds", "least"),
+    [(sliced_in_the_graph, 0.4), (sliced_by_the_flag, 0.4), (sliced_among_any_ops, 0.05)],
+)
+def test_results_stay_as_slices_move(holds, least):
+    assert share_of(holds, 0.4) > least

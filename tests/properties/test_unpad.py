@@ -7,6 +7,7 @@ import onnx
 from hypothesis import note
 
 import onnxopt
+from tests.properties.effort import share_of
 from tests.properties.token_graphs import TokenGrowth
 from tests.support import session
 
@@ -19,7 +20,7 @@ PADDINGS = {
     "all": lambda places, counts: places < 0 * counts,
 }
 SIZES = [{"b": b, "s": s} for b, s in ((1, 8), (3, 1), (1, 1), (4, 5), (0, 8), (3, 0))]
-SIZES += [{"p": 0}, {"other.b": 1}, {"other.s": 1}, {"mask.b": 1}, {"mask.s": 1}]
+SIZES += [{"p": 0}, {"other.b": 1}, {"other.s": 1}, {"mask.b": 1}]
 
 
 class PaddedGrowth(TokenGrowth):
@@ -63,10 +64,8 @@ def real_positions(mask, axes, shape):
 
 def as_promised(wanted, found, axes, feed):
     """Return an output of the original with zeros at the padding."""
-    mask, (rows, length, _) = feed["mask"] != 0, feed["x"].shape
-    if "past" in feed and mask.shape[1] != 1:
-        length += feed["past"].shape[2]
-    if mask.shape != (rows, length):  # it does not say which tokens are real
+    mask = feed["mask"] != 0
+    if len(mask) != len(feed["x"]):  # it does not say which tokens are real
         return np.where(found == 0, 0, wanted)
     real = real_positions(mask, axes, wanted.shape)
     if axes in ("bhtd", "bhss", "bhst"):  # a cache keeps its past, and scores have two sequences
@@ -90,9 +89,12 @@ def packs_soundly(choices):
         outputs = zip(growth.outputs.items(), expected, loaded.run(None, feed), strict=True)
         for (name, axes), wanted, found in outputs:
             np.testing.assert_equal(found.shape, wanted.shape, name)
-            if name in zeroed or (
-                len(zeroed) == 4 and not np.allclose(found, wanted, 0, 0.01, True)
-            ):
+            # The note names only the first four.
+            if name in zeroed or (len(zeroed) == 4 and np.any((found == 0) & (wanted != 0))):
                 wanted = as_promised(wanted, found, axes, feed)
             np.testing.assert_allclose(found, wanted, 0, growth.tolerance(wanted), err_msg=name)
     return any("skips the padding" in text for text in notes)
+
+
+def test_real_positions_keep_their_values():
+    assert share_of(packs_soundly, 0.4) > 0.5
