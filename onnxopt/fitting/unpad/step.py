@@ -125,7 +125,8 @@ def _explain(plan: Plan, context: Context) -> None:
 def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
     name = repr(tokens.mask.name)
     readers = [user for value in tokens.masks for user in value.users()]
-    if packing := next((user for user in readers if user.op == "NonZero"), None):
+    lists = (user for user in readers if user.op == "NonZero")
+    if packing := next((x for x in lists if len(x.operand(0).shape or ()) == 1), None):
         return f"{packing} already picks the real tokens"
     if obstacle is not None:
         return obstacle
@@ -139,7 +140,7 @@ def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
     if tokens.masks_attention:
         return (
             f"onnxopt cannot follow the tokens from {name} to the products; --dim may help by "
-            "fixing the length"
+            "fixing the sizes"
         )
     return f"no attention or product that onnxopt knows is masked by {name}"
 
