@@ -7,6 +7,7 @@ which it takes some indices. The real tokens of a padded batch are pairs of indi
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from onnxopt.ir import Graph, Node, Value, dims
@@ -120,6 +121,7 @@ def cross(
     return Crossing(operands, results, tuple(by_axis[site.axis].flow for site in part))
 
 
+@lru_cache(maxsize=256)  # the layers of a model repeat their shapes
 def _reshaped(site: Site, before: Shape, after: Shape) -> Site | None:
     """Find a site in another shape of the same elements, by the distance between its indices."""
     stride = site.inner * dims.product(before[site.axis + 1 :])

@@ -4,7 +4,7 @@ A packed tensor keeps its rank: [batch, length, ...] becomes [1, tokens, ...].
 """
 
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -37,6 +37,7 @@ class Layout(NamedTuple):
         return tuple(site.size for site in self.part)
 
 
+@lru_cache(maxsize=256)
 def layout_of(part: Part | None, shape: Shape) -> Layout | None:
     """Return the layout of a tensor that can be packed."""
     if part is None:

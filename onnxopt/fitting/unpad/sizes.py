@@ -31,6 +31,7 @@ class LooseSizes:
             if is_first_round:
                 self._stands_for = dict(self._left_overs(graph))
         self._known: dict[Dim, Dim] = {}
+        self._shapes: dict[Value, Shape] = {}
 
     def of(self, size: Dim) -> Dim:
         if size not in self._known:
@@ -38,7 +39,9 @@ class LooseSizes:
         return self._known[size]
 
     def shape(self, value: Value) -> Shape:
-        return tuple(map(self.of, exact_shape(value)))
+        if value not in self._shapes:
+            self._shapes[value] = tuple(map(self.of, exact_shape(value)))
+        return self._shapes[value]
 
     def _resolved(self, size: Dim) -> Dim:
         known = self._stands_for
