@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from onnxopt.analysis.calls import Calls
 from onnxopt.analysis.input_dims import InputDims
 from onnxopt.common.text import one_line
-from onnxopt.ir import Graph, Model, Node, Tensor, Value
+from onnxopt.ir import Graph, Model, Node, Tensor, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.schemas import NEWEST_OPSET
@@ -194,7 +194,7 @@ class Inference:
         if len(possible) == 1:
             self.taken[node] = possible[0]
         outputs = zip(*(branch.outputs for branch in possible), strict=True)
-        return [_common(map(fact_of, values)) for values in outputs]
+        return [_either([*map(fact_of, values)]) for values in outputs]
 
     def _could_follow(self, node: Node, branch: Graph) -> bool:
         """Return whether the next nodes can run on this branch's results, by inferring them."""
@@ -350,6 +350,19 @@ def _ranks_differ(first: Graph, second: Graph) -> bool:
         a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape)
         for a, b in zip(first.outputs, second.outputs, strict=True)
     )
+
+
+def _either(branches: list[Fact]) -> Fact:
+    """Return the fact of an If's result. A size that differs is at most the larger of the two."""
+    fact = _common(branches)
+    if fact.shape is None:
+        return fact
+    shape = list(fact.shape)
+    for axis, sizes in enumerate(zip(*(branch.shape or () for branch in branches), strict=True)):
+        if shape[axis] is None:
+            highs = (dims.MOST if size is None else dims.bounds(size)[1] for size in sizes)
+            shape[axis] = dims.symbol(high=min(max(highs), dims.MOST))
+    return fact._replace(shape=tuple(shape))
 
 
 def _common(alternatives: Iterable[Fact]) -> Fact:

@@ -230,3 +230,18 @@ def test_the_branches_of_an_if_need_not_declare_a_type():
     )
     assert ops(result)["Gather"] == 2
     assert_same(session(original).run(None, feed), session(result).run(None, feed))
+
+
+def test_a_slice_that_has_entered_an_if_does_not_move_again():
+    original = model(
+        """(bool c, float[S,64] x, float[T,64] z) => (float[?,64] y) {
+            h = If(c)<then_branch = a () => (p) { p = MatMul(x, w) },
+                      else_branch = b () => (n) { n = Neg(z) }>
+            g = MatMul(h, w)  y = Slice(g, start, end) }""",
+        w=rand(64, 64),
+        start=np.array([2]),
+        end=np.array([4]),
+    )
+    result = optimized(original)
+    assert ops(result)["Slice"] == 3  # one in each branch, and the rest of the first
+    assert optimized(result) == result
