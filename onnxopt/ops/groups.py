@@ -7,7 +7,11 @@ def ops(names: str) -> frozenset[str]:
 
 RANDOM = ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 # Runtimes recognise quantized ops by these nodes around them, so each stays where it is.
-QUANTIZATION = ops("DequantizeLinear DequantizePacked QuantizeLinear")
+QUANTIZING = ops("QuantizeLinear com.microsoft::QuantizeLinear")
+DEQUANTIZING = ops("DequantizeLinear com.microsoft::DequantizeLinear")
+QUANTIZATION = QUANTIZING | DEQUANTIZING | {"DequantizePacked"}
+# These refuse a sequence that is longer than their table, whichever of its rows they read.
+LENGTH_BOUND = ops("com.microsoft::RotaryEmbedding")
 # The size of the result depends on the data, but is bounded by the size of the operands.
 SELECTING = ops("Compress NonZero Unique")
 PRODUCTS = ops("Conv Gemm MatMul")

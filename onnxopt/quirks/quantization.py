@@ -24,7 +24,8 @@ def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
     if not old_opset < _TYPED_QUANTIZATION_OPSET <= model.graph.opset:
         return
     nodes = model.all_nodes()
-    ports = (v for n in nodes if n.op in groups.QUANTIZATION for v in (n.operand(0), n.output))
+    standard = (node for node in nodes if node.op in groups.QUANTIZATION and "::" not in node.op)
+    ports = (value for node in standard for value in (node.operand(0), node.output))
     if not any(value.dtype == TensorProto.INT8 and value.producer for value in ports):
         return
     with (

@@ -16,6 +16,7 @@ from onnxopt.ir.importer import import_body
 from onnxopt.ir.schemas import attribute_types, check_signature, find_schema
 from onnxopt.ir.tensor import dtype_name, numpy_dtype
 from onnxopt.jagged.schemas import JAGGED_OPS
+from onnxopt.ops.microsoft import signatures as microsoft
 from onnxopt.rewrite.replacing import replace_values
 from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Refusal
@@ -59,7 +60,7 @@ class Builder:
         return reason is None
 
     def _schema_objection(self, op: str, dtypes: tuple[int, ...]) -> str | None:
-        if "::" in op:
+        if "::" in op or op in microsoft.KNOWN.ops:
             return None
         if (allowed := _operand_types(op, self.opset)) is None:
             return f"is not in opset {self.opset}"
@@ -115,7 +116,9 @@ class Builder:
             if (given := arguments.pop(name, None)) is not None:
                 operands += [None] * (position + 1 - len(operands))
                 operands[position] = self._as_operand(name, given, operands[0])
-        while operands and operands[-1] is None:
+        # onnxruntime aborts on some of its own ops unless their last operands are at least blank.
+        is_foreign_copy = like is not None and like.op == op and op in microsoft.KNOWN.ops
+        while operands and operands[-1] is None and not is_foreign_copy:
             operands.pop()
         attributes = [] if like is None else list(like.proto.attribute)
         attributes = [attribute for attribute in attributes if attribute.name not in arguments]
@@ -128,8 +131,12 @@ class Builder:
         self.before = self.before.within(self.graph) or self.before
         names = [self._hint(op.rpartition("::")[2])] * results
         node = self.graph.add_node(op, operands, names, self.before, attributes)
+        if like is not None and is_foreign_copy and len(like.outputs) == results:
+            node.outputs = [
+                old and new for old, new in zip(like.outputs, node.outputs, strict=True)
+            ]
         self.nodes.append(node)
-        if "::" not in op:
+        if "::" not in op and not is_foreign_copy:
             _check_against_schema(node, given)
         self._admit(node, like)
         Inference(supposing=True).node(node)

@@ -210,8 +210,8 @@ class Driver:
             # Runtimes fuse an op with the dequantization of its operands and what follows it.
             if node.op in groups.QUANTIZATION or (node in protected and node.op in _CARRIERS):
                 protected[node] = None
-                if node.op != "QuantizeLinear":
-                    protected.update(dict.fromkeys(node.output.users()))
+                if node.op not in groups.QUANTIZING:
+                    protected.update((user, None) for x in node.results() for user in x.users())
             if node.op == "Reshape" and node.is_barrier:
                 protected[node] = None
             # onnxruntime computes float16 in float32, and rounds wherever a node makes it do so.

@@ -134,23 +134,24 @@ class Flags:
         for x in self._readers.attendings.values():
             steps = [(n.op, *(v not in late and v for v in n.inputs)) for n in x.steps]
             shape = self._tokens.sizes.shape(x.frame)
-            key = (*steps,) or x.frame, x.keys, self._queries(x), shape
+            key = (*steps,) or x.counts or x.frame, x.keys, self._queries(x), shape
             found.setdefault(key, x)
         return list(found.values())
 
     def _queries(self, attending: Attending) -> Part | None:
         """Return where the queries are, if only the needed ones count."""
-        frame, keys, _, node = attending
+        frame, keys, _, node, counts = attending
         parts = self._readers.demand.parts(frame)
-        if node.op == "Attention":
-            steps = (found for step, found in self._readers.steps if step is node)
-            parts = [part for found in steps if (part := complete(found.operands.get(3)))]
+        if node.op != "Softmax":
+            steps = (found for step, found in self._readers.steps if step is node and not counts)
+            at = node.inputs.index(frame, 3 * (not counts))
+            parts = [part for found in steps if (part := complete(found.operands.get(at)))]
         others = (part for part in parts if part[-1].axis != keys[-1].axis)
         return next((part for part in others if self._tokens.can_spread(frame, part)), None)
 
     def _attended(self, attending: Attending) -> Value:
-        graph, (frame, keys, steps, _) = self._graph, attending
-        bias = frame
+        graph, (frame, keys, steps, _, counts) = self._graph, attending
+        bias = frame if counts is None else self._below(counts, frame, keys)
         for index, step in enumerate(steps):
             (scores,) = (value for value in step.operands() if value in self._tokens.late)
             if index == 0:
@@ -159,12 +160,22 @@ class Flags:
             bias = graph.node(
                 step.op, *(bias if x is scores else x for x in step.inputs), like=step
             ).output
+        if bias.dtype == TensorProto.INT32:
+            bias = graph.Greater(bias, graph.constant(0, bias.dtype))
         if bias.dtype == BOOL:
             bias = graph.Where(bias, self._number(0), self._number(-2 * HIDDEN))
         bias = graph.Cast(bias, to=FLOAT)
         gap = graph.Sub(graph.ReduceMax(bias, axes=[keys[-1].axis]), bias)
         shown = graph.Not(graph.Greater(gap, self._number(HIDDEN)))  # also where all are hidden
         return self._leak(shown, frame, keys, self._queries(attending))
+
+    def _below(self, counts: Value, frame: Value, keys: Part) -> Value:
+        """Return a mask that shows the first `counts` keys of each sequence in the frame."""
+        graph, rank, axis = self._graph, len(exact_shape(frame)), keys[-1].axis
+        places = self._range(graph.Squeeze(self.size(keys[-1].size), axes=[0]))
+        places = graph.Unsqueeze(places, axes=[*range(1, rank - axis)])
+        counts = graph.Unsqueeze(graph.Cast(counts, to=INT64), axes=[*range(1, rank)])
+        return graph.Less(places, counts)
 
     def _leak(self, shown: Value, frame: Value, keys: Part, queries: Part | None = None) -> Value:
         """Return a flag for each sequence, which says whether a needed query is shown padding."""

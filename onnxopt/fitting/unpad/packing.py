@@ -3,7 +3,7 @@
 A packed tensor keeps its rank: [batch, length, ...] becomes [1, tokens, ...].
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -19,10 +19,12 @@ from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.info import Flow
+from onnxopt.ops.microsoft.attention import MULTI_HEAD
 from onnxopt.quirks.kernels import can_move
 from onnxopt.rewrite.builder import Builder
 
 INT64 = TensorProto.INT64
+_SWAPPING = groups.ops("Einsum Transpose com.microsoft::FusedMatMul")  # the batch and the sequence
 
 
 class Layout(NamedTuple):
@@ -67,7 +69,7 @@ def packed_nodes(tokens: Tokens, readers: Readers) -> dict[Node, Crossing]:
 
 def _can_pack(tokens: Tokens, node: Node, crossing: Crossing) -> bool:
     if (
-        node.op == "Attention"
+        node.op in ("Attention", MULTI_HEAD, *groups.LENGTH_BOUND)
         or node.outputs[0] not in tokens.late
         or Flow.APPENDED in crossing.flows
     ):
@@ -156,10 +158,12 @@ class Packer:
         assert layout is not None
         twins = self._again(node, crossing, layout)
         for index, (old, new) in enumerate(zip(node.outputs, twins, strict=True)):
-            if old is not None and index in crossing.results:
+            if old is None or new is None:
+                continue
+            if index in crossing.results:
                 self.packed[old] = layout._replace(row=shape(old)[layout.axes :])  # type: ignore[arg-type]
                 self._twins[old, self.packed[old]] = new
-            elif old is not None:  # the range that a DynamicQuantizeLinear has measured
+            else:  # the range that a DynamicQuantizeLinear has measured
                 graph.graph.replace(old, new)
 
     def unpacked(self, value: Value, *, zeroed: bool) -> Value:
@@ -179,7 +183,7 @@ class Packer:
             self._indices[layout.sizes] = _Indices(self._graph, self._flags, layout.part)
         return self._indices[layout.sizes]
 
-    def _again(self, node: Node, crossing: Crossing, layout: Layout) -> list[Value]:
+    def _again(self, node: Node, crossing: Crossing, layout: Layout) -> Sequence[Value | None]:
         graph, operands = self._graph, list(node.inputs)
         for position, sites in crossing.operands.items():
             value = node.operand(position)
@@ -192,20 +196,17 @@ class Packer:
             twin = graph.node("Reshape", operands[0], shape=target)
             twin.inherit_notes(node)
             return [twin.output]
-        twins = graph.node(node.op, *operands, results=len(node.outputs), like=node).results()
-        # These may swap the batch and the sequence.
-        return (
-            [graph.Reshape(twins[0], shape=target)] if node.op in ("Einsum", "Transpose") else twins
-        )
+        twins = graph.node(node.op, *operands, results=len(node.outputs), like=node).outputs
+        return [graph.Reshape(twins[0], shape=target)] if node.op in _SWAPPING else twins
 
     def _twin(self, value: Value, layout: Layout) -> Value:
         if (value, layout) not in self._twins:
             source, tokens = value.producer, self._tokens
             found = None
-            if source is not None and source.op == "DequantizeLinear":  # which runtimes fuse
+            if source is not None and source.op in groups.DEQUANTIZING:  # which runtimes fuse
                 found = tokens.cross(source, 0, layout.part, from_result=True)
             if source and found and [*found.operands] == [0] and can_move(source.operand(0).dtype):
-                (twin,) = self._again(source, found, layout)
+                (twin,) = filter(None, self._again(source, found, layout))
             elif value in self._whole or layout.axes != 2 or len(layout.part) != 2:
                 twin = self._pack(value, layout)
             else:

@@ -39,7 +39,7 @@ def check_polarity(tokens: Tokens) -> None:
     at_zero, *elsewhere = (_levels(tokens, number) for number in (0, *others))
     for node in tokens.graph.nodes():
         if (value := masked_operand(node)) in at_zero and value is not None:
-            step = 1 if value.dtype == TensorProto.BOOL else HIDDEN
+            step = HIDDEN if value.dtype in FLOATS else 1
             gaps = [found[value] - at_zero[value] for found in elsewhere if value in found]
             if gaps and gaps[0] < step and min(gaps) <= -step:
                 raise InputError(

@@ -4,11 +4,13 @@ Whether they do is not proven here. Each one comes with a test that the result m
 the very mask that the node is given. A token that the node does read is then computed after all.
 """
 
+from math import inf
 from typing import NamedTuple
 
 from onnxopt.analysis.costs import usual_size
 from onnxopt.analysis.demand import Crossing, Demand, Part, complete, exact_shape, is_whole_axis
-from onnxopt.fitting.unpad.tokens import Tokens
+from onnxopt.fitting.unpad.polarity import HIDDEN
+from onnxopt.fitting.unpad.tokens import Tokens, masked_operand
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.tensor import bits
@@ -16,6 +18,7 @@ from onnxopt.ops import groups
 from onnxopt.ops.axes import hides_by_position, mixed_axes
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.ops.info import Flow
+from onnxopt.ops.microsoft.attention import MULTI_HEAD, POSITIONS, PROJECTING
 from onnxopt.rewrite.matching import FLOATS, scalar
 
 _MASKING = groups.ops("Add Cast Clip Div Identity Max Min Mul Sub Tanh Where")
@@ -33,6 +36,7 @@ class Attending(NamedTuple):
     keys: Part  # in the frame
     steps: list[Node]  # that mask the scores, in order
     node: Node
+    counts: Value | None = None  # of each sequence's keys, in place of a mask; they are the frame
 
 
 class Weighting(NamedTuple):
@@ -75,9 +79,19 @@ class Readers:
                         self.demand.note((node, position), None)
                     elif self._skips_padding(node, position, part):
                         self.demand.note((node, position), part)
-        self.steps = list(self.demand.walk(lambda _, found: Flow.MIXED not in found.flows))
+        self.steps = list(self.demand.walk(self._passes_on))
         # A node that only works for the needed tokens has nothing to hide.
         self.weightings = [x for x in self.weightings if not self._is_row_wise(x.node)]
+
+    def _passes_on(self, node: Node, crossing: Crossing) -> bool:
+        """Return whether a node works row by row, and look past an attention that projects.
+
+        Its input is needed at the needed queries, and at the keys that its mask shows.
+        """
+        part = complete(crossing.operands.get(0))
+        if node.op in PROJECTING and part and self._masks_fused(node, 0, crossing):
+            self.demand.note((node, 0), part)
+        return Flow.MIXED not in crossing.flows
 
     def _is_row_wise(self, node: Node) -> bool:
         parts = self._tokens.parts.get(node.output, [])
@@ -101,6 +115,8 @@ class Readers:
             return self._masks_scores(node, part)
         if node.op == "Attention":
             return position in (1, 2) and self._masks_keys(node, found)
+        if node.op == MULTI_HEAD:
+            return position in (1, 2) and self._masks_fused(node, position, found)
         others = {p: complete(x) for p, x in found.operands.items() if p != position}
         if node.op == "Where":
             others = {0: others.get(0)} if position else {}
@@ -164,6 +180,31 @@ class Readers:
         if not all(map(_only_tests_for_nan, readers)):
             return False
         self.attendings[node] = Attending(mask, part, [], node)
+        return True
+
+    def _masks_fused(self, node: Node, position: int, crossing: Crossing) -> bool:
+        """Return whether nothing but one mask hides keys in one of onnxruntime's attentions."""
+        at, mask = POSITIONS[node.op], masked_operand(node)
+        if mask is None or not self._is_early_mask(mask):
+            return False
+        if len([*filter(None, map(node.input, at))]) > 1 or any(node.outputs[1:]):
+            return False  # a bias may undo the mask, and a cache is read later
+        if node.get("unidirectional") or not node.get("mask_filter_value", -inf) < -HIDDEN:
+            return False
+        counts = mask if len(exact_shape(mask)) == 1 else None
+        place = position if counts else node.inputs.index(mask)
+        frame, part = node.operand(place), complete(crossing.operands.get(place))
+        if crossing.flows[-1] is not Flow.MIXED or Flow.MIXED in crossing.flows[:-1]:
+            return False
+        if part is None or not self._can_test(frame, part):
+            return False
+        if (
+            counts
+            and len(part) == 2
+            and not is_whole_axis(part[0], self._tokens.sizes.shape(frame))
+        ):
+            return False
+        self.attendings[node] = Attending(frame, part, [], node, counts)
         return True
 
     def _can_zero(self, output: Value, part: Part) -> bool:

@@ -10,6 +10,8 @@ from onnxopt.ir import Node, Value
 from onnxopt.ir.dims import Dim, Polynomial, atoms_in, quotient
 from onnxopt.ops import groups
 from onnxopt.ops.axes import mixed_axes
+from onnxopt.ops.microsoft.attention import POSITIONS
+from onnxopt.ops.microsoft.normalizations import EMBEDDING
 
 # These hand a mask on from any operand. Other ops do so only from their first.
 _COMBINING = groups.ELEMENTWISE | {"Concat", "ScatterND"}
@@ -23,11 +25,15 @@ def mask_values(mask: Value) -> dict[Value, None]:
         operands = node.inputs if node.op in _COMBINING else node.inputs[: node.op in _HANDING_ON]
         if any(value in found for value in operands):
             found.update(dict.fromkeys(node.results()))
+        elif node.op in EMBEDDING and node.input(7) in found:  # it counts the mask's ones
+            found.update(dict.fromkeys(filter(None, node.outputs[1:2])))
     return found
 
 
 def masked_operand(node: Node) -> Value | None:
     """Return the operand by which an attention learns of a mask, if the node is one."""
+    if (at := POSITIONS.get(node.op)) is not None and not node.frozen:
+        return node.input(at.mask) or node.input(at.bias)
     return None if node.frozen else node.input({"Softmax": 0, "Attention": 3}.get(node.op, 99))
 
 

@@ -1,13 +1,13 @@
 """Describe an op by the standard op that has the same shapes, axes and cost."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
 from onnxopt.ir import Node, Value
 from onnxopt.ir.dims import Dim
 from onnxopt.ops.facts import Deduction, Fact
-from onnxopt.ops.info import Lane, OpInfo
+from onnxopt.ops.info import Flow, Lane, OpInfo
 from onnxopt.ops.microsoft.signatures import named
 
 RESULT = -1  # stands for the result among the positions of operands
@@ -23,6 +23,7 @@ class Analogue(NamedTuple):
     orders: Mapping[int, Sequence[int]] = {}
     # Further operands that broadcast to the result, as biases and the scales of columns do.
     aligned: Sequence[int] = ()
+    measures: bool = False  # whether it rounds its first operand to the range of all its elements
 
 
 def like(
@@ -47,15 +48,27 @@ def like(
             others = set(range(len(node.inputs))) - {*analogue.operands, *analogue.aligned}
             if all(is_single(node.input(position)) for position in others):
                 for lane in axes.axes(_stand_in(node, analogue)):
-                    yield _translated(lane, node, analogue)
+                    found = _translated(lane, node, analogue)
+                    is_scaled = analogue.measures and 0 in found.operands and found.results
+                    yield found._replace(flow=Flow.SCALED) if is_scaled else found
 
         def count(node: Node) -> Dim | None:
             assert cost.cost is not None
             return cost.cost(_stand_in(node, analogue_of(node)))
 
-        return OpInfo(named(*op_types.split()), infer=facts, cost=count)
+        return OpInfo(named(*op_types.split()), infer=facts, axes=lanes, cost=count)
 
     return record
+
+
+def straight(axes: Iterable[int], flow: Flow = Flow.ROWS) -> Iterator[Lane]:
+    """Yield lanes from the first operand to the same axes of the first result."""
+    return (Lane({0: axis}, {0: axis}, flow) for axis in axes)
+
+
+def rank_of(value: Value | None) -> int:
+    """Return the rank of a tensor, or 0 if it is left out or not known."""
+    return len(value.shape or ()) if value else 0
 
 
 def is_single(value: Value | None) -> bool:
@@ -90,7 +103,6 @@ def _translated(lane: Lane, node: Node, analogue: Analogue) -> Lane:
     operands = {positions[i]: own(positions[i], axis) for i, axis in lane.operands.items()}
     results = {0: own(RESULT, lane.results[0])} if lane.results else {}
     for position in analogue.aligned if results else ():
-        behind = len(node.output.shape or ()) - results[0]
-        if (value := node.input(position)) and len(shape := value.shape or ()) >= behind:
-            operands[position] = len(shape) - behind
+        if (axis := results[0] + rank_of(node.input(position)) - rank_of(node.output)) >= 0:
+            operands[position] = axis
     return Lane(operands, results, lane.flow)

@@ -1,5 +1,7 @@
 """Describe onnxruntime's products and convolutions, and its lookup in a quantized table."""
 
+from collections.abc import Iterator
+
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims
@@ -7,7 +9,8 @@ from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ops import axes, costs, layers
 from onnxopt.ops.facts import Deduction, Fact
-from onnxopt.ops.microsoft.analogues import Analogue, like
+from onnxopt.ops.info import Lane
+from onnxopt.ops.microsoft.analogues import Analogue, like, rank_of, straight
 from onnxopt.ops.microsoft.signatures import describes
 
 _MATMUL = layers.matmul, axes.matmul, costs.matmul
@@ -27,6 +30,12 @@ def packed_product(node: Node, _: Deduction) -> Fact:
     return Fact(a.dtype, (*a.shape[:-1], _widths(node)[1]) if a.shape else None)
 
 
+@describes("axes", *_PACKED)
+def packed_product_axes(node: Node) -> Iterator[Lane]:
+    """The columns have no lane, since attributes fix the layout of the weight."""
+    return straight(range(rank_of(node.output) - 1))
+
+
 @describes("cost", *_PACKED)
 def packed_product_cost(node: Node) -> Dim | None:
     result = node.output.shape
@@ -35,7 +44,7 @@ def packed_product_cost(node: Node) -> Dim | None:
 
 def _order(value: Value, swaps: int, batch_first: int) -> list[int]:
     """Return the axes of a FusedMatMul's operand in the order in which it multiplies them."""
-    order = list(range(len(value.shape or ())))
+    order = list(range(rank_of(value)))
     if len(order) > 1 and batch_first:
         order = [*order[1:-1], 0, order[-1]]
     return order[:-2] + order[-2:][::-1] if swaps else order
@@ -52,7 +61,7 @@ def fused_matmul(node: Node) -> Analogue:
 
 @like("DynamicQuantizeMatMul", *_MATMUL)
 def dynamic_matmul(_: Node) -> Analogue:
-    return Analogue("MatMul", (0, 1), TensorProto.FLOAT, aligned=(2, 3, 4))
+    return Analogue("MatMul", (0, 1), TensorProto.FLOAT, aligned=(2, 3, 4), measures=True)
 
 
 @like("MatMulIntegerToFloat", *_MATMUL)
@@ -100,3 +109,9 @@ def quantized_gather(node: Node, _: Deduction) -> Fact:
     shape = (*table.shape[:-1], table.shape[-1] * per_byte)
     axis = from_front(node.get("gather_axis", 0), len(shape))
     return Fact(dtype, shape[:axis] + indices.shape + shape[axis + 1 :])
+
+
+@describes("axes", "GatherBlockQuantized")
+def quantized_gather_axes(node: Node) -> Iterator[Lane]:
+    picked = from_front(node.get("gather_axis", 0), rank_of(node.operand(0)))
+    return (Lane({1: axis}, {0: picked + axis}) for axis in range(rank_of(node.operand(1))))

@@ -5,7 +5,7 @@ from onnx import TensorProto
 from onnxopt.ir import Node
 from onnxopt.ops import axes, elementwise, indexing, layers
 from onnxopt.ops.costs import MOVING as FREE
-from onnxopt.ops.microsoft.analogues import RESULT, Analogue, like
+from onnxopt.ops.microsoft.analogues import RESULT, Analogue, like, rank_of
 
 _ELEMENTWISE = elementwise.broadcasting, axes.elementwise, FREE
 
@@ -31,7 +31,7 @@ def concat(node: Node) -> Analogue:
 
 
 def _pool(node: Node, op: str) -> Analogue:
-    rank = len(node.operand(0).shape or ())
+    rank = rank_of(node.operand(0))
     order = [0, rank - 1, *range(1, rank - 1)] if rank else []
     return Analogue(op, orders={0: order, RESULT: order} if node.get("channels_last") else {})
 

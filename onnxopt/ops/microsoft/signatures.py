@@ -96,7 +96,9 @@ _SIGNATURES = {
 
 def named(*op_types: str) -> tuple[str, ...]:
     """Return these ops with their domain."""
-    return tuple(op if op == SIMPLIFIED_NORM else f"{DOMAIN}::{op}" for op in op_types)
+    return tuple(
+        op if op == SIMPLIFIED_NORM or "::" in op else f"{DOMAIN}::{op}" for op in op_types
+    )
 
 
 def describes(field: str, *op_types: str) -> Callable[[Callable[..., object]], OpInfo]:

@@ -1,6 +1,6 @@
 """Build the nodes of each move again, on the selection."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from onnx import TensorProto
 
@@ -105,13 +105,15 @@ class _Mover:
             pairs = zip(node.outputs, self._again(node, crossing), strict=True)
             for index, (old, new) in enumerate(pairs):
                 (site,) = crossing.results.get(index, (None,))
-                if old is not None and site is not None:
+                if old is None or new is None:
+                    continue
+                if site is not None:
                     self._selected[old, site] = new
-                if old is not None and old.uses and (site is None or node is self._steps[0][0]):
+                if old.uses and (site is None or node is self._steps[0][0]):
                     found[old] = new
         return found
 
-    def _again(self, node: Node, crossing: Crossing) -> list[Value]:
+    def _again(self, node: Node, crossing: Crossing) -> Sequence[Value | None]:
         graph, operands = self._graph, list(node.inputs)
         for position, (site,) in crossing.operands.items():
             assert site is not None
@@ -125,12 +127,12 @@ class _Mover:
             sizes = [graph.Gather(old, graph.integers([axis])) for axis in axes]
             sizes[site.axis] = self._selection.count_at_run_time(graph, sizes[site.axis])
             operands[1] = graph.Concat(*sizes, axis=0)
-        return graph.node(node.op, *operands, results=len(node.outputs), like=node).results()
+        return graph.node(node.op, *operands, results=len(node.outputs), like=node).outputs
 
     def _of(self, value: Value, site: Site) -> Value:
         if (value, site) not in self._selected:
             if value.producer is not None and (crossing := dequantized(value, site)) is not None:
-                (found,) = self._again(value.producer, crossing)
+                (found,) = filter(None, self._again(value.producer, crossing))
             else:
                 found = self._selection.take(self._graph, value, site.axis)
             self._selected[value, site] = found

@@ -111,7 +111,7 @@ def _elements(value: Value) -> int:
 
 
 def _arithmetic(node: Node) -> int:
-    if node.op in groups.MOVING or node.op == "QuantizeLinear":  # which runtimes fuse
+    if node.op in groups.MOVING or node.op in groups.QUANTIZING:  # which runtimes fuse
         return 0
     elements = max(_elements(node.operand(0)), _elements(node.output))
     return usual_size(multiply_adds(node)) + _ELEMENT_COST * elements
@@ -124,6 +124,8 @@ def _can_select(node: Node, crossing: Crossing, selection: Selection) -> bool:
         return False
     if isinstance(x := selection.indices, Value) and not (x.const or node.can_read(x)):
         return False
+    if node.op in groups.LENGTH_BOUND and isinstance(x, Value) and not x.const:
+        return False  # the indices may outnumber the rows
     if node.op in groups.RESHAPING:
         has_target = new_target(node, crossing, selection) is not None
         return names_axes(node) or has_target or _can_count(node, crossing, selection)
@@ -176,7 +178,7 @@ def _can_count(node: Node, crossing: Crossing, selection: Selection) -> bool:
 def dequantized(value: Value, site: Site) -> Crossing | None:
     """Runtimes fuse a DequantizeLinear with its reader, so a selection is made in front of it."""
     node = value.producer
-    if node is None or node.op != "DequantizeLinear":
+    if node is None or node.op not in groups.DEQUANTIZING:
         return None
     return cross(node, 0, (site,), exact_shape, from_result=True)
 
@@ -184,7 +186,7 @@ def dequantized(value: Value, site: Site) -> Crossing | None:
 def _can_take(value: Value, site: Site) -> bool:
     if not is_whole_axis(site, exact_shape(value)):
         return False
-    if (node := value.producer) is None or not node.op.startswith("Dequantize"):
+    if (node := value.producer) is None or node.op not in groups.QUANTIZATION - groups.QUANTIZING:
         return can_move(value.dtype)
     found = dequantized(value, site)
     return found is not None and all(
