@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Tensor, Value, dims
 from onnxopt.ir.arguments import from_front
+from onnxopt.ir.constants import constant_of
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import (
     CannotRunError,
@@ -25,6 +26,15 @@ from onnxopt.ops.facts import (
 from onnxopt.ops.info import infers
 
 INT64 = TensorProto.INT64
+
+
+@infers("Constant")
+def constant(node: Node, _: Deduction) -> Fact | None:
+    """Read the items of a Constant, for those who infer before it has become an initializer."""
+    tensor = constant_of(node.output)
+    if tensor is None or not can_have_items(tensor.dtype, tensor.shape):
+        return None
+    return Fact(tensor.dtype, tensor.shape, as_items(tensor.numpy().astype(np.int64)))
 
 
 def _reshaped(x: Value, shape: Any) -> Fact:

@@ -118,7 +118,7 @@ class _Sharing:
                 if value is None or value.items is None or not value.uses:
                     continue
                 builder, final = Builder(node, self._context.target), value
-                if not (node.frozen or node.is_barrier) and node.op != "Identity":
+                if not (node.frozen or node.is_barrier) and node.op not in ("Constant", "Identity"):
                     final = self._better(value, builder) or value
                 if final is value or not builder.is_allowed:
                     final = value

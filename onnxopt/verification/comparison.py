@@ -244,7 +244,7 @@ class Comparison:
         if reference.spec.large:
             parts.append("in the runner because of its size")
         if reference.spec.unrounded:
-            parts.append("with the rounding of DynamicQuantizeLinear taken out of both")
+            parts.append("with the rounding of dynamic quantization taken out of both")
         if tolerance.is_wide and not tolerance.is_user_set:
             holds = share <= tolerance.min_rtol
             bound = f"to {100 * tolerance.min_rtol:.2g}%" if holds else "with a wide tolerance"

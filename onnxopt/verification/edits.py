@@ -25,6 +25,10 @@ def _is(node: NodeProto, *ops: str) -> bool:
     return node.op_type in ops and not standard_domain(node.domain)
 
 
+def _is_contrib(node: NodeProto, *ops: str) -> bool:
+    return node.op_type in ops and node.domain == "com.microsoft"
+
+
 def retarget(model: ModelProto, outputs: Sequence[str]) -> None:
     """Let the original take any sizes, and return the outputs that the user has chosen."""
     for graph in (model.graph, *_subgraphs(model.graph.node)):
@@ -96,7 +100,9 @@ def perturb_lookups(model: ModelProto) -> None:
     step = helper.make_tensor("", TensorProto.FLOAT, [], [1 + 2**-23])
     for node in graph.node:
         nodes.append(node)
-        if has_where and _is(node, "Gather") and node.input[0] in tables:
+        is_own = _is_contrib(node, "EmbedLayerNormalization", "GatherBlockQuantized")
+        table = node.input[:1] if _is(node, "Gather") else node.input[2:3] if is_own else ()
+        if has_where and tables.intersection(table):
             y = node.output[0]
             x, factor, moved, floor, is_part = (f"{y}.onnxopt.{index}" for index in range(5))
             node.output[0] = x
@@ -113,8 +119,13 @@ def perturb_lookups(model: ModelProto) -> None:
 def unround(model: ModelProto) -> None:
     """Let the products behind each DynamicQuantizeLinear take its input as it is, in floats.
 
-    Such a node measures its range over the padding too, so --unpad changes all its roundings.
+    Such a node measures its range over the padding too, so --unpad changes all its roundings. A
+    MatMulNBits loses its accuracy level, at which the last bit of an input may flip a rounding.
     """
+    for body in (model.graph.node, *(function.node for function in model.functions)):
+        for node in (node for node in node_protos(body) if _is_contrib(node, "MatMulNBits")):
+            for attribute in (x for x in node.attribute if x.name == "accuracy_level"):
+                attribute.i = 0
     graph, nodes, zeros = model.graph, list[NodeProto](), set[str]()
 
     def add(op: str, inputs: Sequence[str], name: str = "", **attributes: Any) -> str:
@@ -126,7 +137,15 @@ def unround(model: ModelProto) -> None:
         x, zero = (name and add("Cast", [name], to=TensorProto.FLOAT) for name in (x, zero))
         return add("Sub", [x, zero]) if zero else x
 
+    def real(x: str, scale: str, zero: str) -> str:
+        return add("Mul", [centered(x, zero), scale])
+
+    def affine(a: str, b: str, bias: str, name: str) -> None:
+        product = add("MatMul", [a, b])
+        add("Add" if bias else "Identity", [product, bias] if bias else [product], name)
+
     for node in graph.node:
+        x = [*node.input, *[""] * 9]
         if _is(node, "DynamicQuantizeLinear"):
             add("Identity", node.input, node.output[0])
             for name, number in zip(node.output[1:], (1, 0), strict=False):
@@ -137,7 +156,15 @@ def unround(model: ModelProto) -> None:
                     value=helper.make_tensor("", TensorProto.FLOAT, [], [number]),
                 )
             zeros.update(filter(None, node.output[2:]))
+        elif _is_contrib(node, "DynamicQuantizeMatMul"):
+            affine(x[0], real(x[1], x[2], x[3]), x[4], node.output[0])
         elif zeros.isdisjoint(node.input):
+            nodes.append(node)
+        elif _is_contrib(node, "MatMulIntegerToFloat"):
+            affine(real(x[0], x[2], x[4]), real(x[1], x[3], x[5]), x[6], node.output[0])
+        elif _is_contrib(node, "QAttention"):
+            node.input[:] = real(x[0], x[3], x[6]), real(x[1], x[4], x[7]), x[2], x[5], x[8]
+            node.op_type = "Attention"
             nodes.append(node)
         elif _is(node, "ConvInteger", "MatMulInteger"):
             a, b, a_zero, b_zero = [*node.input, ""][:4]

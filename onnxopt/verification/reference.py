@@ -13,7 +13,12 @@ from onnxopt.common.options import library_paths
 from onnxopt.common.units import GIB
 from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import edits, timing
-from onnxopt.verification.compare import Tolerance, perturbed_by_step, perturbed_by_tolerance
+from onnxopt.verification.compare import (
+    QUANTIZED,
+    Tolerance,
+    perturbed_by_step,
+    perturbed_by_tolerance,
+)
 from onnxopt.verification.inputs.signature import Signature
 from onnxopt.verification.inputs.user_feeds import read_feeds, read_shapes
 from onnxopt.verification.isolation import Worker
@@ -53,17 +58,21 @@ class Reference:
         self._store = TensorStore()
         self._user_feeds = list(map(TensorStore().put, read_feeds(settings.feed, signature)))
         self.requested = read_shapes(settings.check_shape, signature)
-        self.tolerance = Tolerance(signature.rounding, settings.rtol, settings.atol)
+        # A large model takes no edits, so its roundings cannot be taken out.
+        self._floor = QUANTIZED if signature.narrows_factors and is_large(self.size) else 0.0
+        rounding = max(signature.rounding, self._floor)
+        self.tolerance = Tolerance(rounding, settings.rtol, settings.atol)
         self.timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * self.size // GIB
 
     def tolerance_of(self, output: str) -> Tolerance:
-        return replace(self.tolerance, min_rtol=self.signature.roundings[output])
+        return replace(self.tolerance, min_rtol=max(self.signature.roundings[output], self._floor))
 
     def spec_of(self, model: ModelSource) -> ModelSpec:
         """Return how to run a model under the same conditions as the original."""
         libraries = library_paths(self.settings.op_library)
         spec = ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
         is_swayed = self.signature.measures_ranges and self.signature.hints.unpadded is not None
+        is_swayed |= self.signature.narrows_factors
         return replace(spec, unrounded=is_swayed and not spec.large)
 
     @cached_property

@@ -155,7 +155,7 @@ def test_a_dynamically_quantized_model_is_unpadded_and_checked_without_its_round
     onnx.save(optimized(layer()), tmp_path / "float.onnx")
     quantize_dynamic(tmp_path / "float.onnx", path, extra_options={"MatMulConstBOnly": True})
     result = onnxopt.optimize(path, unpad="mask")
-    assert "rounding of DynamicQuantizeLinear" in result.report["verification"]["detail"]
+    assert "rounding of dynamic quantization" in result.report["verification"]["detail"]
     assert computed_tokens(result.model, MASKS["right"]) == 9
 
 

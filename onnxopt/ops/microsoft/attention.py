@@ -71,8 +71,8 @@ def _masking_axes(node: Node) -> list[dict[int, int]] | None:
     at = POSITIONS[node.op]
     batch, queries, keys = ({at.bias: axis} if node.input(at.bias) else {} for axis in (0, 2, 3))
     if (mask := node.input(at.mask)) is not None:
-        rank = rank_of(mask)
-        if rank not in (2, 3) and mask.shape != (node.output.shape or ())[:1]:
+        rank, rows = rank_of(mask), (node.output.shape or ())[0]
+        if rank not in (2, 3) and not (rank == 1 and dims.is_one_or((mask.shape or ())[0], rows)):
             return None
         batch[at.mask] = 0
         queries |= {at.mask: 1} if rank == 3 else {}
@@ -156,15 +156,15 @@ def grouped(node: Node, _: Deduction) -> list[Fact]:
     (batch, steps, width), total = _sizes(query, 3), _total_length(node)
     depth = _share(width, heads if node.input(1) else heads + 2 * groups)
     facts = [Fact(query.dtype, (batch, steps, None if depth is None else depth * heads))]
+    is_plain = not node.get("kv_cache_bit_width")
     for past in (node.input(3), node.input(4)):
         if past is None:
-            is_plain = not node.get("kv_cache_bit_width")
             facts.append(Fact(query.dtype, (batch, groups, total, depth)) if is_plain else Fact())
             continue
         length, last = _sizes(past, 4)[2:]
         if not node.get("sliding_window_cache"):
             length = None if length is None or total is None else dims.maximum(length, total)
-        facts.append(Fact(past.dtype, (batch, groups, length, last)))
+        facts.append(Fact(past.dtype, (batch, groups, length, depth if is_plain else last)))
     return facts
 
 

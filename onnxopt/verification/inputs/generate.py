@@ -75,7 +75,7 @@ class _Maker:
     def __init__(self, hints: Hints, recipe: Recipe, layout: Layout) -> None:
         self._hints, self._flags = hints, 0
         self._sizing, self._level, self._turn, self._redrawn, _ = recipe
-        self._shapes, self._tokens = layout
+        self._shapes, self._tokens, self._cached = layout
         self.random = np.random.default_rng(
             [*self._sizing.sizes, LEVELS.index(self._level), self._turn, self._redrawn]
         )
@@ -187,6 +187,8 @@ class _Maker:
     def _integers(self, name: str, dtype: np.dtype[Any], shape: list[int]) -> Any:
         random, hints, size = self.random, self._hints, math.prod(shape)
         role = hints.roles.of.get(name)
+        if name in hints.roles.totals and self._tokens:
+            return np.full(shape, self._cached + self._tokens - hints.roles.totals[name])
         if self._level == "plain":
             return np.ones(shape, dtype)
         if self._is_mask(name) and shape:

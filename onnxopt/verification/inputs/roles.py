@@ -16,6 +16,9 @@ from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import schema_of
 from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, permuting_op
 from onnxopt.ops import groups
+from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS
+from onnxopt.ops.microsoft.normalizations import EMBEDDING
+from onnxopt.ops.microsoft.signatures import KNOWN
 from onnxopt.ops.standard import declared_dims
 from onnxopt.runner.tasks import stored_tensor
 from onnxopt.verification.inputs.dataflow import (
@@ -38,11 +41,15 @@ _LOOKUPS = {
     ("ScatterElements", 1): 0,
     ("RotaryEmbedding", 3): 1,
     (EMBEDDING_BAG_OP, 1): 0,
-    ("com.microsoft::EmbedLayerNormalization", 0): 2,
-    ("com.microsoft::EmbedLayerNormalization", 1): 4,
+    **{(op, ids): table for op in EMBEDDING for ids, table in ((0, 2), (1, 4))},
+    ("com.microsoft::EmbedLayerNormalization", 8): 3,
     ("com.microsoft::GatherBlockQuantized", 1): 0,
     ("com.microsoft::RotaryEmbedding", 1): 2,
+    (GROUPED, 9): 7,
 }
+# For each operand that counts the cached and the new tokens, by how much it falls short of them.
+_TOTALS = {(GROUPED, 5): 1, (GROUPED, 6): 0}
+_KEY_MASKS = {(op, at.mask) for op, at in POSITIONS.items()}  # or as a vector, counts of keys
 _PURPOSES = {
     **dict.fromkeys([*_LOOKUPS, ("GatherND", 1), ("ScatterND", 1), ("OneHot", 0)], "index"),
     **dict.fromkeys([("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)], "length"),
@@ -50,6 +57,10 @@ _PURPOSES = {
     **dict.fromkeys([("Attention", 4), ("Attention", 5)], "cache"),
     **dict.fromkeys([("CumSum", 0), ("ReduceSum", 0)], "count"),
     ("Attention", 3): "masking",
+    **dict.fromkeys([*_KEY_MASKS, *((op, 7) for op in EMBEDDING)], "masking"),
+    **dict.fromkeys([*_TOTALS, ("com.microsoft::DynamicQuantizeLSTM", 4)], "length"),
+    **{(op, at.past): "cache" for op, at in POSITIONS.items()},
+    **dict.fromkeys([(MULTI_HEAD, 7), (GROUPED, 3), (GROUPED, 4)], "cache"),
 }
 _MASKED = -1000  # a score below this is one that a mask has hidden
 _CACHE = re.compile("past|cache", re.IGNORECASE)
@@ -77,6 +88,7 @@ class Roles:
     lookups: dict[str, list[Lookup]] = field(default_factory=dict)
     unsure_masks: set[str] = field(default_factory=set)  # which may be any numbers
     numbers: set[str] = field(default_factory=set)  # which are computed with
+    totals: dict[str, int] = field(default_factory=dict)  # the cached and new tokens, less this
 
 
 class _Path(NamedTuple):
@@ -101,6 +113,8 @@ def find_roles(model: Model) -> Roles:
         uses, named_mask = found.purposes, "mask" in name.lower()
         if "data" in uses:
             roles.numbers.add(name)
+        if found.shortfall is not None and len(dims) <= 1:
+            roles.totals[name] = found.shortfall
         if found.lookups:
             roles.lookups[name] = found.lookups
         if "index" in uses:
@@ -135,9 +149,14 @@ class _Purposes:
         self._input = value
         self.purposes: set[str] = set()
         self.lookups: list[Lookup] = []
+        self.shortfall: int | None = None
 
     def visit(self, use: Use, path: _Path) -> _Path | None:
-        if purpose := _PURPOSES.get((use.node.op, use.position)):
+        if (key := (use.node.op, use.position)) in _KEY_MASKS:
+            self.purposes.add("length")
+        if key in _TOTALS and path.shift is not None:
+            self.shortfall = _TOTALS[key] + path.shift
+        if purpose := _PURPOSES.get(key):
             self.purposes.add("data" if purpose == "index" and path.altered else purpose)
             if purpose == "index" and not path.altered:
                 self._note_lookup(use, path)
@@ -211,7 +230,7 @@ class _Purposes:
         if op in GUARDS and (path.is_integer or op == "Clip"):
             self.purposes.add("ambiguous")
             return path._replace(guarded=True)
-        known = schema_of(node) is not None and not node.subgraphs
+        known = (schema_of(node) is not None or op in KNOWN.ops) and not node.subgraphs
         self.purposes.add("data" if known else "unknown")
         return path._replace(altered=True) if op in ("Div", "Floor") and path.is_integer else None
 

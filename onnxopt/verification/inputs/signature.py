@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
 from onnxopt.analysis.effects import Effects
+from onnxopt.analysis.inference import infer_model
 from onnxopt.common.indices import Index
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import domain_of
 from onnxopt.ops import groups
+from onnxopt.ops.microsoft.attention import GROUPED
 from onnxopt.runner.tasks import task_of
 from onnxopt.verification.compare import NARROW
 from onnxopt.verification.inputs.categories import Column, find_columns
@@ -24,6 +26,7 @@ from onnxopt.verification.rounding import output_roundings
 
 _SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
 _CONVOLVING = ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Resize", "STFT")
+_MEASURING = ("DynamicQuantizeLinear", "com.microsoft::DynamicQuantizeMatMul")
 _MOST_WORDS = 1000
 
 
@@ -62,6 +65,7 @@ class Signature:
     has_branches: bool
     weights: int  # in bytes
     measures_ranges: bool  # to quantize tensors as it runs
+    narrows_factors: bool  # as a MatMulNBits may, to multiply faster
     # For a result with other inputs than the original's:
     pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
@@ -100,7 +104,8 @@ def read_signature(model: Model) -> Signature:
         ),
         has_unknown_ops=any(n.op not in groups.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
-        measures_ranges=any(node.op == "DynamicQuantizeLinear" for node in graph.nodes()),
+        measures_ranges=any(node.op in _MEASURING for node in graph.nodes()),
+        narrows_factors=any(map(_narrows_its_factor, nodes)),
         weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
     )
 
@@ -125,6 +130,10 @@ def data_operands(node: Node) -> Sequence[Value]:
     return reads
 
 
+def _narrows_its_factor(node: Node) -> bool:
+    return node.op == "com.microsoft::MatMulNBits" and node.get("accuracy_level", 0) not in (0, 1)
+
+
 def _copy(value: Value) -> ValueInfoProto:
     assert value.info is not None
     return ValueInfoProto(name=value.name, type=value.info.type)
@@ -141,6 +150,8 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     for node in nodes:
         if node.op in ("Conv", "Gemm", "MatMul"):
             _note_width(node, inputs, hints)
+        elif node.op == GROUPED:
+            _note_head_size(node, inputs, hints)
         elif node.op == "Equal":
             for value, other in (node.operands(), node.operands()[::-1]):
                 if source_of(value, PASS_THROUGH) in inputs and (tensor := constant_of(other)):
@@ -180,3 +191,13 @@ def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:
         hints.ranks[value.name] = len(weight.shape)
     else:
         hints.widths[value.name] = -1, weight.shape[-1 if layer.get("transB") else -2]
+
+
+def _note_head_size(attention: Node, inputs: Collection[Value], hints: Hints) -> None:
+    """Note the last dim of a cache, which onnxruntime's model builder leaves dynamic."""
+    if not any(value.dtype for value in attention.results()):
+        infer_model(attention.graph.model, for_rewriting=True)
+    for past, present in zip(attention.inputs[3:5], attention.outputs[1:], strict=False):
+        size = present.shape[-1] if present and present.shape else None
+        if past is not None and past in inputs and isinstance(size, int):
+            hints.widths[past.name] = -1, size

@@ -63,6 +63,7 @@ _TREE_ROWS = 64
 class Layout(NamedTuple):
     shapes: Shapes
     tokens: int | None  # the length of the sequence, if there seems to be one
+    cached: int = 0  # the tokens that come before it
 
     @property
     def elements(self) -> int:
@@ -82,7 +83,9 @@ def lay_out(inputs: Sequence[ValueInfoProto], hints: Hints, sizing: Sizing) -> L
     sizer = _Sizer(
         {info.name: _dims(info, hints, sizing.requested) for info in inputs}, hints, sizing
     )
-    return Layout({info.name: sizer.shapes[info.name] for info in inputs}, sizer.tokens)
+    return Layout(
+        {info.name: sizer.shapes[info.name] for info in inputs}, sizer.tokens, sizer.cached
+    )
 
 
 def fix_dims(
@@ -242,6 +245,10 @@ class _Sizer:
                     self._labels[dim.dim_param] = size
         for name in order:
             self._lay_out(name)
+
+    @property
+    def cached(self) -> int:
+        return self._cache if "cache" in self._roles.values() else 0
 
     def _rank(self, name: str) -> tuple[bool, bool, bool, bool]:
         """Order the inputs: ids lead, and caches, masks and lengths follow their sizes."""

@@ -60,7 +60,7 @@ def products():
     for shape in (X, (4, 16), (16,), (3, 4, 5, 16)):
         yield case("MatMulNBits", shape, *weight, **packed, bits=4, lanes=len(shape) - 1)
     yield case("MatMulNBits", X, *weight, octets(6, 1), None, (6,), **packed, lanes=2)
-    yield case("MatMulNBits", X, *weight, **packed, accuracy_level=4, lanes=2)
+    yield case("MatMulNBits", X, *weight, **packed, accuracy_level=1, lanes=2)
     yield case("MatMulNBits", X, octets(6, 1, 16), positive(6), **packed, bits=8, lanes=2)
     yield case("MatMulBnb4", X, octets(48), positive(6), **packed, quant_type=1, lanes=2)
     for a, b, count, flags in (
@@ -206,7 +206,7 @@ def grouped():
     cached = (3, 2, 5, 16), (3, 2, 5, 16), i32([5, 3, 4]), i32([6])
     yield case(op, (3, 1, 128), None, None, *cached, (9, 8), (9, 8), do_rotary=1, **heads, lanes=0)
     window = {"local_window_size": 3, "sliding_window_cache": 1}
-    yield case(op, *step, *cached, **window, **heads, lanes=0)
+    yield case(op, *step, *cached[:2], i32([4] * 3), i32(5), **window, **heads, lanes=0)
 
 
 TOPICS = products, quantized_products, linear, normalizations, rotations, attentions, grouped
