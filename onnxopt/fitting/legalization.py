@@ -1,51 +1,82 @@
-"""Replace the ops that the target lacks by the functions that ONNX defines them by."""
+"""Replace the ops that the target lacks by their definitions in simpler ops."""
 
 import numpy as np
 from onnx import FunctionProto, ValueInfoProto, helper, numpy_helper
 
 from onnxopt.fitting.node_conversion import single_node_model
-from onnxopt.ir import Model, Node
+from onnxopt.ir import Graph, Model, Node
 from onnxopt.ir.calls import functions_running
 from onnxopt.ir.importer import import_body
+from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, is_onnxruntimes_own, version_of
 from onnxopt.jagged.linking import functions_to_inline
-from onnxopt.jagged.schemas import is_jagged
-from onnxopt.ops.table import op_info
+from onnxopt.jagged.schemas import JAGGED_OPS, is_jagged
+from onnxopt.ops.forms import NoFormError
+from onnxopt.ops.table import find_info
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.constants import lift_constants
 from onnxopt.passes.context import Context
 from onnxopt.passes.inlining import inline_calls, instance
 from onnxopt.quirks.kernels import departs_from_definition
+from onnxopt.rewrite.target import Target
 from onnxopt.runtime.session import loads
 
 
 def expand_avoided_ops(model: Model, context: Context) -> int:
-    """An op of --avoid-ops becomes the function that ONNX defines it by."""
+    """An op of --avoid-ops becomes its definition in simpler ops."""
     expanded = 0
-    for node in (
-        n for n in model.graph.all_nodes() if context.target.avoids(n.op) and not n.frozen
-    ):
-        expand = None if departs_from_definition(node) else op_info(node).expand
-        if expand is not None and (function := expand(node)) is not None:
-            # A definition has all the op's outputs, but makes only those that the node has.
-            function.output[:] = [
-                n for n, v in zip(function.output, node.outputs, strict=False) if v
-            ]
-            function = _with_tensor_constants(instance(function, node))
-            if is_jagged(node) or _keeps_its_kernels(node, function):
-                node.outputs = list(node.results())
-                node.graph.splice(import_body(function, node), node)
-                expanded += 1
+    for node in avoided_nodes(model.graph, context.target):
+        try:
+            function = definition(node)
+        except NoFormError:
+            continue  # `requirements.enforce` says why, unless a later round can do better
+        # A definition has all the op's outputs, but makes only those that the node has.
+        made = [(n, v) for n, v in zip(function.output, node.outputs, strict=False) if n and v]
+        function.output[:], node.outputs = [n for n, _ in made], [v for _, v in made]
+        node.graph.splice(import_body(function, node), node)
+        expanded += 1
     if expanded:
         lift_constants(model, context)
     return expanded
+
+
+def avoided_nodes(graph: Graph, target: Target) -> list[Node]:
+    return [node for node in graph.all_nodes() if target.avoids(node.op, graph.opset)]
+
+
+def definition(node: Node) -> FunctionProto:
+    """Return the node in simpler ops, or raise NoFormError with the reason why that cannot be."""
+    is_own = is_onnxruntimes_own(node.op, node.graph.opset)
+    # One of onnxruntime's own ops may be frozen only because ONNX has no schema for it.
+    if node.proto.device_configurations or (node.frozen and not is_own):
+        raise NoFormError("must not be rewritten")
+    if (expand := find_info(node.op, version_of(node)).expand) is None:
+        raise NoFormError("has no definition")
+    function = None if departs_from_definition(node) else expand(node)
+    if function is not None:
+        function = _with_tensor_constants(instance(function, node))
+        if is_own or is_jagged(node) or _keeps_its_kernels(node, function):
+            return function
+    hint = "may be expanded at a higher --opset, or for another dtype"
+    raise NoFormError(hint if _has_definition(node.op) else "has no definition")
+
+
+def _has_definition(op: str) -> bool:
+    if op in JAGGED_OPS:
+        return True
+    newest = find_schema(op, NEWEST_OPSET)
+    return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
 
 
 def inline_for_target(model: Model, context: Context) -> int:
     """Local functions that cannot stay for this target become their bodies."""
     inlined, avoids = functions_to_inline(model), context.target.avoids
     if context.target.avoid_ops:  # a definition depends on the dtypes and attributes of a call
-        inlined |= {body for body in model.functions.values() if avoids(body.proto.name)}
-        inlined |= functions_running(model, lambda node: avoids(node.op))
+        inlined |= {
+            body
+            for (domain, name, _), body in model.functions.items()
+            if avoids(f"{domain}::{name}")
+        }
+        inlined |= functions_running(model, lambda node: avoids(node.op, node.graph.opset))
     target = context.target
     if target.float16 or target.require_static or target.unpad:  # dtypes and shapes vary by call
         inlined = set(model.functions.values())
@@ -57,7 +88,8 @@ def _keeps_its_kernels(node: Node, function: FunctionProto) -> bool:
     before, after = single_node_model(node), single_node_model(node)
     del after.graph.node[:], after.graph.output[:]
     after.graph.node.extend(function.node)
-    after.graph.output.extend(ValueInfoProto(name=name) for name in function.output)
+    made = (name for name, value in zip(function.output, node.outputs, strict=False) if value)
+    after.graph.output.extend(ValueInfoProto(name=name) for name in made)
     formals = (name for name, value in zip(function.input, node.inputs, strict=False) if value)
     for info, name in zip(after.graph.input, formals, strict=False):
         info.name = name

@@ -1,6 +1,7 @@
 """Check that a result meets --avoid-ops and --require-static."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from onnx import ModelProto
 
@@ -8,12 +9,15 @@ from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.shape_errors import shape_text
 from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.text import listed, suggestion
+from onnxopt.fitting.legalization import avoided_nodes, definition
 from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.importer import node_protos, standard_domain
-from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, standard_ops
-from onnxopt.jagged.schemas import JAGGED_OPS, OPS
+from onnxopt.ir.schemas import MICROSOFT, domain_of, standard_ops
+from onnxopt.jagged.schemas import DOMAIN, JAGGED_OPS, OPS
 from onnxopt.ops.facts import Fact, is_static, record
+from onnxopt.ops.forms import NoFormError
 from onnxopt.ops.standard import fixed_sizes
+from onnxopt.ops.table import described_ops
 from onnxopt.rewrite.target import Target
 
 _MOST_LISTED = 12
@@ -23,8 +27,10 @@ def check_names(target: Target, model: Model) -> None:
     """Raise InputError for an unknown op in --avoid-ops, where a typo would always be met."""
     if not target.avoid_ops:
         return
-    present = {name for n in model.all_nodes() for name in (n.op, n.proto.op_type)}
-    known = {*standard_ops(), *present, *OPS, *JAGGED_OPS}
+    present = {name for n in model.all_nodes() for name in (n.op, n.proto.op_type, domain_of(n))}
+    known = {*standard_ops(), *present, *OPS, *JAGGED_OPS, DOMAIN, MICROSOFT, *described_ops()} - {
+        ""
+    }
     for name in sorted(name for name in target.avoid_ops - known if "::" not in name):
         spelled = [op for op in known if op.lower() == name.lower()]
         hint = f"; did you mean {spelled[0]!r}?" if spelled else suggestion(name, known)
@@ -33,15 +39,12 @@ def check_names(target: Target, model: Model) -> None:
 
 def enforce(target: Target, model: Model, exported: ModelProto) -> None:
     """Raise TargetError for an avoided op or a dynamic shape. Inference must be up to date."""
-    found = list(_avoided_nodes(target, exported)) if target.avoid_ops else []
-    avoided = [description for _, description in found]
+    avoided = list(_avoided_nodes(target, exported, model.graph.opset)) if target.avoid_ops else []
     dynamic = list(_dynamic_places(model)) if target.require_static else []
     reasons = []
     if avoided:
         reasons.append(f"--avoid-ops cannot be met by {listed(avoided, _MOST_LISTED)}")
-        for op in sorted({op for op, _ in found}):
-            hint = "may be expanded at a higher --opset, or for another dtype"
-            reasons.append(f"{op} {hint if _has_definition(op) else 'has no definition'}")
+        reasons += islice(_obstacles(target, model), _MOST_LISTED)
     if dynamic:
         reasons.append(f"--require-static cannot be met by {listed(dynamic, _MOST_LISTED)}")
         if not all(map(_is_fixed, model.graph.inputs)):
@@ -50,21 +53,26 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
         raise TargetError(f"nothing was written: {'; '.join(reasons)}", avoided + dynamic)
 
 
-def _avoided_nodes(target: Target, model: ModelProto) -> Iterator[tuple[str, str]]:
-    """Yield each avoided op that is left, with a description of its node."""
+def _avoided_nodes(target: Target, model: ModelProto, opset: int) -> Iterator[str]:
+    """Describe each node of an avoided op that is left."""
     roots = [("", model.graph.node), *((f" in {f.name}", f.node) for f in model.functions)]
+    local = {f.name for f in model.functions if not standard_domain(f.domain)}
     for where, nodes in roots:
         for node in node_protos(nodes):
             op = "::".join(filter(None, (standard_domain(node.domain), node.op_type)))
-            if target.avoids(op):
-                yield op, f"{op} node {node.name or next(iter(node.output), '')!r}{where}"
+            if target.avoids(f"::{op}" if op in local else op, opset):
+                yield f"{op} node {node.name or next(iter(node.output), '')!r}{where}"
 
 
-def _has_definition(op: str) -> bool:
-    if op in JAGGED_OPS:
-        return True
-    newest = find_schema(op, NEWEST_OPSET)
-    return bool(newest and (newest.has_function or newest.has_context_dependent_function))  # type: ignore[attr-defined]
+def _obstacles(target: Target, model: Model) -> Iterable[str]:
+    """Say why the avoided nodes are left, once for each op and reason."""
+    found: dict[tuple[str, str], str] = {}
+    for node in avoided_nodes(model.graph, target):
+        try:
+            definition(node)
+        except NoFormError as error:
+            found.setdefault((node.op, str(error)), f"{node} {error}")
+    return found.values()
 
 
 def _dynamic_places(model: Model) -> Iterator[str]:

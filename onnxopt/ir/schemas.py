@@ -13,6 +13,7 @@ NEWEST_OPSET = min(29, defs.onnx_opset_version())
 # onnxruntime defines this op in the standard domain.
 SIMPLIFIED_NORM = "SimplifiedLayerNormalization"
 
+MICROSOFT = "com.microsoft"
 _OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
 
 
@@ -29,6 +30,16 @@ def find_schema(op: str, opset: int) -> defs.OpSchema | None:
         return defs.get_schema(op_type, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
+
+
+def is_onnxruntimes_own(op: str, opset: int) -> bool:
+    """Return whether an op is in one of onnxruntime's domains, or in ONNX's without a schema.
+
+    onnxruntime puts SimplifiedLayerNormalization there, and LayerNormalization before opset 17.
+    """
+    if "::" in op:
+        return op.startswith((f"{MICROSOFT}::", f"{MICROSOFT}.", "com.ms.internal."))
+    return find_schema(op, opset) is None
 
 
 @cache

@@ -20,12 +20,26 @@ from onnxopt.ops import (
 )
 from onnxopt.ops.definitions import standard_definition
 from onnxopt.ops.info import OpInfo
-from onnxopt.ops.microsoft import attention, normalizations, products, quantized, signatures
+from onnxopt.ops.microsoft import (
+    attention,
+    attention_forms,
+    normalization_forms,
+    normalizations,
+    product_forms,
+    products,
+    quantized,
+    quantized_forms,
+    signatures,
+)
 
 _TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
 _MICROSOFT = (attention, normalizations, products, quantized, signatures)
+_FORMS = (attention_forms, normalization_forms, product_forms, quantized_forms)
 _RECORDS = [
-    x for topic in (*_TOPICS, *_MICROSOFT) for x in vars(topic).values() if isinstance(x, OpInfo)
+    x
+    for topic in (*_TOPICS, *_MICROSOFT, *_FORMS)
+    for x in vars(topic).values()
+    if isinstance(x, OpInfo)
 ]
 
 _STANDARD = OpInfo(pure=True, removable=True, expand=standard_definition, cost=costs.no_product)
@@ -52,6 +66,11 @@ def find_info(op: str, version: int) -> OpInfo:
     if domain in _EFFECT_FREE_DOMAINS:
         default = _STANDARD if find_schema(op, version) else _EFFECT_FREE
     return reduce(_overlay, (record for record in _RECORDS if op in record.ops), default)
+
+
+def described_ops() -> set[str]:
+    """Return each op that has a record, without its domain."""
+    return {op.rpartition("::")[2] for record in _RECORDS for op in record.ops}
 
 
 def _overlay(below: OpInfo, above: OpInfo) -> OpInfo:

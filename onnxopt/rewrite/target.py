@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from onnxopt.ir.schemas import MICROSOFT, NEWEST_OPSET, is_onnxruntimes_own
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +23,10 @@ class Target:
     opt_in_ops: Collection[str] = ()
     unpad: str | None = None  # the name of the mask whose padding need not be computed
 
-    def avoids(self, op: str) -> bool:
-        """Return whether --avoid-ops names the op, with or without its domain."""
-        return bool(self.avoid_ops) and not self.avoid_ops.isdisjoint((op, op.rpartition("::")[2]))
+    def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
+        """Return whether --avoid-ops names the op, with or without its domain, or that domain."""
+        if not self.avoid_ops:
+            return False
+        domain, _, name = op.rpartition("::")
+        owner = MICROSOFT if is_onnxruntimes_own(op, opset) else domain
+        return not self.avoid_ops.isdisjoint((op, name, domain, owner))

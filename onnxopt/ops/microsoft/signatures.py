@@ -10,10 +10,8 @@ from typing import NamedTuple
 from onnx import AttributeProto
 
 from onnxopt.ir import Node
-from onnxopt.ir.schemas import SIMPLIFIED_NORM
+from onnxopt.ir.schemas import MICROSOFT, SIMPLIFIED_NORM
 from onnxopt.ops.info import OpInfo
-
-DOMAIN = "com.microsoft"
 
 _TYPES = {
     name: kind
@@ -97,7 +95,7 @@ _SIGNATURES = {
 def named(*op_types: str) -> tuple[str, ...]:
     """Return these ops with their domain."""
     return tuple(
-        op if op == SIMPLIFIED_NORM or "::" in op else f"{DOMAIN}::{op}" for op in op_types
+        op if op == SIMPLIFIED_NORM or "::" in op else f"{MICROSOFT}::{op}" for op in op_types
     )
 
 
