@@ -1,6 +1,7 @@
 """--avoid-ops com.microsoft: names, refusals, sizes and the check."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -8,6 +9,7 @@ import onnxopt
 from onnxopt import InputError, TargetError
 from tests.ops.microsoft.cases import i32
 from tests.ops.microsoft.forms import F32, U8, Fed, assert_standard, codes, opsets, rows, single
+from tests.ops.microsoft.test_optimizing import decoder
 from tests.support import assert_same, f32, i64, model, ops, optimized, rand, session
 
 X, PAST = Fed(rand(2, 3, 8)), Fed(rand(2, 2, 1, 4))
@@ -125,3 +127,13 @@ def test_the_check_stays_strict_where_the_kernel_quantizes_its_input():
     result = onnxopt.optimize(product(1), avoid_ops="com.microsoft", require_verified=True).model
     assert onnxopt.verify(product(1), result)
     assert onnxopt.verify(product(1.002), result).verdict == "differ"  # less than it rounds by
+
+
+@pytest.mark.parametrize("opset", [None, 23])
+@pytest.mark.parametrize("lengths_are_inputs", [False, True])
+def test_a_decoder_of_the_model_builder(lengths_are_inputs, opset):
+    options = {"avoid_ops": "com.microsoft", "opset": opset, "require_verified": True}
+    result = onnxopt.optimize(decoder(lengths_are_inputs), **options)
+    assert not result.report["warnings"]
+    assert [entry.domain for entry in result.model.opset_import] == [""]
+    assert all(onnx.defs.has(op) for op in ops(result.model))
