@@ -20,6 +20,8 @@ from onnxopt.quirks.kernels import departs_from_definition
 from onnxopt.rewrite.target import Target
 from onnxopt.runtime.session import loads
 
+_PACKED_PRODUCT = "com.microsoft::MatMulNBits"
+
 
 def expand_avoided_ops(model: Model, context: Context) -> int:
     """An op of --avoid-ops becomes its definition in simpler ops."""
@@ -41,6 +43,13 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
 
 def avoided_nodes(graph: Graph, target: Target) -> list[Node]:
     return [node for node in graph.all_nodes() if target.avoids(node.op, graph.opset)]
+
+
+def dequantized_bytes(model: Model, target: Target) -> int:
+    """Return the size of the float weights that onnxruntime makes as it loads the result."""
+    nodes = avoided_nodes(model.graph, target) if target.avoids(_PACKED_PRODUCT) else []
+    products = [node.attributes for node in nodes if node.op == _PACKED_PRODUCT]
+    return sum(4 * each["K"].i * each["N"].i for each in products if "K" in each and "N" in each)
 
 
 def definition(node: Node) -> FunctionProto:

@@ -27,10 +27,10 @@ def check_names(target: Target, model: Model) -> None:
     """Raise InputError for an unknown op in --avoid-ops, where a typo would always be met."""
     if not target.avoid_ops:
         return
-    present = {name for n in model.all_nodes() for name in (n.op, n.proto.op_type, domain_of(n))}
-    known = {*standard_ops(), *present, *OPS, *JAGGED_OPS, DOMAIN, MICROSOFT, *described_ops()} - {
-        ""
+    present = {
+        name for n in model.all_nodes() for name in (n.op, n.proto.op_type, domain_of(n)) if name
     }
+    known = {*standard_ops(), *present, *OPS, *JAGGED_OPS, DOMAIN, MICROSOFT, *described_ops()}
     for name in sorted(name for name in target.avoid_ops - known if "::" not in name):
         spelled = [op for op in known if op.lower() == name.lower()]
         hint = f"; did you mean {spelled[0]!r}?" if spelled else suggestion(name, known)

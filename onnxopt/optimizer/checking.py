@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxopt.common.errors import InputError
 from onnxopt.fitting.interface import CANNOT_RUN, InterfaceOptions
+from onnxopt.fitting.legalization import dequantized_bytes
 from onnxopt.ir import Model
 from onnxopt.jagged.linking import has_kernels
 from onnxopt.ops.facts import is_static
@@ -30,12 +31,13 @@ class ResultCheck:
     ) -> None:
         self._worker, self._transform, self._source = worker, transform, source
         self._settings, self._same_draws = settings, True
+        self._size = source.origin.size + dequantized_bytes(source.ir, transform.target)
         interface, part = transform.interface, read_signature(source.ir)
         self._part = self._adjusted(part)
         signature = self._adjusted(self._fed_as_a_whole(part)) if interface.cuts else self._part
         shapes = (fixed_sizes(info) for info in signature.inputs)
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
-        self._may_cut = bool(signature.inner) and not is_large(source.origin.size)
+        self._may_cut = bool(signature.inner) and not is_large(self._size)
         self._reference = self._reference_for(signature, interface.sets_sizes or interface.cuts)
 
     @property
@@ -100,7 +102,7 @@ class ResultCheck:
         return Reference(
             self._worker,
             self._transform.model,
-            self._source.origin.size,
+            self._size,
             signature,
             self._settings,
             portable=self._source.portable,

@@ -59,7 +59,7 @@ class Reference:
         self._user_feeds = list(map(TensorStore().put, read_feeds(settings.feed, signature)))
         self.requested = read_shapes(settings.check_shape, signature)
         # A large model takes no edits, so its roundings cannot be taken out.
-        self._floor = QUANTIZED if signature.narrows_factors and is_large(self.size) else 0.0
+        self._floor = QUANTIZED if signature.narrows_in_runner and is_large(self.size) else 0.0
         rounding = max(signature.rounding, self._floor)
         self.tolerance = Tolerance(rounding, settings.rtol, settings.atol)
         self.timeout = settings.timeout or _SECONDS + _SECONDS_PER_GIB * self.size // GIB

@@ -119,10 +119,23 @@ def test_a_tied_quantized_embedding_is_stored_once():
     assert result.ByteSize() < original.ByteSize() + 16384
 
 
-def test_the_check_stays_strict_where_the_kernel_quantizes_its_input():
+def test_the_check_takes_the_runner_if_the_dequantized_weights_are_large(monkeypatch):
+    operands = [rows(F32, 512), codes(U8, 512, 16, 16), rand(512, 16)]
+    original, _ = single("MatMulNBits", operands, 17, K=512, N=512, block_size=32, accuracy_level=4)
+    monkeypatch.setattr("onnxopt.verification.model_spec._MOST_PLAIN", 2 * original.ByteSize())
+    for avoided in ("com.microsoft", None):
+        check = onnxopt.optimize(original, avoid_ops=avoided).report["verification"]
+        assert check["verdict"] == "agree" and check["relative_error"] < 1e-5
+        assert ("in the runner" in check["detail"]) == bool(avoided)
+
+
+@pytest.mark.parametrize("largest", [0, 2**30])  # for a session
+def test_the_check_stays_strict_where_the_kernel_quantizes_its_input(monkeypatch, largest):
+    monkeypatch.setattr("onnxopt.verification.model_spec._MOST_PLAIN", largest)
+
     def product(factor):
-        operands = [rows(F32, 64), codes(U8, 9, 2, 16), rand(9, 2) * f32(factor)]
-        return single("MatMulNBits", operands, 17, K=64, N=9, block_size=32, accuracy_level=4)[0]
+        operands = [rows(F32, 64), codes(U8, 40, 2, 16), rand(40, 2) * f32(factor)]
+        return single("MatMulNBits", operands, 17, K=64, N=40, block_size=32, accuracy_level=4)[0]
 
     result = onnxopt.optimize(product(1), avoid_ops="com.microsoft", require_verified=True).model
     assert onnxopt.verify(product(1), result)
@@ -137,3 +150,10 @@ def test_a_decoder_of_the_model_builder(lengths_are_inputs, opset):
     assert not result.report["warnings"]
     assert [entry.domain for entry in result.model.opset_import] == [""]
     assert all(onnx.defs.has(op) for op in ops(result.model))
+
+
+def test_the_check_allows_for_the_rounding_that_the_runner_keeps(monkeypatch):
+    monkeypatch.setattr("onnxopt.verification.model_spec._MOST_PLAIN", 0)
+    original, _ = single("MatMulNBits", PACKED, 17, **BITS, accuracy_level=4)  # a tiny weight
+    report = onnxopt.optimize(original, avoid_ops="com.microsoft").report
+    assert report["verification"]["verdict"] == "agree"

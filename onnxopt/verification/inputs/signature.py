@@ -12,6 +12,7 @@ from onnxopt.common.indices import Index
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import domain_of
+from onnxopt.ir.tensor import LARGE
 from onnxopt.ops import groups
 from onnxopt.ops.microsoft.attention import GROUPED
 from onnxopt.runner.tasks import task_of
@@ -66,6 +67,7 @@ class Signature:
     weights: int  # in bytes
     measures_ranges: bool  # to quantize tensors as it runs
     narrows_factors: bool  # as a MatMulNBits may, to multiply faster
+    narrows_in_runner: bool  # where it does so only with a weight that is too small to be fed
     # For a result with other inputs than the original's:
     pinned: Mapping[str, Array] = field(default_factory=dict)  # what only the original is fed
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
@@ -90,6 +92,8 @@ def read_signature(model: Model) -> Signature:
     hints, roundings = _hints(model, nodes), output_roundings(model, nodes)
     hints.takes_large_numbers = all(rounding < NARROW for rounding in roundings.values())
     varying = varying_values(graph)
+    narrowing = list(filter(_narrows_its_factor, nodes))
+    factors = (constant_of(value) for node in narrowing for value in node.operands()[1:2])
     tensors = (constant_of(value) for scope in model.scopes() for value in scope.values())
     return Signature(
         inputs=[_copy(value) for value in inputs if value.stored is None],
@@ -105,7 +109,8 @@ def read_signature(model: Model) -> Signature:
         has_unknown_ops=any(n.op not in groups.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
         measures_ranges=any(node.op in _MEASURING for node in graph.nodes()),
-        narrows_factors=any(map(_narrows_its_factor, nodes)),
+        narrows_factors=bool(narrowing),
+        narrows_in_runner=any(t is not None and t.nbytes < LARGE for t in factors),
         weights=sum(tensor.nbytes for tensor in tensors if tensor is not None),
     )
 

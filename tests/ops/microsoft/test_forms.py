@@ -188,8 +188,9 @@ def test_fused_matmul(flags):
 @pytest.mark.parametrize(
     ("a", "b"), [((4,), (3, 4)), ((4,), (4,)), ((4, 0), (3, 4)), ((0, 2), (3, 0))]
 )
-def test_fused_matmul_of_vectors_and_empty_matrices(dtype, a, b):
-    assert_form("FusedMatMul", [Fed(real(dtype, *a)), Fed(real(dtype, *b))], 17, transA=1, transB=1)
+@pytest.mark.parametrize("op", ["FusedMatMul", "TransposeMatMul"])
+def test_fused_matmul_of_vectors_and_empty_matrices(op, dtype, a, b):
+    assert_form(op, [Fed(real(dtype, *a)), Fed(real(dtype, *b))], 17, transA=1, transB=1)
 
 
 @opsets
