@@ -8,12 +8,32 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxopt
-from benchmarks import checking, fitting, jagged, latency, real_models, recommenders, runner, scale
+from benchmarks import (
+    checking,
+    contrib,
+    fitting,
+    jagged,
+    latency,
+    real_models,
+    recommenders,
+    runner,
+    scale,
+)
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
 from models.catalogue import MODELS
 
-SECTIONS = ("models", "latency", "scale", "jagged", "torchrec", "runner", "check", "fitting")
+SECTIONS = (
+    "models",
+    "latency",
+    "scale",
+    "jagged",
+    "torchrec",
+    "runner",
+    "check",
+    "fitting",
+    "contrib",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", default=SECTIONS)
@@ -42,6 +62,8 @@ if "check" in arguments.only:
     checking.bench(board, peers)
 if "fitting" in arguments.only:
     fitting.bench(board)
+if "contrib" in arguments.only:
+    contrib.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import contestants, soundness, tools, turns
 from benchmarks.scoreboard import Scoreboard
 from models import feeds
-from models.catalogue import ALL_MODELS, Entry
+from models.catalogue import ALL_MODELS, CONTRIB_MODELS, Entry
 from onnxopt.common.units import MIB
 
 _LIMIT, _NO_SLOWER = 300, 1.03
@@ -59,7 +59,7 @@ _WORKLOADS = {
 
 
 def bench(board: Scoreboard, names: Collection[str] = ALL_MODELS) -> None:
-    for entry in map(ALL_MODELS.__getitem__, names):
+    for entry in (ALL_MODELS[name] for name in names if name not in CONTRIB_MODELS):
         usual = _Workload("no flag", partial(entry.feed, 1), rounds=5)
         workloads = [usual, *_WORKLOADS.get(entry.name, ())]
         tried = [(_OURS, workload.flags) for workload in workloads] + [("onnxslim", ())]
@@ -108,18 +108,18 @@ def _time(entry: Entry, workload: _Workload, sessions: dict[_Key, Any]) -> dict[
     for tool, flags in (key for key in rivals[1:] if sessions[key] is not None):
         call = partial(sessions[tool, flags].run, None, feed)
         try:
-            fault = soundness.disagreement(entry, *_comparable(expected, call(), feed, flags))
+            fault = soundness.disagreement(entry, *comparable(expected, call(), feed, flags))
         except Exception as error:  # as above
             fault = str(error)[:200]
         if fault is None:
             calls[tool] = call
         else:
             print(f"{entry.name}, {workload.label}: the result of {tool} is wrong: {fault}")
-    ratios = _ratios(partial(sessions[_ORIGINAL].run, None, feed), calls, workload.rounds)
+    ratios = ratios_of(partial(sessions[_ORIGINAL].run, None, feed), calls, workload.rounds)
     return {tool: ratios.get(tool, inf) for tool, _ in rivals[1:]}
 
 
-def _ratios(original: _Call, others: Mapping[str, _Call], rounds: int) -> dict[str, float]:
+def ratios_of(original: _Call, others: Mapping[str, _Call], rounds: int) -> dict[str, float]:
     times = turns.milliseconds({"original": original, **others}, rounds)
     return {name: times[name] / times["original"] for name in others}
 
@@ -129,11 +129,11 @@ def ratio(entry: Entry, result: Path) -> float:
     feed, found = entry.feed(1), []
     for _ in range(_SESSIONS):
         before, after = (partial(_loaded(p, 1).run, None, feed) for p in (entry.path(), result))
-        found.append(_ratios(before, {_OURS: after}, rounds=15)[_OURS])
+        found.append(ratios_of(before, {_OURS: after}, rounds=15)[_OURS])
     return geometric_mean(found)
 
 
-def _comparable(
+def comparable(
     expected: list[Any], found: list[Any], feed: feeds.Feed, flags: tuple[str, ...]
 ) -> tuple[list[Any], list[Any]]:
     """Return what of the outputs must agree under these flags."""

@@ -88,13 +88,14 @@ ALL_MODELS = MODELS | {
 }
 _int4 = partial(quantize_to_int4, ALL_MODELS["smollm_cached"].path)
 # And two that onnxruntime's tools have filled with its own ops.
-ALL_MODELS |= {
+CONTRIB_MODELS = {
     entry.name: entry
     for entry in (
         Entry("smollm_int4", _int4, feeds.SMOLLM.sample),
         Entry("minilm_fused", partial(fuse_encoder, MODELS["minilm"].path), feeds.typed_tokens),
     )
 }
+ALL_MODELS |= CONTRIB_MODELS
 # The models that come as a folder of several files, each with its repository and its task.
 FOLDERS = {
     "whisper_tiny": ("openai/whisper-tiny", "automatic-speech-recognition"),

@@ -136,7 +136,7 @@ class Builder:
                 old and new for old, new in zip(like.outputs, node.outputs, strict=True)
             ]
         self.nodes.append(node)
-        if "::" not in op and not is_foreign_copy:
+        if "::" not in op and op not in microsoft.KNOWN.ops:
             _check_against_schema(node, given)
         self._admit(node, like)
         Inference(supposing=True).node(node)

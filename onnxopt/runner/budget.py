@@ -57,7 +57,7 @@ def mapped_bytes(spec: SegmentSpec, sizes: Sizes) -> int:
 
 def widened_bytes(task: Task, sizes: Sizes) -> int:
     """Return the size of the float32 copies that CPU kernels make of float16 and 4-bit data."""
-    if task.node.op == "com.microsoft::MatMulNBits":
+    if task.node.op in ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits"):
         return 4 * int(task.node.get("K", 0)) * int(task.node.get("N", 0))
     return sum(2 * sizes(v) for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
 

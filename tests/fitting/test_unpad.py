@@ -222,12 +222,14 @@ def test_scores_may_be_picked_by_relative_position():
     assert "not in more" not in str(onnxopt.optimize(original, unpad="mask").report["notes"])
 
 
-def test_the_nan_guard_of_a_fused_attention_reads_no_padding():
+@pytest.mark.parametrize("same", ["Identity(v)", "Expand(v, each)"])
+def test_the_nan_guard_of_a_fused_attention_reads_no_padding(same):
     body = f"""q = MatMul(x, W32x32a)  k = MatMul(x, W32x32b)  v = MatMul(x, W32x32c)
         {ADDED.partition("masked")[0]}  sizes = Shape<start=1, end=2>(x)
         square = Concat<axis=0>(sizes, sizes)  full = Expand(bias, square)
         a = Attention<q_num_heads=2, kv_num_heads=2, scale=0.001>(q, k, v, full)
-        zeros = Sub(v, v)  row = ReduceSum(zeros, [1])  bad = IsNaN(a)  y = Where(bad, row, a)"""
+        to = Shape(mask)  each = Concat<axis=0>(to, [1])  twin = {same}
+        zeros = Sub(v, twin)  row = ReduceSum(zeros, [1])  bad = IsNaN(a)  y = Where(bad, row, a)"""
     result = onnxopt.optimize(parse(INPUTS, body, 23), unpad="mask")
     assert "not in more" not in str(result.report["notes"])
     assert computed_tokens(result.model, MASKS["right"]) == 9

@@ -19,7 +19,7 @@ from onnxopt.ops.axes import hides_by_position, mixed_axes
 from onnxopt.ops.indexing import slice_arguments
 from onnxopt.ops.info import Flow
 from onnxopt.ops.microsoft.attention import MULTI_HEAD, POSITIONS, PROJECTING
-from onnxopt.rewrite.matching import FLOATS, scalar
+from onnxopt.rewrite.matching import FLOATS, scalar, source
 
 _MASKING = groups.ops("Add Cast Clip Div Identity Max Min Mul Sub Tanh Where")
 _KEEPING_ZEROS = (
@@ -260,7 +260,9 @@ class Readers:
 
 def _only_tests_for_nan(node: Node) -> bool:
     """x - x is the same for all finite x, as is x times a weight of 0."""
-    return node.op == "Sub" and node.inputs[0] is node.inputs[1]
+    expands = (source(x, "Expand") for x in node.operands() if node.op == "Sub")
+    sources = (n.operand(0) if n else x for n, x in zip(expands, node.inputs, strict=False))
+    return len(set(sources)) == 1
 
 
 def _is_scored(node: Node, late: Value) -> bool:

@@ -115,7 +115,7 @@ def _explain(plan: Plan, context: Context) -> None:
             )
         if any(Flow.SCALED in found.flows for _, found in plan.readers.steps):
             context.notes.append(
-                "DynamicQuantizeLinear no longer measures its range over the padding, so real "
+                "dynamic quantization no longer measures its range over the padding, so real "
                 "positions move by about the error of the quantization"
             )
     if context.padded_outputs:

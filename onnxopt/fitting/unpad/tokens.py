@@ -25,7 +25,8 @@ def mask_values(mask: Value) -> dict[Value, None]:
         operands = node.inputs if node.op in _COMBINING else node.inputs[: node.op in _HANDING_ON]
         if any(value in found for value in operands):
             found.update(dict.fromkeys(node.results()))
-        elif node.op in EMBEDDING and node.input(7) in found:  # it counts the mask's ones
+        elif node.op in EMBEDDING and node.input(7) in found and all(node.outputs[:1]):
+            # Its second result counts the mask's ones.
             found.update(dict.fromkeys(filter(None, node.outputs[1:2])))
     return found
 

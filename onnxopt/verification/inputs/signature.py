@@ -152,6 +152,8 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
 
     hints.landmarks = _landmarks(model, hints)
     words: dict[bytes, None] = {}
+    if any(node.op == GROUPED for node in nodes):
+        infer_model(model, for_rewriting=True)
     for node in nodes:
         if node.op in ("Conv", "Gemm", "MatMul"):
             _note_width(node, inputs, hints)
@@ -200,8 +202,6 @@ def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:
 
 def _note_head_size(attention: Node, inputs: Collection[Value], hints: Hints) -> None:
     """Note the last dim of a cache, which onnxruntime's model builder leaves dynamic."""
-    if not any(value.dtype for value in attention.results()):
-        infer_model(attention.graph.model, for_rewriting=True)
     for past, present in zip(attention.inputs[3:5], attention.outputs[1:], strict=False):
         size = present.shape[-1] if present and present.shape else None
         if past is not None and past in inputs and isinstance(size, int):

@@ -115,7 +115,7 @@ def linear():
     yield case("QLinearLeakyRelu", *x, *scaled, alpha=0.5, lanes=3)
     for opset, count in ((11, 1), (13, 2)):
         yield case("QLinearSoftmax", *x, f32(1 / 256), ZERO, axis=1, opset=opset, lanes=count)
-    yield case("QLinearSoftmax", *x, f32(1 / 256), ZERO, opset=13, lanes=2)
+        yield case("QLinearSoftmax", *x, f32(1 / 256), ZERO, opset=opset, lanes=2)
     yield case("QLinearConcat", *scaled, *x, octets(3, 5, 16), *scaled, axis=-2, lanes=2)
     condition = whole(4, 1, below=2, dtype=bool)
     yield case("QLinearWhere", condition, *x, octets(16), *scaled, *scaled, lanes=3)
@@ -149,6 +149,7 @@ def normalizations():
     for op in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
         for skip in (X, (1, 4, 16), (4, 16)):
             yield case(op, X, skip, (16,), (16,), results="y--y", lanes=2)
+        yield case(op, (6, 4, 16), X, (16,), lanes=1)
         yield case(op, (4, 16), (4, 16), (16,), epsilon=0.1, lanes=1)
     ids, mask = whole(3, 4, dtype=np.int32), i32([[1, 1, 0, 0], [1, 1, 1, 1], [1, 0, 0, 0]])
     tables, affine, embed = ((9, 16), (9, 16)), ((16,), (16,)), "EmbedLayerNormalization"
@@ -174,7 +175,7 @@ def attentions():
     heads, weights = {"num_heads": 2}, (rand(16, 48) / 4, (48,))
     lengths, mask = i32([2, 4, 3]), i32([[1, 1, 0, 0], [1, 1, 1, 1], [1, 0, 1, 0]])
     square = np.tril(np.ones((3, 4, 4), np.int32))
-    for hidden in (None, lengths, mask, square):
+    for hidden in (None, lengths, mask, mask[:, :1], square):
         yield case("Attention", X, *weights, hidden, **heads, lanes=1)
     yield case("Attention", X, *weights, i32([2, 4, 3, 0, 1, 1]), **heads, lanes=0)
     for bias in ((3, 2, 4, 4), (1, 1, 4, 4)):
@@ -192,7 +193,7 @@ def attentions():
     for hidden in (None, lengths, mask, np.tril(np.ones((3, 5, 4), np.int32))):
         yield case(op, query, keys, keys, (48,), hidden, **heads, lanes=2)
     yield case(op, query, keys, (3, 4, 24), None, None, (1, 2, 5, 4), **heads, lanes=2)
-    yield case(op, query, split, split, **heads, lanes=2)
+    yield case(op, query, split, split, **heads, results="yyy", lanes=2)
     yield case(op, X, X, X, **heads, unidirectional=1, results="yyy", lanes=1)
     yield case(op, X, X, X, None, None, None, split, split, **heads, results="yyy", lanes=1)
 
