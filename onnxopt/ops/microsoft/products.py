@@ -18,16 +18,10 @@ _GEMM = layers.gemm, axes.gemm, costs.gemm
 _PACKED = "MatMulBnb4", "MatMulNBits"
 
 
-def _widths(node: Node) -> tuple[int, int]:
-    """Return the sizes of the last axis before and after a product with a packed weight."""
-    inner, outer = node.get("K"), node.get("N")
-    return (inner, outer) if node.get("transB", 1) else (outer, inner)
-
-
 @describes("infer", *_PACKED)
 def packed_product(node: Node, _: Deduction) -> Fact:
     a = node.operand(0)
-    return Fact(a.dtype, (*a.shape[:-1], _widths(node)[1]) if a.shape else None)
+    return Fact(a.dtype, (*a.shape[:-1], node.get("N")) if a.shape else None)
 
 
 @describes("axes", *_PACKED)
@@ -39,7 +33,7 @@ def packed_product_axes(node: Node) -> Iterator[Lane]:
 @describes("cost", *_PACKED)
 def packed_product_cost(node: Node) -> Dim | None:
     result = node.output.shape
-    return None if result is None else dims.product(result) * _widths(node)[0]
+    return None if result is None else dims.product(result) * node.get("K")
 
 
 def _order(value: Value, swaps: int, batch_first: int) -> list[int]:

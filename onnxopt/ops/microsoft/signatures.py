@@ -63,7 +63,7 @@ _SIGNATURES = {
         local_window_size num_heads! q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
     ),
-    "MatMulBnb4": Signature("!!!", "K! N! block_size! quant_type! training_mode transB"),
+    "MatMulBnb4": Signature("!!!", "K! N! block_size! quant_type!"),  # not its form for training
     "MatMulIntegerToFloat": Signature("!!!!???"),
     "MatMulNBits": Signature("!!!???", "K! N! accuracy_level bits block_size! weight_prepacked"),
     "MultiHeadAttention": Signature("!???????", _SCORES),
