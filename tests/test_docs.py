@@ -18,6 +18,7 @@ from typer.main import get_command
 import onnxopt
 from onnxopt.cli import app
 from onnxopt.optimizer.schedule import describe
+from tests.fitting import test_unpad_fused as fused
 from tests.fitting.test_unpad import layer
 from tests.support import model, rand
 
@@ -66,6 +67,7 @@ def folder(tmp_path, monkeypatch):
     transformer = renamed(layer(), mask="attention_mask", y="logits")
     for name in ("encoder", "decoder"):
         onnx.save(transformer, f"{name}.onnx")
+    onnx.save(renamed(fused.layer(fused.RAW, fused.multi_head()), y="logits"), "model_q4.onnx")
     Path("whisper").mkdir()
     onnx.save(example, "whisper/encoder_model.onnx")
     Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])

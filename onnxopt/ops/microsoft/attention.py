@@ -156,7 +156,7 @@ def grouped(node: Node, _: Deduction) -> list[Fact]:
     (batch, steps, width), total = _sizes(query, 3), _total_length(node)
     depth = _share(width, heads if node.input(1) else heads + 2 * groups)
     facts = [Fact(query.dtype, (batch, steps, None if depth is None else depth * heads))]
-    is_plain = not node.get("kv_cache_bit_width")
+    is_plain = not node.get("kv_cache_bit_width") and node.get("k_quant_type", "NONE") == "NONE"
     for past in (node.input(3), node.input(4)):
         if past is None:
             facts.append(Fact(query.dtype, (batch, groups, total, depth)) if is_plain else Fact())
