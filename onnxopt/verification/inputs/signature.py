@@ -15,6 +15,7 @@ from onnxopt.ir.schemas import domain_of
 from onnxopt.ir.tensor import LARGE
 from onnxopt.ops import groups
 from onnxopt.ops.microsoft.attention import GROUPED
+from onnxopt.ops.standard import declared_dims
 from onnxopt.runner.tasks import task_of
 from onnxopt.verification.compare import NARROW
 from onnxopt.verification.inputs.categories import Column, find_columns
@@ -141,7 +142,10 @@ def _narrows_its_factor(node: Node) -> bool:
 
 def _copy(value: Value) -> ValueInfoProto:
     assert value.info is not None
-    return ValueInfoProto(name=value.name, type=value.info.type)
+    info = ValueInfoProto(name=value.name, type=value.info.type)
+    for dim in (dim for dim in declared_dims(info.type) if not isinstance(dim.dim_param, str)):
+        dim.Clear()  # its name is not UTF-8
+    return info
 
 
 def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
