@@ -1,11 +1,12 @@
 """Run a result on the original's trials, and give the verdict."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from onnxopt.common import text
 from onnxopt.common.errors import OnnxoptError, RunError
 from onnxopt.common.text import listed
 from onnxopt.runtime.library import find_library
@@ -13,13 +14,14 @@ from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import noise
 from onnxopt.verification.compare import Errors, difference, errors, is_informative, kind_of
 from onnxopt.verification.first_mismatch import first_mismatch
+from onnxopt.verification.inputs.caches import Decoder
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
 from onnxopt.verification.padding import Padding
 from onnxopt.verification.reference import Reference, Results
-from onnxopt.verification.search import Trial
 from onnxopt.verification.sensitivity import check_insensitive_outputs
 from onnxopt.verification.tensor_store import StoredTensors, TensorStore
+from onnxopt.verification.trial import Trial
 from onnxopt.verification.verdict import Verdict
 
 _DEFIED = "these shapes defy the declared ones, which --trust-dim-names rules out"
@@ -128,11 +130,13 @@ class Comparison:
                 raise
             return f"onnxruntime loads the original but not the result: {error}"
         for trial, actual in found.items():
+            # A cache that was not compared may hold anything, and so may the steps that read it.
+            if any(name not in earlier.expected for earlier, name in trial.fed_back.values()):
+                trial.discard()
             if trial.is_discarded or not (fault := self._fault_on(trial, actual, model.seeded)):
                 continue
             if noise.is_accepted_by_accident(reference, trial):
-                trial.is_discarded = True
-                trial.expected, trial.seeded = StoredTensors({}), StoredTensors({})
+                trial.discard()
             elif not trial.is_shape_probe or model.large:
                 return f"{fault}; {_DEFIED}" if trial.defies_declaration else fault
             else:
@@ -153,11 +157,17 @@ class Comparison:
         # With leeway, since the original may have only just made it.
         remote = RemoteModel(reference.worker, model, 2 * reference.timeout + 1).load()
         found: dict[Trial, StoredTensors | str] = {}
+        caches: Results = {}
+        fed_back = {source for trial in trials for source in trial.fed_back.values()}
         for trial in trials:
             try:
                 # A result that takes this much longer than the original is not going to end.
                 limit = 30 + 50 * trial.seconds
-                outputs = remote.run(reference.signature.outputs, trial.feed, limit)
+                outputs = remote.run(reference.signature.outputs, trial.feed_after(caches), limit)
+                # As they are returned, with any zeros that --unpad leaves in them.
+                caches[trial] = store.put(
+                    {n: outputs[n] for n in outputs if (trial, n) in fed_back}
+                )
                 if self._padding is not None:
                     expected = trial.seeded if model.seeded else trial.expected
                     outputs = self._padding.restored(outputs, expected, trial.feed)
@@ -219,7 +229,7 @@ class Comparison:
             parts.append(f"the largest error is {error:.2g}, and {share:.2%} of an output's scale")
         parts += reference.search.notes
         if degenerate:
-            parts.append(f"empty or NaN on every input: {', '.join(degenerate)}")
+            parts.append(f"empty or NaN on every input: {listed(degenerate)}")
         if random := [name for name in outputs if name not in compared]:
             parts.append(f"not compared because they are random: {', '.join(random)}")
         if (unrun := reference.unrun_branches if traced else []) is None:
@@ -234,13 +244,14 @@ class Comparison:
         """Say on which inputs the models agree, and how closely if the tolerance is wide."""
         reference, tolerance = self._reference, self._reference.tolerance
         counted = [t for t in reference.trials if t.expected or (seeded and t.seeded)]
-        kinds = Counter(
-            "given" if t.is_user_feed else "generated" for t in counted if not t.is_shape_probe
-        )
+        starts = [t for t in counted if not (t.is_shape_probe or t.fed_back)]
+        kinds = Counter("given" if t.is_user_feed else "generated" for t in starts)
         counts = (f"{count} {kind} input{'s' * (count > 1)}" for kind, count in kinds.items())
         parts = [f"on {' and '.join(counts)}"]
         if reference.requested:
             parts += (f"with {trial.label}" for trial in counted if trial.is_large)
+        if (decoder := reference.signature.hints.decoder) is not None:
+            parts += _decoder_conditions(decoder, [t for t in counted if not t.is_shape_probe])
         if reference.spec.large:
             parts.append("in the runner because of its size")
         if reference.spec.unrounded:
@@ -250,3 +261,19 @@ class Comparison:
             bound = f"to {100 * tolerance.min_rtol:.2g}%" if holds else "with a wide tolerance"
             parts.append(f"{bound} for its narrow dtypes")
         return ", ".join(parts)
+
+
+def _decoder_conditions(decoder: Decoder, trials: list[Trial]) -> Iterator[str]:
+    """Say in which of the ways that a decoder is used it has run."""
+    switch, cache = decoder.switch, next(iter(decoder.presents))
+    if switch and len({bool(trial.feed[switch].any()) for trial in trials}) == 2:
+        yield f"on both branches of {switch!r}"
+    is_empty = {0 in trial.layout.shapes[cache] for trial in trials}
+    if len(is_empty) == 2:
+        yield "with an empty cache and a filled one"
+    else:
+        yield f"only with {'an empty' if any(is_empty) else 'a filled'} cache"
+    if steps := sum(bool(trial.fed_back) for trial in trials):
+        yield f"and for {text.counted(steps, 'step')} on each model's own cache"
+    else:
+        yield "which could not be fed back"

@@ -12,7 +12,7 @@ from onnxopt.verification.compare import (
     share_beyond,
 )
 from onnxopt.verification.reference import Reference
-from onnxopt.verification.search import Trial
+from onnxopt.verification.trial import Trial
 
 _NARROW_FACTOR = 4
 _FEW = 0.02

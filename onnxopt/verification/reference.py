@@ -30,8 +30,9 @@ from onnxopt.verification.model_spec import (
     is_large,
     unload,
 )
-from onnxopt.verification.search import Search, Trial
+from onnxopt.verification.search import Search
 from onnxopt.verification.tensor_store import StoredTensors, TensorStore
+from onnxopt.verification.trial import Trial
 from onnxopt.verification.verdict import Settings
 
 # The outputs of one model on each trial that it runs on.
@@ -107,7 +108,8 @@ class Reference:
         """Return the trial that is most like real use: at --check-shape, or else the largest."""
         with suppress(RunError):
             trials = (t for t in self.trials if not (t.is_shape_probe or t.is_discarded))
-            return max(trials, key=lambda t: (t.is_large, t.size), default=None)
+            starts = (trial for trial in trials if not trial.fed_back)
+            return max(starts, key=lambda t: (t.is_large, t.size), default=None)
         return None
 
     def fetch(self, model: ModelSource, trial: Trial, names: list[str]) -> dict[str, Any]:
@@ -194,7 +196,9 @@ class Reference:
             remote = RemoteModel(self.worker, spec, self.timeout).load()
             for trial in trials:
                 with suppress(RunError):
-                    feed = {name: change(content) for name, content in trial.feed.items()}
+                    feed = {
+                        name: change(content) for name, content in trial.feed_after(found).items()
+                    }
                     found[trial] = self._store.put(remote.run(names, feed))
         return found
 

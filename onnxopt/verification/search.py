@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -21,6 +21,8 @@ from onnxopt.verification.compare import (
     responds,
 )
 from onnxopt.verification.inputs import sizes
+from onnxopt.verification.inputs.caches import Decoder
+from onnxopt.verification.inputs.decoding import Generation
 from onnxopt.verification.inputs.generate import LEVELS, NoInputError, Recipe, make_feed
 from onnxopt.verification.inputs.landmarks import group_into_cases
 from onnxopt.verification.inputs.signature import Signature
@@ -28,7 +30,8 @@ from onnxopt.verification.inputs.sizes import SIZINGS, Layout, PartialShapes, Si
 from onnxopt.verification.inputs.user_feeds import checked
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import RemoteModel
-from onnxopt.verification.tensor_store import StoredTensors, TensorStore, size_of
+from onnxopt.verification.tensor_store import TensorStore, size_of
+from onnxopt.verification.trial import Trial
 
 _HELP = "--check-shape or --feed may help"
 _MOST_CRASHES = 3
@@ -40,39 +43,8 @@ _SECONDS, _SLOWNESS = 5, 5
 _MOST_GROWTH = GIB  # of memory, in a run at sizes that nobody asked for
 _MOST_PROBES, _MOST_PROBE_ATTEMPTS, _PROBE_SECONDS = 6, 40, 3
 _CHEAP_TENSORS, _CHEAP_WEIGHTS = 4 * MIB, 64 * MIB
-_LARGE_TURN, _LAST_TURN = 2, 3
-
-
-@dataclass(eq=False)
-class Trial:
-    """A trial is one input that the original accepts, together with the outputs for it."""
-
-    recipe: Recipe
-    layout: Layout
-    label: str
-    feed: StoredTensors  # with the tensors at which the result is cut
-    expected: StoredTensors  # the outputs that are not random
-    informative: set[str]  # those of them that are more than empty or NaN
-    kinds: dict[str, str]  # of all outputs
-    seconds: float
-    size: int  # of the inputs and outputs, in bytes
-    # The random outputs, as they are once the random ops have a seed.
-    seeded: StoredTensors = field(default_factory=lambda: StoredTensors({}))
-    is_user_feed: bool = False
-    is_large: bool = False  # so that rounding has had more room to grow
-    defies_declaration: bool = False  # which onnxruntime may not survive
-    is_shape_probe: bool = False  # only there to defy the declaration
-    is_discarded: bool = False  # since the original only seemed to accept it
-    # Other contents in the same shapes, and how far they move each insensitive output.
-    resampled_feed: StoredTensors | None = None
-    variation: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def is_degenerate(self) -> bool:
-        return bool(self.expected) and not self.informative
-
-    def output(self, name: str) -> Any:
-        return (self.seeded if name in self.seeded else self.expected)[name]
+_LARGE_TURN, _LAST_TURN, _PROMPT_TURN = 2, 3, 4
+_DECODING_STEPS = 3
 
 
 class Search:
@@ -108,10 +80,17 @@ class Search:
         if generates := bool(self.trials and not user_feeds):
             self._small(_LAST_TURN)
             self._at_landmarks(self.trials[0])
+        if decoder := self._hints.decoder:
+            prompt = None if user_feeds else self._prompt(decoder, sizes.PROMPTS)
+            if first := prompt or next(iter(self.trials), None):
+                self._steps(decoder, first)
         if requested:
             self._requested(requested)
         elif generates and not self._realistic():
             self._small(_LARGE_TURN)
+        # An input of realistic size runs only one branch of a merged decoder.
+        if generates and not requested and decoder and decoder.switch:
+            self._prompt(decoder, sizes.LONG_PROMPTS, is_large=True)
         if self.trials and not user_feeds and not self._hints.trusts_dim_names:
             self._shape_probes(self.trials[0])
         return self
@@ -147,7 +126,9 @@ class Search:
         # The last turn tries sizes of 1, where broadcasting differs; the others, new ones.
         first = SIZINGS[-1] if turn == _LAST_TURN else SIZINGS[turn]
         used = [trial.recipe.sizing._replace(tied=False) for trial in self.trials]
-        sizings = sorted(SIZINGS, key=lambda sizing: (sizing in used, sizing != first))
+        sizings = sorted(
+            sizes.small(self._hints), key=lambda sizing: (sizing in used, sizing != first)
+        )
         trial = self._first_accepted(self._recipes(sizings, LEVELS, turn), {})
         if trial is None and self.trials and self._patience <= 0:
             trial = self._first_accepted([self.trials[0].recipe._replace(turn=turn)], {})
@@ -249,6 +230,44 @@ class Search:
                 return found
         return None
 
+    def _prompt(
+        self, decoder: Decoder, sizings: Sequence[Sizing], is_large: bool = False
+    ) -> Trial | None:
+        """Add the first step of a decoder, whose cache is empty."""
+        hints, level = self._hints, self.trials[0].recipe.level if self.trials else LEVELS[0]
+        for recipe in self._recipes(sizings, [level], _PROMPT_TURN):
+            generation = Generation(self._inputs, hints, decoder, self._layout(recipe.sizing))
+            with suppress(NoInputError):
+                feed = make_feed(self._inputs, hints, recipe, {})
+                if trial := self._added(recipe, generation.prompt(feed, hints.trusts_dim_names)):
+                    trial.is_large = is_large
+                    return trial
+        return None
+
+    def _steps(self, decoder: Decoder, first: Trial) -> None:
+        """Add the steps of a decoder that follow `first`, each on the cache of the one before."""
+        generation, last = Generation(self._inputs, self._hints, decoder, first.layout), first
+        for number in range(1, _DECODING_STEPS + 1):
+            presents = generation.presents(last.expected)
+            caches = {past: last.expected[name] for past, name in presents.items()}
+            feed = generation.step(first.feed, last.feed, caches, number) if caches else None
+            if feed is None or (trial := self._added(first.recipe, feed)) is None:
+                return
+            trial.fed_back = last.fed_back | {past: (last, n) for past, n in presents.items()}
+            last = trial
+
+    def _added(self, recipe: Recipe, feed: Mapping[str, Any]) -> Trial | None:
+        """Add the trial of a whole feed, if the original accepts it."""
+        shapes = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
+        recipe = recipe._replace(sizing=recipe.sizing._replace(requested=shapes), landmarks=())
+        defies = sizes.defies_declaration(self._inputs, self._layout(recipe.sizing).shapes)
+        if self._crashes >= _MOST_CRASHES or (defies and self._hints.trusts_dim_names):
+            return None
+        seconds = _SECONDS + _SLOWNESS * max((trial.seconds for trial in self.trials), default=0)
+        if trial := self._attempt(recipe, seconds, feed):
+            self.trials.append(trial)
+        return trial
+
     def _shape_probes(self, base: Trial) -> None:
         """Add shapes that the declaration rules out, if the original takes them all the same."""
         shapes, deadline = base.layout.shapes, time.monotonic() + _PROBE_SECONDS
@@ -269,9 +288,11 @@ class Search:
                 self.trials.append(trial)
                 seen += scalars if other is scalars[0] else []
 
-    def _attempt(self, recipe: Recipe, seconds: float) -> Trial | None:
+    def _attempt(
+        self, recipe: Recipe, seconds: float, feed: Mapping[str, Any] | None = None
+    ) -> Trial | None:
         try:
-            trial = self._trial(recipe, {}, seconds)
+            trial = self._trial(recipe, feed or {}, seconds)
         except (NoInputError, RunError):
             return None
         return None if trial.is_degenerate else trial

@@ -19,7 +19,7 @@ from onnxopt.verification.first_mismatch import comparable
 from onnxopt.verification.inputs.signature import data_operands, varying_values
 from onnxopt.verification.model_spec import ModelSpec
 from onnxopt.verification.reference import Reference, Results
-from onnxopt.verification.search import Trial
+from onnxopt.verification.trial import Trial
 
 _SLACK = 4  # over measured noise, and for inner tensors, whose noise is not measured
 _MOST_STEPS = 32

@@ -77,7 +77,16 @@ def _interface_mismatch(a: Signature, b: Signature) -> str | None:
         if (name in a.outputs) != (name in b.outputs):
             which = "first" if name in a.outputs else "second"
             return f"only the {which} model has the output {name!r}"
+    # Callers such as optimum feed the first cache that comes out to the first that goes in.
+    pairs = a.hints.decoder.presents if a.hints.decoder else {}
+    if _in_step(a, pairs) and not _in_step(b, pairs):
+        return "the second model returns its caches in another order than it takes them"
     return None
+
+
+def _in_step(model: Signature, presents: dict[str, str]) -> bool:
+    wanted = [presents[info.name] for info in model.inputs if info.name in presents]
+    return wanted == [name for name in model.outputs if name in wanted]
 
 
 def _adopt_fixed_dims(a: Signature, b: Signature) -> list[str]:

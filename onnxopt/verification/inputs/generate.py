@@ -21,7 +21,7 @@ Feed = dict[str, Any]
 LEVELS = ("varied", "binary", "plain", "zero indices")
 # Each trial has its own turn. Faint numbers show an epsilon, patches wake up an image model,
 # and where there is no image, that turn has large numbers, which show a clip.
-TURNS = ("right", "left and faint", "patches", "right")
+TURNS = ("right", "left and faint", "patches", "right", "left")
 
 _MOST_ELEMENTS, _MOST_REQUESTED = 1 << 26, 1 << 29
 _PATCH, _TILE = 4, 32

@@ -63,7 +63,7 @@ _PURPOSES = {
     **dict.fromkeys([(MULTI_HEAD, 7), (GROUPED, 3), (GROUPED, 4)], "cache"),
 }
 _MASKED = -1000  # a score below this is one that a mask has hidden
-_CACHE = re.compile("past|cache", re.IGNORECASE)
+CACHE_NAME = re.compile("past|cache", re.IGNORECASE)
 _LENGTH = re.compile("len(s|gths?)?$", re.IGNORECASE)
 
 
@@ -129,7 +129,7 @@ def find_roles(model: Model) -> Roles:
             roles.of[name] = "mask"
             roles.unsure_masks |= {name} if uses == {"ambiguous"} else set()
         elif "cache" in uses or (
-            _CACHE.search(name) and not is_integer and ("joined" in uses or "data" not in uses)
+            CACHE_NAME.search(name) and not is_integer and ("joined" in uses or "data" not in uses)
         ):
             roles.of[name] = "cache"
         elif "float" in uses:

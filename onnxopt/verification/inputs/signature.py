@@ -18,6 +18,7 @@ from onnxopt.ops.microsoft.attention import GROUPED
 from onnxopt.ops.standard import declared_dims
 from onnxopt.runner.tasks import task_of
 from onnxopt.verification.compare import NARROW
+from onnxopt.verification.inputs.caches import Decoder, find_decoder
 from onnxopt.verification.inputs.categories import Column, find_columns
 from onnxopt.verification.inputs.dataflow import PASS_THROUGH, source_of
 from onnxopt.verification.inputs.jagged import JaggedInput
@@ -49,6 +50,8 @@ class Hints:
     unpadded: str | None = None  # the mask of --unpad, which gets padding of every kind
     jagged: Sequence[JaggedInput] = ()
     columns: Sequence[Column] = ()
+    decoder: Decoder | None = None
+    length: int | None = None  # of a signal that fills the model's table of positions
 
 
 @dataclass
@@ -153,7 +156,8 @@ def _hints(model: Model, nodes: Sequence[Node]) -> Hints:
     hints.columns, hints.roles = list(find_columns(model, nodes)), find_roles(model)
     hints.convolves = any(node.op.endswith(_CONVOLVING) for node in nodes)
     hints.trusts_dim_names = model.trusts_dim_names
-
+    hints.decoder = find_decoder(model.graph, hints.roles)
+    hints.length = _length_of_positions(nodes) if hints.convolves else None
     hints.landmarks = _landmarks(model, hints)
     words: dict[bytes, None] = {}
     if any(node.op == GROUPED for node in nodes):
@@ -190,6 +194,20 @@ def _landmarks(model: Model, hints: Hints) -> list[Landmark]:
     inputs = (v for v in model.graph.inputs if v.stored is None and v.name not in settled)
     found = (landmark for value in inputs for landmark in find_landmarks(value))
     return [x for x in found if x.kind != "range" or x.name not in hints.roles.lookups]
+
+
+def _length_of_positions(nodes: Sequence[Node]) -> int | None:
+    """Return the rows of the first matrix that is added to a signal, times the strides before."""
+    for node in (node for node in nodes if node.op == "Add" and len(node.inputs) == 2):
+        table = constant_of(source_of(node.operand(1), PASS_THROUGH))
+        if table is not None and len(table.shape) > 1 and min(table.shape[-2:]) > 1:
+            length, layer = table.shape[-2], node.operand(0).producer
+            while layer is not None:
+                length *= layer.get("strides", [1])[-1]
+                computed = (x.producer for x in layer.operands() if constant_of(x) is None)
+                layer = next(computed, None)
+            return length
+    return None
 
 
 def _note_width(layer: Node, inputs: Collection[Value], hints: Hints) -> None:

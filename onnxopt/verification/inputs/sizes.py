@@ -44,6 +44,8 @@ SIZINGS = (
     Sizing((2, 1), 4),
     Sizing((1, 1), 0),
 )
+# For the first step of a decoder, whose cache is empty.
+PROMPTS, LONG_PROMPTS = (Sizing((2, 5, 11), 0), Sizing((1, 1, 11), 0)), (Sizing((1, 131, 139), 0),)
 # Realistic sizes, and after them those for a model that has a limit or runs out of time.
 _TOKENS = (
     Sizing((1, 131, 139, 137), 117),
@@ -107,11 +109,16 @@ def fix_dims(
         dim.dim_value = named[dim.dim_param]
 
 
+def small(hints: Hints) -> list[Sizing]:
+    """Return the small sizings, and after them those for a model that takes only one length."""
+    return [*SIZINGS, *(Sizing((batch, hints.length)) for batch in (2, 1) if hints.length)]
+
+
 def following(
     inputs: Sequence[ValueInfoProto], hints: Hints, requested: PartialShapes
 ) -> list[Sizing]:
     """Return sizings with the requested shapes. In the first, unnamed dims take those sizes too."""
-    sizings = list(SIZINGS)
+    sizings = small(hints)
     for info in (info for info in inputs if info.name in requested):
         dims, shape = _dims(info, hints, requested), requested[info.name]
         batch = _batch_axis(dims)
