@@ -8,6 +8,7 @@ from typing import NamedTuple
 from onnx import ValueInfoProto
 
 from onnxopt.ir import Graph, Value
+from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.verification.inputs.dataflow import PASS_THROUGH, constant_array, source_of
 from onnxopt.verification.inputs.roles import CACHE_NAME, Roles
@@ -17,6 +18,10 @@ _CONTINUED = {
     **{(op, 0): 0 for op in (*PASS_THROUGH, "ScatterElements", "ScatterND", "TensorScatter")},
     ("Attention", 1): 4,
     ("Attention", 2): 5,
+    **{(op, 1): at.past for op, at in POSITIONS.items()},
+    (MULTI_HEAD, 2): 7,
+    (GROUPED, 1): 3,
+    (GROUPED, 2): 4,
 }
 # The parts of a name that tell the input from the output.
 _TENSE = re.compile(r"key_values|past|present|new|next|updated|(in|out)(put)?|[\W_]")

@@ -119,7 +119,8 @@ def test_the_check_fills_the_cache_of_a_decoder(lengths_are_inputs):
     forgetful = onnx.ModelProto.FromString(original.SerializeToString())
     (node,) = (node for node in forgetful.graph.node if "k0" in node.input)
     node.input[3:5] = "v0", "k0"
-    assert onnxopt.optimize(original).report["verification"]["verdict"] == "agree"
+    check = onnxopt.optimize(original).report["verification"]
+    assert check["verdict"] == "agree" and "steps" in check["detail"]
     assert onnxopt.verify(original, forgetful).verdict == "differ"
 
 
