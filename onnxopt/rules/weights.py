@@ -87,13 +87,16 @@ class _Layer:
     bias: Array | None  # for a MatMul, that of the Add behind it
 
     @classmethod
-    def of(cls, node: Node | None, bias: Value | None = None) -> "_Layer | None":
+    def of(
+        cls, node: Node | None, bias: Value | None = None, from_behind: bool = False
+    ) -> "_Layer | None":
         if node is None:
             return None
         weight, bias = node.operand(1), bias or node.input(2)
         if weight.const is None or weight.dtype not in FLOATS or not weight.const.size:
             return None
-        shared = len(weight.uses) > 1  # and so would be copied
+        # A shared weight would be copied.
+        shared = len(weight.uses) > 1 and not (from_behind and _is_scaled_alike(weight))
         if weight.const.nbytes > (SMALL_GROWTH if shared else _LARGEST_WEIGHT):
             return None
         layer, count = cls(node, weight, _floats(bias)), len(weight.const.shape)
@@ -165,6 +168,24 @@ class _Layer:
         return result if added is None else graph.Add(result, added)
 
 
+def _is_scaled_alike(weight: Value) -> bool:
+    """Return whether two branches read the weight in a MatMul, and scale its result alike.
+
+    Both then get the same new weight, which is stored once again.
+    """
+    if len(weight.uses) != 2 or len({node.graph for node, _ in weight.uses}) != 2:
+        return False
+    scales = []
+    for node, position in weight.uses:
+        if (node.op, position) != ("MatMul", 1):
+            return False
+        reader = sole_user((sole_user(node.output, "Add") or node).output, "Div", "Mul")
+        if reader is None or (affine := _read_affine(reader)) is None:
+            return False
+        scales.append(affine.scale)
+    return np.array_equal(scales[0], scales[1])
+
+
 def _underflows(view: Array, scale: Array) -> bool:
     """Return whether a scale shrinks its channel to where the dtype loses digits."""
     across = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
@@ -177,8 +198,10 @@ def _layer_behind(value: Value) -> _Layer | None:
     if (add := single_use_producer(value, "Add")) is not None:
         for inner, bias in either_order(add):
             if rank(bias) in (0, 1) and (node := single_use_producer(inner, "MatMul")) is not None:
-                return _Layer.of(node, bias) if inner.shape == value.shape else None
-    return _Layer.of(single_use_producer(value, *_LAYERS))
+                return (
+                    _Layer.of(node, bias, from_behind=True) if inner.shape == value.shape else None
+                )
+    return _Layer.of(single_use_producer(value, *_LAYERS), from_behind=True)
 
 
 @rule("Conv", "ConvTranspose", "Gemm", exact=False)

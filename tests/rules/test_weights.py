@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import onnxopt
 from tests.rules.harness import Case, each, parse, typed
-from tests.support import INF, assert_holds, f32, ops, rand
+from tests.support import INF, assert_holds, f32, model, ops, rand
 
 IMAGE = "float[N,4,5,5] x"
 ROWS = "float[N,4] x"
@@ -100,3 +101,17 @@ def test_quantize_dequantize_patterns_stay_whole():
         same = Reshape(e, [0,3])  y = QuantizeLinear(same, 0.1)"""
     original = typed(parse(ROWS, body, stored=np.arange(12, dtype=np.int8).reshape(3, 4)))
     assert ops(assert_holds(original, exact=True)) == ops(original)
+
+
+@pytest.mark.parametrize(("other", "products"), [(0.125, 0), (0.25, 2)])
+def test_two_branches_keep_one_copy_of_their_weight(other, products):
+    source = model(
+        """(bool c, float[N,M,64] x, float[N,M,64] z) => (float[N,M,64] y) { y = If(c) <
+        then_branch = t () => (float[N,M,64] p) { a = MatMul(x, w)  d = Add(b, a)  p = Mul(d, s) },
+        else_branch = e () => (float[N,M,64] q) { f = MatMul(z, w)  g = Add(b, f)  q = Mul(g, r) }> }""",
+        w=rand(64, 64), b=rand(64), s=f32(0.125), r=f32(other),
+    )  # fmt: skip
+    result = onnxopt.optimize(source)
+    assert result.report["verification"]["verdict"] == "agree" and not result.report["warnings"]
+    assert result.report["output"]["ops"].get("Mul", 0) == products
+    assert result.report["output"]["bytes"] < 1.2 * 64 * 64 * 4
