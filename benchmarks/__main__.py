@@ -12,6 +12,7 @@ from benchmarks import (
     checking,
     contrib,
     fitting,
+    folders,
     jagged,
     latency,
     real_models,
@@ -33,6 +34,7 @@ SECTIONS = (
     "check",
     "fitting",
     "contrib",
+    "folders",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -64,6 +66,8 @@ if "fitting" in arguments.only:
     fitting.bench(board)
 if "contrib" in arguments.only:
     contrib.bench(board)
+if "folders" in arguments.only:
+    folders.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

@@ -59,13 +59,19 @@ def run(tool: str, model: Path, output: Path, limit: float, flags: Sequence[str]
     with model.open("rb") as file:  # every tool finds the model in the page cache
         while file.read(1 << 24):
             pass
-    command = [sys.executable, *COMMANDS[tool], str(model), str(output), *flags]
-    measure = [sys.executable, str(Path(__file__).with_name("measure.py")), str(limit)]
-    done = subprocess.run([*measure, *command], capture_output=True, text=True, check=True)
-    result = Run(**json.loads(done.stdout))
+    result = measure(tool, model, output, limit, flags)
     if result.outcome == "ok":
         result.nodes, result.weights, result.size = contents(output)
-    elif result.outcome == "failed":
+    return result
+
+
+def measure(tool: str, model: Path, output: Path, limit: float, flags: Sequence[str] = ()) -> Run:
+    """Return the time and the memory that a tool takes for a model or a folder."""
+    command = [sys.executable, *COMMANDS[tool], str(model), str(output), *flags]
+    parent = [sys.executable, str(Path(__file__).with_name("measure.py")), str(limit)]
+    done = subprocess.run([*parent, *command], capture_output=True, text=True, check=True)
+    result = Run(**json.loads(done.stdout))
+    if result.outcome == "failed":
         print(f"{tool} on {model.name}:", *done.stderr.splitlines()[-1:], file=sys.stderr)
     return result
 
