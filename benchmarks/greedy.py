@@ -35,6 +35,9 @@ def decode(folder: str, merged: bool) -> Any:
         kind, tokenizer = ORTModelForSeq2SeqLM, AutoTokenizer.from_pretrained(folder)
         inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     model = kind.from_pretrained(folder, use_merged=merged)
+    # optimum derives the size of a head from the model's width, which is wrong for Flan-T5.
+    if hasattr(model.config, "d_kv"):
+        model.decoder.embed_size_per_head = model.config.d_kv
     if model.decoder.is_merged != merged:
         sys.exit(f"{folder}: optimum has loaded another decoder than it was asked for")
     return model.generate(**inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS).tolist()
