@@ -231,6 +231,15 @@ def test_the_verdict_says_what_has_run(source, options, conditions):
     assert conditions in verification["detail"]
 
 
+def test_a_scalar_may_choose_the_branch():
+    source = merged()
+    del source.graph.input[-1].type.tensor_type.shape.dim[:]
+    assert (
+        f"on both branches of 'use_cache_branch', {AS_USED}"
+        in onnxopt.verify(source, source).detail
+    )
+
+
 def test_nothing_is_fed_back_into_a_branch_that_reads_no_cache():
     report = onnxopt.optimize(merged(), set_input={"use_cache_branch": [False]}).report
     assert report["verification"]["detail"] == "on 4 generated inputs"

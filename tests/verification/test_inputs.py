@@ -13,6 +13,7 @@ from onnxopt.storage.reader import read_model
 from onnxopt.verification import search
 from onnxopt.verification.inputs.generate import LEVELS, make_feed
 from onnxopt.verification.inputs.roles import find_roles
+from onnxopt.verification.inputs.sizes import defies_declaration
 from onnxopt.verification.isolation import worker
 from onnxopt.verification.verdict import Settings
 from tests.support import f32, i64, model, rand
@@ -293,3 +294,8 @@ def test_inputs_that_are_all_refused_are_made_once_a_level(monkeypatch):
     made.clear()
     assert onnxopt.verify(source, source).verdict == "not_checked"
     assert len(made) == 2
+
+
+def test_a_scalar_with_an_axis_defies_the_declaration():
+    inputs = model("(float x) => (y) { y = Neg(x) }").graph.input
+    assert [defies_declaration(inputs, {"x": shape}) for shape in ((), (1,))] == [False, True]

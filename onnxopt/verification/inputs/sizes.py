@@ -192,7 +192,7 @@ def defies_declaration(inputs: Sequence[ValueInfoProto], shapes: Shapes) -> bool
     named = ((label, shapes[name][axis]) for name, axis, label in _named_dims(inputs))
     if any(sizes.setdefault(label, size) != size for label, size in named):
         return True
-    return any(shapes[info.name] and fixed_sizes(info) == () for info in inputs)
+    return any(shapes[info.name] and fixed_sizes(info) == [] for info in inputs)
 
 
 def _named_dims(inputs: Sequence[ValueInfoProto]) -> Iterator[tuple[str, int, str]]:
