@@ -238,7 +238,7 @@ def _sum(dim: Dim, sizes: Mapping[Atom, int | None]) -> int | None:
 
 
 _FUNCTIONS: dict[str, Callable[..., int | None]] = {
-    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+    "broadcast": lambda *sizes: max((size for size in sizes if size != 1), default=1),
     "floordiv": lambda a, b: a // b if b else None,
     "group": lambda size: size,
     "if_negative": lambda test, then, otherwise: then if test < 0 else otherwise,

@@ -33,6 +33,8 @@ def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """Return the first index that a Slice takes along one axis, and how many it takes."""
     if step > 0:
         first = _clamped(start, size, 0, size)
+        if step == 1 and end in OPEN_ENDS and isinstance(start, int) and -dims.MOST < start < 0:
+            return first, dims.minimum(size, -start)  # a form whose bounds are tight
         stop = size if end in OPEN_ENDS else _clamped(end, size, 0, size)
         return first, dims.maximum(dims.ceildiv(stop - first, step), 0)
     if end in OPEN_ENDS:  # going backward, the specification would take nothing

@@ -245,3 +245,16 @@ def test_a_slice_that_has_entered_an_if_does_not_move_again():
     result = optimized(original)
     assert ops(result)["Slice"] == 3  # one in each branch, and the rest of the first
     assert optimized(result) == result
+
+
+def test_two_slices_of_a_table_do_not_swap_places_for_ever():
+    body = """steps = Shape<start=1, end=2>(x)  rows = Slice(W12x64, [0], steps, [0])
+        a = Add(x, rows)  h = Tanh(a)  y = Slice(h, [-1], [END], [2])"""
+    assert ops(moved("float[3,8,64] x", body, only=["move_slices"]))["Slice"] == 3
+
+
+def test_a_size_that_is_a_difference_of_two_inputs_does_not_pass_for_empty():
+    body = """past = Shape<start=1, end=2>(cache)  new = Slice(all, past, [END], [1])
+        a = Add(new, x)  h = MatMul(a, W64x64)  y = Slice(h, [-1], [END], [1])"""
+    result = optimized(parse(f"{X}, float[B,T,64] all, float[B,P] cache", body))
+    assert result.graph.node[-1].op_type == "MatMul"

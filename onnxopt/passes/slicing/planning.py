@@ -60,10 +60,11 @@ def plan_move(use: Use, axis: int, selection: Selection, brittle: Collection[Nod
     demand, steps = Demand(use[0].graph), []
     demand.note(use, (site,))
     edge: dict[Value, set[Site]] = {x: {site}}  # where the selection would be made
-    gain, best, length, blocked = 0.0, float(_NODE_COST), 0, 0
+    saved, gain, best, length, blocked = 0, 0.0, float(_NODE_COST), 0, 0
     for node, crossing in demand.walk(accepts):
         steps.append((node, crossing))
-        gain += _arithmetic(node) * (1 - share)
+        saved += (arithmetic := _arithmetic(node))
+        gain += arithmetic * (1 - share)
         for value in node.results():
             for gone in edge.pop(value, ()):
                 gain += copying(value)
@@ -73,7 +74,8 @@ def plan_move(use: Use, axis: int, selection: Selection, brittle: Collection[Nod
                 edge[value].add(new)
                 gain -= copying(value)
                 blocked += not _can_take(value, new)
-        if gain > best and not blocked:
+        # Every move saves arithmetic, and so two slices cannot swap places for ever.
+        if gain > best and saved and not blocked:
             best, length = gain, len(steps)
         elif len(steps) > length + _PATIENCE:
             break
