@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from onnxopt.common.errors import InputError, OnnxoptError
 from onnxopt.ir.payload import Vault
+from onnxopt.ir.tensor import LARGE
 from onnxopt.optimizer.job import Job, Tell
 from onnxopt.optimizer.scoping import Names, scoped_jobs
 from onnxopt.report.folders import folder_report
@@ -41,20 +42,26 @@ def optimize_folder(
     job: Job, source: Path, output: Path, protected: Collection[Path], tell: Tell
 ) -> dict[str, Any]:
     """Return the report. The files in `protected` are read, and must not be overwritten."""
-    start, is_in_place = time.perf_counter(), source.resolve() == output.resolve()
-    listing = list_folder(source, None if is_in_place else output)
-    check_folders(source, output, listing)
-    names, weights, size = _survey(source, listing.models)
-    others = [name for name in listing.others if entry_of(source / name) not in weights]
+    start = time.perf_counter()
+    try:
+        is_in_place = source.resolve() == output.resolve()
+        listing = list_folder(source, None if is_in_place else output)
+        check_folders(source, output, listing)
+    except (OSError, RuntimeError) as error:  # the latter is a loop of links
+        raise InputError(f"{output}: {getattr(error, 'strerror', error)}") from None
+    survey = _Survey()
+    for name in listing.models:  # so that a bad model is found before any work is done
+        survey.add(source, name)
+    others = [name for name in listing.others if entry_of(source / name) not in survey.data_files]
     copied = [] if is_in_place else others
     for name in (*listing.models, *copied):
         if any(os.path.realpath(output / name) == os.path.realpath(path) for path in protected):
             raise InputError(f"{output / name}: the folder would overwrite this file of the flags")
-    places = data_folders(listing.models)
+    places = data_folders(survey.marks, output)
     sharers, reports, read = Counter(places.values()), {}, list[InputFile]()
     with stage_folder(output) as staged:
         data = {folder: SharedData(staged.tree / folder) for folder in sharers}
-        for name, own in zip(listing.models, scoped_jobs(job, names), strict=True):
+        for name, own in zip(listing.models, scoped_jobs(job, survey.names), strict=True):
             shared, external = data[places[name]], job.external_data
             if external is None and sharers[places[name]] > 1:
                 external = True
@@ -86,7 +93,7 @@ def optimize_folder(
         staged.commit(listing.models, lambda: check_unchanged(read))
     return folder_report(
         reports,
-        {"path": str(source), "bytes": size},
+        {"path": str(source), "bytes": sum(survey.sizes.values())},
         {"path": str(output), "bytes": stored, "data_paths": list(map(str, final.values()))},
         copied,
         [] if is_in_place else listing.skipped,
@@ -94,18 +101,22 @@ def optimize_folder(
     )
 
 
-def _survey(source: Path, models: list[Path]) -> tuple[list[Names], set[Path], int]:
-    """Read each model once, so that a bad one is found before any work is done.
+class _Survey:
+    """A survey holds what must be known of all models before the first is optimized."""
 
-    Returns their names, their data files, which are not to be copied, and the size of all.
-    """
-    names, weights, sizes = [], set(), dict[Path, int]()
-    for path in (source / name for name in models):
-        skeleton, origin = read_skeleton(path, Vault())
-        names.append(Names.of(skeleton))
-        weights |= {entry_of(path.parent / location) for location in origin.data_files}
-        sizes |= {file.path: file.size for file in origin}
-    return names, weights, sum(sizes.values())
+    def __init__(self) -> None:
+        self.names: list[Names] = []
+        self.marks: dict[Path, set[Hashable]] = {}  # equal for equal or transposed weights
+        self.data_files: set[Path] = set()
+        self.sizes: dict[Path, int] = {}
+
+    def add(self, folder: Path, name: Path) -> None:
+        skeleton, origin = read_skeleton(path := folder / name, vault := Vault())
+        self.names.append(Names.of(skeleton))
+        stored = (vault.redeem(tensor.raw_data) for tensor in skeleton.graph.initializer)
+        self.marks[name] = {(x.size, bytes(x.read(0, 2))) for x in stored if x.size >= LARGE}
+        self.data_files |= {entry_of(path.parent / location) for location in origin.data_files}
+        self.sizes |= {file.path: file.size for file in origin}
 
 
 @contextmanager

@@ -25,6 +25,10 @@ def folder_report(
     """Return the plain data of `--json`. `before` and `after` hold the paths and the bytes."""
     models = [{"name": name.as_posix(), **report} for name, report in reports.items()]
     notes = _gathered(models, "notes")
+    for model in models:
+        data, own = model["output"]["data_path"], Path(model["output"]["path"]).parent
+        if data and Path(data).parent != own:
+            notes.append(f"{model['name']} reads its weights from {data}, in a folder below it")
     if skipped:
         notes.append(f"hidden folders were not copied: {listed(list(map(str, skipped)))}")
     unchecked = [m for m in models if m["verification"]["verdict"] != "agree"]

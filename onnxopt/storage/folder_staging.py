@@ -1,17 +1,20 @@
 """Put a folder of models in place, all of them or none."""
 
+import operator
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+import stat
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from pathlib import Path
 
 from onnxopt.common.errors import InputError
 from onnxopt.storage import wire
-from onnxopt.storage.folders import entry_of
+from onnxopt.storage.folders import entry_of, is_model
 from onnxopt.storage.shared_data import NAME_PATTERN, SharedData
-from onnxopt.storage.staging import data_files
+from onnxopt.storage.staging import data_files, possible_readers, unused_data
 from onnxopt.storage.workspace import Workspace, workspace
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
@@ -52,6 +55,7 @@ class StagedFolder:
             raise InputError(f"{source}: {error.strerror}") from None
         with file, (self.tree / name).open("wb") as copy:
             shutil.copyfileobj(file, copy)
+        _set_mode(self.tree / name, source.stat().st_mode | stat.S_IWUSR)
 
     def commit(self, models: Collection[Path], last_check: Callable[[], None]) -> None:
         """Replace the output's files. `last_check` may raise, and then nothing has changed."""
@@ -65,7 +69,7 @@ class StagedFolder:
                 path.relative_to(self.tree) for path in self.tree.rglob("*") if path.is_file()
             )
             # Data comes before the models that use it, so that each model is whole at any moment.
-            names = sorted(staged, key=lambda name: (name in models, name))
+            names = sorted(staged, key=lambda name: (is_model(name), name))
             replaced = {
                 entry_of(path.parent / location)
                 for path in (output / name for name in models)
@@ -78,6 +82,10 @@ class StagedFolder:
     def _replace(self, names: list[Path]) -> None:
         """Rename each file into place, and put the old ones back if that fails."""
         earlier = {name: self._prepare(index, name) for index, name in enumerate(names)}
+        # The weights are as private as the most private of the models.
+        modes = [(self.tree / name).stat().st_mode for name in names if is_model(name)]
+        for name in (name for name in names if re.fullmatch(NAME_PATTERN, name.name)):
+            _set_mode(self.tree / name, reduce(operator.and_, modes))
         folders = sorted(
             {f for name in names for f in name.parents if not (self._output / f).exists()}
         )
@@ -112,30 +120,22 @@ class StagedFolder:
         except OSError:
             shutil.copy2(target, backup, follow_symlinks=False)
         if not target.is_symlink():
-            with suppress(OSError):  # some file systems have one mode for all files
-                shutil.copymode(target, staged)
+            _set_mode(staged, target.stat().st_mode)
         return backup
 
     def _remove_unused_data(self, replaced: set[Path], written: set[Path]) -> None:
         """Remove the data of the replaced models and of killed runs, unless a model uses it."""
-        root = self._output.resolve()
-        ours = (path for path in root.rglob("weights-*") if re.fullmatch(NAME_PATTERN, path.name))
-        unused = {path for path in (*replaced, *_visible(ours, root)) if path.is_relative_to(root)}
-        unused -= written
-        # A model further up may read data down here, and so may a backup such as model.onnx.bak.
-        above = (path for folder in root.parents for path in folder.glob("*.onnx*"))
-        for model in (*_visible(root.rglob("*.onnx*"), root), *above) if unused else ():
-            for location, real in () if model in unused else data_files(model).items():
-                unused -= {entry_of(model.parent / location), real}
-        for path in unused:
+        folders = {path.parent for path in written if re.fullmatch(NAME_PATTERN, path.name)}
+        beside = (path for folder in folders for path in folder.glob("weights-*"))
+        data = replaced | {path for path in beside if re.fullmatch(NAME_PATTERN, path.name)}
+        data = {path for path in data - written if path.is_relative_to(self._output.resolve())}
+        for path in unused_data(data, possible_readers(data)):
             path.unlink(missing_ok=True)
 
 
-def _visible(paths: Iterable[Path], root: Path) -> Iterator[Path]:
-    """Leave out what lies in the workspaces of runs."""
-    return (
-        p for p in paths if not any(x.startswith(".onnxopt-") for x in p.relative_to(root).parts)
-    )
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # some file systems have one mode for all files
+        path.chmod(mode & 0o777)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """List the files of a folder of models, and choose where their shared data goes."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,14 +18,17 @@ class Listing:
     skipped: list[Path] = field(default_factory=list)  # hidden folders, such as .git
 
 
+def is_model(path: Path) -> bool:
+    """macOS leaves a file `._model.onnx` with the attributes of `model.onnx`."""
+    return path.suffix.lower() == ".onnx" and not path.name.startswith("._")
+
+
 def list_folder(folder: Path, output: Path | None = None) -> Listing:
     """Links are followed, as the Hugging Face cache needs. An `output` inside is passed over."""
     listing = Listing()
     try:
         for path in _walk(folder, [folder.resolve()], output and output.resolve(), listing.skipped):
-            # macOS leaves a file `._model.onnx` with the attributes of `model.onnx`.
-            is_model = path.suffix.lower() == ".onnx" and not path.name.startswith("._")
-            (listing.models if is_model else listing.others).append(path.relative_to(folder))
+            (listing.models if is_model(path) else listing.others).append(path.relative_to(folder))
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
     listing.skipped = [path.relative_to(folder) for path in listing.skipped]
@@ -55,6 +59,8 @@ def _walk(
 
 def check_folders(source: Path, output: Path, listing: Listing) -> None:
     """Refuse an output that could never be written, or that would overwrite other inputs."""
+    if os.fspath(output) == "-":
+        raise InputError("-: a folder cannot be written to a stream")
     if not output.parent.is_dir():
         raise InputError(f"{output}: the folder {output.parent} does not exist")
     if output.suffix.lower() == ".onnx" and not output.is_dir():
@@ -74,14 +80,28 @@ def check_folders(source: Path, output: Path, listing: Listing) -> None:
             raise InputError(f"{target}: the output would overwrite the input {source / other}")
 
 
-def data_folders(models: Collection[Path]) -> dict[Path, Path]:
-    """Return the folder of each model's data file.
+def data_folders(weights: Mapping[Path, Collection[Hashable]], output: Path) -> dict[Path, Path]:
+    """Return the folder of each model's data file, given marks of each model's weights.
 
-    Runtimes read data only from a model's own folder or below it. So a model shares the file of a
-    folder further down, if one has models too, and models in sibling folders share nothing.
+    Runtimes read data only from a model's own folder or below it, and through no link. So a model
+    can share the file of a folder further down, and models in sibling folders share nothing.
     """
-    folders = sorted({model.parent for model in models}, key=lambda path: (-len(path.parts), path))
-    return {model: next(f for f in folders if f.is_relative_to(model.parent)) for model in models}
+    marks = defaultdict[Path, set[Hashable]](set)
+    for model, own in weights.items():
+        marks[model.parent].update(own)
+
+    def can_serve(below: Path, folder: Path) -> bool:
+        if not (below.is_relative_to(folder) and str(below).isprintable()):
+            return False
+        is_direct = (output / folder).resolve() / below.relative_to(folder) == (
+            output / below
+        ).resolve()
+        return is_direct and 10 * len(marks[below] & marks[folder]) > len(marks[folder])
+
+    places: dict[Path, Path] = {}
+    for folder in sorted(marks, key=lambda path: (-len(path.parts), path)):
+        places[folder] = next((x for x in places.values() if can_serve(x, folder)), folder)
+    return {model: places[model.parent] for model in weights}
 
 
 def entry_of(path: Path) -> Path:

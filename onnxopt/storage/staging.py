@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -181,11 +181,8 @@ class Staged:
         if used.issuperset(path.resolve() for path in paths):
             return []
         # A copy that was made as a backup still reads the original's data file.
-        others = [path for path in output.parent.glob("*.onnx*") if path.suffix != ".data"]
-        for other in (*others, self._origin.path):
-            if other and not _is_replaced(other, output):
-                used.update(data_files(other).values())
-        return [path for path in paths if path.resolve() not in used]
+        others = (*possible_readers(paths), self._origin.path)
+        return unused_data(paths, [x for x in others if x and not _is_replaced(x, output)], used)
 
 
 def _identity(path: Path) -> str:
@@ -209,6 +206,35 @@ def data_files(model: Path) -> dict[str, Path]:
     except InputError:
         return {}
     return {location: file.path for location, file in files.items()}
+
+
+def possible_readers(data: Collection[Path]) -> Iterator[Path]:
+    """Yield the files that may be models with their weights in one of these data files.
+
+    A model reads data from its own folder or below. Beside the data, it may have any name.
+    """
+    beside = {path.parent.resolve() for path in data}
+    for folder in beside.union(*(own.parents for own in beside)):
+        for path in folder.glob("*"):
+            is_named = ".onnx" in path.name.lower() and not path.name.startswith(".onnxopt-")
+            if is_named and path.suffix != ".data":
+                yield path
+            elif folder in beside and os.path.isfile(path) and os.access(path, os.R_OK):
+                with path.open("rb") as file:
+                    if file.read(1) == b"\x08":  # the tag of ir_version, which comes first
+                        yield path
+
+
+def unused_data(
+    data: Iterable[Path], models: Iterable[Path], used: Iterable[Path] = ()
+) -> list[Path]:
+    """Return the data files that none of the models reads. One that we may not read keeps all."""
+    taken = set(used)
+    for model in filter(os.path.isfile, models):
+        if not os.access(model, os.R_OK):
+            return []
+        taken.update(data_files(model).values())
+    return [path for path in data if path.resolve() not in taken]
 
 
 def _is_replaced(model: Path, output: Path) -> bool:

@@ -33,7 +33,7 @@ def text(shape):
         (X, f"{DIMS}  s = Concat<axis=0>(n, m, [-1,2])  y = Reshape<allowzero=1>(x, s)", "N, M, 2, 2"),
         (X, "s = Shape(x)  f = Flatten<axis=2>(x)  y = Reshape(f, s)", "N, nonzero_or(M, 4), 4"),
         (X, "s = Shape(x)  f = Flatten<axis=2>(x)  r = Reshape(f, s)  y = Add(r, x)", "N, M, 4"),
-        (X, "y = Slice(x, [1,-2], [END,END], [0,1])", "max(N - min(1, N), 0), max(M - max(M - 2, 0), 0), 4"),
+        (X, "y = Slice(x, [1,-2], [END,END], [0,1])", "max(N - min(1, N), 0), min(M, 2), 4"),
         (X, "y = Slice(x, [-1], [-END], [1], [-1])", "N, M, 4"),
         (X, f"{DIMS}  p = Slice(W1x9x4, [0], m, [1])  y = Add(x, p)", "N, M, 4"),
         (X, f"{DIMS}  p = Concat<axis=0>([0], n, [0,0,1,2])  y = Pad(x, p)", "N, M + N + 1, 6"),

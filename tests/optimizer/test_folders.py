@@ -233,6 +233,8 @@ def test_bad_folders_are_named(source, tmp_path):
     refuses("needs a folder as its output", output=None)
     refuses("not a folder", output=source / "config.json")
     refuses("does not exist", output=tmp_path / "a" / "b")
+    refuses("too long", output=tmp_path / ("x" * 300))
+    refuses("stream", output="-")
     (source / "loop").symlink_to(source)
     refuses("a link to a folder that holds it")
     (source / "loop").unlink()
@@ -254,3 +256,34 @@ def test_the_command_prints_one_report(source, tmp_path):
     assert len(json.loads(Path(tmp_path, "r.json").read_text())["models"]) == 3
     assert "decoder.onnx" in Path(tmp_path, "r.html").read_text()
     assert "would overwrite" in run("--json", "out/config.json").stderr
+
+
+def test_data_is_not_shared_through_a_link_or_without_common_weights(source, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (source / "linked").symlink_to(elsewhere)
+    (source / "unrelated").mkdir()
+    for name in "ab":
+        onnx.save(product(w=W), elsewhere / f"{name}.onnx")
+        onnx.save(product(w=W + 1), source / "unrelated" / f"{name}.onnx")
+    expected, far = results(source), results(elsewhere)
+    onnxopt.optimize(source, source, verify=False)
+    assert_same_results(expected, source)
+    assert_same_results(far, elsewhere)
+    assert data_sizes(source).keys() == {".", "unrelated"}
+
+
+@pytest.mark.parametrize("name", ["KEPT.ONNX", "kept.pb"])
+def test_data_stays_for_a_model_of_any_name(source, tmp_path, name):
+    onnxopt.optimize(source, out := tmp_path / "out", verify=False)
+    (out / "encoder.onnx").rename(out / name)
+    onnxopt.optimize(source, out, verify=False, float16=True)
+    assert onnx.load(out / name, "protobuf").graph.initializer[0].raw_data == W.tobytes()
+
+
+def test_private_models_keep_their_weights_private(source, tmp_path):
+    for path in (source / "encoder.onnx", source / "config.json"):
+        path.chmod(0o600)
+    onnxopt.optimize(source, source, verify=False)
+    onnxopt.optimize(source, out := tmp_path / "out", verify=False)
+    private = *source.glob("*.data"), out / "config.json"
+    assert [path.stat().st_mode & 0o777 for path in private] == [0o600, 0o600]

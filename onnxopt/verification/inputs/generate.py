@@ -24,7 +24,7 @@ LEVELS = ("varied", "binary", "plain", "zero indices")
 TURNS = ("right", "left and faint", "patches", "right", "left")
 
 _MOST_ELEMENTS, _MOST_REQUESTED = 1 << 26, 1 << 29
-_PATCH, _TILE = 4, 32
+_PATCH, _TILE, _LONG_ROW = 4, 32, 100
 _PERIOD = 1_048_573  # a prime: a larger input repeats its noise, in step with none of its axes
 
 
@@ -216,7 +216,8 @@ class _Maker:
     def _ragged(self, rows: int, length: int) -> Array:
         """Draw a mask that is about half padding: on either side or in holes, and in whole rows."""
         turn = TURNS[self._turn]
-        if turn == "patches":
+        # The one long row is also timed, so it is padded as texts usually are.
+        if turn == "patches" and (rows > 1 or length < _LONG_ROW):
             mask = self.random.random((rows, length)) < 0.5
             mask[:1, :1], mask[1:2] = True, False
             return mask
