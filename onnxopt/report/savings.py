@@ -54,7 +54,7 @@ def _slicing(model: Model) -> Iterator[Saving]:
     total = sum(usual_size(multiply_adds(node)) for node in graph.nodes())
     for position, (info, value) in enumerate(zip(graph.declared, graph.outputs, strict=True)):
         if value.shape is not None and len(value.shape) == 3 and total:
-            is_last = usual_size(value.shape[2]) >= _VOCABULARY
+            is_last = usual_size(value.shape[2]) >= _VOCABULARY or "logits" in info.name
             end = Selection(range(-1, OPEN_ENDS[-1]) if is_last else range(1))
             move = plan_move((graph.sink, position), 1, end, ())
             if move and (share := min(move.gain / total, 0.99)) >= _WORTH_A_NOTE:

@@ -28,7 +28,9 @@ def test_the_command_line_reads_back_as_the_same_call():
     line = command_line({"model": "-a b.onnx", "output": "$o.onnx", **keywords}, opset=23)
     context = get_command(app).commands["optimize"].make_context("", shlex.split(line)[2:])
     assert [Path(context.params[name]).name for name in FILES] == ["-a b.onnx", "$o.onnx"]
-    assert {name: context.params[name] for name in keywords} == keywords | {"opset": 23}
+    # Older versions of typer give a repeated flag as a tuple.
+    found = {n: list(x) if isinstance(x, tuple) else x for n, x in context.params.items()}
+    assert {name: found[name] for name in keywords} == keywords | {"opset": 23}
 
 
 @pytest.mark.parametrize(
