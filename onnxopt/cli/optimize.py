@@ -77,6 +77,9 @@ def optimize(
     float16: Annotated[
         bool, target("--float16", help="Convert weights and arithmetic to float16.")
     ] = False,
+    float16_io: Annotated[
+        bool, target("--float16-io", help="Like --float16, with float16 inputs and outputs.")
+    ] = False,
     keep_float32: Annotated[
         Repeated, target(metavar="NAMES", help="Ops or nodes that --float16 leaves.")
     ] = None,

@@ -2,14 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Protocol
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxopt.common.units import MIB
 
 Bytes = bytes | memoryview
+BlockMap = Callable[[NDArray[np.uint8]], NDArray[Any]]
 
 CHUNK = MIB
 # A transposed copy takes one sweep over the source per band, so bands are as wide as is lean.
@@ -113,28 +117,61 @@ class Transposed(Payload):
         return band.reshape(-1).view(np.uint8).data
 
 
-class Halved(Payload):
-    """This payload is the float16 form of a float32 one, converted while it is read."""
+class Mapped(Payload):
+    """This payload is a function of another, computed while it is read.
 
-    __slots__ = ("_source",)
+    The function takes an array of bytes, and turns each `unit` of them into `mapped_unit` bytes.
+    """
 
-    def __init__(self, source: Payload) -> None:
-        self._source, self.size = source, source.size // 2
+    __slots__ = ("_function", "_mapped_unit", "_source", "_unit")
+
+    def __init__(self, source: Payload, unit: int, mapped_unit: int, function: BlockMap) -> None:
+        self._source, self._unit, self._mapped_unit = source, unit, mapped_unit
+        self._function, self.size = function, -(-source.size // unit) * mapped_unit
 
     def read(self, offset: int, length: int) -> Bytes:
-        first, end = offset // 2, -(-(offset + length) // 2)
-        return self._converted(self._source.read(4 * first, 4 * (end - first)))[offset % 2 :][
-            :length
-        ]
+        first, lead = divmod(offset, self._mapped_unit)
+        start, end = first * self._unit, -(-(offset + length) // self._mapped_unit) * self._unit
+        data = self._source.read(start, min(end, self._source.size) - start)
+        return self._mapped(data)[lead : lead + length]
 
     def chunks(self) -> Iterator[Bytes]:
-        """Convert the source's own chunks, which for a transpose are far cheaper than reads."""
-        halves = map(self._converted, self._source.chunks())
-        for half in halves:
-            yield half + next(halves, b"")
+        """Map the source's own chunks, which for a transpose are far cheaper than reads."""
+        blocks = regrouped(self._source.chunks(), max(1, CHUNK // self._unit) * self._unit)
+        return regrouped(map(self._mapped, blocks), CHUNK)
 
-    def _converted(self, data: Bytes) -> bytes:
-        return np.frombuffer(data, np.float32).astype(np.float16).tobytes()
+    def _mapped(self, data: Bytes) -> bytes:
+        return self._function(np.frombuffer(data, np.uint8)).tobytes()
+
+
+class Joined(Payload):
+    """This payload is several others, one behind the other."""
+
+    __slots__ = ("_parts", "_starts")
+
+    def __init__(self, parts: Sequence[Payload]) -> None:
+        self._parts = parts
+        *self._starts, self.size = accumulate((part.size for part in parts), initial=0)
+
+    def read(self, offset: int, length: int) -> Bytes:
+        pieces, end = [], offset + length
+        for index in range(bisect_right(self._starts, offset) - 1, bisect_left(self._starts, end)):
+            part, start = self._parts[index], self._starts[index]
+            lead = max(offset - start, 0)
+            pieces.append(part.read(lead, min(end - start, part.size) - lead))
+        return b"".join(pieces)
+
+
+def regrouped(chunks: Iterable[Bytes], size: int) -> Iterator[bytes]:
+    """Go through the same bytes in pieces of `size`, of which only the last may be shorter."""
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        while len(pending) >= size:
+            yield bytes(memoryview(pending)[:size])
+            del pending[:size]
+    if pending:
+        yield bytes(pending)
 
 
 class Vault:

@@ -81,6 +81,7 @@ def optimize(
     avoid_ops: options.Names | None = None,
     require_static: bool = False,
     float16: bool = False,
+    float16_io: bool = False,
     keep_float32: options.Names | None = None,
     exact: bool = False,
     freeze_inputs: bool = False,
@@ -100,6 +101,7 @@ def optimize(
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
     arguments = dict(locals())
+    float16 = float16 or float16_io
     tell = progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
     chosen = schedule.select(
@@ -150,6 +152,7 @@ def optimize(
         kernels.KERNEL_DTYPES,
         kernels.OPT_IN_OPS,
         unpad,
+        float16_io,
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, None, interface, target, growth, rule_set, chosen)

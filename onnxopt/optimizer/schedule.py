@@ -8,6 +8,7 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
+from onnxopt.fitting.kept import original_names
 from onnxopt.fitting.unpad.step import unpad
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step
 from onnxopt.passes import (
@@ -89,7 +90,7 @@ _FLOAT16 = Step(
         "--keep-float32 leaves a node as it is, and --rtol accepts a larger error",
         rounding=2e-2,
     ),
-    prepare=converting.original_names,
+    prepare=original_names,
     measures=True,
 )
 

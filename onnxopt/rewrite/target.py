@@ -22,6 +22,7 @@ class Target:
     # The ops that the runtime computes otherwise than their written-out forms in some corner.
     opt_in_ops: Collection[str] = ()
     unpad: str | None = None  # the name of the mask whose padding need not be computed
+    float16_io: bool = False  # whether float32 inputs and outputs become float16
 
     def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain, or that domain."""

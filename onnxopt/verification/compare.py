@@ -14,10 +14,10 @@ QUANTIZED = 5e-2  # the slightest change flips roundings to 8 bits, and those ad
 NARROW = 1e-3  # a tolerance above this comes from a narrow dtype
 _MASKED = -9000
 _FLOOR = 1e-2  # tensors smaller than this are mostly rounding noise
-_TINY = 1e-4  # the smallest scale of an output, below which its error says nothing
+TINY = 1e-4  # the smallest scale of an output, below which its error says nothing
 RESPONSE = 16  # times an error, what the inputs must move an output by for agreement to count
 _WIDEST = 0.25
-_CHUNK = 1 << 18  # elements that are worked on at once
+CHUNK = 1 << 18  # elements that are worked on at once
 # A model rounds at every node, and the noise was measured by rounding only its inputs. Even so, it
 # widens the tolerance only so far.
 NOISE_FACTOR, _MOST_WIDENING = 16, 100
@@ -51,19 +51,19 @@ class Tolerance:
         return rtol, max(atol, min(NOISE_FACTOR * self.noise, _MOST_WIDENING * atol, scale / 20))
 
 
-def _float_arrays(result: Any) -> list[Array]:
+def float_arrays(result: Any) -> list[Array]:
     if isinstance(result, dict):
         result = _as_array(list(result.values()))
     if isinstance(result, list):
-        return [array for item in result for array in _float_arrays(item)]
+        return [array for item in result for array in float_arrays(item)]
     return [result] if isinstance(result, np.ndarray) and is_float(result.dtype) else []
 
 
 def _chunks(*arrays: Array) -> Iterator[list[Array]]:
     """Yield matching parts of arrays of one size, with narrow floats widened to float32."""
     flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _CHUNK):
-        parts = (array[start : start + _CHUNK] for array in flat)
+    for start in range(0, flat[0].size, CHUNK):
+        parts = (array[start : start + CHUNK] for array in flat)
         yield [x.astype(np.float32) if x.itemsize < 4 and is_float(x.dtype) else x for x in parts]
 
 
@@ -95,8 +95,8 @@ def _perturbed(
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
         return content
     moved = content.copy(order="C")
-    for start in range(0, moved.size, _CHUNK):
-        x = moved.reshape(-1)[start : start + _CHUNK]
+    for start in range(0, moved.size, CHUNK):
+        x = moved.reshape(-1)[start : start + CHUNK]
         signs = random.choice([-1, 1], x.size).astype(x.dtype)
         # Whole numbers may be flags, masks or counts.
         x[:] = np.where(x == np.round(x), x, move(x, signs))
@@ -118,7 +118,7 @@ def differs_only_at_ties(expected: Any, actual: Any, others: list[Any]) -> bool:
 def share_beyond(expected: Any, actual: Any, tolerance: Tolerance) -> float:
     """Return the share of elements that differ, or 1 if the results differ in another way."""
     both = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
-    if not both or _describe(expected) != _describe(actual):
+    if not both or describe(expected) != describe(actual):
         return float(difference(expected, actual, tolerance) is not None)
     return _mismatches(expected, actual, tolerance)[0] / max(int(expected.size), 1)
 
@@ -149,28 +149,28 @@ class Errors(NamedTuple):
 
     @property
     def share(self) -> float:
-        return max(self.unmasked / max(self.scale, _TINY), self.largest / max(self.peak, _TINY))
+        return max(self.unmasked / max(self.scale, TINY), self.largest / max(self.peak, TINY))
 
 
 def errors(expected: Any, actual: Any) -> Errors:
     """Measure the finite gaps between the floats of two results."""
     found = Errors()
-    for whole, other in zip(_float_arrays(expected), _float_arrays(actual), strict=False):
+    for whole, other in zip(float_arrays(expected), float_arrays(actual), strict=False):
         for x, y in _chunks(whole, other) if whole.shape == other.shape else ():
             with np.errstate(all="ignore"):
                 gaps = np.abs(x - y)
             gaps, sizes = (np.where(np.isfinite(z), z, 0) for z in (gaps, np.abs(x)))
-            counted = _is_unmasked(x)
+            counted = is_unmasked(x)
             own = (float(z.max()) for z in (gaps, gaps * counted, sizes * counted, sizes))
             found = Errors(*map(max, found, own))
     return found
 
 
 def _scale(numbers: Array) -> float:
-    return float(np.where(_is_unmasked(numbers), np.abs(numbers), 0).max())
+    return float(np.where(is_unmasked(numbers), np.abs(numbers), 0).max())
 
 
-def _is_unmasked(numbers: Array) -> Array:
+def is_unmasked(numbers: Array) -> Array:
     """Mark the elements that count for the scale: all but the values that a mask puts in."""
     return np.asarray((numbers < 1e30) & (numbers > _MASKED))
 
@@ -209,7 +209,7 @@ def _as_array(values: list[Any]) -> Array:
 
 def _array_difference(expected: Array, actual: Array, tolerance: Tolerance) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-        return f"is {_describe(actual)} instead of {_describe(expected)}"
+        return f"is {describe(actual)} instead of {describe(expected)}"
     count, first = _mismatches(expected, actual, tolerance)
     return f"differs in {count} of {expected.size} elements, such as {first}" if count else None
 
@@ -232,5 +232,5 @@ def _mismatches(expected: Array, actual: Array, tolerance: Tolerance) -> tuple[i
     return count, first
 
 
-def _describe(array: Array) -> str:
+def describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"

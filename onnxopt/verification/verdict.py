@@ -14,6 +14,20 @@ _SMALL = 16 * MIB
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """This says how close a tensor is to the original's. A figure that has no meaning is None."""
+
+    largest_error: float | None = None
+    cosine: float | None = None
+    worst_row: float | None = None  # the lowest cosine of a row along the last axis
+    top1: float | None = None  # the share of rows with the same largest element, or of equal labels
+    # What a floor is held against. Unlike the cosine, it sees a wrong scale, and an offset that a
+    # whole row shares cannot raise it. It is never above the cosine where that is positive.
+    strict_cosine: float = 1.0
+    mismatch: str | None = None  # why there are no figures: another shape, or a new NaN
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A verdict is the outcome of a check, and is true only if the models agree."""
 

@@ -5,7 +5,7 @@ from onnx import TensorProto, numpy_helper
 
 import onnxopt
 from onnxopt import InputError, VerificationError
-from onnxopt.ir.payload import CHUNK, Halved, Memory, Transposed
+from onnxopt.ir.payload import CHUNK, Mapped, Memory, Transposed
 from tests.properties import random_graphs
 from tests.rules.harness import parse, typed
 from tests.support import INF, NAN, interface, model, ops, optimized, rand, session, weights
@@ -182,7 +182,10 @@ def test_weights_are_converted_in_pieces():
     wanted = matrix.astype("e")
     source = Memory(matrix.tobytes())
     for payload, array in ((source, wanted), (Transposed(source, 700, 1001), wanted.T)):
-        half, data = Halved(payload), array.tobytes()
+        half, data = (
+            Mapped(payload, 4, 2, lambda x: x.view(np.float32).astype(np.float16)),
+            array.tobytes(),
+        )
         chunks = list(half.chunks())
         assert (b"".join(chunks), len(chunks[0])) == (data, CHUNK)
         assert half.read(3, 1000) == data[3:1003]

@@ -9,6 +9,7 @@ from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.layers import weights_of
 from onnxopt.fitting.float16.overflow import is_unfit, overflowing_nodes
 from onnxopt.fitting.float16.ranges import FLOAT, Ranges, floats
+from onnxopt.fitting.kept import names_of
 from onnxopt.ir import Node, Value
 from onnxopt.ir.schemas import NEWEST_OPSET, schema_of
 from onnxopt.ir.tensor import LARGE
@@ -93,16 +94,6 @@ def _is_only_placed(node: Node) -> bool:
     is_annotated = any(value.name in node.graph.annotated for value in node.results())
     is_known = node.graph.opset <= NEWEST_OPSET
     return bool(node.proto.device_configurations) and is_known and not is_annotated
-
-
-def names_of(node: Node) -> list[str]:
-    """Return the names by which the user can keep the node in float32."""
-    constants = (value for value in node.operands() if value.const)
-    return [
-        node.proto.op_type,
-        node.proto.name,
-        *(value.name for value in (*constants, *node.results())),
-    ]
 
 
 def _idle_nodes(chosen: Mapping[Node, list[int]]) -> set[Node]:

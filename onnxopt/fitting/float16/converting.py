@@ -1,29 +1,23 @@
 """Convert a model to float16 inside. Its inputs and outputs, and those of subgraphs, stay."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
-from onnxopt.common.text import suggestion
-from onnxopt.fitting.float16.choosing import choose, names_of
+from onnxopt.fitting.float16.choosing import choose
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.ir import Graph, Model, Node, Tensor, Value
-from onnxopt.ir.payload import Halved
-from onnxopt.ir.schemas import standard_ops
+from onnxopt.fitting.kept import kept_names
+from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
+from onnxopt.ir.payload import Mapped
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.replacing import prune
 
 # These take either dtype, and give the same result.
 _INDIFFERENT = ("Cast", "Shape", "Size")
 _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
-
-
-def original_names(model: Model) -> dict[str, set[str]]:
-    """Return the `known` argument of `convert_to_float16`, before any pass has run."""
-    return {"known": {name for node in model.all_nodes() for name in names_of(node)}}
 
 
 def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
@@ -36,7 +30,7 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
         infer_model(model, context.facts.input_dims)
     nodes = _execution_order(model.graph)
-    keep = _names_to_keep(nodes, context, known)
+    keep = kept_names("--keep-float32", context.target.keep_float32, model, context, known)
     runs = context.measure(model) if context.measure else []
     choice, converter = choose(nodes, Ranges(model, runs), keep), _Converter()
     for node, positions in choice.nodes.items():
@@ -52,19 +46,6 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     elif not choice.nodes and not choice.weights:
         context.notes.append("--float16 found nothing that it could convert")
     return len(choice.nodes) + len(choice.weights)
-
-
-def _names_to_keep(nodes: Sequence[Node], context: Context, known: Collection[str]) -> set[str]:
-    keep = {name.removesuffix("/float16") for name in context.target.keep_float32}
-    present = {name for node in nodes for name in names_of(node)}
-    for name in sorted(keep - present - standard_ops()):
-        if name not in known:
-            hint = suggestion(name, present)
-            raise InputError(f"--keep-float32: no op, node or tensor is named {name!r}{hint}")
-        context.notes.append(
-            f"--keep-float32 {name} had no effect: it was inlined or optimized away"
-        )
-    return keep
 
 
 def _execution_order(graph: Graph) -> list[Node]:
@@ -128,7 +109,7 @@ class _Converter:
         if value not in self._halves:
             graph, name = value.graph, f"{value.name}/float16"
             if value.const is not None:
-                self._halves[value] = graph.add_constant(_halved(value.const), name)
+                self._halves[value] = graph.add_constant(halved(value.const), name)
                 self._old.append(value)
             else:
                 self._halves[value] = _cast(
@@ -153,9 +134,13 @@ def _cast(graph: Graph, operands: list[Value], name: str, before: Node, dtype: i
     return value
 
 
-def _halved(tensor: Tensor) -> Tensor:
+def _rounded(data: Array) -> Array:
+    return data.view(np.float32).astype(np.float16)
+
+
+def halved(tensor: Tensor) -> Tensor:
     """Return the tensor in float16, with its doc string and its metadata."""
-    payload, proto = Halved(tensor.payload), None
+    payload, proto = Mapped(tensor.payload, 4, 2, _rounded), None
     if tensor.proto is not None and (tensor.proto.doc_string or tensor.proto.metadata_props):
         proto = TensorProto(data_type=FLOAT16, dims=tensor.shape, raw_data=b"in the payload")
         proto.doc_string = tensor.proto.doc_string

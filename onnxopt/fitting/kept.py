@@ -1,0 +1,62 @@
+"""Match the names and globs of --keep-float32 and --keep-int8 against a model."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import suggestion
+from onnxopt.ir import Model, Node
+from onnxopt.ir.schemas import standard_ops
+from onnxopt.passes.context import Context
+
+
+def names_of(node: Node) -> list[str]:
+    """Return the names by which the user can keep the node in a higher precision."""
+    constants = (value for value in node.operands() if value.const)
+    return [
+        node.proto.op_type,
+        node.proto.name,
+        *(value.name for value in (*constants, *node.results())),
+    ]
+
+
+def original_names(model: Model) -> dict[str, set[str]]:
+    """Return the `known` argument of a lossy step, before any pass has run."""
+    return {"known": {name for node in model.all_nodes() for name in names_of(node)}}
+
+
+def matching(pattern: str, names: Collection[str]) -> set[str]:
+    """Return the names that a pattern means. Only `*` and `?` are special, as names have `[`."""
+    if pattern in names or not {*pattern} & {"*", "?"}:
+        return {pattern} if pattern in names else set()
+    first, *others = (re.escape(part).replace(r"\?", ".") for part in pattern.split("*"))
+    # Atomic groups keep a pattern with many stars from backtracking.
+    middle = "".join(f"(?>.*?{part})" for part in others[:-1])
+    regex = re.compile(first + middle + "".join(f".*{part}" for part in others[-1:]), re.DOTALL)
+    return {name for name in names if name and regex.fullmatch(name)}
+
+
+def as_pattern(name: str) -> str:
+    """Return a pattern for a name that may have a comma, or a space at either end."""
+    return re.sub(r",|^\s|\s$", "?", name)
+
+
+def kept_names(
+    flag: str, patterns: Iterable[str], model: Model, context: Context, known: Collection[str]
+) -> set[str]:
+    """Return the names in the model that the patterns mean.
+
+    Raises InputError for a pattern that means none of the `known` names of the original either.
+    """
+    present = {name for node in model.all_nodes() for name in names_of(node)}
+    kept = set[str]()
+    for pattern in sorted(pattern.removesuffix("/float16") for pattern in patterns):
+        kept |= (found := matching(pattern, present))
+        if found or pattern in standard_ops():
+            continue
+        if not matching(pattern, known):
+            hint = suggestion(pattern, present)
+            raise InputError(f"{flag}: no op, node or tensor is named {pattern!r}{hint}")
+        note = f"{flag} {pattern} had no effect: it was inlined or optimized away"
+        context.notes += [note] * (note not in context.notes)
+    return kept
