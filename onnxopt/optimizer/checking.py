@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnx import TensorProto
+
 from onnxopt.common.errors import InputError
 from onnxopt.fitting.interface import CANNOT_RUN, InterfaceOptions
 from onnxopt.fitting.legalization import dequantized_bytes
@@ -93,6 +95,8 @@ class ResultCheck:
             signature.roundings = {n: max(x, rounding) for n, x in signature.roundings.items()}
             signature.hints.takes_large_numbers = False
         signature.hints.unpadded = self._transform.target.unpad
+        if self._transform.target.float16_io:  # an output at a cut has no type yet
+            signature.narrowed = signature.ports_of(TensorProto.FLOAT, TensorProto.UNDEFINED)
         change, slices = self._source.change, self._transform.interface.slices
         return replace(signature, pinned=change.pinned, order=change.feed_order, slices=slices)
 

@@ -57,7 +57,7 @@ class BaseSession:
         # Such as `seq(tensor(float))`.
         self.types: dict[str, str] = {o.name: o.type for o in self._session.get_outputs()}
         fed = self._session.get_inputs() + self._session.get_overridable_initializers()
-        self.inputs: list[str] = [port.name for port in fed]
+        self.inputs: dict[str, str] = {port.name: port.type for port in fed}
         self._foreign = {name for name, kind in self.types.items() if is_foreign(kind)}
 
     def run(self, names: list[str], feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:

@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.indices import Index
@@ -45,6 +45,8 @@ class ModelSpec:
     scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
     timed: bool = False
     slices: Mapping[str, Index] = field(default_factory=dict)  # which numpy takes of the outputs
+    # The float32 ports that this model may have in float16. Callers only ever see float32 there.
+    narrowed: Collection[str] = ()
     # Each of these applies a function of `edits`.
     outputs: Sequence[str] | None = None
     cut: tuple[Sequence[ValueInfoProto], Sequence[str]] | None = None
@@ -77,6 +79,21 @@ def is_large(size: int) -> bool:
     return size > _MOST_PLAIN or min(free) < size * _LOADING
 
 
+def own_feed(spec: ModelSpec, types: Mapping[str, str], feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of a feed that a model with these input types takes, as it takes it."""
+    own = {name: feed[name] for name in types if name in feed}
+    for name in (n for n in spec.narrowed if n in own and types[n] == "tensor(float16)"):
+        own[name] = _converted(own[name], np.float32, np.float16)
+    return own
+
+
+def _converted(content: Any, old: type[np.generic], new: type[np.generic]) -> Any:
+    if not isinstance(content, np.ndarray) or content.dtype != old:
+        return content
+    with np.errstate(over="ignore"):  # the comparison shows what an infinity does
+        return content.astype(new)
+
+
 class RemoteModel:
     """This runs a model in the worker, in place of the last one, and reloads it after a crash."""
 
@@ -98,10 +115,12 @@ class RemoteModel:
         most_bytes: int | None = None,
     ) -> dict[str, Any]:
         """Return the named outputs, ignoring spare inputs. Raise CrashError past a limit."""
-        own = {name: feed[name] for name in self._inputs if name in feed}
+        own = own_feed(self._spec, self._inputs, feed)
         seconds = min(timeout or self._timeout, self._timeout)
         found = self._call(seconds, _run, list(names), own, most_bytes)
         slices, outputs = self._spec.slices, dict(zip(names, found, strict=True))
+        for name in (name for name in self._spec.narrowed if name in outputs):
+            outputs[name] = _converted(outputs[name], np.float16, np.float32)
         try:
             return outputs | {
                 n: np.array(outputs[n][x], outputs[n].dtype, order="C")
@@ -147,15 +166,15 @@ def load_session(spec: ModelSpec) -> Session:
     return session
 
 
-def _load(spec: ModelSpec) -> tuple[list[str], list[str]]:
-    """Load a model, and return the names of its traced branches and of its inputs."""
+def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
+    """Load a model, and return the names of its traced branches and the types of its inputs."""
     _loaded.clear()
     scramble_heap(spec.scrambled)
     source, folder, branches = spec.source, None, []
     if spec.large:
         _loaded.append(runner := Runner(source, op_library=spec.op_libraries))
         ports = runner.get_inputs() + runner.get_overridable_initializers()
-        return [], [port.name for port in ports]
+        return [], {port.name: port.type for port in ports}
     files = {} if isinstance(source, bytes) else data_files(source)
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
     linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
@@ -231,8 +250,12 @@ def runner_for(spec: ModelSpec) -> Runner:
 
 
 def run_in(runner: Runner, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
-    """Run the model on those parts of the feed that it has tensors for."""
-    return runner.run(names, {n: x for n, x in feed.items() if n in runner._program.values})
+    """Run the model on those parts of the feed that it has tensors for, in its own precision."""
+    values = runner._program.values
+    own = {name: content for name, content in feed.items() if name in values}
+    for name in (name for name in own if values[name].dtype == TensorProto.FLOAT16):
+        own[name] = _converted(own[name], np.float32, np.float16)
+    return runner.run(names, own)
 
 
 @contextmanager

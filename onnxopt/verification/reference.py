@@ -74,7 +74,8 @@ class Reference:
         spec = ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
         is_swayed = self.signature.measures_ranges and self.signature.hints.unpadded is not None
         is_swayed |= self.signature.narrows_factors
-        return replace(spec, unrounded=is_swayed and not spec.large)
+        narrowed = self.signature.narrowed
+        return replace(spec, unrounded=is_swayed and not spec.large, narrowed=narrowed)
 
     @cached_property
     def spec(self) -> ModelSpec:

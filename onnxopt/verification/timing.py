@@ -94,7 +94,7 @@ def take_turn(
     trim_heap()
     base, session = resident_bytes(), model_spec.load_session(spec)
     trim_heap()
-    names, own = list(session.types), {n: feed[n] for n in session.inputs if n in feed}
+    names, own = list(session.types), model_spec.own_feed(spec, session.inputs, feed)
 
     def sample() -> Sample:
         start = clock()

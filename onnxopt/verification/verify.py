@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from onnx import ValueInfoProto
+from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.options import Feeds, Paths, Shapes
+from onnxopt.common.text import listed
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
 from onnxopt.ops.standard import declared_dims
@@ -42,6 +43,7 @@ def verify(
         first.trusts_dim_names = trust_dim_names
         portable = all([take_bodies(first), take_bodies(second)])
         ours, theirs = read_signature(first), read_signature(second)
+    _allow_float16_ports(ours, theirs)
     if mismatch := _interface_mismatch(ours, theirs):
         return Verdict("differ", mismatch)
     fixed = _adopt_fixed_dims(ours, theirs)
@@ -56,11 +58,21 @@ def verify(
             reference, b, ours.draws == theirs.draws, has_kernels(second)
         ).located()
     check_unchanged(files)
+    if verdict and ours.narrowed:
+        remark = f"the second model has float16 in place of float32 at {listed([*ours.narrowed])}"
+        verdict = replace(verdict, detail=f"{verdict.detail}; {remark}")
     if verdict and fixed:
         return replace(
             verdict, detail=f"{verdict.detail}; the second model fixes dims of {', '.join(fixed)}"
         )
     return verdict
+
+
+def _allow_float16_ports(a: Signature, b: Signature) -> None:
+    """Let `b` have float16 for float32 inputs and outputs, as after --float16-io."""
+    halves = set(b.ports_of(TensorProto.FLOAT16))
+    a.narrowed = [name for name in a.ports_of(TensorProto.FLOAT) if name in halves]
+    a.hints.takes_large_numbers &= not a.narrowed
 
 
 def _interface_mismatch(a: Signature, b: Signature) -> str | None:
@@ -69,7 +81,7 @@ def _interface_mismatch(a: Signature, b: Signature) -> str | None:
     for info in b.inputs:
         if info.name not in types:
             return f"only the second model needs the input {info.name!r}"
-        if type_name(info.type) != types[info.name]:
+        if type_name(info.type) != types[info.name] and info.name not in a.narrowed:
             return (
                 f"input {info.name!r} is a {type_name(info.type)} instead of a {types[info.name]}"
             )
@@ -79,6 +91,9 @@ def _interface_mismatch(a: Signature, b: Signature) -> str | None:
             return f"only the {which} model has the output {name!r}"
     # Callers such as optimum feed the first cache that comes out to the first that goes in.
     pairs = a.hints.decoder.presents if a.hints.decoder else {}
+    for past, present in pairs.items():
+        if past in b.dtypes and (past in a.narrowed) != (present in a.narrowed):
+            return f"the second model returns {present!r} in another type than it takes {past!r}"
     if _in_step(a, pairs) and not _in_step(b, pairs):
         return "the second model returns its caches in another order than it takes them"
     return None

@@ -61,6 +61,7 @@ class Signature:
     inputs: Sequence[ValueInfoProto]  # those that must be fed
     optional: Sequence[ValueInfoProto]  # those that have an initializer
     outputs: Sequence[str]
+    dtypes: Mapping[str, int]  # of the inputs and outputs, or 0
     hints: Hints
     roundings: Mapping[str, float]  # the relative tolerance that each output needs
     draws: Mapping[str, int]  # standard random ops, by kind
@@ -77,10 +78,14 @@ class Signature:
     order: Sequence[str] = ()  # of the inputs, the pinned ones among them
     inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
     slices: Mapping[str, Index] = field(default_factory=dict)  # that it has of the outputs
+    narrowed: Collection[str] = ()  # the float32 ports that it may have in float16
 
     @property
     def rounding(self) -> float:
         return max(self.roundings.values(), default=0.0)
+
+    def ports_of(self, *dtypes: int) -> list[str]:
+        return [name for name, own in self.dtypes.items() if own in dtypes]
 
 
 def read_signature(model: Model) -> Signature:
@@ -99,10 +104,12 @@ def read_signature(model: Model) -> Signature:
     narrowing = list(filter(_narrows_its_factor, nodes))
     factors = (constant_of(value) for node in narrowing for value in node.operands()[1:2])
     tensors = (constant_of(value) for scope in model.scopes() for value in scope.values())
+    ports = [*map(_copy, inputs), *graph.declared]
     return Signature(
         inputs=[_copy(value) for value in inputs if value.stored is None],
         optional=[_copy(value) for value in inputs if value.stored is not None],
         outputs=list(dict.fromkeys(info.name for info in graph.declared)),
+        dtypes={info.name: info.type.tensor_type.elem_type for info in ports},
         hints=hints,
         roundings=roundings,
         draws=draws,
