@@ -62,7 +62,7 @@ _SIZES = {
 }
 _LARGE_PHASE = 32  # from where float16 is off by a hundredth of a radian
 # A term is an offset if it is this many times larger than the sum. A layer deep in a network
-# often ignores its largest feature, so it takes more there.
+# often ignores its largest feature, as a query ignores that of a key, so it takes more there.
 _OFFSET, _DEEP_OFFSET = 8, 1024
 
 
@@ -162,7 +162,8 @@ class Exactness:
         ranges, results, terms = self._ranges, floats(node.outputs), _terms(node, operands)
         if node.op in NORMALIZING:
             return any(0 < _OFFSET * (x.high - x.low) < x.largest for x in ranges.of(operands[0]))
-        ratio = _DEEP_OFFSET if is_layer(node) and self._depth.is_behind_layer(node) else _OFFSET
+        mixes = is_layer(node) or (node.op in PRODUCTS and not weights_of(node))
+        ratio = _DEEP_OFFSET if mixes and self._depth.is_behind_layer(node) else _OFFSET
         for term in terms if results else ():
             for result, *factors in ranges.together(results[0], *term):
                 if 0 < ratio * result.largest < math.prod(factor.largest for factor in factors):
