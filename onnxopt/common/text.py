@@ -1,6 +1,7 @@
 """Fit names and other libraries' errors into a message."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -35,3 +36,10 @@ def one_line(error: BaseException, limit: int = 400) -> str:
 def printable(text: str) -> str:
     """Escape the control characters in a name from a model, which a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def without_tense(port: str) -> str:
+    """Return a port's name without the parts that tell a cache's input from its output."""
+    return re.sub(
+        r"key_values|past|present|new|next|updated|(in|out)(put)?|[\W_]", "", port.lower()
+    )

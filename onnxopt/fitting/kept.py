@@ -22,7 +22,12 @@ def names_of(node: Node) -> list[str]:
 
 def original_names(model: Model) -> dict[str, set[str]]:
     """Return the `known` argument of a lossy step, before any pass has run."""
-    return {"known": {name for node in model.all_nodes() for name in names_of(node)}}
+    return {"known": _all_names(model)}
+
+
+def _all_names(model: Model) -> set[str]:
+    inputs = (value.name for value in model.graph.inputs)
+    return {*inputs, *(name for node in model.all_nodes() for name in names_of(node))}
 
 
 def matching(pattern: str, names: Collection[str]) -> set[str]:
@@ -48,7 +53,7 @@ def kept_names(
 
     Raises InputError for a pattern that means none of the `known` names of the original either.
     """
-    present = {name for node in model.all_nodes() for name in names_of(node)}
+    present = _all_names(model)
     kept = set[str]()
     for pattern in sorted(pattern.removesuffix("/float16") for pattern in patterns):
         kept |= (found := matching(pattern, present))

@@ -3,14 +3,17 @@
 import gc
 import os
 import time
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onnxopt.common.errors import InputError, OnnxoptError
+from onnxopt.common.text import listed
+from onnxopt.fitting.float16.ports import link_of
+from onnxopt.fitting.float16.ranges import FLOAT
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.tensor import LARGE
 from onnxopt.optimizer.job import Job, Tell
@@ -42,7 +45,22 @@ def optimize_folder(
     job: Job, source: Path, output: Path, protected: Collection[Path], tell: Tell
 ) -> dict[str, Any]:
     """Return the report. The files in `protected` are read, and must not be overwritten."""
-    start = time.perf_counter()
+    start, kept = time.perf_counter(), set[str]()
+    # Each model chooses the types of its own ports, so the first attempt may leave a mismatch.
+    while isinstance(report := _attempt(job, source, output, protected, tell, kept), set):
+        kept |= report
+    if kept:
+        reason = "since another model has float32 where it feeds or reads them"
+        report["notes"].append(
+            f"--float16-io left these ports in float32, {reason}: {listed(sorted(kept), 8)}"
+        )
+    return report | {"seconds": time.perf_counter() - start}
+
+
+def _attempt(
+    job: Job, source: Path, output: Path, protected: Collection[Path], tell: Tell, kept: set[str]
+) -> dict[str, Any] | set[str]:
+    """Return the report. Or write nothing, and return the ports that must be `kept` as well."""
     try:
         is_in_place = source.resolve() == output.resolve()
         listing = list_folder(source, None if is_in_place else output)
@@ -61,12 +79,15 @@ def optimize_folder(
     sharers, reports, read = Counter(places.values()), {}, list[InputFile]()
     with stage_folder(output) as staged:
         data = {folder: SharedData(staged.tree / folder) for folder in sharers}
-        for name, own in zip(listing.models, scoped_jobs(job, survey.names), strict=True):
+        jobs, wide = scoped_jobs(job, survey.names), []
+        for name, own, names in zip(listing.models, jobs, survey.names, strict=True):
             shared, external = data[places[name]], job.external_data
             if external is None and sharers[places[name]] > 1:
                 external = True
+            target, ports = own.transform.target, names.inputs | names.outputs
             transform = replace(
                 own.transform,
+                target=replace(target, keep_float32=target.keep_float32 | (ports & kept)),
                 model=source / name,
                 scratch=staged.scratch,
                 stored=shared.tensors if external else None,
@@ -77,8 +98,11 @@ def optimize_folder(
                     lambda step, name=name: tell(f"{name}: {step}"),  # type: ignore[misc]
                 )
             reports[name], read = done.report, read + done.read
+            wide.append(done.float32_ports)
             del done
             gc.collect()  # a graph is full of cycles
+        if job.transform.target.float16_io and (more := survey.mismatched_ports(wide) - kept):
+            return more
         tell("copying")
         for name in copied:
             staged.copy(source / name, name)
@@ -97,7 +121,6 @@ def optimize_folder(
         {"path": str(output), "bytes": stored, "data_paths": list(map(str, final.values()))},
         copied,
         [] if is_in_place else listing.skipped,
-        time.perf_counter() - start,
     )
 
 
@@ -109,14 +132,35 @@ class _Survey:
         self.marks: dict[Path, set[Hashable]] = {}  # equal for equal or transposed weights
         self.data_files: set[Path] = set()
         self.sizes: dict[Path, int] = {}
+        self._float32_ports: list[set[str]] = []
 
     def add(self, folder: Path, name: Path) -> None:
         skeleton, origin = read_skeleton(path := folder / name, vault := Vault())
         self.names.append(Names.of(skeleton))
+        ports = (*skeleton.graph.input, *skeleton.graph.output)
+        self._float32_ports.append({x.name for x in ports if x.type.tensor_type.elem_type == FLOAT})
         stored = (vault.redeem(tensor.raw_data) for tensor in skeleton.graph.initializer)
         self.marks[name] = {(x.size, bytes(x.read(0, 2))) for x in stored if x.size >= LARGE}
         self.data_files |= {entry_of(path.parent / location) for location in origin.data_files}
         self.sizes |= {file.path: file.size for file in origin}
+
+    def mismatched_ports(self, wide: Sequence[Collection[str]]) -> set[str]:
+        """Return the float16 ports that their names link to a float32 port of another model.
+
+        `wide` has the ports of each result that are still float32.
+        """
+        links = defaultdict[str, list[tuple[int, str]]](list)
+        for index, names in enumerate(self._float32_ports):
+            for name in names:
+                links[link_of(name)].append((index, name))
+        found = set[str]()
+        for ports in links.values():
+            makers = {index for index, name in ports if name in self.names[index].outputs}
+            readers = {index for index, name in ports if name in self.names[index].inputs}
+            is_passed_on = makers and readers and len(makers | readers) > 1
+            if is_passed_on and any(name in wide[index] for index, name in ports):
+                found.update(name for index, name in ports if name not in wide[index])
+        return found
 
 
 @contextmanager

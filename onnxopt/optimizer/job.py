@@ -1,19 +1,20 @@
 """Optimize one model: read, transform, write, verify, report."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from onnxopt.fitting.float16.ports import float32_ports
 from onnxopt.ir.collector import collector_paused
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import Committer, Destination
 from onnxopt.optimizer.gains import Gains
 from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
-from onnxopt.report.notes import Arguments, advice, warnings
+from onnxopt.report.notes import Arguments, advice, float16_speed, warnings
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, check_unchanged, suspecting_changes
@@ -30,6 +31,7 @@ class Done(NamedTuple):
     report: dict[str, Any]
     serialized: Serialized
     read: list[InputFile]  # the files that the result was made from
+    float32_ports: Collection[str]  # of the result
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Job:
             "seconds": time.perf_counter() - start,
             "warnings": warnings(model, made.context, verification, transform.interface.cuts),
         }
-        return Done(report, made.serialized, files)
+        report["notes"] += float16_speed(model, made.context, report["latency"], self.arguments)
+        return Done(report, made.serialized, files, [*float32_ports(model.graph)])
 
     def _check(self, stack: ExitStack, source: Input) -> "ResultCheck":
         # Imported only now: it would add a tenth to an unchecked run on a small model.

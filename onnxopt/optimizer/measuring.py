@@ -23,6 +23,11 @@ class RangeMeasurer:
     check: ResultCheck
     scratch: Path | None
 
+    @property
+    def caches(self) -> dict[str, str]:
+        decoder = self.check.reference.signature.hints.decoder
+        return decoder.presents if decoder else {}
+
     def __call__(self, model: Model) -> list[Measurement]:
         """One measurement for each input. There are none unless the model runs on all of them."""
         names = {value.name for value in model.graph.inputs}

@@ -165,5 +165,5 @@ def optimize(
         return Result(optimize_folder(job, Path(model), Path(output), read, tell), None)
     path = None if output is None else check_model_destination(output, external_data, read)
     job = replace(job, transform=replace(transform, scratch=path and path.parent))
-    report, serialized, _ = job.run(FileDestination(path), tell)
+    report, serialized, *_ = job.run(FileDestination(path), tell)
     return Result(report, serialized.committed or serialized)

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from onnxopt.common import options
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
+from onnxopt.fitting.kept import matching
 from onnxopt.ir.importer import node_protos
 from onnxopt.ir.schemas import standard_ops
 from onnxopt.jagged.schemas import OPS
@@ -70,6 +71,8 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
     def scoped(own: Names) -> Job:
         inputs, outputs = ([n for n in names if n in own.tensors] for names in (starts, ends))
         fed, foreign = own.inputs | {*inputs}, every.nodes - own.nodes - {*standard_ops(), *OPS}
+        patterns = (x for x in target.keep_float32 if matching(x, every.nodes | every.inputs))
+        unmatched = {x for x in patterns if not matching(x, own.nodes | own.inputs)}
         interface = replace(
             wanted,
             shapes=_only(wanted.shapes, fed),
@@ -82,7 +85,7 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
         fitting = replace(
             target,
             unpad=target.unpad if target.unpad in fed else None,
-            keep_float32=target.keep_float32 - foreign,
+            keep_float32=target.keep_float32 - unmatched,
             avoid_ops=target.avoid_ops - foreign,
         )
         settings = replace(

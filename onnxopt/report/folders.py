@@ -20,7 +20,6 @@ def folder_report(
     after: Data,
     copied: Sequence[Path],
     skipped: Sequence[Path],
-    seconds: float,
 ) -> Data:
     """Return the plain data of `--json`. `before` and `after` hold the paths and the bytes."""
     models = [{"name": name.as_posix(), **report} for name, report in reports.items()]
@@ -46,7 +45,6 @@ def folder_report(
         "verification": {"verdict": verdict, "detail": detail},
         "notes": notes,
         "warnings": _gathered(models, "warnings"),
-        "seconds": seconds,
     }
 
 

@@ -12,6 +12,7 @@ from onnx import TensorProto, ValueInfoProto
 from onnxopt.common.errors import InputError
 from onnxopt.common.indices import index_text
 from onnxopt.common.text import counted, listed
+from onnxopt.fitting.float16.layers import PRODUCTS
 from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
 from onnxopt.fitting.opsets import check_kernels
 from onnxopt.ir import Model
@@ -139,6 +140,32 @@ def _gains_from_fused_ops(model: Model, context: Context, refused: list[str]) ->
     except InputError:
         return False
     return True
+
+
+def float16_speed(
+    model: Model, context: Context, latency: Mapping[str, Any] | None, arguments: Arguments
+) -> list[str]:
+    """Return a note if the result of --float16 is slower on the CPU, or is likely to be."""
+    if not context.target.float16:
+        return []
+    products = (node for node in model.all_nodes() if node.op in PRODUCTS)
+    multiplies = any(node.operand(0).dtype == TensorProto.FLOAT16 for node in products)
+    if latency and latency["change"] == "up":
+        factor = latency["after"]["median"] / latency["before"]["median"]
+        finding = f"the float16 model takes {factor:.1f} times as long on this CPU"
+    elif multiplies and (latency is None or (context.measure and context.measure.caches)):
+        # The check times a decoder on a prompt, and its steps of one token lose far more.
+        finding = "float16 products are usually slower on a CPU, most of all in steps of one token"
+    else:
+        return []
+    kind = arguments.get("quantize")
+    command = command_line(arguments, float16=False, float16_io=False, quantize=kind or "float16")
+    if kind:
+        return [f"{finding}; for a CPU, leave the arithmetic in float32: {command}"]
+    return [
+        f"{finding}; for a CPU, --quantize float16 only stores the weights in float16, and runs "
+        f"at the speed of float32: {command}"
+    ]
 
 
 def warnings(

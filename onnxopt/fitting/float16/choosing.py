@@ -32,9 +32,19 @@ class Choice(NamedTuple):
     weights: list[Value]  # of nodes that stay in float32, which read them through a Cast
 
 
-def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choice:
-    """Decide what to convert. `keep` has op types, and names of nodes, results or constants."""
-    exact, overflowing = Exactness(order, ranges), overflowing_nodes(order, ranges)
+def choose(
+    order: Sequence[Node],
+    ranges: Ranges,
+    exact: Exactness,
+    keep: Collection[str],
+    ports: Set[Value],
+    caches: Set[Value],
+) -> Choice:
+    """Decide what to convert. `keep` has op types, and names of nodes, results or constants.
+
+    The `ports` become float16 in any case. The `caches` among them hold the model's own results.
+    """
+    overflowing = overflowing_nodes(order, ranges, caches)
     kept = {node for node in order if _is_kept(node, keep)}
     weights = {
         value: None
@@ -45,7 +55,7 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
     }
     # A lookup makes no new number, and a Cast of its whole table might run every time.
     overflowing -= {node for node in order if node.op == "Gather" and node.operand(0) in weights}
-    chosen, halves = {}, set[Value]()
+    chosen, halves = {}, {value for value in ports if value.producer is None}
     for node in order:
         if node in kept or node in exact.nodes or node in overflowing:
             continue
@@ -54,7 +64,7 @@ def choose(order: Sequence[Node], ranges: Ranges, keep: Collection[str]) -> Choi
         if (positions := _positions_to_convert(node)) is not None:
             chosen[node] = positions
             halves.update(node.results())
-    idle = _idle_nodes(chosen)
+    idle = _idle_nodes(chosen, ports)
     return Choice(
         {node: positions for node, positions in chosen.items() if node not in idle},
         [
@@ -96,12 +106,13 @@ def _is_only_placed(node: Node) -> bool:
     return bool(node.proto.device_configurations) and is_known and not is_annotated
 
 
-def _idle_nodes(chosen: Mapping[Node, list[int]]) -> set[Node]:
-    """Return the chosen nodes of each connected group that neither computes nor holds a weight."""
+def _idle_nodes(chosen: Mapping[Node, list[int]], ports: Set[Value]) -> set[Node]:
+    """Return the chosen nodes of each connected group without arithmetic, weights and `ports`."""
     idle = {
         node
         for node, positions in chosen.items()
         if node.op in groups.MOVING | {"Cast"} and not any(node.operand(i).const for i in positions)
+        if ports.isdisjoint([*node.operands(), *node.results()])
     }
     pending = [node for node in chosen if node not in idle]
     while pending:

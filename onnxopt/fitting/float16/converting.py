@@ -1,4 +1,4 @@
-"""Convert a model to float16 inside. Its inputs and outputs, and those of subgraphs, stay."""
+"""Convert a model to float16. Its inputs and outputs keep their types, but for --float16-io."""
 
 from collections.abc import Collection
 
@@ -8,6 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
 from onnxopt.fitting.float16.choosing import choose
+from onnxopt.fitting.float16.exactness import Exactness
+from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.fitting.kept import kept_names
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
@@ -21,7 +23,7 @@ _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime
 
 
 def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
-    """Convert what is safe to convert, and return the number of such nodes and weights.
+    """Convert what is safe to convert, and return the number of such nodes, weights and ports.
 
     Inference must be up to date. `known` has the names that nodes had before any pass.
     """
@@ -32,20 +34,34 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     nodes = _execution_order(model.graph)
     keep = kept_names("--keep-float32", context.target.keep_float32, model, context, known)
     runs = context.measure(model) if context.measure else []
-    choice, converter = choose(nodes, Ranges(model, runs), keep), _Converter()
+    ranges = Ranges(model, runs)
+    exact, graph, converter = Exactness(nodes, ranges), model.graph, _Converter()
+    ports, caches = set[Value](), context.measure.caches if context.measure else {}
+    if context.target.float16_io:
+        kept = kept_ports(graph, nodes, ranges, exact, keep, caches)
+        ports = {value for name, value in float32_ports(graph).items() if name not in kept}
+        context.notes += notes_on(kept)
+        # A port's name means only the port, or `logits` would keep a whole table in float32.
+        keep -= kept.keys()
+    choice = choose(nodes, ranges, exact, keep, ports, {v for v in ports if v.name in caches})
+    outputs = [position for position, value in enumerate(graph.outputs) if value in ports]
+    for value in (value for value in graph.inputs if value in ports):
+        converter.convert_input(value)
     for node, positions in choice.nodes.items():
         converter.convert(node, positions)
     for weight in choice.weights:
         converter.store(weight)
+    for position in outputs:
+        converter.convert_output(graph, position)
     converter.finish()
     if not runs:
         context.notes.append(
             "--float16 could not run the model to measure its tensors, so the arithmetic stays "
             "in float32; --feed or --op-library may help"
         )
-    elif not choice.nodes and not choice.weights:
+    elif not (choice.nodes or choice.weights or ports):
         context.notes.append("--float16 found nothing that it could convert")
-    return len(choice.nodes) + len(choice.weights)
+    return len(choice.nodes) + len(choice.weights) + len(ports)
 
 
 def _execution_order(graph: Graph) -> list[Node]:
@@ -79,6 +95,25 @@ class _Converter:
             needless = node.op == "Cast" and node.operand(0).dtype == FLOAT16
             self._cast_back(value, node.operand(0) if needless else value, node)
 
+    def convert_input(self, value: Value) -> None:
+        assert value.info is not None
+        graph = value.graph
+        wide = _cast(graph, [], f"{value.name}/float32", graph.first_reader(value), FLOAT)
+        if value.uses:
+            _place(wide, *next(iter(value.uses)))
+        self._widen(value, value, wide)
+        value.dtype = value.info.type.tensor_type.elem_type = FLOAT16
+
+    def convert_output(self, graph: Graph, position: int) -> None:
+        value = graph.outputs[position]
+        graph.declared[position].type.tensor_type.elem_type = FLOAT16
+        if branches := branch_results(value):
+            value.dtype, value.info = FLOAT16, None
+            for branch, index in branches:
+                self.convert_output(branch, index)
+        else:
+            graph.set_input(graph.sink, position, self._half(value))
+
     def store(self, weight: Value) -> None:
         """Store the weight in float16, and give the readers that stay in float32 a Cast of it."""
         graph, first = weight.graph, weight.graph.first_reader(weight)
@@ -91,17 +126,22 @@ class _Converter:
         graph = node.graph
         wide = _cast(graph, [], f"{result.name}/float32", node.next, FLOAT)
         _place(wide, node, len(node.proto.input) + node.outputs.index(result))
-        graph.replace(result, wide)
-        assert wide.producer is not None
-        graph.set_inputs(wide.producer, [half])
+        self._widen(result, half, wide)
         if wide.is_output:  # the name is the output's
             wide.name, result.name = result.name, graph.model.fresh_name(f"{result.name}/float16")
         result.dtype, result.info = FLOAT16, None
+
+    def _widen(self, old: Value, half: Value, wide: Value) -> None:
+        """Put `wide`, whose Cast has no operand yet, in place of `old`."""
+        graph = wide.graph
+        graph.replace(old, wide)
+        assert wide.producer is not None
+        graph.set_inputs(wide.producer, [half])
         for reader, position in list(wide.uses):
             if reader.op in _INDIFFERENT and not reader.frozen:
                 graph.set_input(reader, position, half)
         self._halves[wide] = half
-        self._old += [result, wide]
+        self._old += [old, wide]
 
     def _half(self, value: Value) -> Value:
         if value.dtype == FLOAT16:

@@ -7,7 +7,7 @@ A node that reads such a tensor stays in float32, up to the node that scales the
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from enum import IntEnum
 
 from onnx import TensorProto
@@ -50,23 +50,43 @@ class _Scale(IntEnum):
     GROWN = 2  # much further, and a layer passes that on
 
 
-def overflowing_nodes(order: Sequence[Node], ranges: Ranges) -> set[Node]:
-    """Return the nodes that need float32's range. Their weights may still be stored in float16."""
-    values = {value for node in order for value in floats([*node.inputs, *node.outputs])}
-    unfit = {value for value in values if value.uses and is_unfit(value, ranges)}
-    unfit |= _terms_of_outliers(order, ranges)
-    found, scales = set(), defaultdict[Value, _Scale](lambda: _Scale.MEASURED)
+def overflowing_nodes(
+    order: Sequence[Node], ranges: Ranges, vouched: Set[Value] = frozenset()
+) -> set[Node]:
+    """Return the nodes that need float32's range. Their weights may still be stored in float16.
+
+    The `vouched` inputs stay as near to their measured range as a computed tensor does.
+    """
+    unfit, scales, found = unfit_values(order, ranges), _scales(order, ranges, vouched), set()
     for node in order:
-        operands, results = floats(node.inputs), floats(node.outputs)
-        for value in (v for v in operands if v.producer is None and v.const is None):
-            outer = value.graph.owner.operands() if value.graph.owner else []
-            scales[value] = max([_Scale.RAW, *(scales[v] for v in outer)])
-        scale = _scale_of_results(node, scales, ranges)
-        scales.update(dict.fromkeys(results, scale))
+        operands = floats(node.inputs)
         beyond = any(scales[value] > _readable_scale(node, value) for value in operands)
-        if scale or beyond or not unfit.isdisjoint([*operands, *results]):
+        beyond |= not unfit.isdisjoint([*operands, *node.results()])
+        if beyond or _scale_of_results(node, scales, ranges):
             found.add(node)
     return found
+
+
+def unfit_values(order: Sequence[Node], ranges: Ranges) -> set[Value]:
+    """Return the tensors whose measured range is too much for float16."""
+    values = {v for node in order for v in floats([*node.inputs, *node.outputs])}
+    return {v for v in values if v.uses and is_unfit(v, ranges)} | _terms_of_outliers(order, ranges)
+
+
+def unbounded_values(order: Sequence[Node], ranges: Ranges, vouched: Set[Value]) -> set[Value]:
+    """Return the tensors that other inputs may take far from their measured range."""
+    return {value for value, scale in _scales(order, ranges, vouched).items() if scale}
+
+
+def _scales(order: Sequence[Node], ranges: Ranges, vouched: Set[Value]) -> Mapping[Value, _Scale]:
+    scales = defaultdict[Value, _Scale](lambda: _Scale.MEASURED)
+    for node in order:
+        for value in floats(node.inputs):
+            if value.producer is None and value.const is None and value not in vouched:
+                outer = value.graph.owner.operands() if value.graph.owner else []
+                scales[value] = max([_Scale.RAW, *(scales[v] for v in outer)])
+        scales.update(dict.fromkeys(floats(node.outputs), _scale_of_results(node, scales, ranges)))
+    return scales
 
 
 def is_unfit(value: Value, ranges: Ranges) -> bool:

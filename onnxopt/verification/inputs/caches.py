@@ -1,12 +1,12 @@
 """Find which output of a decoder continues which cache, and which branch reads the caches."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnx import ValueInfoProto
 
+from onnxopt.common.text import without_tense
 from onnxopt.ir import Graph, Value
 from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS
 from onnxopt.ops.standard import fixed_sizes
@@ -23,8 +23,6 @@ _CONTINUED = {
     (GROUPED, 1): 3,
     (GROUPED, 2): 4,
 }
-# The parts of a name that tell the input from the output.
-_TENSE = re.compile(r"key_values|past|present|new|next|updated|(in|out)(put)?|[\W_]")
 
 
 class Decoder(NamedTuple):
@@ -70,7 +68,7 @@ def _paired_by_dataflow(graph: Graph, caches: Sequence[Value]) -> Iterator[tuple
 def _pair_by_declaration(graph: Graph, caches: Sequence[Value], pairs: dict[str, str]) -> None:
     """Add the other caches to `pairs`: by their names, and then by their shapes and order."""
     keys: list[Callable[[ValueInfoProto], Hashable]] = [
-        lambda info: _TENSE.sub("", info.name.lower()),
+        lambda info: without_tense(info.name),
         lambda info: (info.type.tensor_type.elem_type, *(fixed_sizes(info) or ())),
     ]
     for key in keys:
