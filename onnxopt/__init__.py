@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxopt.rewrite import Builder, Rule, Stage, rule
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
+    from onnxopt.verification.diff import diff
     from onnxopt.verification.verdict import Verdict
     from onnxopt.verification.verify import verify
 
@@ -42,6 +43,7 @@ __all__ = [
     "Value",
     "Verdict",
     "VerificationError",
+    "diff",
     "jagged",
     "library_path",
     "optimize",
@@ -58,6 +60,7 @@ _HOMES = {
     **dict.fromkeys(("Builder", "Rule", "Stage", "rule"), "rewrite"),
     "Runner": "runner.runner",
     "Verdict": "verification.verdict",
+    "diff": "verification.diff",
     "verify": "verification.verify",
     "library_path": "runtime.library",
     "session": "runtime.library",

@@ -90,6 +90,12 @@ def test_python(folder, capsys, page):
     assert capsys.readouterr().out.split()[0] == "5"
 
 
+def test_the_example_of_diff(folder, capsys):
+    (code,) = blocks(ROOT / "docs/debugging.md", "python")
+    exec(code, {})
+    assert capsys.readouterr().out == "agree []\n"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

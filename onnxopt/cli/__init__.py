@@ -10,6 +10,7 @@ from typer import Exit, Option, Typer
 
 from onnxopt import __version__
 from onnxopt.cli.console import is_terminal, print_line, print_problem
+from onnxopt.cli.diff import diff
 from onnxopt.cli.doctor import doctor
 from onnxopt.cli.helptext import Command, Group
 from onnxopt.cli.inspect import inspect
@@ -27,7 +28,7 @@ app = Typer(
     rich_markup_mode=None,  # rich would read `[batch, 3]` as a style, and draw boxes into a pipe
     pretty_exceptions_enable=False,
 )
-for command in (optimize, verify, inspect, rules, plan, run, doctor):
+for command in (optimize, verify, diff, inspect, rules, plan, run, doctor):
     app.command(cls=Command)(command)
 
 

@@ -3,7 +3,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from onnxopt.cli.console import print_problem
 from onnxopt.cli.flags import JsonPath, ModelPath, Repeated, destination, op_library_option
@@ -29,16 +29,22 @@ def run(
         int | None, Option(min=1, metavar="N", help="By default, one for each core.")
     ] = None,
     op_library: Annotated[Repeated, op_library_option()] = None,
+    find_nonfinite: Annotated[
+        bool,
+        Option("--find-nonfinite", help="Name the first node that makes a NaN or an infinity."),
+    ] = False,
     json_path: JsonPath = None,
 ) -> None:
     """Run a model in little memory, and report the time and the peak.
 
     \b
-    Example:
+    Examples:
       onnxopt run model.onnx --feed in.npz --out out.npz --memory-budget 200MiB
+      onnxopt run model.onnx --feed in.npz --find-nonfinite
     """
     from onnxopt.cli.terminal import show_run
     from onnxopt.report.summary import describe_result
+    from onnxopt.runner.nonfinite import run_watched
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.memory import resident_bytes
     from onnxopt.runtime.session import silence
@@ -60,7 +66,10 @@ def run(
         print_problem("warning", f"{name} could not start, so {providers[0]} runs the model")
     names = list(dict.fromkeys(fetch or (port.name for port in runner.get_outputs())))
     loaded = time.perf_counter()
-    results = dict(zip(names, runner.run(names, feeds), strict=True))
+    found, nonfinite = (
+        run_watched(runner, names, feeds) if find_nonfinite else (runner.run(names, feeds), None)
+    )
+    results = dict(zip(names, found, strict=True))
     done, after = time.perf_counter(), resident_bytes()
     if out is not None:
         arrays.write_arrays(out, results)
@@ -72,5 +81,8 @@ def run(
         "peak_bytes": after[1] - before[0] if before and after else None,
         "import_bytes": before and before[0],
         "out": out and str(out),
+        "nonfinite": nonfinite,
     }
     publish(data, json_path, show_run)
+    if nonfinite and nonfinite["first"]:
+        raise Exit(1)

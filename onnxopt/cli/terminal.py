@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.cli.console import print_line, print_table
+from onnxopt.cli.debugging import show_nonfinite
 from onnxopt.common.text import counted
 from onnxopt.common.units import MIB, format_size
 from onnxopt.report import folders, wording
@@ -91,6 +92,8 @@ def show_run(data: dict[str, Any]) -> None:
         print_line(f"Peak memory: {above}, above {imports} for Python and its imports")
     if data["out"]:
         print_line(f"Wrote {data['out']}")
+    if data["nonfinite"]:
+        show_nonfinite(data["nonfinite"])
 
 
 def show_install(data: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from onnxopt.ir.tensor import onnx_dtype
 from onnxopt.runner import budget
 from onnxopt.runner.budget import BudgetLedger, Need
 from onnxopt.runner.compiling import Compiled, Compiler
-from onnxopt.runner.plan import Plan, Segment
+from onnxopt.runner.plan import Plan, Segment, SegmentSpec
 from onnxopt.runner.program import known_type
 from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runtime.memory import trim_heap, trim_pool
@@ -38,7 +38,7 @@ class Executor:
         sizes = Sizes()
         for value, content in held.items():
             sizes.learn(value, content)
-        need, certain = self._forecast_need(sizes, bytes_of([*held.values()]))
+        need, certain = self.forecast_need(sizes, bytes_of([*held.values()]))
         ledger.check(need, certain)
         with ledger.reservation(need.size, alone=not certain) as ticket:
 
@@ -64,7 +64,7 @@ class Executor:
                         sizes.learn(value, held[value])
                     claim(Need(bytes_of([*held.values()]), spec.tasks[-1].node))
 
-    def _forecast_need(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
+    def forecast_need(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
         """Return the most that the run is known to need, and whether all its sizes are known."""
         key, forecast = (dict(sizes.symbols), fed_bytes), self._forecast
         if forecast is None or forecast[0] != key:
@@ -78,20 +78,23 @@ class Executor:
     def _run_segment(
         self, segment: Segment, compiled: Compiled, held: Held, run_options: Any
     ) -> None:
-        spec = segment.spec
+        self.compute(segment.spec, compiled, held, run_options)
+        for value in segment.releases:
+            del held[value]
+
+    def compute(self, spec: SegmentSpec, compiled: Compiled, held: Held, run_options: Any) -> None:
         results = compiled.run([held[value] for value in spec.inputs], run_options)
         held.update(zip(spec.outputs, results, strict=True))
         for position, value in enumerate(spec.outputs):
             if not value.dtype and value not in self._types:
                 self._types[value] = compiled.output_type(position)
-        for value in segment.releases:
-            del held[value]
+
+    def compile(self, spec: SegmentSpec, held: Held) -> Compiled:
+        return self._compiler.get(spec, partial(self._type, held))
 
     def _streaming(self, index: int, held: Held) -> Compiled:
         if (compiled := self._compiled[index]) is None:
-            spec = self.plan.segments[index].spec
-            compiled = self._compiler.get(spec, partial(self._type, held))
-            self._compiled[index] = compiled
+            compiled = self._compiled[index] = self.compile(self.plan.segments[index].spec, held)
         return compiled
 
     def _type(self, held: Held, value: Value) -> TypeProto:

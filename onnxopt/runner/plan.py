@@ -47,13 +47,32 @@ class Plan:
         return (step for segment in self.segments for step in segment.steps)
 
 
-def make_plan(program: Program, fetched: frozenset[Value], fed: frozenset[Value]) -> Plan:
-    """Plan a request in one walk backwards, keeping in `needed` what is used further on."""
+class Outline(NamedTuple):
+    """An outline is the tasks of one graph in their order, cut into segments."""
+
+    tasks: Sequence[Task]
+    segments: Sequence[range]
+    piecewise: Collection[Task]
+    shapes_hold: bool
+
+
+def make_plan(
+    program: Program,
+    fetched: frozenset[Value],
+    fed: frozenset[Value],
+    outline: Outline | None = None,
+) -> Plan:
+    """Plan a request in one walk backwards, keeping in `needed` what is used further on.
+
+    An `outline` takes the place of the program's own.
+    """
     needed, segments = set(fetched), []
-    shapes_hold = fed.issubset(program.inputs)
+    if outline is None:
+        shapes_hold = fed.issubset(program.inputs)
+        outline = Outline(program.tasks, program.segments, program.piecewise, shapes_hold)
     with collector_paused():
-        for span in reversed(program.segments):
-            candidates = program.tasks[span.start : span.stop]
+        for span in reversed(outline.segments):
+            candidates = outline.tasks[span.start : span.stop]
             outputs = {v for task in candidates for v in task.writes if v in needed} - fed
             tasks, ending = [], set[Value]()
             for task in reversed(candidates):
@@ -62,7 +81,7 @@ def make_plan(program: Program, fetched: frozenset[Value], fed: frozenset[Value]
                     ending.update(value for value in task.reads if value not in needed)
                     needed.update(task.reads)
             if tasks:
-                segments.append(_segment(program, tasks[::-1], outputs, ending, fed, shapes_hold))
+                segments.append(_segment(outline, tasks[::-1], outputs, ending, fed))
     missing = (v for v in program.inputs if v in needed and v not in fed and v.stored is None)
     return Plan(fetched, fed, tuple(reversed(segments)), tuple(missing))
 
@@ -76,12 +95,11 @@ def _with_feeds(task: Task, fed: Collection[Value]) -> Task:
 
 
 def _segment(
-    program: Program,
+    outline: Outline,
     tasks: Sequence[Task],
     outputs: Collection[Value],
     ending: Collection[Value],
     fed: frozenset[Value],
-    shapes_hold: bool,
 ) -> Segment:
     """Describe one segment. `ending` are the values that it reads and nothing needs afterwards."""
     written = dict.fromkeys(value for task in tasks for value in task.writes if value not in fed)
@@ -103,9 +121,9 @@ def _segment(
     own = {*written, *weights, *releases}
     last = [tuple([v for v in values if v in own]) for values in last_uses(tasks, outputs)]
     returned = tuple(value for value in written if value in outputs)
-    alone = len(tasks) == 1 and tasks[0] in program.piecewise and large_weight(tasks[0]) in weights
+    alone = len(tasks) == 1 and tasks[0] in outline.piecewise and large_weight(tasks[0]) in weights
     piecewise = tasks[0] if alone else None
     spec = SegmentSpec(
-        tuple(tasks), tuple(inputs), tuple(weights), returned, shapes_hold, piecewise
+        tuple(tasks), tuple(inputs), tuple(weights), returned, outline.shapes_hold, piecewise
     )
     return Segment(tuple(map(PlanStep, tasks, loads, reversed(last))), spec, releases)

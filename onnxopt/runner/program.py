@@ -1,7 +1,7 @@
 """A program is a model made ready for planning. It never changes, so threads share it freely."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
@@ -22,7 +22,7 @@ from onnxopt.runner.order import choose_order
 from onnxopt.runner.partition import partition
 from onnxopt.runner.piecewise import large_weight
 from onnxopt.runner.sizes import Sizes
-from onnxopt.runner.tasks import tasks_of, weight_of
+from onnxopt.runner.tasks import Task, tasks_of, weight_of
 from onnxopt.storage.reader import ModelSource, read_model
 
 _MAX_OPEN_FILES = 32
@@ -45,15 +45,19 @@ class Program:
 
             sizes, (tasks, derived) = Sizes.nominal(graph.inputs), tasks_of(graph)
             self.tasks = tuple(choose_order(tasks, derived, graph.outputs, sizes))
-            # On a device, a product is better done there than in pieces from the host.
-            eligible = (task for task in tasks if on_cpu or task.node.op == "Gather")
-            self.piecewise = frozenset(filter(large_weight, eligible))
-            can_pass = _passing(self.model, on_cpu)
+            self._on_cpu = on_cpu
+            self.piecewise = self.piecewise_among(tasks)
+            self.can_pass = can_pass = _passing(self.model, on_cpu)
             self.segments = tuple(
                 partition(self.tasks, self.piecewise, self.inputs, sizes, can_pass, stop_at_data)
             )
             effects = Effects()
             self.impure = frozenset(task.node for task in tasks if not effects.is_pure(task.node))
+
+    def piecewise_among(self, tasks: Iterable[Task]) -> frozenset[Task]:
+        # On a device, a product is better done there than in pieces from the host.
+        eligible = (task for task in tasks if self._on_cpu or task.node.op == "Gather")
+        return frozenset(filter(large_weight, eligible))
 
     def value(self, name: str, role: str) -> Value:
         if (value := self.values.get(name)) is None:

@@ -19,7 +19,7 @@ from onnxopt.runner.budget import BudgetLedger
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held
 from onnxopt.runner.feeds import accept
-from onnxopt.runner.plan import make_plan
+from onnxopt.runner.plan import Outline, make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import stored_tensor
 from onnxopt.runtime.memory import trim_heap, trim_pool
@@ -80,7 +80,7 @@ class Runner:
         self._ledger = None if budget is None else BudgetLedger(budget, self._program)
         self._providers = factory.names
         # No bound method goes into the cache, whose cycle would keep a dropped runner's memory.
-        self._executor = lru_cache(cache_size)(partial(_executor, self._program, self._compiler))
+        self._executor = lru_cache(cache_size)(partial(executor_for, self._program, self._compiler))
         self._lock = threading.Lock()  # so that two threads do not plan the same request
 
     def run(
@@ -158,10 +158,14 @@ class Runner:
         return copy.deepcopy(content) if shared else content
 
 
-def _executor(
-    program: Program, compiler: Compiler, fetched: frozenset[Value], fed: frozenset[Value]
+def executor_for(
+    program: Program,
+    compiler: Compiler,
+    fetched: frozenset[Value],
+    fed: frozenset[Value],
+    outline: Outline | None = None,
 ) -> Executor:
-    plan = make_plan(program, fetched, fed)
+    plan = make_plan(program, fetched, fed, outline)
     if missing := [repr(program.name(value)) for value in plan.missing if not _is_optional(value)]:
         raise InputError(f"these inputs are needed but not fed: {', '.join(missing)}")
     return Executor(plan, compiler)

@@ -19,6 +19,7 @@ from onnxopt.common.errors import RunError
 from onnxopt.common.indices import Index
 from onnxopt.common.units import GIB
 from onnxopt.ir.payload import Vault
+from onnxopt.ops import groups
 from onnxopt.runner.runner import Runner
 from onnxopt.runtime.memory import resident_bytes, scramble_heap, trim_heap, trim_pool
 from onnxopt.runtime.session import Session
@@ -241,21 +242,25 @@ def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> l
 
 
 def runner_for(spec: ModelSpec) -> Runner:
-    source: Any = spec.source
-    if spec.seeded:
-        is_bytes = isinstance(source, bytes)
-        source = onnx.load_from_string(source) if is_bytes else onnx.load(source, "protobuf")
-        edits.seed(source)
-    return Runner(source, op_library=spec.op_libraries, cache_size=1)
+    """Load a model. Any seeds are set afterwards, so that its weights can stay on disk."""
+    runner = Runner(spec.source, op_library=spec.op_libraries, cache_size=1)
+    for node in runner._program.model.all_nodes() if spec.seeded else ():
+        if node.op in groups.RANDOM and "seed" not in node.attributes:
+            node.set_attribute(onnx.helper.make_attribute("seed", 1.0))
+    return runner
 
 
-def run_in(runner: Runner, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
-    """Run the model on those parts of the feed that it has tensors for, in its own precision."""
+def feed_in(runner: Runner, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those parts of the feed that the model has tensors for, in its own precision."""
     values = runner._program.values
     own = {name: content for name, content in feed.items() if name in values}
     for name in (name for name in own if values[name].dtype == TensorProto.FLOAT16):
         own[name] = _converted(own[name], np.float32, np.float16)
-    return runner.run(names, own)
+    return own
+
+
+def run_in(runner: Runner, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
+    return runner.run(names, feed_in(runner, feed))
 
 
 @contextmanager

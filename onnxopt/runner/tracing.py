@@ -1,0 +1,138 @@
+"""Run a model one node at a time, and show each tensor while the run holds it anyway."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnxopt.common.errors import RunError
+from onnxopt.common.units import MIB
+from onnxopt.ir import Graph, Node, Value
+from onnxopt.runner.budget import Need, segment_need
+from onnxopt.runner.compiling import Compiled
+from onnxopt.runner.executor import Executor, Held
+from onnxopt.runner.partition import partition
+from onnxopt.runner.plan import Outline, SegmentSpec, make_plan
+from onnxopt.runner.runner import Runner, executor_for
+from onnxopt.runner.sizes import Sizes, bytes_of
+from onnxopt.runner.tasks import Task, stored_tensor, tasks_of
+from onnxopt.runtime.memory import trim_heap, trim_pool
+from onnxopt.runtime.values import on_host
+
+# Equal nodes share a session, so those of about one layer are kept for the next layer.
+_KEPT_STEPS = 256
+_KEPT_FREE = 12 * MIB
+
+
+class Step(NamedTuple):
+    """A step is a node that has just run. `held` has its operands and results until the next."""
+
+    node: Node
+    reads: tuple[Value, ...]
+    writes: tuple[Value, ...]
+    held: Held
+    branch: Graph | None = None  # which an If has taken, and whose nodes have had their steps
+
+    def content(self, value: Value) -> Any:
+        """Return what the run holds for a value, or None if it is stored or was never returned."""
+        return on_host(self.held.get(value))
+
+
+class Trace:
+    """A trace is one run, which advances as its steps are asked for.
+
+    An If is followed into the branch that it takes, and then has a step for each result. A Loop or
+    a Scan is one step. No fusion applies, so float16 is rounded after every node.
+    """
+
+    def __init__(self, runner: Runner, names: Sequence[str], feeds: Mapping[str, Any]) -> None:
+        self.program = program = runner._program
+        self.fetched = [program.value(name, "fetch") for name in names]
+        self.held = runner._accept(feeds)
+        self._runner, self._sizes = runner, Sizes()
+        self._shapes_hold = set(program.inputs).issuperset(self.held)
+        self._recent = deque[Compiled](maxlen=_KEPT_STEPS)
+        request = frozenset(self.fetched), frozenset(self.held), self._outline(program.tasks)
+        self._executor = executor_for(program, runner._compiler, *request)
+        self.held.update(dict.fromkeys(self._executor.plan.missing))
+
+    def __iter__(self) -> Iterator[Step]:
+        if (ledger := self._runner._ledger) is not None:
+            for value, content in self.held.items():
+                self._sizes.learn(value, content)
+            fed_bytes = bytes_of([*self.held.values()])
+            ledger.check(*self._executor.forecast_need(self._sizes, fed_bytes))
+        yield from self._steps(self._executor, self.held, 0)
+        self._recent.clear()
+
+    def result(self, value: Value) -> Any:
+        """Return a fetched tensor once the run has ended."""
+        return self._runner._result(value, self.held, shared=False)
+
+    def nodes(self) -> Iterator[Node]:
+        """Yield the nodes that may get a step, with both branches of each If."""
+        pending = [step.task.node for step in self._executor.plan.steps()]
+        while pending:
+            yield (node := pending.pop())
+            if node.op == "If":
+                pending += (inner for branch in node.subgraphs for inner in branch.nodes())
+
+    def _outline(self, tasks: Sequence[Task]) -> Outline:
+        spans = partition(tasks, set(tasks), (), Sizes(), self.program.can_pass, False)
+        return Outline(tasks, spans, self.program.piecewise_among(tasks), self._shapes_hold)
+
+    def _steps(self, executor: Executor, held: Held, outside: int) -> Iterator[Step]:
+        """Run a plan. The graphs around it hold `outside` bytes more."""
+        for segment in executor.plan.segments:
+            spec = segment.spec
+            if self._is_open_if(spec):
+                yield from self._branch(spec, held, outside)
+            else:
+                self._claim(spec, held, outside)
+                self._recent.append(executor.compile(spec, held))
+                executor.compute(spec, self._recent[-1], held, None)
+                for task in spec.tasks:
+                    writes = tuple(value for value in task.writes if value not in executor.plan.fed)
+                    yield Step(task.node, task.reads, writes, held)
+            for value in spec.outputs if self._runner._ledger else ():
+                self._sizes.learn(value, held[value])
+            for value in segment.releases:
+                del held[value]
+            trim_pool(_KEPT_FREE)
+            if spec.piecewise:
+                trim_heap()
+
+    def _claim(self, spec: SegmentSpec, held: Held, outside: int) -> None:
+        if (ledger := self._runner._ledger) is not None:
+            size, node = segment_need(spec, self._sizes)
+            ledger.check(Need(outside + bytes_of([*held.values()]) + size, node), final=False)
+
+    def _is_open_if(self, spec: SegmentSpec) -> bool:
+        """Return whether a segment is an If whose branches can run as graphs of their own."""
+        task = spec.tasks[0]
+        if len(spec.tasks) > 1 or task.node.op != "If" or len(task.node.subgraphs) != 2:
+            return False
+        fits = all(len(branch.outputs) == len(task.node.outputs) for branch in task.node.subgraphs)
+        # The type of anything else is known only to the session that has returned it.
+        return fits and all(value.dtype for value in (*spec.inputs, *task.writes))
+
+    def _branch(self, spec: SegmentSpec, held: Held, outside: int) -> Iterator[Step]:
+        node, inner = spec.tasks[0].node, {value: held[value] for value in spec.inputs}
+        condition = _whole(node.operand(0), held)
+        if condition.size != 1:
+            raise RunError(f"{node} failed: its condition has {condition.size} elements")
+        branch = node.subgraph("then_branch" if condition.item() else "else_branch")
+        sources = dict(zip(node.outputs, branch.outputs, strict=True))
+        fetched = frozenset(sources[value] for value in spec.outputs)
+        outline = self._outline(tasks_of(branch)[0])
+        plan = make_plan(self.program, fetched, frozenset(inner), outline)
+        outside += bytes_of([content for value, content in held.items() if value not in inner])
+        yield from self._steps(Executor(plan, self._runner._compiler), inner, outside)
+        for value, source in ((value, sources[value]) for value in spec.outputs):
+            held[value] = inner[value] = _whole(source, inner)
+            yield Step(node, (node.operand(0), source), (value,), inner, branch)
+
+
+def _whole(value: Value, held: Held) -> Any:
+    if value not in held and (tensor := stored_tensor(value)) is not None:
+        return tensor.numpy()
+    return on_host(held[value])
