@@ -27,7 +27,7 @@ def remarks(tensor: Data) -> str:
 
 def inputs_text(data: Data) -> str:
     def described(feed: Data) -> str:
-        shapes = listed([f"{name}{shape}" for name, shape in feed["shapes"].items()])
+        shapes = listed([f"{name}{shape}" for name, shape in feed["shapes"].items()], 3)
         return f"{feed['source']} input {shapes}".strip()
 
     return f"On the {listed(list(map(described, data['inputs'])), 3)}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -31,50 +31,50 @@ _ROUNDING: dict[int, float] = {
 _LOWEST = -1e30
 
 
-class _Shared:
-    """This pools what one shared tensor is on every feed."""
+class _Shared(NamedTuple):
+    """This is what one shared tensor is on one feed."""
 
-    def __init__(self, pair: lockstep.Pair) -> None:
-        self.values = {pair.value}  # more than one if the branches of an If use the same name
-        self.node = lockstep.maker(pair.value)
-        self.types = _type(pair.expected), _type(pair.found)
-        self.meter, self.has_other_shape, self.has_other_type = Meter(), False, False
+    figures: Data
+    has_other_shape: bool
 
-    def add(self, pair: lockstep.Pair) -> None:
-        self.values.add(pair.value)
-        expected, found = pair.expected, pair.found
-        if isinstance(expected, np.ndarray) and isinstance(found, np.ndarray):
-            if is_integral(expected) and is_integral(found) and expected.dtype != found.dtype:
-                expected, found = expected.astype(np.int64), found.astype(np.int64)
-            if is_float(expected.dtype) and is_float(found.dtype):
-                found = _with_masks_of(expected, found) if expected.shape == found.shape else found
-            else:
-                self.has_other_type |= expected.dtype != found.dtype
-            self.has_other_shape |= expected.shape != found.shape
-        else:
-            self.has_other_type |= type(expected) is not type(found)
-        self.meter.add(expected, found)
+    @property
+    def badness(self) -> tuple[float, bool]:
+        """Return a key by which the worst feed comes last, and one with no floats first."""
+        error = self.figures["error"]
+        return math.inf if error is None else error, self.figures["cosine"] is not None
 
-    def described(self, is_output: bool) -> Data:
-        accuracy = self.meter.accuracy()
-        error: float | None = math.sqrt(max(0.0, 2 * (1 - accuracy.strict_cosine)))
-        if accuracy.mismatch is not None:
-            is_another = self.has_other_shape or self.has_other_type
-            error = None if is_another and not is_output else MOST
-        elif accuracy.cosine is None:
-            error = 1 - accuracy.strict_cosine  # the share of integers or strings that differ
-        return {
-            "op": self.node and self.node.op,
-            "node": self.node and repr(self.node),
-            "type": self.types[0],
-            "type_in_b": self.types[1],
-            "is_output": is_output,
-            "error": error,
-            "largest_error": accuracy.largest_error,
-            "cosine": accuracy.cosine,
-            "worst_row": accuracy.worst_row,
-            "mismatch": accuracy.mismatch,
-        }
+
+def _compared(pair: lockstep.Pair, is_output: bool) -> _Shared:
+    expected, found = pair.expected, pair.found
+    has_other_shape, has_other_type = False, type(expected) is not type(found)
+    if isinstance(expected, np.ndarray) and isinstance(found, np.ndarray):
+        has_other_shape = expected.shape != found.shape
+        if is_integral(expected) and is_integral(found) and expected.dtype != found.dtype:
+            expected, found = expected.astype(np.int64), found.astype(np.int64)
+        if not (is_float(expected.dtype) and is_float(found.dtype)):
+            has_other_type = expected.dtype != found.dtype
+        elif not has_other_shape:
+            found = _with_masks_of(expected, found)
+    accuracy, node = Meter().add(expected, found).accuracy(), lockstep.maker(pair.value)
+    error: float | None = math.sqrt(max(0.0, 2 * (1 - accuracy.strict_cosine)))
+    if accuracy.mismatch is not None:
+        error = None if (has_other_shape or has_other_type) and not is_output else MOST
+    elif accuracy.cosine is None:
+        error = 1 - accuracy.strict_cosine  # the share of integers or strings that differ
+    figures = {
+        "name": pair.name,
+        "op": node and node.op,
+        "node": node and repr(node),
+        "type": _type(pair.expected),
+        "type_in_b": _type(pair.found),
+        "is_output": is_output,
+        "error": error,
+        "largest_error": accuracy.largest_error,
+        "cosine": accuracy.cosine,
+        "worst_row": accuracy.worst_row,
+        "mismatch": accuracy.mismatch,
+    }
+    return _Shared(figures, has_other_shape)
 
 
 def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> Data:
@@ -83,7 +83,9 @@ def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> D
     trim_heap()
     first, second = runners = model_spec.runner_for(a), model_spec.runner_for(b)
     outputs = [list(dict.fromkeys(runner._program.output_names)) for runner in runners]
-    shared: dict[str, _Shared] = {}
+    both = set(outputs[0]).intersection(outputs[1])
+    # The branches of an If may use one name for two tensors, and one tensor may have two names.
+    shared: dict[tuple[Value, str], _Shared] = {}
     links: list[Link] = []
     notes: list[str] = []
     random, branches, failure = set[str](), set[Graph](), None
@@ -93,9 +95,8 @@ def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> D
         theirs = Side(second, outputs[1], _feed_for(second, first, feed, notes), b.seeded, "second")
         try:
             for pair in lockstep.pairs(ours, theirs):
-                if pair.name not in shared:
-                    shared[pair.name] = _Shared(pair)
-                shared[pair.name].add(pair)
+                key, new = (pair.value, pair.name), _compared(pair, pair.name in both)
+                shared[key] = max(shared.get(key, new), new, key=lambda each: each.badness)
                 del pair
         except RunError as error:
             if not shared:
@@ -110,7 +111,7 @@ def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> D
     if failure:  # so all that was still to be read may have done harm
         read = {value for link in links for value in link.reads}
         ends.update(value for link in links for value in link.writes if value not in read)
-    both, rounding = set(outputs[0]).intersection(outputs[1]), max(map(_rounding, runners))
+    rounding = max(map(_rounding, runners))
     bodies = {link.node: link.node.subgraphs for link in links}
     unseen = {node: [g for g in graphs if g not in branches] for node, graphs in bodies.items()}
     topics = {
@@ -125,7 +126,7 @@ def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> D
     }
     notes += [f"{topic}: {listed(names)}" for topic, names in topics.items() if names]
     return {
-        "tensors": _rows(shared, both, links, ends, rounding),
+        "tensors": _rows(shared, links, ends, rounding),
         "rounding": rounding,
         "notes": list(dict.fromkeys(notes)),
         "failure": failure,
@@ -151,27 +152,25 @@ def _merged(old: Sequence[Link], new: Sequence[Link]) -> list[Link]:
 
 
 def _rows(
-    shared: Mapping[str, _Shared],
-    outputs: Collection[str],
+    shared: Mapping[tuple[Value, str], _Shared],
     links: Sequence[Link],
     ends: Collection[Value],
     rounding: float,
 ) -> list[Data]:
     """Describe the shared tensors in the order of the links, and mark the jumps among them."""
     places = {value: place for place, link in enumerate(links) for value in link.writes}
-    names = sorted(shared, key=lambda n: min(places.get(v, len(links)) for v in shared[n].values))
-    rows: list[Data] = [{"name": n, **shared[n].described(n in outputs)} for n in names]
+    keys = sorted(shared, key=lambda key: places.get(key[0], len(links)))
     measured = [
-        Measured(order, row["error"], shared[row["name"]].has_other_shape)
-        for order, row in enumerate(rows)
+        Measured(order, shared[key].figures["error"], shared[key].has_other_shape)
+        for order, key in enumerate(keys)
     ]
     # Of several names for one value, the worst speaks for it.
     rising = sorted(measured, key=lambda tensor: tensor.error or 0)
-    by_value = {value: tensor for tensor in rising for value in shared[names[tensor.order]].values}
-    find_jumps(links, by_value, ends, rounding)
-    for row, tensor in zip(rows, measured, strict=True):
-        row.update(inherited=tensor.inherited, lasts=tensor.lasts, is_jump=tensor.is_jump)
-    return rows
+    find_jumps(links, {keys[tensor.order][0]: tensor for tensor in rising}, ends, rounding)
+    return [
+        shared[key].figures | {"inherited": m.inherited, "lasts": m.lasts, "is_jump": m.is_jump}
+        for key, m in zip(keys, measured, strict=True)
+    ]
 
 
 def _takes(runner: Runner, name: str) -> bool:

@@ -167,6 +167,19 @@ def test_the_branch_that_runs_is_seen_and_a_loop_is_not():
     assert (partly["inputs"][0]["source"], jump(partly)) == ("partly given", "b")
 
 
+def test_a_clean_branch_on_a_large_input_hides_no_fault_in_the_other():
+    def merged(k):
+        body = """y = If(c) <then_branch = t () => (float[N,16] u) { a = Mul(x, k) u = Neg(a) },
+                             else_branch = e () => (float[N,16] u) { a = Abs(x) u = Neg(a) }>"""
+        return graph(body, "(float[N,16] x, bool c) => (float[N,16] y)", k=f32(k))
+
+    feeds = [{"x": rand(1, 16), "c": np.array(True)}, {"x": rand(999, 16), "c": np.array(False)}]
+    for feed in (feeds, feeds[::-1]):
+        data = onnxopt.diff(merged(1), merged(1.001), feed=feed)
+        assert [t["node"] for t in data["tensors"] if t["is_jump"]] == ["Mul node 'a'"]
+        assert by_name(data)["y"]["error"] == pytest.approx(0.001, rel=0.01)
+
+
 def test_models_in_another_order_are_paired():
     a = graph("p = Sin(x) q = Cos(x) r = Tanh(x) y = Sum(p, q, r)")
     b = graph("r = Tanh(x) q = Sin(x) p = Sin(x) y = Sum(p, q, r)")
