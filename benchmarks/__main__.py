@@ -15,6 +15,7 @@ from benchmarks import (
     folders,
     jagged,
     latency,
+    quantize,
     real_models,
     recommenders,
     runner,
@@ -35,6 +36,7 @@ SECTIONS = (
     "fitting",
     "contrib",
     "folders",
+    "quantize",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -68,6 +70,8 @@ if "contrib" in arguments.only:
     contrib.bench(board)
 if "folders" in arguments.only:
     folders.bench(board)
+if "quantize" in arguments.only:
+    quantize.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)

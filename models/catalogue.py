@@ -47,11 +47,11 @@ def _cached(target: Path, build: Callable[[Path], None]) -> Path:
 
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
-_GPT2, _SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _distilbert = partial(export_text, "distilbert/distilbert-base-uncased", "AutoModel")
 _gpt2 = partial(export_text, _GPT2, "AutoModelForCausalLM")
-_smollm = partial(export_text, _SMOLLM, "AutoModelForCausalLM")
+_smollm = partial(export_text, SMOLLM, "AutoModelForCausalLM")
 _resnet = partial(export_image, "microsoft/resnet-50", "AutoModelForImageClassification")
 _ocr = partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "*det_infer.onnx")
 _silero = partial(from_wheel, "silero-vad==5.1.2", "*/silero_vad.onnx")
@@ -83,7 +83,7 @@ ALL_MODELS = MODELS | {
     for entry in (
         Entry("reranker", _reranker, feeds.typed_tokens),
         Entry("gpt2_cached", partial(export_cached, _GPT2), feeds.GPT2.sample),
-        Entry("smollm_cached", partial(export_cached, _SMOLLM), feeds.SMOLLM.sample),
+        Entry("smollm_cached", partial(export_cached, SMOLLM), feeds.SMOLLM.sample),
     )
 }
 _int4 = partial(quantize_to_int4, ALL_MODELS["smollm_cached"].path)

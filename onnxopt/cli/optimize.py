@@ -30,6 +30,7 @@ def _complete_rule(incomplete: str) -> Iterator[tuple[str, str]]:
 
 interface = partial(Option, rich_help_panel="Inputs and outputs")
 target = partial(Option, rich_help_panel="Fitting a target")
+precision = partial(Option, rich_help_panel="Smaller numbers")
 rewrites = partial(Option, rich_help_panel="Choosing rewrites")
 storage = partial(Option, rich_help_panel="Storage")
 rule_name = partial(rewrites, metavar="NAME", autocompletion=_complete_rule)
@@ -74,14 +75,26 @@ def optimize(
     require_static: Annotated[
         bool, target("--require-static", help="Write nothing unless every shape is fixed.")
     ] = False,
+    quantize: Annotated[
+        str | None, precision(metavar="KIND", help="Store weights as int8, int4 or float16.")
+    ] = None,
     float16: Annotated[
-        bool, target("--float16", help="Convert weights and arithmetic to float16.")
+        bool, precision("--float16", help="Convert weights and arithmetic to float16.")
     ] = False,
     float16_io: Annotated[
-        bool, target("--float16-io", help="Like --float16, with float16 inputs and outputs.")
+        bool, precision("--float16-io", help="Like --float16, with float16 inputs and outputs.")
     ] = False,
     keep_float32: Annotated[
-        Repeated, target(metavar="NAMES", help="Ops or nodes that --float16 leaves.")
+        Repeated, precision(metavar="NAMES", help="Ops, nodes or weights to leave: lm_head*.")
+    ] = None,
+    keep_int8: Annotated[
+        Repeated, precision(metavar="NAMES", help="Those that get int8 in place of int4.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, precision(metavar="X", help="The least accuracy of each output: 0.99.")
+    ] = None,
+    search_time: Annotated[
+        float | None, precision(metavar="SECONDS", help="Limit the search for layers to leave.")
     ] = None,
     exact: Annotated[
         bool, rewrites("--exact", help="Use only rules that keep results bit for bit.")
@@ -121,7 +134,7 @@ def optimize(
       onnxopt optimize in.onnx out.onnx
       onnxopt optimize in.onnx out.onnx --dim batch=1 --report report.html
       onnxopt optimize encoder.onnx out.onnx --unpad attention_mask
-      onnxopt optimize in.onnx out.onnx --float16 --feed in.npz
+      onnxopt optimize in.onnx out.onnx --quantize int8 --feed in.npz
     """
     from onnxopt.cli.terminal import show_folder, show_optimization
     from onnxopt.storage.arrays import source_files

@@ -12,6 +12,7 @@ from onnxopt.report import folders, wording
 if TYPE_CHECKING:
     from onnxopt.optimizer.schedule import Description
 
+_MOST_OUTPUTS = 6  # of a table of accuracy, which has the worst first
 _VERDICTS = {
     "agree": ("Checked: original and result agree", "green"),
     "differ": ("The models differ:", "red"),
@@ -56,6 +57,14 @@ def show_folder(report: dict[str, Any]) -> None:
 
 
 def show_verdict(verdict: dict[str, Any]) -> None:
+    if rows := wording.accuracy_rows(verdict.get("accuracy", {})):
+        columns = (
+            f"Output, on {verdict['inputs']} inputs",
+            *(f">{x}" for x in wording.ACCURACY_COLUMNS),
+        )
+        if len(rows) > _MOST_OUTPUTS + 1:
+            rows[_MOST_OUTPUTS:] = [(f"and {len(rows) - _MOST_OUTPUTS:,} better ones", *[""] * 5)]
+        print_table(columns, rows)
     lead, colour = _VERDICTS[verdict["verdict"]]
     print_line(f"{lead} {verdict['detail']}", colour)
 

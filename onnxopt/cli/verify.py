@@ -17,6 +17,9 @@ def verify(
     check_shape: flags.CheckShape = None,
     rtol: flags.Rtol = None,
     atol: flags.Atol = None,
+    min_cosine: Annotated[
+        float | None, flags.checking(metavar="X", help="Judge by each output's cosine alone: 0.99.")
+    ] = None,
     op_library: flags.CheckLibrary = None,
     timeout: flags.Timeout = None,
     trust_dim_names: Annotated[bool, flags.trust_option(rich_help_panel="Checking")] = False,

@@ -1,6 +1,7 @@
 """Fit names and other libraries' errors into a message."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -43,3 +44,9 @@ def without_tense(port: str) -> str:
     return re.sub(
         r"key_values|past|present|new|next|updated|(in|out)(put)?|[\W_]", "", port.lower()
     )
+
+
+def cosine_text(cosine: float) -> str:
+    """Write a cosine with enough digits to show how far it is below 1."""
+    digits = math.ceil(-math.log10(1 - cosine)) + 2 if cosine < 1 else 0
+    return f"{cosine:.{min(max(digits, 4), 9)}f}" if digits else "1"

@@ -20,6 +20,11 @@ def names_of(node: Node) -> list[str]:
     ]
 
 
+def best_name(names: Iterable[str], known: Collection[str]) -> str:
+    """Return the name that says most, of those that the user's own model has if it has any."""
+    return max(filter(None, names), key=lambda name: (name in known, len(name)))
+
+
 def original_names(model: Model) -> dict[str, set[str]]:
     """Return the `known` argument of a lossy step, before any pass has run."""
     return {"known": _all_names(model)}

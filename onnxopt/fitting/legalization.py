@@ -87,7 +87,8 @@ def inline_for_target(model: Model, context: Context) -> int:
         }
         inlined |= functions_running(model, lambda node: avoids(node.op, node.graph.opset))
     target = context.target
-    if target.float16 or target.require_static or target.unpad:  # dtypes and shapes vary by call
+    # Dtypes, shapes and weights vary by call.
+    if target.float16 or target.quantize or target.require_static or target.unpad:
         inlined = set(model.functions.values())
     return inline_calls(model, inlined) + drop_uncalled_functions(model) if inlined else 0
 

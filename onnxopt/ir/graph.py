@@ -129,6 +129,14 @@ class Graph:
             nodes += graph._walked()[0]
         return nodes
 
+    def execution_order(self) -> list[Node]:
+        """Return all nodes, with those of a subgraph in front of the node that owns it."""
+        nodes = []
+        for node in self.nodes():
+            nodes += [inner for subgraph in node.subgraphs for inner in subgraph.execution_order()]
+            nodes.append(node)
+        return nodes
+
     def values(self) -> Iterator[Value]:
         """Go through the values that this graph itself defines."""
         yield from dict.fromkeys([*self.inputs, *self.initializers])

@@ -87,6 +87,10 @@ class Transposed(Payload):
         self.source, self._rows, self._columns, self.size = source, rows, columns, source.size
         self._item = source.size // (rows * columns)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._columns, self._rows
+
     def read(self, offset: int, length: int) -> Bytes:
         if length == self._item and offset % length == 0:
             column, row = divmod(offset // length, self._rows)

@@ -141,6 +141,8 @@ class Tensor:
     def transposed(self) -> "Tensor":
         """Return the transpose of a matrix that `is_transposable`, without reading it."""
         rows, columns = self.shape
+        if isinstance(self.payload, Transposed) and self.payload.shape == self.shape:
+            return Tensor(self.dtype, (columns, rows), self.payload.source)
         return Tensor(self.dtype, (columns, rows), Transposed(self.payload, rows, columns))
 
     def type_proto(self) -> TypeProto:

@@ -32,11 +32,11 @@ class TensorIndex:
     def find(self, tensor: Tensor) -> Tensor | None:
         """Return the first tensor that equals a large one, which is not entered itself."""
         key: Hashable = (tensor.dtype, tensor.shape)
-        for refine in (_sample, _digest):
+        for refine in (_sample, digest):
             if key not in self._buckets:
                 return None
             if (only := self._buckets[key]) is not None:
-                alike = refine is _digest or _sample(only) == _sample(tensor)
+                alike = refine is digest or _sample(only) == _sample(tensor)
                 return only if alike and only.payload.equals(tensor.payload) else None
             key = (key, refine(tensor))
         return _equal_among(self._leaves.get(key, []), tensor)
@@ -46,19 +46,19 @@ class TensorIndex:
             whole = tensor.dtype, tensor.shape, bytes(tensor.payload.read(0, size))
             return self._buckets.setdefault(whole, tensor) or tensor
         key: Hashable = (tensor.dtype, tensor.shape)
-        for refine in (_sample, _digest):
+        for refine in (_sample, digest):
             only = self._buckets.setdefault(key, tensor)
             if only is tensor:
                 return tensor
             if only is not None:
                 # Equal samples nearly always mean a repeat, and comparing beats hashing twice.
-                if refine is _digest and only.payload.equals(tensor.payload):
+                if refine is digest and only.payload.equals(tensor.payload):
                     return only
                 self._buckets[key] = None
                 if refine is _sample:
                     self._buckets[key, _sample(only)] = only
                 else:
-                    self._leaves[key, _digest(only)] = [only]
+                    self._leaves[key, digest(only)] = [only]
             key = (key, refine(tensor))
         leaf = self._leaves.setdefault(key, [])
         if (equal := _equal_among(leaf, tensor)) is None:
@@ -78,8 +78,8 @@ def _sample(tensor: Tensor) -> bytes:
     return b"".join(tensor.payload.read(position * item, item) for position in positions)
 
 
-def _digest(tensor: Tensor) -> int:
-    digest = xxhash.xxh3_128()
+def digest(tensor: Tensor) -> int:
+    state = xxhash.xxh3_128()
     for chunk in tensor.payload.chunks():
-        digest.update(chunk)
-    return digest.intdigest()
+        state.update(chunk)
+    return state.intdigest()

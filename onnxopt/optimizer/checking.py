@@ -15,7 +15,7 @@ from onnxopt.jagged.linking import has_kernels
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import declared_dims, fixed_sizes
 from onnxopt.optimizer.transform import Input, Output, Transform
-from onnxopt.verification.comparison import Comparison
+from onnxopt.verification.comparison import Candidate, Comparison
 from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.isolation import Worker
@@ -69,13 +69,15 @@ class ResultCheck:
         """Compare a written result. Raises InputError if the user's shapes or values cannot run."""
         if not self._settings.feed and (refusal := self._reference.refusal()):
             self._answer(refusal)
-        ir = output.source.ir
         # Branches that fixed inputs have ruled out are no gap in the check.
-        branches = any(node.op == "If" for node in ir.all_nodes())
+        branches = any(node.op == "If" for node in output.source.ir.all_nodes())
         traced = branches or not self._transform.interface.sets_sizes
+        return Comparison(self._reference, self.candidate(path, output), traced)
+
+    def candidate(self, path: Path, output: Output) -> Candidate:
         mask = self._transform.target.unpad
         padding = None if mask is None else Padding(mask, output.context.padded_outputs)
-        return Comparison(self._reference, path, self._same_draws, has_kernels(ir), traced, padding)
+        return Candidate(path, self._same_draws, has_kernels(output.source.ir), padding)
 
     def _answer(self, refusal: str) -> None:
         feeds = [trial.layout.shapes for trial in self._reference.trials]

@@ -4,13 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxopt.common.errors import VerificationError
-from onnxopt.optimizer.schedule import BARRIERS
-from onnxopt.optimizer.transform import Output, Transform
+from onnxopt.optimizer.schedule import BARRIERS, lossy_steps
+from onnxopt.optimizer.transform import Input, Output, Transform
 from onnxopt.storage.reader import Origin
 from onnxopt.storage.staging import stage
 from onnxopt.storage.wire import size_of
@@ -74,12 +73,13 @@ class Committer:
             size = size_of(output.serialized.embedded())
             self.files = {"path": None, "data_path": None, "bytes": size}
             return
+        self.tell("writing")
         with self._staged(output) as staged:
             self._commit(staged)
 
     def checked(
         self,
-        output: Output,
+        source: Input,
         check: "ResultCheck",
         transform: Transform,
         required: bool,
@@ -88,62 +88,89 @@ class Committer:
         """Return the output that was committed, which leaves out any rule found at fault.
 
         `before_commit` gets that output and its file, while the original is still in its place.
+        Lossy steps would hide a wrong rule, so the result is first checked without them.
         """
-        contracts = transform.contracts
-
-        def is_wrong_after(steps: int) -> bool:
-            partial = transform.run(transform.read(), lambda _: None, steps)
-            with self._staged(partial, lambda _: None) as staged:
-                return check.compare(staged.path, partial).verdict.verdict == "differ"
-
-        def is_right_before_rounding() -> bool:
-            steps = enumerate(output.trace.steps)
-            lossy = (i for i, name in steps if name in contracts and contracts[name].rounding)
-            return any(not is_wrong_after(index) for index in islice(lossy, 1))
-
+        is_lossy, transform = bool(lossy_steps(transform.target)), replace(transform, rounds=False)
+        output = transform.run(source, self.tell)
         while True:
-            with self._staged(output) as staged:
+            with ExitStack() as stack:
+                self.tell("writing")
+                staged = None if is_lossy else stack.enter_context(self._staged(output))
+                aside = transform.written_aside(output.serialized)
+                path = staged.path if staged else stack.enter_context(aside)
                 self.tell("checking")
-                comparison = check.compare(staged.path, output)
-                self.verdict = comparison.located()
-                # After a difference, only agreement shows that it is gone.
-                if self.verdict.verdict == "not_checked" and (required or self.faults):
-                    raise VerificationError(
-                        f"nothing was written, since it could not be checked: {self.verdict.detail}"
-                    )
-                if self.verdict.verdict != "differ":
+                if self._accepts(check.compare(path, output).located(), required):
+                    if staged is None:
+                        break
+                    before_commit(output, path)
+                    self._commit(staged)
+                    return output
+            transform = replace(
+                transform, chosen=transform.chosen - {self._blame(output, check, transform)}
+            )
+            output = transform.run(transform.read(), self.tell)
+        return self._rounded(check, replace(transform, rounds=True), required, before_commit)
+
+    def _rounded(
+        self,
+        check: "ResultCheck",
+        transform: Transform,
+        required: bool,
+        before_commit: Callable[[Output, Path], None],
+    ) -> Output:
+        from onnxopt.optimizer.lossy import LossyCheck
+
+        lossy = LossyCheck(check, transform, self.verdict)
+        output, is_mended = transform.run(transform.read(), self.tell), False
+        while True:
+            self.tell("writing")
+            with self._staged(output) as staged:
+                self.tell("measuring the accuracy")
+                if self._accepts(lossy.verdict(staged.path, output), required):
                     before_commit(output, staged.path)
                     self._commit(staged)
                     return output
-            # A network may make nonsense of shapes that defy the declared ones, and any rounding
-            # changes that nonsense. So there it is enough that it agrees before a step rounds.
-            if comparison.waive_undeclared_shapes(is_right_before_rounding):
-                continue
-            self.tell("looking for the rule at fault")
-            rule = None
-            if len(self.faults) < _MOST_FAULTS:
-                rule = find_culprit(output.trace.steps, is_wrong_after)
-                rule = rule or (None if is_wrong_after(-1) else BARRIERS.name)
-            if rule is None:
-                tried = ", ".join(fault["rule"] for fault in self.faults)
-                lead = f", even without {tried}" if tried else ", and no rule is at fault"
-                raise VerificationError(f"nothing was written{lead}: {self.verdict.detail}")
-            if rule in contracts:
-                raise VerificationError(
-                    f"nothing was written, since {rule} changes the results: "
-                    f"{self.verdict.detail}; {contracts[rule].advice}"
-                )
-            found = self.verdict
-            self.faults.append(
-                {"rule": rule, "tensor": found.tensor, "node": found.node, "detail": found.detail}
-            )
-            transform = replace(transform, chosen=transform.chosen - {rule})
-            output = transform.run(transform.read(), self.tell)
+            if is_mended:
+                raise lossy.refusal(self.verdict, "keeping the layers at fault did not help")
+            output, is_mended = lossy.mended(output, self.verdict, self.tell), True
 
-    def _staged(
-        self, output: Output, tell: Callable[[str], None] | None = None
-    ) -> AbstractContextManager[Written]:
-        (tell or self.tell)("writing")
+    def _accepts(self, verdict: Verdict, required: bool) -> bool:
+        self.verdict = verdict
+        # After a difference, only agreement shows that it is gone.
+        if verdict.verdict == "not_checked" and (required or self.faults):
+            raise VerificationError(
+                f"nothing was written, since it could not be checked: {verdict.detail}"
+            )
+        return verdict.verdict != "differ"
+
+    def _blame(self, output: Output, check: "ResultCheck", transform: Transform) -> str:
+        """Return the rule that makes the output differ. Raise if leaving one out cannot help."""
+
+        def is_wrong_after(steps: int) -> bool:
+            partial = transform.run(transform.read(), lambda _: None, steps)
+            with transform.written_aside(partial.serialized) as path:
+                return check.compare(path, partial).verdict.verdict == "differ"
+
+        self.tell("looking for the rule at fault")
+        rule, found = None, self.verdict
+        if len(self.faults) < _MOST_FAULTS:
+            rule = find_culprit(output.trace.steps, is_wrong_after)
+            rule = rule or (None if is_wrong_after(-1) else BARRIERS.name)
+        if rule is None:
+            tried = ", ".join(fault["rule"] for fault in self.faults)
+            lead = f", even without {tried}" if tried else ", and no rule is at fault"
+            raise VerificationError(f"nothing was written{lead}: {found.detail}")
+        if contract := transform.contracts.get(rule):
+            raise VerificationError(
+                f"nothing was written, since {rule} changes the results: "
+                f"{found.detail}; {contract.advice}"
+            )
+        self.faults.append(
+            {"rule": rule, "tensor": found.tensor, "node": found.node, "detail": found.detail}
+        )
+        return rule
+
+    def _staged(self, output: Output) -> AbstractContextManager[Written]:
         return self.destination.stage(output.serialized, output.source.origin, self.external)
 
     def _commit(self, staged: Written) -> None:

@@ -46,7 +46,7 @@ class Job:
     arguments: Arguments  # as they were given, for the commands in the report
 
     def run(self, destination: Destination, tell: Tell) -> Done:
-        start, transform = time.perf_counter(), self.transform
+        start, transform = time.perf_counter(), replace(self.transform, memo={})
         measures = any(step.measures for step in steps_of(transform.schedule))
         with collector_paused(), ExitStack() as stack:
             tell("reading")
@@ -65,7 +65,7 @@ class Job:
 
                 if not self.verify:  # no verdict would say that an input was left out
                     check.require_feeds()
-                transform = replace(transform, measure=RangeMeasurer(check, transform.scratch))
+                transform = replace(transform, measure=RangeMeasurer(check, transform))
             gains = Gains(transform, tell)
             if check is None or not self.verify:
                 gains.count_original(source)
@@ -73,13 +73,14 @@ class Job:
                 gains.count_result(made)
                 committer.unchecked(made)
             else:
-                made, measure = transform.run(source, tell), partial(gains.measure, check)
-                made = committer.checked(made, check, transform, self.require_verified, measure)
+                measure = partial(gains.measure, check)
+                made = committer.checked(source, check, transform, self.require_verified, measure)
             if destination.path is None:  # a commit has made this check
                 check_unchanged(files)
 
         model, chosen = made.source.ir, transform.chosen - {x["rule"] for x in committer.faults}
         verification = {**asdict(committer.verdict), "faults": committer.faults}
+        verification["keep_float32"] = sorted(made.context.target.keep_float32)
         report: dict[str, Any] = {
             "input": source.summary,
             "output": {**committer.files, **count_ops(model)},

@@ -1,9 +1,7 @@
 """Run a model on the check's inputs, and note the range of each of its tensors for --float16."""
 
-import tempfile
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from onnxopt.analysis.measurement import Measurement
 from onnxopt.common.errors import RunError
@@ -12,8 +10,7 @@ from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.jagged import linking
 from onnxopt.optimizer.checking import ResultCheck
-from onnxopt.storage.reader import Origin
-from onnxopt.storage.staging import stage
+from onnxopt.optimizer.transform import Transform
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification import edits
 
@@ -21,7 +18,7 @@ from onnxopt.verification import edits
 @dataclass(frozen=True)
 class RangeMeasurer:
     check: ResultCheck
-    scratch: Path | None
+    transform: Transform
 
     @property
     def caches(self) -> dict[str, str]:
@@ -38,10 +35,9 @@ class RangeMeasurer:
         probes = Probes(model, skeleton)
         linking.write_bodies(model, skeleton)
         edits.seed(skeleton)
-        path = Path(self.scratch or tempfile.gettempdir(), "probed.onnx")
-        with stage(Serialized(skeleton, model.vault), path, Origin(), external=True) as staged:
+        with self.transform.written_aside(Serialized(skeleton, model.vault)) as path:
             try:
-                readings = self.check.run(staged.path, READINGS, chain([first], feeds))
+                readings = self.check.run(path, READINGS, chain([first], feeds))
             except RunError:
                 return []
         return list(map(probes.read, readings))

@@ -1,7 +1,7 @@
 """Define optimize(), which parses its options into a job for one model or a folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -80,9 +80,13 @@ def optimize(
     custom_ops: bool = False,
     avoid_ops: options.Names | None = None,
     require_static: bool = False,
+    quantize: str | None = None,
     float16: bool = False,
     float16_io: bool = False,
     keep_float32: options.Names | None = None,
+    keep_int8: options.Names | None = None,
+    min_cosine: float | None = None,
+    search_time: float | None = None,
     exact: bool = False,
     freeze_inputs: bool = False,
     trust_dim_names: bool = False,
@@ -108,21 +112,18 @@ def optimize(
         rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
     libraries = options.library_paths(op_library)
-    settings = Settings(feed, rtol, atol, libraries, timeout, check_shape)
+    settings = Settings(feed, rtol, atol, libraries, timeout, check_shape, min_cosine, search_time)
     if not verify and (require_verified or (feed and not float16)):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
     if check_shape and not (verify or float16):
         raise InputError("--no-verify leaves nothing for --check-shape to do")
-    if float16 and exact:
-        raise InputError("--float16 changes rounding, so --exact rules it out")
+    _check_precision(arguments, float16)
     if unpad is not None and not isinstance(unpad, str):
         raise InputError(f"unpad is the name of one input, not {unpad!r}")
     if unpad is not None and exact:
         raise InputError("--unpad changes rounding, so --exact rules it out")
     if unpad is not None and require_static:
         raise InputError("--unpad makes sizes depend on the mask, so --require-static rules it out")
-    if keep_float32 and not float16:
-        raise InputError("--keep-float32 needs --float16")
     if not callable(tell):
         raise InputError(f"progress must be a function, such as print, not {progress!r}")
     interface = InterfaceOptions(
@@ -153,6 +154,8 @@ def optimize(
         kernels.OPT_IN_OPS,
         unpad,
         float16_io,
+        quantize,
+        frozenset(options.split_names(keep_int8)),
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, None, interface, target, growth, rule_set, chosen)
@@ -167,3 +170,23 @@ def optimize(
     job = replace(job, transform=replace(transform, scratch=path and path.parent))
     report, serialized, *_ = job.run(FileDestination(path), tell)
     return Result(report, serialized.committed or serialized)
+
+
+def _check_precision(given: Mapping[str, Any], float16: bool) -> None:
+    """Raise InputError for options of the lossy steps that have nothing to work on."""
+    kind = given["quantize"]
+    if kind not in (None, *schedule.QUANTIZE):
+        raise InputError(f"--quantize takes int8, int4 or float16, not {kind!r}")
+    flag = "--quantize" if kind else "--float16" if float16 else None
+    if flag and given["exact"]:
+        raise InputError(f"{flag} changes rounding, so --exact rules it out")
+    if given["keep_int8"] and kind != "int4":
+        raise InputError("--keep-int8 needs --quantize int4")
+    if given["keep_float32"] and not flag:
+        raise InputError("--keep-float32 needs --float16 or --quantize")
+    for name in (name for name in ("min_cosine", "search_time") if given[name] is not None):
+        option = f"--{name.replace('_', '-')}"
+        if not flag:
+            raise InputError(f"{option} needs --float16 or --quantize")
+        if not given["verify"]:
+            raise InputError(f"--no-verify leaves nothing for {option} to do")

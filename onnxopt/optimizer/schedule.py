@@ -9,6 +9,7 @@ from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
 from onnxopt.fitting.kept import original_names
+from onnxopt.fitting.quantize import step as quantizing
 from onnxopt.fitting.unpad.step import unpad
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step
 from onnxopt.passes import (
@@ -87,18 +88,52 @@ _FLOAT16 = Step(
     converting.convert_to_float16,
     needs_facts=True,
     contract=Contract(
-        "--keep-float32 leaves a node as it is, and --rtol accepts a larger error",
+        "--min-cosine judges by the cosine alone, and --rtol accepts a larger error",
         rounding=2e-2,
+        min_cosine=0.999,
     ),
     prepare=original_names,
     measures=True,
 )
 
 
+_QUANTIZE_OPSET = Step(
+    "the opset of --quantize",
+    quantizing.prepare_opset,
+    needs_facts=True,
+    contract=Contract(
+        "onnxruntime computes an op otherwise at that opset; choose one with --opset"
+    ),
+)
+QUANTIZE = {
+    kind: Step(
+        "--quantize",
+        quantizing.quantize,
+        needs_facts=True,
+        contract=Contract("--min-cosine sets another floor", min_cosine=floor),
+        prepare=original_names,
+    )
+    for kind, floor in (("int8", 0.98), ("int4", 0.9), ("float16", 0.9999))
+}
+
+
+def lossy_steps(target: Target) -> list[Step]:
+    """Return the steps that round. They come last, when the weights are folded and fused."""
+    steps = [QUANTIZE[target.quantize]] if target.quantize else []
+    return [*steps, *[_EXPANSION] * bool(steps and target.avoid_ops), *[_FLOAT16] * target.float16]
+
+
 def build_schedule(
-    target: Target, rules: Iterable[Rule], chosen: Collection[str], new_interface: bool
+    target: Target,
+    rules: Iterable[Rule],
+    chosen: Collection[str],
+    new_interface: bool,
+    rounds: bool = True,
 ) -> Schedule:
-    """Return the steps of one run, with only the `chosen` passes and rules."""
+    """Return the steps of one run, with only the `chosen` passes and rules.
+
+    Unless the run `rounds`, it has all but the lossy steps.
+    """
 
     def only(steps: Iterable[Step]) -> list[Step]:
         return [step for step in steps if step.name in chosen]
@@ -106,6 +141,7 @@ def build_schedule(
     rules = [rule for rule in rules if rule.name in chosen]
     # This rule merges the batch with the sequence, so it waits for steps that follow those axes.
     late = [Rewrite(Stage.FUSE, [rule]) for rule in rules if rule is tied_weight_into_gemm]
+    late *= target.quantize in (None, "float16")  # integer products read a tied weight as it is
     rules = [rule for rule in rules if rule is not tied_weight_into_gemm]
     simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in Stage)
     expand = [_EXPANSION] * bool(target.avoid_ops)
@@ -119,9 +155,9 @@ def build_schedule(
         Fixpoint([*tiers, [BARRIERS]]),
         _SAVINGS,
         *[_UNPAD] * (target.unpad is not None),
+        *[_QUANTIZE_OPSET, *only(_FIRST)] * (target.quantize is not None),
         Fixpoint([*tiers, late, [BARRIERS]]),
-        *[_FLOAT16]
-        * target.float16,  # so that weights are folded and fused before they are rounded
+        *lossy_steps(target) * rounds,
         *[_OUTPUTS] * (new_interface or target.require_static),
         *only(_LAST),
     ]

@@ -71,7 +71,8 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
     def scoped(own: Names) -> Job:
         inputs, outputs = ([n for n in names if n in own.tensors] for names in (starts, ends))
         fed, foreign = own.inputs | {*inputs}, every.nodes - own.nodes - {*standard_ops(), *OPS}
-        patterns = (x for x in target.keep_float32 if matching(x, every.nodes | every.inputs))
+        kept = target.keep_float32 | target.keep_int8
+        patterns = [x for x in kept if matching(x, every.nodes | every.inputs)]
         unmatched = {x for x in patterns if not matching(x, own.nodes | own.inputs)}
         interface = replace(
             wanted,
@@ -86,6 +87,7 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
             target,
             unpad=target.unpad if target.unpad in fed else None,
             keep_float32=target.keep_float32 - unmatched,
+            keep_int8=target.keep_int8 - unmatched,
             avoid_ops=target.avoid_ops - foreign,
         )
         settings = replace(

@@ -21,6 +21,7 @@ class Contract:
 
     advice: str  # what to try if the step makes the result differ
     rounding: float = 0.0  # the error that it may bring, relative to an output's scale
+    min_cosine: float | None = None  # the default floor of a lossy step
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Step:
     exact: bool = True  # whether results stay the same bit for bit
     measures: bool = False  # whether it needs `Context.measure`
     always: bool = False  # whether a run needs it even where the search for a fault stops that run
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.contract is not None and self.contract.min_cosine is not None
 
     @property
     def summary(self) -> str:

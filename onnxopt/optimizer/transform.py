@@ -1,7 +1,9 @@
 """Read a model and run the schedule on it. The search for a fault repeats both."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
 from onnxopt.rules import BUILT_IN
 from onnxopt.storage.reader import ModelSource, Origin, read_model
+from onnxopt.storage.staging import stage
 from onnxopt.storage.writer import Serialized
 
 
@@ -64,13 +67,15 @@ class Transform:
     chosen: frozenset[str]  # the names of the passes and rules to run
     measure: Measure | None = None
     stored: TensorIndex | None = None  # the tensors of the models that share its data file
+    rounds: bool = True  # whether the lossy steps run
+    memo: dict[Hashable, Any] = field(default_factory=dict)  # see `Context.memo`
 
     @property
     def schedule(self) -> Schedule:
         new_interface = (
             self.interface.sets_sizes or self.interface.cuts or bool(self.interface.slices)
         )
-        return build_schedule(self.target, self.rules, self.chosen, new_interface)
+        return build_schedule(self.target, self.rules, self.chosen, new_interface, self.rounds)
 
     @property
     def contracts(self) -> dict[str, Contract]:
@@ -90,7 +95,7 @@ class Transform:
         """Run the schedule, or only `limit` steps of it. A full run may raise TargetError."""
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
-        context.stored = self.stored
+        context.stored, context.memo = self.stored, self.memo
         run_schedule(self.schedule, ir, context, trace, tell)
         # Folding has made more shapes known. After a user's rule, the check says who is at fault.
         is_excused = source.change.had_shape_errors or any(
@@ -107,3 +112,10 @@ class Transform:
             requirements.enforce(self.target, ir, skeleton)
             check_quantized(ir, serialized, old_opset)
         return Output(source, serialized, context, trace)
+
+    @contextmanager
+    def written_aside(self, model: Serialized) -> Iterator[Path]:
+        """Write a model that is only to be run, and never to be committed."""
+        path = Path(self.scratch or tempfile.gettempdir(), "candidate.onnx")
+        with stage(model, path, Origin(), external=True) as staged:
+            yield staged.path

@@ -1,7 +1,8 @@
 """Hold what the passes of one run share."""
 
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxopt.analysis.demand import Part
 from onnxopt.analysis.facts import Facts
@@ -28,6 +29,14 @@ class Budget:
         return True
 
 
+class Layer(NamedTuple):
+    """A layer is a weight or a node that a lossy step has rounded, and could leave alone."""
+
+    name: str
+    names: Set[str]  # all by which --keep-float32 would mean it
+    size: int  # of its weights, in bytes
+
+
 @dataclass
 class Context:
     target: Target = field(default_factory=Target)
@@ -46,3 +55,6 @@ class Context:
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.
     transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+    # Costly findings, such as a weight's codes by its digest. The runs on one model share it.
+    memo: dict[Hashable, Any] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from onnxopt.common.text import listed
+from onnxopt.common.text import cosine_text, listed
 from onnxopt.common.units import format_size
 
 Data = dict[str, Any]
@@ -17,6 +17,7 @@ _SOURCES = {
     "assumed": "For the assumed input",
 }
 _BRIEF_SECONDS = 1e-3
+ACCURACY_COLUMNS = ("Largest error", "Cosine", "Worst row", "Strict cosine", "Top-1")
 
 
 def figures(report: Data) -> list[tuple[str, str, str, str]]:
@@ -39,6 +40,24 @@ def figures(report: Data) -> list[tuple[str, str, str, str]]:
         old, new = report["input"][key], report["output"][key]
         rows.append((label, text(old), text(new), _change(old, new)))
     return rows
+
+
+def accuracy_rows(accuracy: Data) -> list[tuple[str, ...]]:
+    """Return the cells under `ACCURACY_COLUMNS` for each output, with the worst first."""
+
+    def cell(figure: float | None, text: Callable[[float], str] = cosine_text) -> str:
+        return "" if figure is None else text(figure)
+
+    return [
+        (
+            name,
+            x["mismatch"] or cell(x["largest_error"], "{:.3g}".format),
+            *(cell(x[key]) for key in ("cosine", "worst_row")),
+            cell(None if x["mismatch"] else x["strict_cosine"]),
+            cell(x["top1"], "{:.1%}".format),
+        )
+        for name, x in sorted(accuracy.items(), key=lambda item: item[1]["strict_cosine"])
+    ]
 
 
 def conditions(report: Data) -> list[str]:

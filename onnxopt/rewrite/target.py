@@ -23,6 +23,8 @@ class Target:
     opt_in_ops: Collection[str] = ()
     unpad: str | None = None  # the name of the mask whose padding need not be computed
     float16_io: bool = False  # whether float32 inputs and outputs become float16
+    quantize: str | None = None  # the kind of numbers that weights are stored in
+    keep_int8: frozenset[str] = frozenset()
 
     def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain, or that domain."""

@@ -1,10 +1,10 @@
 """Run a result on the original's trials, and give the verdict."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxopt.common import text
 from onnxopt.common.errors import OnnxoptError, RunError
@@ -33,28 +33,50 @@ class _Difference(NamedTuple):
     seeded: bool
 
 
+class Candidate(NamedTuple):
+    """A candidate is a model that should compute what the original does."""
+
+    source: ModelSource
+    same_draws: bool = True  # whether it has the original's random ops
+    has_our_ops: bool = False  # so that it must agree on their kernels, not just on their functions
+    padding: Padding | None = None
+
+
+def run_trials(
+    reference: Reference, model: ModelSpec, trials: list[Trial]
+) -> Iterator[tuple[Trial, dict[str, Any] | str]]:
+    """Yield the outputs, or the error, for each trial up to a failure on declared shapes."""
+    # With leeway, since the original may have only just made it.
+    remote = RemoteModel(reference.worker, model, 2 * reference.timeout + 1).load()
+    store, caches = TensorStore(), Results()
+    fed_back = {source for trial in trials for source in trial.fed_back.values()}
+    for trial in trials:
+        try:
+            # A result that takes this much longer than the original is not going to end.
+            limit = 30 + 50 * trial.seconds
+            outputs = remote.run(reference.signature.outputs, trial.feed_after(caches), limit)
+        except RunError as error:
+            if isinstance(error, CrashError) and error.killed:
+                raise
+            yield trial, f"the result fails on {trial.label}: {error}"
+            if not trial.defies_declaration:
+                return
+        else:
+            caches[trial] = store.put({n: outputs[n] for n in outputs if (trial, n) in fed_back})
+            yield trial, outputs
+            outputs.clear()  # or two trials' outputs would be in memory at once
+
+
 class Comparison:
     """A comparison runs one result against the original, and leaves the outcome in `verdict`."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        result: ModelSource,
-        same_draws: bool = True,
-        has_our_ops: bool = False,
-        traced: bool = True,
-        padding: Padding | None = None,
-    ) -> None:
-        """Run the comparison. With `same_draws`, the result has the original's random ops.
-
-        A result that `has_our_ops` must agree on their kernels, and not just on their functions.
-        If `traced`, the verdict names the original's branches that never ran.
-        """
-        self._reference, self._result, self._padding = reference, result, padding
+    def __init__(self, reference: Reference, result: Candidate, traced: bool = True) -> None:
+        """Run the comparison. If `traced`, the verdict names the branches that never ran."""
+        self._reference, self._result, self._padding = reference, result.source, result.padding
         self._errors: dict[str, list[Errors]] = {}
         self._found: Results = {}
         self._difference: _Difference | None = None
-        self.verdict = self._compare(same_draws, has_our_ops, traced)
+        self.verdict = self._compare(result.same_draws, result.has_our_ops, traced)
 
     def located(self) -> Verdict:
         """Return the verdict, with the first tensor at which the models differ."""
@@ -73,18 +95,6 @@ class Comparison:
             return replace(verdict, tensor=output)
         detail = f"{verdict.detail}; the first tensor to differ is {place[0]!r}, from {place[1]}"
         return replace(verdict, detail=detail, tensor=place[0], node=place[1])
-
-    def waive_undeclared_shapes(self, is_only_rounding: Callable[[], bool]) -> bool:
-        """Return whether the difference is only rounding, on shapes that defy the declared ones.
-
-        If so, later comparisons ignore the numbers on such shapes, but a result must run on them.
-        """
-        found = self._difference
-        if not (found and found.trial.defies_declaration and is_only_rounding()):
-            return False
-        for trial in (trial for trial in self._reference.trials if trial.defies_declaration):
-            trial.expected = StoredTensors({})
-        return True
 
     def _compare(self, same_draws: bool, has_our_ops: bool, traced: bool) -> Verdict:
         reference = self._reference
@@ -152,33 +162,12 @@ class Comparison:
         return None
 
     def _run(self, model: ModelSpec, trials: list[Trial]) -> dict[Trial, StoredTensors | str]:
-        """Return the outputs, or the error, for each trial up to a failure on declared shapes."""
-        reference, store = self._reference, TensorStore()
-        # With leeway, since the original may have only just made it.
-        remote = RemoteModel(reference.worker, model, 2 * reference.timeout + 1).load()
-        found: dict[Trial, StoredTensors | str] = {}
-        caches: Results = {}
-        fed_back = {source for trial in trials for source in trial.fed_back.values()}
-        for trial in trials:
-            try:
-                # A result that takes this much longer than the original is not going to end.
-                limit = 30 + 50 * trial.seconds
-                outputs = remote.run(reference.signature.outputs, trial.feed_after(caches), limit)
-                # As they are returned, with any zeros that --unpad leaves in them.
-                caches[trial] = store.put(
-                    {n: outputs[n] for n in outputs if (trial, n) in fed_back}
-                )
-                if self._padding is not None:
-                    expected = trial.seeded if model.seeded else trial.expected
-                    outputs = self._padding.restored(outputs, expected, trial.feed)
-                found[trial] = store.put(outputs)
-                del outputs
-            except RunError as error:
-                if isinstance(error, CrashError) and error.killed:
-                    raise
-                found[trial] = f"the result fails on {trial.label}: {error}"
-                if not trial.defies_declaration:
-                    break
+        store, found = TensorStore(), dict[Trial, StoredTensors | str]()
+        for trial, outputs in run_trials(self._reference, model, trials):
+            if self._padding is not None and not isinstance(outputs, str):
+                expected = trial.seeded if model.seeded else trial.expected
+                outputs = self._padding.restored(outputs, expected, trial.feed)
+            found[trial] = outputs if isinstance(outputs, str) else store.put(outputs)
         return found
 
     def _fault_on(self, trial: Trial, found: StoredTensors | str, seeded: bool) -> str | None:

@@ -16,17 +16,24 @@ class Padding(NamedTuple):
     def restored(
         self, found: dict[str, Any], expected: Mapping[str, Any], feed: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Put the original's numbers in place of those zeros.
-
-        A padded position may also have kept its number, as the past in a cache does.
-        """
-        for name in (name for name in self.outputs if name in expected and self.mask in feed):
-            actual, original = found[name], expected[name]
-            if actual.shape == original.shape and actual.dtype == original.dtype and actual.size:
-                for part in self.outputs[name]:
-                    is_padding = _padded(feed[self.mask], part, actual.shape)
-                    actual = found[name] = np.where(is_padding & (actual == 0), original, actual)
+        """Put the original's numbers in place of those zeros."""
+        for name in (name for name in self.outputs if name in expected):
+            if (zeros := self._zeros(name, found[name], expected[name], feed)).any():
+                found[name] = np.where(zeros, expected[name], found[name])
         return found
+
+    def zeroed(self, name: str, original: Any, actual: Any, feed: Mapping[str, Any]) -> Any:
+        """Return the original's output with those zeros, which then count for no accuracy."""
+        zeros = self._zeros(name, actual, original, feed)
+        return np.where(zeros, actual, original) if zeros.any() else original
+
+    def _zeros(self, name: str, actual: Any, original: Any, feed: Mapping[str, Any]) -> Array:
+        """A padded position may also have kept its number, as the past in a cache does."""
+        zeros = np.zeros((), bool)
+        for part in self.outputs.get(name, ()) if self.mask in feed else ():
+            if actual.shape == original.shape and actual.size:
+                zeros = zeros | _padded(feed[self.mask], part, actual.shape) & (actual == 0)
+        return zeros
 
 
 def _padded(mask: Array, part: Part, shape: tuple[int, ...]) -> Array:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxopt.common.errors import InputError
@@ -39,9 +39,18 @@ class Verdict:
     # Where they agree: the largest difference of a float, and the largest over its output's scale.
     error: float | None = None
     relative_error: float | None = None
+    # Of each output, after a lossy step and from `verify`.
+    accuracy: dict[str, Accuracy] = field(default_factory=dict)
+    inputs: Literal["given", "generated"] | None = None  # on which the accuracy was measured
+    min_cosine: float | None = None  # the floor that it was held against
 
     def __bool__(self) -> bool:
         return self.verdict == "agree"
+
+    def with_accuracy_of(self, other: "Verdict") -> "Verdict":
+        return replace(
+            self, accuracy=other.accuracy, inputs=other.inputs, min_cosine=other.min_cosine
+        )
 
 
 @dataclass(frozen=True)
@@ -54,13 +63,18 @@ class Settings:
     op_library: Paths | None = None
     timeout: float | None = None
     check_shape: Shapes | None = None
+    min_cosine: float | None = None
+    search_time: float | None = None  # in seconds, for the layers to keep in float32
 
     def __post_init__(self) -> None:
-        for name, number in (("rtol", self.rtol), ("atol", self.atol), ("timeout", self.timeout)):
+        for name in ("rtol", "atol", "timeout", "min_cosine", "search_time"):
+            number = getattr(self, name)
             if number is not None and not (
                 isinstance(number, int | float) and 0 <= number < math.inf
             ):
                 raise InputError(f"{name} must be a number from 0 on, not {number!r}")
+        if self.min_cosine is not None and self.min_cosine > 1:
+            raise InputError(f"min_cosine must be from 0 to 1, not {self.min_cosine!r}")
         if self.timeout == 0:
             raise InputError("timeout must be more than 0 seconds")
         if not isinstance(self.feed, str | os.PathLike | Mapping | list | tuple | None):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from onnx import TensorProto, ValueInfoProto
 
+from onnxopt.common.errors import InputError
 from onnxopt.common.options import Feeds, Paths, Shapes
 from onnxopt.common.text import listed
 from onnxopt.ir.collector import collector_paused
@@ -12,7 +13,8 @@ from onnxopt.ops.standard import declared_dims
 from onnxopt.runtime.values import type_name
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
-from onnxopt.verification.comparison import Comparison
+from onnxopt.verification.comparison import Candidate, Comparison
+from onnxopt.verification.floor import against_floor
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.inputs.sizes import fix_dims
 from onnxopt.verification.inputs.tables import rows_that_differ
@@ -30,6 +32,7 @@ def verify(
     trust_dim_names: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
+    min_cosine: float | None = None,
     op_library: Paths | None = None,
     timeout: float | None = None,
 ) -> Verdict:
@@ -37,7 +40,9 @@ def verify(
 
     The keywords are the flags of `onnxopt verify`. Raises InputError for a file that is no model.
     """
-    settings = Settings(feed, rtol, atol, op_library, timeout, check_shape)
+    settings = Settings(feed, rtol, atol, op_library, timeout, check_shape, min_cosine)
+    if min_cosine is not None and (rtol, atol) != (None, None):
+        raise InputError("--min-cosine judges by the cosine alone, so it takes no --rtol or --atol")
     with collector_paused():
         (first, origin), (second, other) = read_model(a), read_model(b)
         first.trusts_dim_names = trust_dim_names
@@ -54,9 +59,13 @@ def verify(
     files = [*origin, *other]
     with suspecting_changes(files), worker(settings.is_light(size)) as remote:
         reference = Reference(remote, a, size, ours, settings, portable)
-        verdict = Comparison(
-            reference, b, ours.draws == theirs.draws, has_kernels(second)
-        ).located()
+        result = Candidate(b, ours.draws == theirs.draws, has_kernels(second))
+        if min_cosine is None:
+            verdict = Comparison(reference, result).located()
+            measured = against_floor(reference, result, -1)
+            verdict = replace(verdict.with_accuracy_of(measured), min_cosine=None)
+        else:
+            verdict = against_floor(reference, result, min_cosine)
     check_unchanged(files)
     if verdict and ours.narrowed:
         remark = f"the second model has float16 in place of float32 at {listed([*ours.narrowed])}"

@@ -96,12 +96,10 @@ def test_a_feed_that_cannot_be_measured_is_refused_without_the_check():
         optimized(original, float16=True, feed={"i": np.array([8])})
 
 
-def test_too_large_an_error_is_reported_with_its_node():
+def test_too_large_an_error_keeps_its_node_in_float32():
     original = typed(parse(X, "[first] m = MatMul(x, W4x4)  y = Tanh(m)"))
-    with pytest.raises(
-        VerificationError, match=r"--float16 changes the results.*'first'.*--keep-float32"
-    ):
-        onnxopt.optimize(original, float16=True, rtol=1e-6)
+    report = onnxopt.optimize(original, float16=True, rtol=1e-6).report
+    assert report["verification"]["keep_float32"] == ["first"]
 
 
 def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):
@@ -119,8 +117,9 @@ def test_rounding_counts_only_on_the_declared_shapes():
         gain = Mul(f, 300.0)  k = Mul(h, gain)  y = Tanh(k)  y2 = Neg(h)"""
     result = converted(typed(parse("float[N,32] x, float[N] z", body)))
     assert weights(result.model)["W32x2000"].dtype == np.float16
+    original = typed(parse("float[N,32] x, float[N] z", body.replace("Sub", "Add")))
     with pytest.raises(VerificationError, match="--float16 changes the results"):
-        converted(typed(parse("float[N,32] x, float[N] z", body.replace("Sub", "Add"))))
+        converted(original, search_time=0)
 
 
 def test_a_weight_keeps_its_notes():

@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_static(folder):
-    page = (Path(__file__).parents[2] / "docs/targets.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/static-quantization.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.S)
     names = {"samples": [{"x": rand(2, 3, 8, 8, seed=seed)} for seed in range(4)]}
     exec(code, names)

@@ -1,20 +1,20 @@
 """Convert a model to float16. Its inputs and outputs keep their types, but for --float16-io."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
-from onnxopt.fitting.float16.choosing import choose
+from onnxopt.fitting.float16.choosing import Choice, choose
 from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.fitting.kept import kept_names
+from onnxopt.fitting.kept import best_name, kept_names, names_of
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Mapped
-from onnxopt.passes.context import Context
+from onnxopt.passes.context import Context, Layer
 from onnxopt.rewrite.replacing import prune
 
 # These take either dtype, and give the same result.
@@ -31,10 +31,12 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
         raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
         infer_model(model, context.facts.input_dims)
-    nodes = _execution_order(model.graph)
+    nodes = model.graph.execution_order()
     keep = kept_names("--keep-float32", context.target.keep_float32, model, context, known)
-    runs = context.measure(model) if context.measure else []
-    ranges = Ranges(model, runs)
+    quantized = frozenset(layer.name for layer in context.layers)
+    if (key := ("ranges", quantized)) not in context.memo:
+        context.memo[key] = context.measure(model) if context.measure else []
+    ranges = Ranges(model, runs := context.memo[key])
     exact, graph, converter = Exactness(nodes, ranges), model.graph, _Converter()
     ports, caches = set[Value](), context.measure.caches if context.measure else {}
     if context.target.float16_io:
@@ -44,6 +46,8 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
         # A port's name means only the port, or `logits` would keep a whole table in float32.
         keep -= kept.keys()
     choice = choose(nodes, ranges, exact, keep, ports, {v for v in ports if v.name in caches})
+    # The nodes that --quantize has made are others in a run that keeps other weights.
+    context.layers += [x for x in _layers(choice, known) if x.name in known or not quantized]
     outputs = [position for position, value in enumerate(graph.outputs) if value in ports]
     for value in (value for value in graph.inputs if value in ports):
         converter.convert_input(value)
@@ -64,13 +68,16 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
     return len(choice.nodes) + len(choice.weights) + len(ports)
 
 
-def _execution_order(graph: Graph) -> list[Node]:
-    """Return all nodes, with those of a subgraph in front of the node that owns it."""
-    nodes = []
-    for node in graph.nodes():
-        nodes += [inner for subgraph in node.subgraphs for inner in _execution_order(subgraph)]
-        nodes.append(node)
-    return nodes
+def _layers(choice: Choice, known: Collection[str]) -> Iterator[Layer]:
+    for node in choice.nodes:
+        name = node.proto.name
+        name = name if name and name in known else best_name([name, node.results()[0].name], known)
+        size = sum(value.const.nbytes for value in node.operands() if value.const)
+        yield Layer(name, {*names_of(node)}, size)
+    for weight in choice.weights:
+        assert weight.const is not None
+        names = {name for node in weight.users() for name in names_of(node)}
+        yield Layer(weight.name, names, weight.const.nbytes)
 
 
 class _Converter:

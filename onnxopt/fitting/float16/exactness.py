@@ -19,6 +19,7 @@ from onnxopt.fitting.float16.layers import (
     Depth,
     factors_of,
     is_layer,
+    source_of,
     takes_differences,
     weights_of,
 )
@@ -66,7 +67,7 @@ _LARGE_PHASE = 32  # from where float16 is off by a hundredth of a radian
 _OFFSET, _DEEP_OFFSET = 8, 1024
 
 
-class _Reach(Enum):
+class Reach(Enum):
     """How far back a number is followed."""
 
     TO_LAYERS = auto()
@@ -82,14 +83,14 @@ class Exactness:
     def __init__(self, order: Sequence[Node], ranges: Ranges) -> None:
         self._ranges, self._depth, self._links = ranges, Depth(order), _links(order)
         self.nodes: set[Node] = set()
-        self.values = defaultdict[Value, set[_Reach]](set)
+        self.values = defaultdict[Value, set[Reach]](set)
         for node in order:
             for value, reach in self._needs(node):
                 if value.dtype == FLOAT and node.op not in ("Resize", "Upsample"):
                     self.nodes.add(node)
                 self._follow(value, reach)
 
-    def _follow(self, start: Value, reach: _Reach) -> None:
+    def _follow(self, start: Value, reach: Reach) -> None:
         pending = [start]
         while pending:
             value = pending.pop()
@@ -100,53 +101,56 @@ class Exactness:
                 pending += self._links[value]
             elif (node := value.producer) is not None and self._passes(node, value, reach):
                 self.nodes.add(node)
-                if reach is not _Reach.TO_ACTIVATIONS or node.op in _ARITHMETIC:
+                if reach is not Reach.TO_ACTIVATIONS or node.op in _ARITHMETIC:
                     pending += node.operands()
 
-    def _passes(self, node: Node, result: Value, reach: _Reach) -> bool:
+    def _passes(self, node: Node, result: Value, reach: Reach) -> bool:
         """Return whether the node that makes a needed result must keep its digits too."""
         if node.op != "Cast" and _is_integral(result) and floats(node.inputs):
             return False  # a shape, or a ranking or a comparison, which has its own need
-        if reach is _Reach.THROUGH_LAYERS or not is_layer(node):
+        if reach is Reach.THROUGH_LAYERS or not is_layer(node):
             return node.op not in BLIND
-        if reach is _Reach.TO_ACTIVATIONS and self._has_no_negative_weight(node):
+        if reach is Reach.TO_ACTIVATIONS and self._has_no_negative_weight(node):
             return True  # no terms cancel, so even a tiny result is more than noise
         is_in_front = node.op in PRODUCTS and not self._depth.is_deep(node)
-        return is_in_front and reach is not _Reach.TO_LAYERS
+        return is_in_front and reach is not Reach.TO_LAYERS
 
     def _has_no_negative_weight(self, layer: Node) -> bool:
         seen = [seen for weight in weights_of(layer) for seen in self._ranges.of(weight)]
         return bool(seen) and all(weight.low >= 0 for weight in seen)
 
-    def _needs(self, node: Node) -> Iterator[tuple[Value, _Reach]]:
+    def _needs(self, node: Node) -> Iterator[tuple[Value, Reach]]:
         """Yield the operands that the node needs with all their digits."""
         for position in _SIZES.get(node.op, ()):  # a size that is off by one is another result
             if size := node.input(position):
-                yield size, _Reach.THROUGH_LAYERS
+                yield size, Reach.THROUGH_LAYERS
         if node.op in _COORDINATES:
-            yield node.operand(_COORDINATES[node.op]), _Reach.TO_LAYERS
+            yield node.operand(_COORDINATES[node.op]), Reach.TO_LAYERS
         # In log(1 - p), float16 would round p to 1. In log(p), it would flush p to 0.
         steep = node.operand(0) if node.op in _STEEP_NEAR_ONE else divisor_of(node)
         if steep is not None and steep.dtype in (FLOAT, DOUBLE) and steep.const is None:
-            yield steep, _Reach.TO_ACTIVATIONS
+            yield steep, Reach.TO_ACTIVATIONS
         operands = [value for value in node.operands() if value.dtype in (FLOAT, DOUBLE)]
         if operands and (reach := self._reach(node, operands)):
             yield from ((value, reach) for value in operands)
+        # A table whose very numbers become indices or truth values is no layer.
+        if _is_discrete(node) and not domain_of(node) and node.op not in groups.QUANTIZATION:
+            yield from ((x, Reach.THROUGH_LAYERS) for x in operands if source_of(x).const)
 
-    def _reach(self, node: Node, operands: list[Value]) -> _Reach | None:
+    def _reach(self, node: Node, operands: list[Value]) -> Reach | None:
         """Return how far all the node's operands must be followed, if it needs their digits."""
         ranges = self._ranges
         if node.op.startswith("ai.onnx.ml::TreeEnsemble"):  # a rounded feature takes another branch
-            return _Reach.THROUGH_LAYERS
+            return Reach.THROUGH_LAYERS
         if node.op in _PERIODIC:
             is_large = ranges.largest(operands[0]) > _LARGE_PHASE and not _is_summed(operands[0])
-            return _Reach.THROUGH_LAYERS if is_large else _Reach.THROUGH_FRONT_END
+            return Reach.THROUGH_LAYERS if is_large else Reach.THROUGH_FRONT_END
         if self._may_cancel_an_offset(node, operands) or self._cancels_an_offset(node, operands):
-            return _Reach.THROUGH_FRONT_END
+            return Reach.THROUGH_FRONT_END
         constants = (value for value in operands if value.const and node.op in ("Div", "Mul"))
         if any(ranges.is_too_large(value) or ranges.is_too_small(value) for value in constants):
-            return _Reach.THROUGH_FRONT_END  # it may bring out numbers that float16 flushes
-        return _Reach.TO_LAYERS if _is_discrete(node) else None
+            return Reach.THROUGH_FRONT_END  # it may bring out numbers that float16 flushes
+        return Reach.TO_LAYERS if _is_discrete(node) else None
 
     def _may_cancel_an_offset(self, node: Node, operands: list[Value]) -> bool:
         """Return whether the node would cancel an offset of a raw input, which may have any."""

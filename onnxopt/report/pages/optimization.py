@@ -90,6 +90,10 @@ def _check(check: Data) -> list[Markup]:
     unrun = [(short(branch),) for branch in check["unrun_branches"]]
     return [
         *parts,
+        markup.long_table(
+            (("Output", "name"), *((label, "n") for label in wording.ACCURACY_COLUMNS)),
+            [(short(name), *cells) for name, *cells in wording.accuracy_rows(check["accuracy"])],
+        ),
         markup.table(columns, faults),
         markup.long_table((("Branches that the check never ran", "name"),), unrun),
     ]

@@ -1,0 +1,1 @@
+"""Store weights in fewer bits, in forms that reach fast kernels."""

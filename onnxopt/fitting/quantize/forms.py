@@ -1,0 +1,236 @@
+"""Put nodes that read a weight's codes in place of those that read its floats."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.fitting.float16.converting import halved
+from onnxopt.fitting.float16.ranges import FLOAT
+from onnxopt.fitting.quantize.codes import BLOCK, Codes, packed
+from onnxopt.fitting.quantize.weights import Weight
+from onnxopt.ir import Graph, Node, Tensor, Value
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.replacing import prune
+from onnxopt.rewrite.target import Target
+
+PACKED_PRODUCT = "com.microsoft::MatMulNBits"
+_INT8_ACTIVATIONS = 4  # the accuracy level of its fastest kernels
+_ZERO = 8  # the unsigned 4-bit code of 0
+_TINY = 1e-30
+
+
+class Activation(NamedTuple):
+    """This is a tensor that has been quantized as the model runs. Products may share it."""
+
+    codes: Value
+    scale: Value
+    zero: Value
+    peaks: Value | None  # by which each row was divided first
+
+
+Activations = dict[tuple[Graph, Value], Activation]
+
+
+class Form(ABC):
+    """A form stores one weight, and builds each way of reading it."""
+
+    def __init__(self, weight: Weight, target: Target) -> None:
+        self._weight, self._target = weight, target
+
+    def apply(self) -> None:
+        """Replace the weight. Readers that have no form of their own get all of it in floats."""
+        value, dtype = self._weight.value, self._weight.tensor.dtype
+        for node in self._weight.lookups:
+            graph = Builder(node, self._target)
+            _commit(graph, _cast(graph, self._rows(graph, node.operand(1)), dtype))
+        if value.uses:
+            # Runtimes compute this as they load the model, which they do for no DequantizeLinear.
+            graph = Builder(value.graph.first_reader(value), self._target)
+            whole = _cast(graph, self._whole(graph), dtype)
+            value.graph.replace(value, whole)
+            whole.name = value.name
+            prune([value])
+
+    def _store(self, tensor: Tensor, suffix: str) -> Value:
+        value = self._weight.value
+        return value.graph.add_constant(tensor, f"{value.name}/{suffix}")
+
+    @abstractmethod
+    def _rows(self, graph: Builder, indices: Value) -> Value: ...
+
+    def _whole(self, graph: Builder) -> Value:
+        raise NotImplementedError
+
+
+def _commit(graph: Builder, new: Value) -> None:
+    graph.commit({graph.root.output: new}, "--quantize")
+
+
+def _cast(graph: Builder, value: Value, dtype: int) -> Value:
+    return value if value.dtype in (0, dtype) else graph.Cast(value, to=dtype)
+
+
+def _scaled(graph: Builder, value: Value, factor: float) -> Value:
+    return value if factor == 1 else graph.Mul(value, graph.constant(factor, FLOAT))
+
+
+class Float16(Form):
+    @cached_property
+    def _half(self) -> Value:
+        return self._store(halved(self._weight.tensor), "float16")
+
+    def _rows(self, graph: Builder, indices: Value) -> Value:
+        return graph.Cast(graph.Gather(self._half, indices), to=FLOAT)
+
+    def _whole(self, graph: Builder) -> Value:
+        return graph.Cast(self._half, to=FLOAT)
+
+
+class Coded(Form):
+    """This form has integer codes. Its subclasses read them without their gains and means."""
+
+    def __init__(self, weight: Weight, target: Target, codes: Codes) -> None:
+        super().__init__(weight, target)
+        self._codes, (self._height, self._width) = codes, codes.values.shape
+        vault = weight.value.graph.model.vault
+        self._gains, self._means = (
+            None if array is None else self._store(Tensor.from_array(array, vault), name)
+            for array, name in ((codes.gains, "gain"), (codes.means, "mean"))
+        )
+
+    def apply(self) -> None:
+        for node in self._weight.products:
+            graph = Builder(node, self._target)
+            _commit(graph, _cast(graph, self._layer(graph, node), self._weight.tensor.dtype))
+        super().apply()
+
+    def _layer(self, graph: Builder, node: Node) -> Value:
+        x = node.operand(0)
+        x = x if self._weight.tensor.dtype == FLOAT else graph.Cast(x, to=FLOAT)
+        x = graph.Transpose(x, perm=[1, 0]) if node.get("transA", 0) else x
+        y = self._product(graph, graph.Mul(x, self._gains) if self._gains else x)
+        if self._means:
+            y = graph.Add(y, graph.MatMul(x, graph.Unsqueeze(self._means, axes=[1])))
+        y, beta = _scaled(graph, y, node.get("alpha", 1.0)), node.get("beta", 1.0)
+        if (bias := node.input(2)) is None or beta == 0:
+            return y
+        return graph.Add(y, _scaled(graph, _cast(graph, bias, FLOAT), beta))
+
+    def _rows(self, graph: Builder, indices: Value) -> Value:
+        return self._restored(graph, self._lookup(graph, indices))
+
+    def _restored(self, graph: Builder, rows: Value) -> Value:
+        rows = graph.Mul(rows, self._gains) if self._gains else rows
+        return graph.Add(rows, self._means) if self._means else rows
+
+    @abstractmethod
+    def _lookup(self, graph: Builder, indices: Value) -> Value: ...
+
+    @abstractmethod
+    def _product(self, graph: Builder, x: Value) -> Value: ...
+
+
+class Int8(Coded):
+    """onnxruntime fuses the nodes of a product into one integer kernel."""
+
+    def __init__(self, weight: Weight, target: Target, codes: Codes, shared: Activations) -> None:
+        super().__init__(weight, target, codes)
+        self._activations = shared
+        # Products want the channels as columns, and lookups want them as rows.
+        self._is_flipped = bool(weight.products) and not weight.lookups
+
+    @cached_property
+    def _values(self) -> Value:
+        codes = self._codes.values
+        return self._store(codes.transposed() if self._is_flipped else codes, "int8")
+
+    @cached_property
+    def _scales(self) -> Value:
+        return self._store(self._codes.scales.reshaped((self._height,)), "scale")
+
+    def _lookup(self, graph: Builder, indices: Value) -> Value:
+        scales = graph.Unsqueeze(graph.Gather(self._scales, indices), axes=[-1])
+        return graph.Mul(graph.Cast(graph.Gather(self._values, indices), to=FLOAT), scales)
+
+    def _whole(self, graph: Builder) -> Value:
+        codes = graph.Transpose(self._values, perm=[1, 0]) if self._is_flipped else self._values
+        rows = graph.Mul(graph.Cast(codes, to=FLOAT), graph.Unsqueeze(self._scales, axes=[1]))
+        rows, shape = self._restored(graph, rows), self._weight.tensor.shape
+        if self._weight.axis:
+            return graph.Transpose(rows, perm=[1, 0])
+        return graph.Reshape(rows, graph.integers(shape)) if len(shape) > 2 else rows
+
+    def _product(self, graph: Builder, x: Value) -> Value:
+        weight = self._values if self._is_flipped else graph.Transpose(self._values, perm=[1, 0])
+        shared = self._activations.get(key := (graph.graph, x))
+        if shared is None or not graph.root.can_read(shared.codes):
+            shared = self._activations[key] = self._activation(graph, x)
+        sums = graph.Cast(graph.MatMulInteger(shared.codes, weight, shared.zero), to=FLOAT)
+        y = graph.Mul(sums, graph.Mul(shared.scale, self._scales))
+        return graph.Mul(y, shared.peaks) if shared.peaks else y
+
+    def _activation(self, graph: Builder, x: Value) -> Activation:
+        """Quantize the activations as the model runs, with one scale for all their rows.
+
+        Behind the widest layer of a block, a few tokens are far larger than the others. There each
+        row is first divided by its peak, which is cheap to undo in the narrow result.
+        """
+        peaks = None
+        if self._width > 2 * self._height:
+            high, low = graph.ReduceMax(x, axes=[-1]), graph.ReduceMin(x, axes=[-1])
+            peaks = graph.Max(high, graph.Neg(low), graph.constant(_TINY, FLOAT))
+            x = graph.Div(x, peaks)
+        codes, scale, zero = graph.node("DynamicQuantizeLinear", x, results=3).results()
+        return Activation(codes, scale, zero, peaks)
+
+
+class Int4(Coded):
+    """Products and lookups share the layout of MatMulNBits, in which a row's codes are together."""
+
+    @cached_property
+    def _values(self) -> Value:
+        shape, codes = (*self._codes.scales.shape, BLOCK // 2), self._codes.values
+        return self._store(Tensor(TensorProto.UINT8, shape, packed(codes, _ZERO, BLOCK)), "int4")
+
+    @cached_property
+    def _scales(self) -> Value:
+        return self._store(self._codes.scales, "scale")
+
+    def _lookup(self, graph: Builder, indices: Value) -> Value:
+        both_halves = graph.constant(np.stack(np.divmod(range(256), 16)[::-1], 1) - _ZERO, FLOAT)
+        pairs = graph.Cast(graph.Gather(self._values, indices), to=TensorProto.INT32)
+        scales = graph.Unsqueeze(graph.Gather(self._scales, indices), axes=[-2, -1])
+        padded = BLOCK * self._codes.scales.shape[1]
+        rows = graph.Reshape(
+            graph.Mul(graph.Gather(both_halves, pairs), scales),
+            graph.Concat(graph.Shape(indices), graph.integers([padded]), axis=0),
+        )
+        if padded == self._width:
+            return rows
+        return graph.Slice(rows, starts=[0], ends=[self._width], axes=[-1])
+
+    def _product(self, graph: Builder, x: Value) -> Value:
+        return graph.node(
+            PACKED_PRODUCT,
+            *(x, self._values, self._scales),
+            K=self._width,
+            N=self._height,
+            bits=4,
+            block_size=BLOCK,
+            accuracy_level=_INT8_ACTIVATIONS,
+        ).output
+
+
+class StandardInt4(Int4):
+    """onnxruntime turns this into a MatMulNBits, if the product is the weight's only reader."""
+
+    def _product(self, graph: Builder, x: Value) -> Value:
+        codes, scales = self._codes.values.transposed(), self._codes.scales.transposed()
+        values = self._store(Tensor(TensorProto.INT4, codes.shape, packed(codes)), "int4")
+        weight = graph.DequantizeLinear(
+            values, self._store(scales, "scale"), axis=0, block_size=BLOCK
+        )
+        return graph.MatMul(x, weight)

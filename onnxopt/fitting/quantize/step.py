@@ -1,0 +1,117 @@
+"""Define the steps of --quantize, which choose a form for each weight."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from onnxopt.common.errors import InputError
+from onnxopt.common.text import counted
+from onnxopt.fitting.kept import best_name, kept_names
+from onnxopt.fitting.opsets import check_kernels, raise_opset
+from onnxopt.fitting.quantize import forms
+from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
+from onnxopt.fitting.quantize.weights import Weight, find_weights
+from onnxopt.ir import Model
+from onnxopt.ir.schemas import MICROSOFT
+from onnxopt.ops import groups
+from onnxopt.passes.context import Context, Layer
+
+_FIRST_OPSETS = {"int8": 11, "int4": 11, "float16": 6}
+_BLOCKED_OPSET = 21  # from which DequantizeLinear has blocks and 4-bit codes
+
+
+def prepare_opset(model: Model, context: Context) -> int:
+    """Raise the opset to the one that the forms need, unless the user has chosen it."""
+    target, old = context.target, model.graph.opset
+    assert target.quantize is not None
+    wanted = _FIRST_OPSETS[target.quantize]
+    if target.quantize == "int4" and target.opset is None and old < _BLOCKED_OPSET:
+        # onnxruntime refuses some quantized models at that opset.
+        is_float = all(node.op not in groups.QUANTIZATION for node in model.all_nodes())
+        if is_float and _fits_standard_ops(find_weights(model, "int4", (), context.memo), context):
+            with suppress(InputError):
+                check_kernels(model, _BLOCKED_OPSET)
+                wanted = _BLOCKED_OPSET
+    if not 0 < old < wanted:
+        return 0
+    flag = f"--quantize {target.quantize}"
+    if target.opset is not None:
+        raise InputError(f"{flag} needs opset {wanted} or later, and --opset is {target.opset}")
+    try:
+        changed = raise_opset(model, replace(context, target=replace(target, opset=wanted)))
+    except InputError as error:
+        raise InputError(f"{flag} needs opset {wanted}, but {error}") from None
+    context.notes.append(f"{flag} raised the opset from {old} to {wanted}, which its ops need")
+    return changed + 1
+
+
+def quantize(model: Model, context: Context, known: Collection[str]) -> int:
+    """Store the weights in fewer bits, and return their number.
+
+    Inference must be up to date. `known` has the names that nodes had before any pass.
+    """
+    target, kind = context.target, context.target.quantize
+    assert kind is not None
+    kept = kept_names("--keep-float32", target.keep_float32, model, context, known)
+    wide = kept_names("--keep-int8", target.keep_int8, model, context, known)
+    weights = find_weights(model, kind, kept, context.memo)
+    had_domain = MICROSOFT in model.graph.opsets
+    narrow = {w.value for w in weights if kind == "int4" and _takes_int4(w) and not w.names & wide}
+    in_int4 = [weight for weight in weights if weight.value in narrow]
+    is_standard = model.graph.opset >= _BLOCKED_OPSET and _fits_standard_ops(in_int4, context)
+    activations = forms.Activations()
+    # A form renames the results that the next weights' names come from.
+    context.layers += [_layer(weight, known) for weight in weights]
+    for weight in weights:
+        if kind == "float16":
+            forms.Float16(weight, target).apply()
+        elif weight.value in narrow:
+            form = forms.StandardInt4 if is_standard else forms.Int4
+            form(weight, target, weight.codes(INT4)).apply()
+        else:
+            forms.Int8(weight, target, weight.codes(_int8_grid(weight)), activations).apply()
+    flag = f"--quantize {kind}"
+    if not weights:
+        context.notes.append(f"{flag} found no weight that it could round")
+    if kind != "float16" and (stored := sum(weight.is_read_whole for weight in weights)):
+        context.notes.append(
+            f"{flag} stores {counted(stored, 'weight')} in int8 but computes in floats with them, "
+            "as for convolutions: the file is smaller, and those layers are as fast as before"
+        )
+    has_domain = MICROSOFT in model.graph.opsets and not target.avoids(forms.PACKED_PRODUCT)
+    if has_domain and not had_domain:
+        context.notes.append(
+            f"{flag} added the domain {MICROSOFT} for MatMulNBits, which only onnxruntime runs; "
+            f"--avoid-ops {MICROSOFT} writes standard ops, which onnxruntime may run slower"
+        )
+    return len(weights)
+
+
+def _layer(weight: Weight, known: Collection[str]) -> Layer:
+    """A product is better known by its node's name than by the one that an exporter has made up."""
+    (node, _), *others = weight.readers
+    is_own = not others and node.op != "Gather"
+    name = best_name([weight.value.name, node.proto.name * is_own], known)
+    return Layer(name, weight.names, weight.tensor.nbytes)
+
+
+def _int8_grid(weight: Weight) -> Grid:
+    """A table is rounded like a product's weight, so that the models of a folder can share it."""
+    return INT8_PAIRS if weight.products or weight.lookups else INT8
+
+
+def _takes_int4(weight: Weight) -> bool:
+    """The others get int8. A table of sines is no estimate, and would lose too much."""
+    is_sinusoid = not weight.products and 0.999 < weight.profile.peaks.max() <= 1
+    return not (weight.is_read_whole or is_sinusoid) and weight.matrix.shape[1] >= BLOCK
+
+
+def _fits_standard_ops(weights: Sequence[Weight], context: Context) -> bool:
+    """Return whether every product reaches the fast kernel through a DequantizeLinear.
+
+    The models of a folder must all have one layout to share their weights.
+    """
+    multiplied = [weight for weight in weights if weight.products and _takes_int4(weight)]
+    if context.stored is not None or context.target.avoids("DequantizeLinear") or not multiplied:
+        return False
+    return all(len(w.readers) == 1 and w.products[0].graph is w.value.graph for w in multiplied)
