@@ -26,6 +26,7 @@ class Scoreboard:
 
     def note(self, workload: str, unit: str, figures: dict[str, float]) -> None:
         """Figures that are not those of a tool's run."""
+        figures = {name: float(figure) for name, figure in figures.items()}  # as JSON takes them
         self.figures.append({"workload": workload, "unit": unit, **figures})
         listed = ", ".join(f"{name} {figure:.4g}" for name, figure in figures.items())
         print(f"{workload} ({unit}): {listed}", flush=True)

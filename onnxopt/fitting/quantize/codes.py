@@ -14,7 +14,7 @@ from onnxopt.ir.tensor import Array, Tensor, numpy_dtype
 BLOCK = 32
 _BAND = 2**20  # elements that are read and stored at once
 _PART = 2**15  # elements that are searched at once, in the processor's cache
-_VOCABULARY = 1024  # rows
+_VOCABULARY, _TALL = 1024, 7.5  # its least rows, and rows for each column, which few layers have
 _LARGE_OFFSET = 0.02  # as a share of the sum of squares
 _UNEVEN, _SMALLEST_GAIN = 1.5, 1e-3
 _CHANCE = 6  # over the root of the rows, how far the log spreads of like features lie apart
@@ -133,7 +133,8 @@ def _balance(profile: Profile, rows: int, grid: Grid) -> tuple[Array | None, Arr
     of zeros is padding, and must stay exact.
     """
     offset = np.sum(profile.means**2) > _LARGE_OFFSET * np.sum(profile.squares)
-    is_centered = offset and rows >= _VOCABULARY and not profile.has_zero_row and grid is not INT8
+    is_vocabulary = rows >= max(_VOCABULARY, _TALL * len(profile.means)) and grid is not INT8
+    is_centered = offset and is_vocabulary and not profile.has_zero_row
     spreads = np.sqrt(np.maximum(profile.squares - is_centered * profile.means**2, 0))
     gains = np.maximum(spreads / (spreads.mean() or 1), _SMALLEST_GAIN).astype(np.float32)
     # With 8 bits the gains bring less, and each costs a pass over the activations.
