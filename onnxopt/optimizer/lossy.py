@@ -1,5 +1,6 @@
 """Check the steps that round, once the rest is known to be right, and mend them if need be."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable
@@ -28,7 +29,9 @@ class LossyCheck:
         self._flags = " with ".join(step.name for step in steps)
         contracts = [step.contract for step in steps if step.contract]
         self._advice, floor = contracts[0].advice, check.reference.settings.min_cosine
-        self._floor = min(c.min_cosine or 1 for c in contracts) if floor is None else floor
+        is_generated = not check.reference.settings.feed
+        defaults = (c.floors[is_generated] for c in contracts if c.floors)
+        self._floor = min(defaults) if floor is None else floor
         # By default, float16 arithmetic alone must also agree element by element.
         self._by_element = floor is None and all(contract.rounding for contract in contracts)
         # A network may make nonsense of shapes that defy the declared ones, and any rounding
@@ -36,7 +39,7 @@ class LossyCheck:
         check.reference.forget_probe_outputs()
 
     def verdict(self, path: Path, output: Output) -> Verdict:
-        verdict = self._measure(path, output)
+        verdict = self._measure(path, output, self._floor)
         if not verdict:
             return verdict
         if self._by_element:
@@ -51,10 +54,8 @@ class LossyCheck:
             unrun_branches=before.unrun_branches,
         )
 
-    def _measure(self, path: Path, output: Output) -> Verdict:
-        return against_floor(
-            self._check.reference, self._check.candidate(path, output), self._floor
-        )
+    def _measure(self, path: Path, output: Output, floor: float = math.inf) -> Verdict:
+        return against_floor(self._check.reference, self._check.candidate(path, output), floor)
 
     def refusal(self, verdict: Verdict, outcome: str) -> VerificationError:
         hint = "real inputs in --feed may fare better; " * (verdict.inputs == "generated")

@@ -90,7 +90,7 @@ _FLOAT16 = Step(
     contract=Contract(
         "--min-cosine judges by the cosine alone, and --rtol accepts a larger error",
         rounding=2e-2,
-        min_cosine=0.999,
+        floors=(0.999, 0.999),
     ),
     prepare=original_names,
     measures=True,
@@ -105,15 +105,17 @@ _QUANTIZE_OPSET = Step(
         "onnxruntime computes an op otherwise at that opset; choose one with --opset"
     ),
 )
+# A language model loses up to three times as much on random tokens as on a text.
+_FLOORS = {"int8": (0.98, 0.95), "int4": (0.9, 0.8), "float16": (0.9999, 0.9999)}
 QUANTIZE = {
     kind: Step(
         "--quantize",
         quantizing.quantize,
         needs_facts=True,
-        contract=Contract("--min-cosine sets another floor", min_cosine=floor),
+        contract=Contract("--min-cosine sets another floor", floors=floors),
         prepare=original_names,
     )
-    for kind, floor in (("int8", 0.98), ("int4", 0.9), ("float16", 0.9999))
+    for kind, floors in _FLOORS.items()
 }
 
 

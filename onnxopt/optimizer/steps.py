@@ -21,7 +21,7 @@ class Contract:
 
     advice: str  # what to try if the step makes the result differ
     rounding: float = 0.0  # the error that it may bring, relative to an output's scale
-    min_cosine: float | None = None  # the default floor of a lossy step
+    floors: tuple[float, float] | None = None  # of a lossy step, on given and generated inputs
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Step:
 
     @property
     def is_lossy(self) -> bool:
-        return self.contract is not None and self.contract.min_cosine is not None
+        return self.contract is not None and self.contract.floors is not None
 
     @property
     def summary(self) -> str:

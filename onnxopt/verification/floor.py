@@ -1,8 +1,10 @@
 """Measure the accuracy of a result on the original's trials, and hold it against a floor."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,30 +21,32 @@ from onnxopt.verification.reference import Reference
 from onnxopt.verification.trial import Trial
 from onnxopt.verification.verdict import Accuracy, Verdict
 
+Runs = Iterator[tuple[Trial, dict[str, Any] | str]]
 
-def against_floor(reference: Reference, result: Candidate, floor: float) -> Verdict:
+
+def against_floor(reference: Reference, result: Candidate, floor: float = math.inf) -> Verdict:
     """Return the accuracy of each output, and whether it reaches the floor.
 
-    The result runs as it is written. On shapes that only probe the declaration, it need only run.
+    The result runs as it is written. If it reaches the floor on the ordinary trials, it must also
+    run on the others, and give no other shapes and no new NaN.
     """
     try:
         if not reference.search.loads:
             return Verdict("not_checked", reference.search.failure)
+        ordinary = reference.ordinary_trials
         model = replace(reference.spec_of(result.source), unrounded=False)
     except RunError as error:
         return Verdict("not_checked", f"onnxruntime cannot load a model: {error}")
-    seeded = result.same_draws and any(trial.seeded for trial in reference.trials)
+    seeded = result.same_draws and any(trial.seeded for trial in ordinary)
     our_ops = model.our_ops or (result.has_our_ops and find_library() is not None)
     model = replace(model, seeded=seeded, our_ops=our_ops)
-    trials = [t for t in reference.trials if not (t.is_discarded or (seeded and t.is_shape_probe))]
-    meters, used = dict[str, Meter](), list[Trial]()
+    measured = [t for t in ordinary if not (t.is_discarded or t.is_shape_probe)]
+    others = [t for t in reference.trials if not (t.is_discarded or t in measured)]
+    runs = run_trials(reference, model, [*measured, *others])
     try:
-        for trial, found in run_trials(reference, model, trials):
-            if isinstance(found, str):
-                return Verdict("differ", found)
-            names = [*trial.expected, *(trial.seeded if seeded else ())]
-            if not trial.is_shape_probe and _measure(meters, trial, names, found, result):
-                used.append(trial)
+        verdict = _on_ordinary(reference, islice(runs, len(measured)), result, seeded, floor)
+        failure = verdict and next(_failures(runs, result), None)
+        return replace(verdict, verdict="differ", detail=failure) if failure else verdict
     except RunError as error:
         if isinstance(error, CrashError) and error.killed:
             detail = f"the check was killed, perhaps for lack of memory: {error}"
@@ -51,16 +55,39 @@ def against_floor(reference: Reference, result: Candidate, floor: float) -> Verd
     finally:
         with suppress(OnnxoptError):
             reference.worker.call(reference.timeout, unload)
+
+
+def _on_ordinary(
+    reference: Reference, runs: Runs, result: Candidate, seeded: bool, floor: float
+) -> Verdict:
+    meters, used = dict[str, Meter](), list[Trial]()
+    for trial, found in runs:
+        if isinstance(found, str):
+            return Verdict("differ", found)
+        names = [*trial.expected, *(trial.seeded if seeded else ())]
+        if _measure(meters, trial, names, found, result):
+            used.append(trial)
     if not used:
-        reason = reference.search.failure if not trials else "all outputs are random, empty or NaN"
-        return Verdict("not_checked", f"the result loads, but {reason}")
+        reason = "all outputs are random, empty or NaN" * bool(reference.trials)
+        return Verdict("not_checked", f"the result loads, but {reason or reference.search.failure}")
     accuracy = {n: meters[n].accuracy() for n in reference.signature.outputs if n in meters}
     return _verdict(accuracy, held_outputs(reference, accuracy), used, floor)
 
 
+def _failures(runs: Runs, result: Candidate) -> Iterator[str]:
+    for trial, found in runs:
+        if isinstance(found, str):
+            yield found
+        elif not trial.is_shape_probe:
+            meters = dict[str, Meter]()
+            _measure(meters, trial, [*trial.expected], found, result)
+            mismatches = ((name, meter.accuracy().mismatch) for name, meter in meters.items())
+            yield from (f"on {trial.label}, output {n!r} {how}" for n, how in mismatches if how)
+
+
 def held_outputs(reference: Reference, accuracy: Mapping[str, Accuracy]) -> dict[str, Accuracy]:
     """Leave out a cache that was fed back, since the later steps show what its errors do."""
-    caches = {name for trial in reference.trials for _, name in trial.fed_back.values()}
+    caches = {name for trial in reference.ordinary_trials for _, name in trial.fed_back.values()}
     held = {name: x for name, x in accuracy.items() if name not in caches or x.mismatch}
     return held or dict(accuracy)
 

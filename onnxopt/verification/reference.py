@@ -92,7 +92,23 @@ class Reference:
     @cached_property
     def search(self) -> Search:
         """Search for inputs. Raise InputError if the original refuses --check-shape."""
-        search = self._new_search().run(self._user_feeds, self.requested)
+        return self._seeded(self._new_search().run(self._user_feeds, self.requested))
+
+    @cached_property
+    def ordinary_trials(self) -> list[Trial]:
+        """Return the trials on which accuracy is measured.
+
+        Those of the search are made to find faults, with special tokens out of place and caches of
+        noise. A network is so unstable on those that any rounding would seem to ruin it.
+        """
+        hints = self.signature.hints
+        if self._user_feeds or not (self.trials and (hints.roles.lookups or hints.decoder)):
+            return self.trials
+        signature = replace(self.signature, hints=replace(hints, is_ordinary=True))
+        search = self._new_search(signature).run([], self.requested)
+        return self._seeded(search).trials or self.trials
+
+    def _seeded(self, search: Search) -> Search:
         if self.signature.random_outputs and not self.spec.large:
             names = sorted(self.signature.random_outputs)
             for trial, results in self._results(search.trials, self._repeatable, names).items():
@@ -154,10 +170,9 @@ class Reference:
 
         return timing.measure(partial(turn, self.source), partial(turn, result))
 
-    def _new_search(self) -> Search:
-        return Search(
-            RemoteModel(self.worker, self.spec, self.timeout), self.signature, self._store
-        )
+    def _new_search(self, signature: Signature | None = None) -> Search:
+        remote = RemoteModel(self.worker, self.spec, self.timeout)
+        return Search(remote, signature or self.signature, self._store)
 
     def refusal(self) -> str | None:
         """Return the original's error message for the first input that it failed on."""

@@ -76,6 +76,8 @@ class Search:
             self._user_feed(number, feed)
         if not user_feeds:
             self._small(0)
+            if self._hints.is_ordinary and self._decodes():
+                return self
             self._small(1)
         if generates := bool(self.trials and not user_feeds):
             self._small(_LAST_TURN)
@@ -91,9 +93,18 @@ class Search:
         # An input of realistic size runs only one branch of a merged decoder.
         if generates and not requested and decoder and decoder.switch:
             self._prompt(decoder, sizes.LONG_PROMPTS, is_large=True)
-        if self.trials and not user_feeds and not self._hints.trusts_dim_names:
+        if generates and not (self._hints.trusts_dim_names or self._hints.is_ordinary):
             self._shape_probes(self.trials[0])
         return self
+
+    def _decodes(self) -> bool:
+        """Put a prompt and its steps in place of the trials, whose caches are only noise."""
+        if (decoder := self._hints.decoder) is None:
+            return False
+        if prompt := self._prompt(decoder, [*sizes.LONG_PROMPTS, *sizes.PROMPTS]):
+            self.trials = [prompt]
+            self._steps(decoder, prompt)
+        return prompt is not None
 
     def _renew_patience(self) -> None:
         self._patience, self._crashes = _SECONDS + _SLOWNESS * self._remote.load_seconds, 0

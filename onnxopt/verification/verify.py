@@ -62,7 +62,7 @@ def verify(
         result = Candidate(b, ours.draws == theirs.draws, has_kernels(second))
         if min_cosine is None:
             verdict = Comparison(reference, result).located()
-            measured = against_floor(reference, result, -1)
+            measured = against_floor(reference, result)
             verdict = replace(verdict.with_accuracy_of(measured), min_cosine=None)
         else:
             verdict = against_floor(reference, result, min_cosine)

@@ -14,6 +14,7 @@ from onnxopt.passes.context import Layer
 from onnxopt.verification.accuracy import Meter
 from tests.fitting.test_unpad import feed_for, layer
 from tests.support import f32, i64, model, plain_session, rand, weights
+from tests.verification.test_decoders import cached
 
 
 def network(harmful=(), count=6):
@@ -128,6 +129,27 @@ def test_padding_that_is_skipped_counts_for_nothing():
     cosine = (x * y).sum() / np.linalg.norm(x[is_real]) / np.linalg.norm(y)
     found = result.report["verification"]["accuracy"]["y"]["cosine"]
     assert found == pytest.approx(cosine, abs=1e-5) and found < 1 - 1e-4
+
+
+def test_a_decoder_is_measured_on_a_prompt_and_its_own_cache():
+    """The second model is wrong only on a cache of noise, whose keys are larger than its own."""
+    key = """n = ReduceMax<keepdims=0>(past_key)  big = Greater(n, limit)
+        k2 = Neg(y)  logits = Where(big, k2, y)"""
+    original, other = cached(), cached(end="limit = Constant<value_float=1.0>() " + key)
+    for each in (original, other):
+        (wk,) = (tensor for tensor in each.graph.initializer if tensor.name == "wk")
+        wk.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(wk) / 100, "wk"))
+    assert onnxopt.verify(original, other).verdict == "differ"
+    verdict = onnxopt.verify(original, other, min_cosine=0.9999)
+    assert verdict and "1 generated input and 3 steps of decoding" in verdict.detail
+
+
+def test_a_new_nan_fails_the_floor_on_an_input_that_is_not_ordinary():
+    table = rand(5000, 8)
+    text = "(int64[B,S] ids) => (float[B,S,8] y) { y = Gather(table, ids) }"
+    original, table[0] = model(text, table=table), np.nan
+    verdict = onnxopt.verify(original, model(text, table=table), min_cosine=0.9)
+    assert verdict.verdict == "differ" and "has nan instead of" in verdict.detail
 
 
 def scaled(factor):

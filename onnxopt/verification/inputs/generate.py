@@ -104,7 +104,7 @@ class _Maker:
         hints, ids, lookups = self._hints, feed[name], self._hints.roles.lookups[name]
         if ids.dtype.kind not in "iuf" or (ids.size == 1 and self._modes(name)):
             return
-        wanted = None if self._redrawn else hints.rows
+        wanted = None if self._redrawn or hints.is_ordinary else hints.rows
         reaches = assumed_reaches(lookups, ids.size, self._shapes)
         # Features may share an input with ids, which are then the only elements to change.
         mixed = ids.dtype.kind == "f" and name in hints.roles.numbers
@@ -204,6 +204,8 @@ class _Maker:
             return np.maximum(self._tokens - short, 1).reshape(shape)
         if self._level == "zero indices":
             return np.zeros(shape, dtype)
+        if role == "position" and hints.is_ordinary and shape and "type" not in name.lower():
+            return np.broadcast_to(np.arange(shape[-1]), shape).copy()
         if self._level == "binary" or dtype.kind == "b" or "type" in name.lower():
             limit = 2
         elif dtype == np.uint8:

@@ -47,6 +47,7 @@ class Hints:
     takes_large_numbers: bool = True  # which could overflow a narrow dtype, or saturate it
     convolves: bool = False  # so that its inputs may be images or sounds
     trusts_dim_names: bool = False
+    is_ordinary: bool = False  # whether inputs are to be like real ones, and not to find faults
     unpadded: str | None = None  # the mask of --unpad, which gets padding of every kind
     jagged: Sequence[JaggedInput] = ()
     columns: Sequence[Column] = ()
