@@ -349,3 +349,63 @@ def test_the_models_of_a_folder_share_their_codes(kind, tmp_path):
     report = onnxopt.optimize(source, tmp_path / "out", quantize=kind).report
     assert report["verification"]["verdict"] == "agree"
     assert report["output"]["bytes"] < SIZES[kind] * table.nbytes
+
+
+@every_kind
+@pytest.mark.parametrize(("x", "bias"), [((3, 64), (1, 1, 80)), ((64,), (1, 80))])
+def test_a_bias_that_adds_axes(kind, x, bias):
+    y = [1, *x[:-1], 80]
+    text = f"(float{list(x)} x) => (float{y} y) {{ h = MatMul(x, w)  y = Add(h, b) }}"
+    quantized(model(text, w=rand(64, 80), b=rand(*bias)), kind, [{"x": rand(*x)}])
+
+
+@every_kind
+@pytest.mark.parametrize("rest", ["y = MatMul(x, w)", "y = Neg(x)"])
+def test_a_transpose_that_nothing_reads(kind, rest):
+    text = f"(float[N,64] x) => (float[N,64] y) {{ t = Transpose(w)  {rest} }}"
+    quantized(model(text, w=rand(64, 64)), kind, [{"x": rand(3, 64)}], only="lift_constants")
+
+
+UNITS = f32(np.logspace(0, -10, 1024))
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("node", "w"),
+    [
+        ("MatMul(x, w)", rand(1024, 1024) * UNITS[:, None]),
+        ("Mul(x, w)", UNITS),
+        ("BatchNormalization<epsilon=1e-30>(x, one, one, one, w)", UNITS),
+    ],
+    ids=["first layer", "scale", "variance"],
+)
+def test_tiny_numbers_that_scale_large_features_stay(kind, node, w):
+    text = f"(float[N,1024] x) => (float[N,1024] y) {{ y = {node} }}"
+    original = model(text, w=w, one=np.ones(1024, np.float32))
+    quantized(original, kind, [{"x": rand(3, 1024) / UNITS}])
+
+
+@every_kind
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_a_table_with_a_mask_in_it(kind, mask):
+    original = model(
+        "(int64[N] i) => (float[N,64] y) { e = Gather(t, i)  y = Softmax(e) }",
+        t=rand(64, 64) + f32(np.triu(np.full((64, 64), mask), 1)),
+    )
+    quantized(original, kind, [{"i": i64([3, 20])}])
+
+
+def test_the_search_keeps_one_layer_that_is_named_like_its_op():
+    original = two_layers()
+    original.graph.node[0].name, original.graph.node[2].name = "MatMul", "MatMul_1"
+    original.graph.initializer[0].raw_data = rand(128, 128).tobytes()
+    result = onnxopt.optimize(original, quantize="int4", min_cosine=0.99)
+    assert large(result.model) == [TensorProto.FLOAT, TensorProto.INT4]
+
+
+@every_kind
+@pytest.mark.parametrize("first", ["int8", "int4"])
+def test_the_scales_of_a_quantized_table_stay(first, kind):
+    text = "(int64[N] i) => (float[N,1024] y) { y = Gather(t, i) }"
+    once = optimized(model(text, t=rand(1024, 1024)), quantize=first)
+    np.testing.assert_equal(weights(optimized(once, quantize=kind)), weights(optimized(once)))

@@ -77,6 +77,13 @@ def _scaled(graph: Builder, value: Value, factor: float) -> Value:
     return value if factor == 1 else graph.Mul(value, graph.constant(factor, FLOAT))
 
 
+def _gains_axes(product: Value) -> bool:
+    """Return whether a bias may add leading axes, which onnxruntime's integer kernel drops."""
+    addends = (x for node in product.users() if node.op == "Add" for x in node.operands())
+    rank = len(product.shape or (1,))
+    return any(x.const and len(x.const.shape) > rank for x in addends)
+
+
 class Float16(Form):
     @cached_property
     def _half(self) -> Value:
@@ -169,7 +176,10 @@ class Int8(Coded):
         if shared is None or not graph.root.can_read(shared.codes):
             shared = self._activations[key] = self._activation(graph, x)
         sums = graph.Cast(graph.MatMulInteger(shared.codes, weight, shared.zero), to=FLOAT)
-        y = graph.Mul(sums, graph.Mul(shared.scale, self._scales))
+        if _gains_axes(graph.root.output):  # in this order, onnxruntime fuses nothing
+            y = graph.Mul(graph.Mul(sums, shared.scale), self._scales)
+        else:
+            y = graph.Mul(sums, graph.Mul(shared.scale, self._scales))
         return graph.Mul(y, shared.peaks) if shared.peaks else y
 
     def _activation(self, graph: Builder, x: Value) -> Activation:

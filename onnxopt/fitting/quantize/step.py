@@ -12,7 +12,7 @@ from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
 from onnxopt.fitting.quantize.weights import Weight, find_weights
 from onnxopt.ir import Model
-from onnxopt.ir.schemas import MICROSOFT
+from onnxopt.ir.schemas import MICROSOFT, standard_ops
 from onnxopt.ops import groups
 from onnxopt.passes.context import Context, Layer
 
@@ -90,7 +90,8 @@ def quantize(model: Model, context: Context, known: Collection[str]) -> int:
 def _layer(weight: Weight, known: Collection[str]) -> Layer:
     """A product is better known by its node's name than by the one that an exporter has made up."""
     (node, _), *others = weight.readers
-    is_own = not others and node.op != "Gather"
+    # TensorFlow names a node like its op, and that name would keep all such nodes.
+    is_own = not others and node.op != "Gather" and node.proto.name not in standard_ops()
     name = best_name([weight.value.name, node.proto.name * is_own], known)
     return Layer(name, weight.names, weight.tensor.nbytes)
 

@@ -1,19 +1,20 @@
 """Find the weights that can be quantized, and how each is read."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxopt.fitting.float16.exactness import Exactness, Reach
-from onnxopt.fitting.float16.layers import PRODUCTS, Depth
+from onnxopt.fitting.float16.layers import PRODUCTS, Depth, source_of
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.fitting.kept import names_of
 from onnxopt.fitting.quantize.codes import Codes, Grid, Profile, encode, profile_of
-from onnxopt.ir import Model, Node, Tensor, Value
+from onnxopt.ir import Array, Model, Node, Tensor, Value
 from onnxopt.ir.tensor_index import digest
 from onnxopt.jagged.schemas import EMBEDDING_BAG_OP
 from onnxopt.ops import groups
@@ -28,8 +29,10 @@ _FUSED_LAYERS = {
 }
 _LAYERS = PRODUCTS | _FUSED_LAYERS | {"Gather", EMBEDDING_BAG_OP}
 _WIDEST_SPREAD, _LARGEST_BIAS = 64, 8
-# Below these no square, and no rounded number, overflows.
-_LARGEST: dict[int, float] = {FLOAT: 1e15, FLOAT16: 65504 / 2}
+_MASK = 9984  # -10,000 in bfloat16; no trained weight is so large, and it would drown its row
+# These take a tiny number for what it is: next to nothing, beside the weight's other numbers.
+_ADDING = _LAYERS | groups.MOVING | groups.ops("Add Sub")
+_CODES = (TensorProto.INT8, TensorProto.UINT8)
 _HALF = np.finfo(np.float16)
 
 
@@ -108,9 +111,9 @@ def find_weights(
     """Return the weights that `kind` suits, in the order of their first use."""
     order = model.graph.execution_order()
     exact, depth = Exactness(order, Ranges(model, [])), Depth(order)
-    found = []
+    found, scales = [], _scales_of_codes(order)
     for value in dict.fromkeys(value for node in order for value in node.operands()):
-        if value.const is None or value.dtype not in (FLOAT, FLOAT16):
+        if value.const is None or value.dtype not in (FLOAT, FLOAT16) or value in scales:
             continue
         if value.const.size < _FEWEST_ELEMENTS or not all(map(_may_change, value.users())):
             continue
@@ -118,12 +121,22 @@ def find_weights(
         if any(_needs_digits(node, exact.values.get(value, set()), depth) for node, _ in readers):
             continue
         axes = (axis for node, axis in readers if axis is not None and node.op != "Gather")
-        weight = Weight(
-            value, value.const, readers, 0 if kind == "float16" else next(axes, 0), memo
-        )
+        weight = Weight(value, value.const, readers, next(axes, 0), memo)
         if weight.names.isdisjoint(kept) and _suits(weight, kind, depth):
             found.append(weight)
     return found
+
+
+def _scales_of_codes(order: Sequence[Node]) -> set[Value]:
+    """Return the tensors that restore a quantized weight, whose errors would add to its own."""
+    codes = {x for node in order for x in node.operands() if x.const and x.dtype in _CODES}
+    scales = set[Value]()
+    for node in (node for node in order if not codes.isdisjoint(node.operands())):
+        if node.op in groups.MOVING or node.op == "Cast":
+            codes.update(node.results())
+        elif node.op in ("DequantizeLinear", "Mul"):
+            scales.update(source_of(x) for x in node.operands() if x not in codes)
+    return scales
 
 
 def _may_change(node: Node) -> bool:
@@ -145,7 +158,7 @@ def _needs_digits(reader: Node, reaches: set[Reach], depth: Depth) -> bool:
 def _readers(value: Value, shape: tuple[int, ...], flipped: bool = False) -> Iterator[Reader]:
     for node, position in value.uses:
         is_plain = len(shape) == 2 and not node.frozen and node.inputs.count(value) == 1
-        if is_plain and node.op == "Transpose" and permutation(node) == [1, 0]:
+        if is_plain and node.op == "Transpose" and permutation(node) == [1, 0] and node.output.uses:
             yield from _readers(node.output, shape, not flipped)
         elif is_plain and node.op in ("Gemm", "MatMul") and position == 1:
             axis = int(flipped == bool(node.get("transB", 0)))
@@ -158,14 +171,14 @@ def _readers(value: Value, shape: tuple[int, ...], flipped: bool = False) -> Ite
 
 def _suits(weight: Weight, kind: str, depth: Depth) -> bool:
     """Return whether the weight's shape and numbers bear rounding."""
-    if kind == "float16":
-        return weight.tensor.dtype == FLOAT and _fits_float16(weight.tensor)
     layers = [node for node, _ in weight.readers if _is_factor(weight, node)]
+    raw = [node for node in layers if node.op in PRODUCTS and not depth.is_behind_layer(node)]
+    if kind == "float16":
+        return weight.tensor.dtype == FLOAT and _fits_float16(weight, bool(raw))
     if not layers or len(weight.tensor.shape) < 2 or weight.matrix.shape[1] < _SHORTEST_CHANNEL:
         return False
-    if not weight.profile.peaks.max() < _LARGEST[weight.tensor.dtype]:  # which NaN is not
+    if not weight.profile.peaks.max() < _MASK:  # which NaN is not
         return False
-    raw = [node for node in layers if node.op in PRODUCTS and not depth.is_behind_layer(node)]
     return not any(_has_units(weight.profile, node) for node in raw)
 
 
@@ -186,9 +199,22 @@ def _is_factor(weight: Weight, node: Node) -> bool:
     return node.op in _LAYERS and not (node.op == "Gemm" and node.input(2) is weight.value)
 
 
-def _fits_float16(tensor: Tensor) -> bool:
-    """Return whether no number overflows, and the tensor is not so small that it loses digits."""
+def _fits_float16(weight: Weight, is_first_layer: bool) -> bool:
+    """Return whether no number overflows, and none that matters is so small that it loses digits.
+
+    A tiny number matters where it scales a feature of its own, which may be as large in turn.
+    """
+    is_scale = any(node.op not in _ADDING for node, _ in weight.readers)
     peak = np.float32(0)
-    for chunk in tensor.payload.chunks():
-        peak = np.maximum(peak, np.abs(np.frombuffer(chunk, np.float32)).max())
+    for chunk in weight.tensor.payload.chunks():
+        sizes = np.abs(np.frombuffer(chunk, np.float32))
+        peak = np.maximum(peak, sizes.max())
+        if is_scale and _has_tiny(sizes):
+            return False
+    if is_first_layer and _has_tiny(weight.profile.peaks):
+        return False
     return bool(peak == 0 or 16 * _HALF.smallest_normal <= peak <= _HALF.max)
+
+
+def _has_tiny(sizes: Array) -> bool:
+    return bool(((sizes > 0) & (sizes < _HALF.smallest_normal)).any())
