@@ -409,3 +409,10 @@ def test_the_scales_of_a_quantized_table_stay(first, kind):
     text = "(int64[N] i) => (float[N,1024] y) { y = Gather(t, i) }"
     once = optimized(model(text, t=rand(1024, 1024)), quantize=first)
     np.testing.assert_equal(weights(optimized(once, quantize=kind)), weights(optimized(once)))
+
+
+@every_kind
+def test_keeping_an_op_holds_after_it_is_fused_with_its_bias(kind):
+    text = "(float[N,64] x) => (float[N,80] y) { h = MatMul(x, w)  y = Add(h, b) }"
+    original = model(text, w=rand(64, 80), b=rand(80))
+    assert large(optimized(original, quantize=kind, keep_float32="MatMul")) == [TensorProto.FLOAT]

@@ -54,6 +54,9 @@ def quantize(model: Model, context: Context, known: Collection[str]) -> int:
     assert kind is not None
     kept = kept_names("--keep-float32", target.keep_float32, model, context, known)
     wide = kept_names("--keep-int8", target.keep_int8, model, context, known)
+    for names, patterns in ((kept, target.keep_float32), (wide, target.keep_int8)):
+        if "MatMul" in patterns:  # the rules have joined some with their biases
+            names.add("Gemm")
     weights = find_weights(model, kind, kept, context.memo)
     had_domain = MICROSOFT in model.graph.opsets
     narrow = {w.value for w in weights if kind == "int4" and _takes_int4(w) and not w.names & wide}
