@@ -25,6 +25,7 @@ TURNS = ("right", "left and faint", "patches", "right", "left")
 
 _MOST_ELEMENTS, _MOST_REQUESTED = 1 << 26, 1 << 29
 _PATCH, _TILE, _LONG_ROW = 4, 32, 100
+_STATES = 0.2  # the size of an encoder's states; louder noise saturates the attention over them
 _PERIOD = 1_048_573  # a prime: a larger input repeats its noise, in step with none of its axes
 
 
@@ -159,6 +160,8 @@ class _Maker:
             return np.asarray(near + (1 + 0.2 * abs(near)) * random.standard_normal(shape), dtype)
         # A few numbers on their own are settings, which a large value could make costly.
         scale = 0.01 if "faint" in turn else 10 if loud and count > 8 else 1
+        if self._hints.is_ordinary and count > 8:
+            scale = _STATES
         return _repeated((scale * random.standard_normal(count)).astype(dtype), shape)
 
     def _image(self, shape: list[int], dtype: np.dtype[Any]) -> Array:
