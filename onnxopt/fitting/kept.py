@@ -1,13 +1,17 @@
 """Match the names and globs of --keep-float32 and --keep-int8 against a model."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Model, Node
 from onnxopt.ir.schemas import standard_ops
 from onnxopt.passes.context import Context
+
+# For each name, those of the nodes that it means. A fusion renames tensors, but seldom a node.
+Known = Mapping[str, Sequence[str]]
 
 
 def names_of(node: Node) -> list[str]:
@@ -25,14 +29,17 @@ def best_name(names: Iterable[str], known: Collection[str]) -> str:
     return max(filter(None, names), key=lambda name: (name in known, len(name)))
 
 
-def original_names(model: Model) -> dict[str, set[str]]:
+def original_names(model: Model) -> dict[str, Known]:
     """Return the `known` argument of a lossy step, before any pass has run."""
     return {"known": _all_names(model)}
 
 
-def _all_names(model: Model) -> set[str]:
-    inputs = (value.name for value in model.graph.inputs)
-    return {*inputs, *(name for node in model.all_nodes() for name in names_of(node))}
+def _all_names(model: Model) -> Known:
+    names = defaultdict[str, list[str]](list, {value.name: [] for value in model.graph.inputs})
+    for node in model.all_nodes():
+        for name in names_of(node):
+            names[name].append(node.proto.name)
+    return dict(names)
 
 
 def matching(pattern: str, names: Collection[str]) -> set[str]:
@@ -52,7 +59,7 @@ def as_pattern(name: str) -> str:
 
 
 def kept_names(
-    flag: str, patterns: Iterable[str], model: Model, context: Context, known: Collection[str]
+    flag: str, patterns: Iterable[str], model: Model, context: Context, known: Known
 ) -> set[str]:
     """Return the names in the model that the patterns mean.
 
@@ -60,8 +67,11 @@ def kept_names(
     """
     present = _all_names(model)
     kept = set[str]()
-    for pattern in sorted(pattern.removesuffix("/float16") for pattern in patterns):
-        kept |= (found := matching(pattern, present))
+    for pattern in sorted(patterns):
+        pattern = pattern if pattern in known else pattern.removesuffix("/float16")
+        gone = (name for name in matching(pattern, known) if name not in present)
+        found = {node for name in gone for node in known[name] if node and node in present}
+        kept |= (found := found | matching(pattern, present))
         if found or pattern in standard_ops():
             continue
         if not matching(pattern, known):

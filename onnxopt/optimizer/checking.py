@@ -94,7 +94,7 @@ class ResultCheck:
 
     def _adjusted(self, signature: Signature) -> Signature:
         if rounding := max(contract.rounding for contract in self._transform.contracts.values()):
-            signature.roundings = {n: max(x, rounding) for n, x in signature.roundings.items()}
+            signature.later_rounding = rounding
             signature.hints.takes_large_numbers = False
         signature.hints.unpadded = self._transform.target.unpad
         if self._transform.target.float16_io:  # an output at a cut has no type yet

@@ -34,9 +34,7 @@ class LossyCheck:
         self._floor = min(defaults) if floor is None else floor
         # By default, float16 arithmetic alone must also agree element by element.
         self._by_element = floor is None and all(contract.rounding for contract in contracts)
-        # A network may make nonsense of shapes that defy the declared ones, and any rounding
-        # changes that nonsense. So a rounded result need only run on them.
-        check.reference.forget_probe_outputs()
+        check.reference.allow_rounding()
 
     def verdict(self, path: Path, output: Output) -> Verdict:
         verdict = self._measure(path, output, self._floor)
@@ -66,7 +64,8 @@ class LossyCheck:
 
     def mended(self, output: Output, verdict: Verdict, tell: Callable[[str], None]) -> Output:
         """Return a result that leaves the layers at fault alone. Raise if there is none."""
-        layers, start = output.context.layers, time.monotonic()
+        layers = [*{layer.name: layer for layer in output.context.layers[::-1]}.values()][::-1]
+        start = time.monotonic()
         seconds = self._check.reference.settings.search_time
         seconds = SEARCH_SECONDS if seconds is None else seconds
         if not seconds:
@@ -88,13 +87,15 @@ class LossyCheck:
         search = Search(
             layers, harm, lambda kept: run(kept, self.verdict).verdict != "differ", seconds
         )
+        every = "it would have to leave every weight in float32"
         if len(layers) < 2 or (kept := search.run().kept) is None:
             late = f"no layers to keep were found within the --search-time of {seconds:g} s"
-            every = "it would have to leave every layer in float32"
             raise self.refusal(verdict, every if search.is_complete else late)
         transform = self._keeping(patterns_for(kept, layers))
         mended = transform.run(transform.read(), tell)
-        share = sum(layer.size for layer in kept) / max(sum(layer.size for layer in layers), 1)
+        if _size(kept) and not _size(mended.context.layers):
+            raise self.refusal(verdict, every)
+        share = _size(kept) / max(_size(layers), 1)
         value = shlex.quote(",".join(sorted(transform.target.keep_float32)))
         mended.context.notes.append(
             f"{self._flags} was not accurate enough ({verdict.detail}), so it left {len(kept)} of "
@@ -108,3 +109,7 @@ class LossyCheck:
         target = self._transform.target
         kept = target.keep_float32.union(patterns)
         return replace(self._transform, target=replace(target, keep_float32=kept))
+
+
+def _size(layers: Layers) -> int:
+    return sum(layer.size for layer in layers)

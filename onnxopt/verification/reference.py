@@ -120,8 +120,15 @@ class Reference:
     def trials(self) -> list[Trial]:
         return self.search.trials
 
-    def forget_probe_outputs(self) -> None:
-        """Let later results pass on the shape probes if they only run."""
+    def allow_rounding(self) -> None:
+        """Judge later results as rounded ones.
+
+        A network may make nonsense of shapes that defy the declared ones, and any rounding changes
+        that nonsense. So on the shape probes, they need only run.
+        """
+        self._floor = max(self._floor, self.signature.later_rounding)
+        self.tolerance = replace(self.tolerance, min_rtol=max(self.tolerance.min_rtol, self._floor))
+        vars(self).pop("perturbed_by_tolerance", None)
         with suppress(RunError):
             for trial in (trial for trial in self.trials if trial.is_shape_probe):
                 trial.expected = StoredTensors({})
@@ -252,7 +259,7 @@ class Reference:
     @cached_property
     def perturbed_by_tolerance(self) -> list[Results]:
         """Return the results on inputs moved both ways, so that a near tie flips in one of them."""
-        step = self.signature.rounding / 16  # about what narrow dtypes inside do to a number
+        step = self.tolerance.min_rtol / 16  # about what narrow dtypes inside do to a number
         return [
             self._perturbed(partial(perturbed_by_tolerance, sign=sign, min_step=step))
             for sign in (1, -1)

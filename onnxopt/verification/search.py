@@ -318,10 +318,10 @@ class Search:
         resampled = self._attempt(recipe, _SECONDS + _SLOWNESS * trial.seconds)
         if resampled is None:
             return
-        trial.resampled_feed = resampled.feed
+        trial.resampled_feed, signature = resampled.feed, self._signature
         for name in names & resampled.expected.keys():
             ours, theirs = trial.expected[name], resampled.expected[name]
-            if responds(ours, theirs, self._signature.rounding):
+            if responds(ours, theirs, max(signature.rounding, signature.later_rounding)):
                 self.insensitive.remove(name)
             else:
                 trial.variation[name] = distance(ours, theirs)

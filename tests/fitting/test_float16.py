@@ -96,10 +96,10 @@ def test_a_feed_that_cannot_be_measured_is_refused_without_the_check():
         optimized(original, float16=True, feed={"i": np.array([8])})
 
 
-def test_too_large_an_error_keeps_its_node_in_float32():
-    original = typed(parse(X, "[first] m = MatMul(x, W4x4)  y = Tanh(m)"))
-    report = onnxopt.optimize(original, float16=True, rtol=1e-6).report
-    assert report["verification"]["keep_float32"] == ["first"]
+def test_too_large_an_error_is_refused_if_no_weight_can_be_converted():
+    original = typed(parse(X, "m = MatMul(x, W4x4)  y = Tanh(m)"))
+    with pytest.raises(VerificationError, match=r"--float16 changes the results.*every weight"):
+        onnxopt.optimize(original, float16=True, rtol=1e-6)
 
 
 def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):

@@ -89,7 +89,7 @@ def test_only_the_layers_at_fault_are_kept_and_a_later_run_needs_no_search(build
     [
         ({"search_time": 0}, "no time"),
         ({"search_time": 1e-6}, "within the --search-time"),
-        ({"min_cosine": 1}, "every layer"),
+        ({"min_cosine": 1}, "every weight"),
     ],
 )
 def test_nothing_is_written_below_the_floor(options, message, tmp_path):
@@ -106,18 +106,19 @@ def test_a_lower_floor_accepts_more():
     assert not wide(result.model)
 
 
-def test_the_floor_hides_no_wrong_rule():
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"float16": True}, {"float16_io": True}])
+def test_the_floor_hides_no_wrong_rule(options):
     @onnxopt.rule("Tanh", exact=False)
     def slightly_wrong(node, graph):
         """Tanh(x) is nearly 2 Sigmoid(2 x) - 1."""
         two, one = (graph.constant(x, onnx.TensorProto.FLOAT) for x in (2, 1.005))
         return graph.Sub(graph.Mul(graph.Sigmoid(graph.Mul(node.inputs[0], two)), two), one)
 
-    result = onnxopt.optimize(network(), quantize="int4", rules=[slightly_wrong])
+    result = onnxopt.optimize(network(), rules=[slightly_wrong], **options)
     assert [fault["rule"] for fault in result.report["verification"]["faults"]] == [
         "slightly_wrong"
     ]
-    assert not wide(result.model)
+    assert wide(result.model) <= {"first"}
 
 
 def test_padding_that_is_skipped_counts_for_nothing():
@@ -239,3 +240,15 @@ def test_patterns_mean_just_the_kept_layers():
         "/b/block.1/up",
         "x? y",
     ]
+
+
+@pytest.mark.parametrize("name", ["w", "h", "a/float16"])
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"float16": True}])
+def test_a_name_keeps_its_layer_after_a_fusion(name, options):
+    original = model(
+        """(float[1,64,2,2] x) => (float[1,64,2,2] y) { t = Tanh(x)
+        ["a/float16"] h = Conv(t, w)  y = BatchNormalization(h, g, g, g, g) }""",
+        w=rand(64, 64, 1, 1), g=1 + rand(64) ** 2,
+    )  # fmt: skip
+    assert not wide(onnxopt.optimize(original, verify=False, **options).model)
+    assert wide(onnxopt.optimize(original, keep_float32=name, verify=False, **options).model)

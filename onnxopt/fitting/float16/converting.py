@@ -1,6 +1,6 @@
 """Convert a model to float16. Its inputs and outputs keep their types, but for --float16-io."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -11,7 +11,7 @@ from onnxopt.fitting.float16.choosing import Choice, choose
 from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.fitting.kept import best_name, kept_names, names_of
+from onnxopt.fitting.kept import Known, best_name, kept_names, names_of
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Mapped
 from onnxopt.passes.context import Context, Layer
@@ -22,7 +22,7 @@ _INDIFFERENT = ("Cast", "Shape", "Size")
 _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
 
 
-def convert_to_float16(model: Model, context: Context, known: Collection[str]) -> int:
+def convert_to_float16(model: Model, context: Context, known: Known) -> int:
     """Convert what is safe to convert, and return the number of such nodes, weights and ports.
 
     Inference must be up to date. `known` has the names that nodes had before any pass.
@@ -63,12 +63,12 @@ def convert_to_float16(model: Model, context: Context, known: Collection[str]) -
             "--float16 could not run the model to measure its tensors, so the arithmetic stays "
             "in float32; --feed or --op-library may help"
         )
-    elif not (choice.nodes or choice.weights or ports):
+    elif not (choice.nodes or choice.weights or ports or quantized):
         context.notes.append("--float16 found nothing that it could convert")
     return len(choice.nodes) + len(choice.weights) + len(ports)
 
 
-def _layers(choice: Choice, known: Collection[str]) -> Iterator[Layer]:
+def _layers(choice: Choice, known: Known) -> Iterator[Layer]:
     for node in choice.nodes:
         name = node.proto.name
         name = name if name and name in known else best_name([name, node.results()[0].name], known)

@@ -1,12 +1,12 @@
 """Define the steps of --quantize, which choose a form for each weight."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import counted
-from onnxopt.fitting.kept import best_name, kept_names
+from onnxopt.fitting.kept import Known, best_name, kept_names
 from onnxopt.fitting.opsets import check_kernels, raise_opset
 from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
@@ -45,7 +45,7 @@ def prepare_opset(model: Model, context: Context) -> int:
     return changed + 1
 
 
-def quantize(model: Model, context: Context, known: Collection[str]) -> int:
+def quantize(model: Model, context: Context, known: Known) -> int:
     """Store the weights in fewer bits, and return their number.
 
     Inference must be up to date. `known` has the names that nodes had before any pass.
@@ -90,7 +90,7 @@ def quantize(model: Model, context: Context, known: Collection[str]) -> int:
     return len(weights)
 
 
-def _layer(weight: Weight, known: Collection[str]) -> Layer:
+def _layer(weight: Weight, known: Known) -> Layer:
     """A product is better known by its node's name than by the one that an exporter has made up."""
     (node, _), *others = weight.readers
     # TensorFlow names a node like its op, and that name would keep all such nodes.

@@ -80,6 +80,7 @@ class Signature:
     inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
     slices: Mapping[str, Index] = field(default_factory=dict)  # that it has of the outputs
     narrowed: Collection[str] = ()  # the float32 ports that it may have in float16
+    later_rounding: float = 0.0  # that of a step which is checked after the others
 
     @property
     def rounding(self) -> float:
