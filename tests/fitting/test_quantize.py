@@ -232,9 +232,11 @@ def test_no_pair_of_int8_codes_can_saturate():
     assert np.abs(codes[::2] + codes[1::2]).max() <= 128
 
 
-def test_one_large_token_does_not_drown_the_others_behind_a_wide_layer():
+@pytest.mark.parametrize("opset", [11, 13, 14, 21])
+def test_one_large_token_does_not_drown_the_others_behind_a_wide_layer(opset):
     x = rand(1, 4, 512) * f32([1000, 1, 1, 0])[:, None]
-    original = product(512, 64)
+    original = product(512, 64, opset)
+    quantized(original, "int8", [{"x": rand(*shape, 512)} for shape in ((0, 3), (2, 0), (1, 1))])
     expected, actual = (
         plain_session(m).run(None, {"x": x})[0]
         for m in (original, optimized(original, quantize="int8"))

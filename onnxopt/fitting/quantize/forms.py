@@ -186,14 +186,21 @@ class Int8(Coded):
         """Quantize the activations as the model runs, with one scale for all their rows.
 
         Behind the widest layer of a block, a few tokens are far larger than the others. There each
-        row is first divided by its peak, which is cheap to undo in the narrow result.
+        row has a scale of its own, which is cheap to undo in the narrow result.
         """
-        peaks = None
-        if self._width > 2 * self._height:
-            high, low = graph.ReduceMax(x, axes=[-1]), graph.ReduceMin(x, axes=[-1])
-            peaks = graph.Max(high, graph.Neg(low), graph.constant(_TINY, FLOAT))
-            x = graph.Div(x, peaks)
-        codes, scale, zero = graph.node("DynamicQuantizeLinear", x, results=3).results()
+        if self._width <= 2 * self._height:
+            codes, scale, zero = graph.node("DynamicQuantizeLinear", x, results=3).results()
+            return Activation(codes, scale, zero, None)
+        high, low = graph.ReduceMax(x, axes=[-1]), graph.ReduceMin(x, axes=[-1])
+        peaks = graph.Max(high, graph.Neg(low), graph.constant(_TINY, FLOAT))
+        scale, zero = graph.constant(1 / 127, FLOAT), graph.constant(128, TensorProto.UINT8)
+        if graph.opset < 14:  # where a Reshape cannot give an empty tensor its shape back
+            codes = graph.QuantizeLinear(graph.Div(x, peaks), scale, zero)
+        else:  # which saves a pass over the floats
+            steps = graph.Mul(graph.Reshape(peaks, graph.integers([-1])), scale)
+            zeros = graph.Expand(zero, graph.Shape(steps))
+            rows = graph.QuantizeLinear(graph.Flatten(x, axis=-1), steps, zeros, axis=0)
+            codes = graph.Reshape(rows, graph.Shape(x), allowzero=1)
         return Activation(codes, scale, zero, peaks)
 
 
