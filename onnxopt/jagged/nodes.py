@@ -11,9 +11,11 @@ from onnxopt.common.text import one_line
 from onnxopt.ir.importer import node_protos, read_opsets
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import (
+    BATCHED_BAG,
     DOMAIN,
     EMBEDDING_BAG,
     INDEX_SELECT,
+    MODES,
     OPS,
     PERMUTE,
     VERSION,
@@ -67,6 +69,38 @@ def embedding_bag_node(
     """Make an EmbeddingBag node. `offsets` has one entry more than there are bags."""
     inputs = [table, indices, offsets, weights]
     return _node(EMBEDDING_BAG, inputs, [output], name, mode=mode, strict=None if strict else 0)
+
+
+def batched_bag_node(
+    indices: str,
+    offsets: str,
+    tables: Sequence[str],
+    output: str,
+    *,
+    key_count: int,
+    bits: Sequence[int],
+    keys: Sequence[int] | None = None,
+    feature_tables: Sequence[int] | None = None,
+    modes: Sequence[str] | None = None,
+    weights: str | None = None,
+    name: str | None = None,
+) -> NodeProto:
+    """Make a BatchedEmbeddingBag node. By default, feature `i` sums key `i` in table `i`."""
+    feature_tables = range(len(tables)) if feature_tables is None else feature_tables
+    modes = ["sum"] * len(feature_tables) if modes is None else modes
+    if not (feature_tables and {*modes} <= {*MODES}):
+        raise InputError("a BatchedEmbeddingBag needs features, whose modes are sum, mean or max")
+    return _node(
+        BATCHED_BAG,
+        [indices, offsets, weights, *tables],
+        [output],
+        name,
+        key_count=key_count,
+        keys=range(len(feature_tables)) if keys is None else keys,
+        tables=feature_tables,
+        modes=[MODES.index(mode) for mode in modes],
+        bits=bits,
+    )
 
 
 def _node(

@@ -5,7 +5,7 @@ one, as an exported Loop does it, and a long one in chunks. A scatter is no way 
 ScatterND loses updates when two threads add to one row, and ScatterElements is slower than a Loop.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from onnx import TensorProto
@@ -38,8 +38,29 @@ class PoolingBody(Writer):
 
     def write(self) -> list[str]:
         """Write the nodes, and return the name of the output in a list."""
-        starts, sizes = self._bags()
-        bags, columns = self.Shape(sizes), self.size("table", 1)
+        if self._dtype is None:
+            self._check_ranks(["table"])
+        pooled = self._pool("offsets")
+        if not self._widens:
+            return [pooled]
+        return [
+            self.Cast(pooled, to=self._dtype) if self._dtype else self.CastLike(pooled, "table")
+        ]
+
+    def _columns(self) -> str:
+        return self.size("table", 1)
+
+    def _looked_up(self, indices: str) -> str:
+        return self._widened(self.Gather("table", indices))
+
+    def _check_ranks(self, tables: Iterable[str]) -> None:
+        names = ("indices", "offsets", *["weights"] * self._weighted)
+        self.refuse_ranks(dict.fromkeys(tables, (2, 2)) | dict.fromkeys(names, (1, 1)))
+        self.refuse(self.Equal(self.Size("offsets"), 0), "offsets must not be empty")
+
+    def _pool(self, offsets: str) -> str:
+        starts, sizes = self._bags(offsets)
+        bags, columns = self.Shape(sizes), self._columns()
         # onnxruntime is slow to reduce an axis of one, and misses a largest int64 just past 2^31.
         floats = self.Cast(self.Concat(sizes, [2], axis=0), to=FLOAT)
         width = self.Cast(self.ReduceMax(floats), to=INT64)
@@ -57,23 +78,15 @@ class PoolingBody(Writer):
         if self._mode == "max":
             empty = self._column(self.Equal(sizes, 0))
             pooled = self.Where(empty, self.constant(0, self._wide), pooled)
-        if not self._widens:
-            return [pooled]
-        return [
-            self.Cast(pooled, to=self._dtype) if self._dtype else self.CastLike(pooled, "table")
-        ]
+        return pooled
 
-    def _bags(self) -> tuple[str, str]:
+    def _bags(self, offsets: str) -> tuple[str, str]:
         """Return where each bag starts, and its size."""
         count = self.size("indices")
-        if self._dtype is None:
-            names = ("indices", "offsets", *["weights"] * self._weighted)
-            self.refuse_ranks({"table": (2, 2), **dict.fromkeys(names, (1, 1))})
-            self.refuse(self.Equal(self.Size("offsets"), 0), "offsets must not be empty")
         if self._weighted:
             unequal = self.differ(self.size("weights"), count)
             self.refuse(unequal, "weights must be as long as indices")
-        offsets = self.Cast("offsets", to=INT64)
+        offsets = self.Cast(offsets, to=INT64)
         if not self._strict:
             offsets = self.Where(self.Less(offsets, 0), self.Add(offsets, count), offsets)
             offsets = self.smaller(self.larger(offsets, 0), count)
@@ -140,7 +153,7 @@ class PoolingBody(Writer):
 
     def _rows(self, select: Callable[[str], str]) -> str:
         """Return the weighted rows for the entries that `select` takes from a vector."""
-        rows = self._widened(self.Gather("table", select("indices")))
+        rows = self._looked_up(select("indices"))
         if not self._weighted:
             return rows
         return self.Mul(rows, self._column(self._widened(select("weights"))))
@@ -157,7 +170,7 @@ class PoolingBody(Writer):
 
     def _neutral_row(self) -> str:
         number = float("-inf") if self._mode == "max" else 0
-        shape = self.Concat([1], self.size("table", 1), axis=0)
+        shape = self.Concat([1], self._columns(), axis=0)
         return self.ConstantOfShape(shape, value=tensor([number], self._wide))
 
     def _choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:

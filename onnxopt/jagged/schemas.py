@@ -1,10 +1,11 @@
 """These are the jagged ops' permanent signatures, which customops/src/ort/library.cc repeats."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from onnx import NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from onnxopt.common.errors import InputError
 from onnxopt.ir import Node, Value
@@ -19,6 +20,15 @@ MOVABLE = tuple(
 )
 MODES = ("sum", "mean", "max")
 LENIENT = "lenient"  # in a variant, for strict=0
+# Of BatchedEmbeddingBag: where its tables begin, their dtypes by their bits, and the bytes of a
+# quantized row's scale and bias.
+FIRST_TABLE, ROW_HEADER = 3, 4
+TABLE_DTYPES: dict[int, int] = {
+    32: TensorProto.FLOAT,
+    16: TensorProto.FLOAT16,
+    8: TensorProto.UINT8,
+    4: TensorProto.UINT8,
+}
 
 Names = Sequence[object]  # of inputs or outputs; an absent one is falsy
 
@@ -39,6 +49,14 @@ class Op:
             wanted = f"{', '.join(self.inputs[:3])} and optionally {', '.join(self.inputs[3:])}"
             raise InputError(f"{node} must have the inputs {wanted}")
         return present[3:]
+
+    def parameters(self, variant: Sequence[str]) -> list[str]:
+        """Return the inputs of a variant's function.
+
+        It has no more than it reads, so that it cannot take a call meant for another overload.
+        """
+        last = max((i for i, name in enumerate(self.inputs) if name in variant), default=2)
+        return list(self.inputs[: last + 1])
 
 
 def _are_exactly(count: int, outputs: Names) -> bool:
@@ -78,16 +96,65 @@ class Pooling(Op):
         return [*options, *[mode] * (mode != "sum"), *[LENIENT] * (not strict)]
 
 
+class Layout(NamedTuple):
+    """A layout holds the attributes of a BatchedEmbeddingBag."""
+
+    key_count: int
+    keys: Sequence[int]  # this and the next two for each feature
+    tables: Sequence[int]
+    modes: Sequence[int]
+    bits: Sequence[int]  # for each table
+
+    @classmethod
+    def of(cls, variant: Sequence[str]) -> "Layout":
+        return cls(*json.loads(variant[-1]))
+
+
+class Batched(Op):
+    """Its last input is repeated for each table, and its variant ends with its layout."""
+
+    attributes = Layout._fields
+
+    def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
+        tables = inputs[FIRST_TABLE:]
+        if not (tables and all(inputs[:2]) and all(tables) and _are_exactly(1, outputs)):
+            raise InputError(
+                f"{node} must have indices, offsets, optional weights and tables, and one output"
+            )
+        kinds = {a.name: a.type for a in proto.attribute if not a.ref_attr_name}
+        wanted = dict.fromkeys(self.attributes, AttributeProto.INTS)
+        if kinds != wanted | {"key_count": AttributeProto.INT}:
+            raise InputError(f"{node} must have just the attributes {', '.join(self.attributes)}")
+        layout = Layout(**{a.name: helper.get_attribute_value(a) for a in proto.attribute})
+        if not 0 < len(layout.keys) == len(layout.tables) == len(layout.modes):
+            raise InputError(f"{node} must have a key, a table and a mode for each feature")
+        if len(layout.bits) != len(tables) or not {*layout.bits} <= TABLE_DTYPES.keys():
+            raise InputError(f"{node} must have bits of 32, 16, 8 or 4 for each table")
+        counts = {"keys": layout.key_count, "tables": len(tables), "modes": len(MODES)}
+        for name, count in counts.items():
+            if not all(0 <= entry < count for entry in getattr(layout, name)):
+                raise InputError(f"{node} must have {name} from 0 to {count - 1}")
+        if inputs[2] and any(layout.modes):
+            raise InputError(f"{node} has weights, which need the mode sum")
+        return [*["weights"] * bool(inputs[2]), json.dumps(layout)]
+
+    def parameters(self, variant: Sequence[str]) -> list[str]:
+        count = len(Layout.of(variant).bits)
+        return [*self.inputs[:FIRST_TABLE], *(f"table{i}" for i in range(count))]
+
+
 PERMUTE = Permuting(
     "JaggedPermute", ("permute", *MOVED, "batch_sizes", "total", "total_samples"), 0
 )
 INDEX_SELECT = Permuting("KeyedJaggedIndexSelect", ("indices", *MOVED, "total"), 1)
 EMBEDDING_BAG = Pooling("EmbeddingBag", ("table", "indices", "offsets", "weights"))
-OPS = {op.name: op for op in (PERMUTE, INDEX_SELECT, EMBEDDING_BAG)}
+BATCHED_BAG = Batched("BatchedEmbeddingBag", ("indices", "offsets", "weights", "tables"))
+OPS = {op.name: op for op in (PERMUTE, INDEX_SELECT, EMBEDDING_BAG, BATCHED_BAG)}
 
 
 # The same ops as `Node.op` names them.
-PERMUTE_OP, INDEX_SELECT_OP, EMBEDDING_BAG_OP = JAGGED_OPS = [f"{DOMAIN}::{name}" for name in OPS]
+JAGGED_OPS = [f"{DOMAIN}::{name}" for name in OPS]
+PERMUTE_OP, INDEX_SELECT_OP, EMBEDDING_BAG_OP, BATCHED_BAG_OP = JAGGED_OPS
 PERMUTING_OPS = PERMUTE_OP, INDEX_SELECT_OP
 
 
@@ -107,6 +174,10 @@ def permuting_op(node: Node) -> Permuting | None:
 
 def variant_of(node: Node) -> list[str]:
     return OPS[node.proto.op_type].variant(node.proto, node.inputs, node.outputs, repr(node))
+
+
+def layout_of(node: Node) -> Layout:
+    return Layout.of(variant_of(node))
 
 
 def operand(node: Node, name: str) -> Value | None:

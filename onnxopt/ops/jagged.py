@@ -1,16 +1,20 @@
 """Describe the ops of `ai.onnxopt`."""
 
 import numpy as np
-from onnx import FunctionProto
+from onnx import FunctionProto, TensorProto
 
 from onnxopt.ir import Array, Node, Value, dims
 from onnxopt.ir.dims import Dim
 from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import (
+    BATCHED_BAG_OP,
     EMBEDDING_BAG_OP,
+    FIRST_TABLE,
     JAGGED_OPS,
     OPS,
     PERMUTING_OPS,
+    ROW_HEADER,
+    layout_of,
     operand,
     permuting_op,
     variant_of,
@@ -64,6 +68,27 @@ def _pooled(node: Node, deduction: Deduction) -> list[Fact]:
         deduction.require(offsets.shape[0], 1)
     bags = offsets.shape[0] - 1 if offsets.shape else None
     return [Fact(table.dtype, (bags, table.shape[1] if table.shape else None))]
+
+
+@infers(BATCHED_BAG_OP)
+def _pooled_side_by_side(node: Node, deduction: Deduction) -> list[Fact]:
+    offsets, widths = node.operand(1), feature_widths(node)
+    if offsets.shape:
+        deduction.require(offsets.shape[0], 1)
+    batch = (
+        dims.floordiv(offsets.shape[0] - 1, layout_of(node).key_count) if offsets.shape else None
+    )
+    return [Fact(TensorProto.FLOAT, (batch, None if widths is None else sum(widths)))]
+
+
+def feature_widths(node: Node) -> list[Dim] | None:
+    """Return the number of columns that each feature of a BatchedEmbeddingBag has."""
+    layout, widths = layout_of(node), []
+    for table, bits in zip(node.inputs[FIRST_TABLE:], layout.bits, strict=True):
+        if table is None or table.shape is None or len(table.shape) != 2:
+            return None
+        widths.append(table.shape[1] if bits > 8 else (table.shape[1] - ROW_HEADER) * (8 // bits))
+    return [widths[table] for table in layout.tables]
 
 
 def constant_indices(node: Node) -> Array | None:
