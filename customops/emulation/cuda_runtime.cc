@@ -11,9 +11,14 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 thread_local constinit dim3 threadIdx, blockIdx, gridDim;
+
+struct EmulatedGraph {
+  std::vector<std::function<void()>> steps;
+};
 
 namespace {
 
@@ -85,7 +90,8 @@ std::mutex device;
 std::map<void*, size_t> allocations;
 cudaStream_t the_stream = nullptr;
 thread_local std::vector<std::pair<void*, std::string>> downloads;
-thread_local int64_t waits = 0;
+thread_local int64_t waits = 0, kernels = 0;
+thread_local cudaGraph_t capture = nullptr;
 
 // While one of these lives, the device is at work and its memory can be reached.
 struct DeviceAtWork {
@@ -98,25 +104,40 @@ struct DeviceAtWork {
   }
 };
 
+// Does the work at once, unless it is captured.
+cudaError_t enqueue(cudaStream_t stream, const std::function<void()>& work) {
+  if (stream != the_stream) return cudaErrorInvalidResourceHandle;
+  if (capture) {
+    capture->steps.push_back(work);
+  } else {
+    const DeviceAtWork at_work;
+    work();
+  }
+  return cudaSuccess;
+}
+
 }  // namespace
 
 int __syncthreads_count(int predicate) { return block().vote(predicate != 0, false); }
 
 cudaError_t emulation::run_grid(const cudaLaunchConfig_t& config,
                                 const std::function<void()>& thread) {
-  if (config.stream != the_stream) return cudaErrorInvalidResourceHandle;
   if (config.gridDim.x == 0 || config.gridDim.x > INT32_MAX || config.blockDim.x != kBlockSize) {
     return cudaErrorInvalidConfiguration;
   }
-  const DeviceAtWork at_work;
-  block().run(config.gridDim.x, thread);
-  return cudaSuccess;
+  ++kernels;
+  return enqueue(config.stream, [blocks = config.gridDim.x, thread] {
+    block().run(blocks, thread);
+    std::fflush(stdout);  // for a kernel's printf
+  });
 }
 
 int64_t emulation::synchronizations() { return waits; }
+int64_t emulation::launches() { return kernels; }
 
 const char* cudaGetErrorString(cudaError_t error) {
-  constexpr const char* kTexts[] = {"no error", "bad grid", "bad value", "wrong stream"};
+  constexpr const char* kTexts[] = {"no error", "bad grid", "bad value", "wrong stream",
+                                    "not allowed in a capture"};
   return kTexts[error];
 }
 
@@ -157,30 +178,62 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  if (stream != the_stream) return cudaErrorInvalidResourceHandle;
-  const DeviceAtWork at_work;
-  if (kind == cudaMemcpyDeviceToHost) {
-    downloads.emplace_back(to, std::string(static_cast<const char*>(from), bytes));
-  } else {
-    std::memcpy(to, from, bytes);
-  }
-  return cudaSuccess;
+  if (capture && kind != cudaMemcpyDeviceToDevice) return cudaErrorStreamCaptureUnsupported;
+  return enqueue(stream, [=] {
+    if (kind == cudaMemcpyDeviceToHost) {
+      downloads.emplace_back(to, std::string(static_cast<const char*>(from), bytes));
+    } else {
+      std::memcpy(to, from, bytes);
+    }
+  });
 }
 
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
-  if (stream != the_stream) return cudaErrorInvalidResourceHandle;
-  const DeviceAtWork at_work;
-  std::memset(to, byte, bytes);
-  return cudaSuccess;
+  return enqueue(stream, [=] { std::memset(to, byte, bytes); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (stream != the_stream) return cudaErrorInvalidResourceHandle;
+  if (capture) return cudaErrorStreamCaptureUnsupported;
   for (const auto& [to, bytes] : downloads) std::memcpy(to, bytes.data(), bytes.size());
   downloads.clear();
   ++waits;
   return cudaSuccess;
 }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
+  capture = new EmulatedGraph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  *graph = std::exchange(capture, nullptr);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* replay, cudaGraph_t graph,
+                                          unsigned long long) {
+  *replay = new EmulatedGraph(*graph);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream) {
+  return enqueue(stream, [=] {
+    for (const auto& step : replay->steps) step();
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay) { return cudaGraphDestroy(replay); }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
   *event = new double;

@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <functional>
 
@@ -36,13 +37,18 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidConfiguration,
   cudaErrorInvalidValue,
-  cudaErrorInvalidResourceHandle
+  cudaErrorInvalidResourceHandle,
+  cudaErrorStreamCaptureUnsupported
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 constexpr unsigned cudaStreamNonBlocking = 1;
 using cudaStream_t = struct EmulatedStream*;
 using cudaEvent_t = double*;
+using cudaGraph_t = struct EmulatedGraph*;
+using cudaGraphExec_t = cudaGraph_t;
 
 struct cudaDeviceProp {
   const char* name;
@@ -65,6 +71,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream);
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+// During a capture, work is only recorded. A wait is an error, and so is a transfer to or from the
+// host, which a replay would repeat when the host's buffer is gone.
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* replay, cudaGraph_t graph,
+                                          unsigned long long flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay);
 cudaError_t cudaEventCreate(cudaEvent_t* event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
@@ -74,10 +90,13 @@ namespace emulation {
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 // How often this thread has waited for a stream.
 int64_t synchronizations();
+// How many kernels this thread has launched.
+int64_t launches();
 }  // namespace emulation
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  return emulation::run_grid(*config, [&] { kernel(arguments...); });
+  static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA before 12.1 takes 4 KiB of arguments");
+  return emulation::run_grid(*config, [=] { kernel(arguments...); });
 }

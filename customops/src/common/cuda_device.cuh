@@ -38,6 +38,14 @@ class CudaDevice {
     return least(divide_up(threads, kThreads), multiprocessors_ * 8);
   }
 
+  // Whether the work is being recorded as a CUDA graph. A call then can neither wait nor copy from
+  // the host's memory, since a replay would read that memory again.
+  bool capturing() const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    ONNXOPT_CUDA(cudaStreamIsCapturing(stream_, &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   void download(void* to, const void* from, size_t bytes) {
     ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_));
     ONNXOPT_CUDA(cudaStreamSynchronize(stream_));

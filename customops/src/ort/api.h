@@ -45,6 +45,7 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(69, CreateCpuMemoryInfo, Status, (int, int, OrtMemoryInfo**)) \
   X(75, AllocatorAlloc, Status, (OrtAllocator*, size_t, void**)) \
   X(76, AllocatorFree, Status, (OrtAllocator*, void*)) \
+  X(77, AllocatorGetInfo, Status, (const OrtAllocator*, const OrtMemoryInfo**)) \
   X(86, KernelInfoGetAttribute_int64, Status, (const OrtKernelInfo*, const char*, int64_t*)) \
   X(87, KernelInfoGetAttribute_string, Status, (const OrtKernelInfo*, const char*, char*, size_t*)) \
   X(88, KernelContext_GetInputCount, Status, (Context, size_t*)) \
@@ -58,11 +59,10 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(132, ReleaseAllocator, void, (OrtAllocator*)) \
   X(176, RegisterAllocator, Status, (OrtEnv*, OrtAllocator*)) \
   X(193, KernelContext_GetGPUComputeStream, Status, (Context, void**)) \
-  X(194, GetTensorMemoryInfo, Status, (const OrtValue*, const OrtMemoryInfo**)) \
   X(237, HasSessionConfigEntry, Status, (const OrtSessionOptions*, const char*, int*)) \
-  X(253, KernelContext_GetAllocator, Status, (Context, const OrtMemoryInfo*, OrtAllocator**)) \
   X(274, KernelContext_ParallelFor, Status, (Context, void (*)(void*, size_t), size_t, size_t, void*)) \
-  X(277, KernelContext_GetScratchBuffer, Status, (Context, const OrtMemoryInfo*, size_t, void**))
+  X(277, KernelContext_GetScratchBuffer, Status, (Context, const OrtMemoryInfo*, size_t, void**)) \
+  X(278, KernelInfoGetAllocator, Status, (const OrtKernelInfo*, int, OrtAllocator**))
 
 // X(name, result, parameters), for the members of OrtCustomOp after its version, in order
 #define ONNXOPT_ORT_CALLBACKS(X) \

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "bag/cpu.h"
-#include "ort/call.h"
 
 namespace onnxopt {
 namespace {
@@ -50,9 +49,8 @@ BagOptions read_bag_options(const ort::Api& api, const OrtKernelInfo* info) {
   return {read_mode(api, info), read_strict(api, info)};
 }
 
-void compute_bags(const ort::Api& api, BagOptions options, bool on_cuda,
-                  OrtKernelContext* context) {
-  OrtCall call(api, on_cuda, context);
+void compute_bags(const Placement& placement, BagOptions options, OrtKernelContext* context) {
+  OrtCall call(placement, context);
   const Tensor table = call.input(0).value(), indices = call.input(1).value(),
                offsets = call.input(2).value();
   const std::optional<Tensor> weights = call.input(3);
@@ -75,7 +73,7 @@ void compute_bags(const ort::Api& api, BagOptions options, bool on_cuda,
   checked_product(checked_product(bags.count(), bags.width), bags.item_size());
   bags.output = call.output(0, {bags.count(), bags.width});
 #ifdef ONNXOPT_CUDA_TARGETS
-  if (on_cuda) return pool_on_cuda(bags, call);
+  if (placement.on_cuda) return pool_on_cuda(bags, call);
 #endif
   pool_on_cpu(bags, call, best_cpu_variant());
 }

@@ -32,13 +32,19 @@ Integers as_integers(const Tensor& tensor) {
   return {tensor.data, product(1, tensor.shape, 0), tensor.dtype == ort::kInt64 ? 8 : 4};
 }
 
+Placement::Placement(const ort::Api& api, bool on_cuda, const OrtKernelInfo* info)
+    : api(api), on_cuda(on_cuda), allocator(nullptr, api.ReleaseAllocator) {
+  OrtAllocator* found = nullptr;
+  check(api, api.KernelInfoGetAllocator(info, ort::kOnDevice, &found));
+  allocator.reset(found);
+}
+
 // The allocator keeps to the order of the stream, so queued kernels may still use these.
 OrtCall::~OrtCall() {
   for (void* buffer : buffers_) {
-    if (const ort::Status status = api_.AllocatorFree(allocator_, buffer))
+    if (const ort::Status status = api_.AllocatorFree(placement_.allocator.get(), buffer))
       api_.ReleaseStatus(status);
   }
-  if (allocator_) api_.ReleaseAllocator(allocator_);
 }
 
 size_t OrtCall::output_count() const {
@@ -48,14 +54,17 @@ size_t OrtCall::output_count() const {
 }
 
 void* OrtCall::scratch(size_t bytes) {
-  if (!allocator_) {
-    check(api_, api_.GetTensorMemoryInfo(input(0).value().value, &memory_));
-    check(api_, api_.KernelContext_GetAllocator(context_, memory_, &allocator_));
-  }
+  OrtAllocator* allocator = placement_.allocator.get();
   void*& buffer = buffers_.emplace_back();
+  bytes = most(bytes, 1);  // since no bytes would give a null pointer
   // A scratch buffer belongs to a stream, and some releases assume that there is one.
-  check(api_, on_cuda_ ? api_.KernelContext_GetScratchBuffer(context_, memory_, bytes, &buffer)
-                       : api_.AllocatorAlloc(allocator_, bytes, &buffer));
+  if (placement_.on_cuda) {
+    const OrtMemoryInfo* memory = nullptr;
+    check(api_, api_.AllocatorGetInfo(allocator, &memory));
+    check(api_, api_.KernelContext_GetScratchBuffer(context_, memory, bytes, &buffer));
+  } else {
+    check(api_, api_.AllocatorAlloc(allocator, bytes, &buffer));
+  }
   if (!buffer) throw std::bad_alloc();
   return buffer;
 }

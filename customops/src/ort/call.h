@@ -1,6 +1,7 @@
 // The tensors and the resources of one call from onnxruntime, for any op.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -27,10 +28,20 @@ void expect(bool holds, const char* name, const Tensor& tensor, const char* want
 int64_t product(int64_t factor, const Shape& shape, size_t first_axis);
 Integers as_integers(const Tensor& tensor);
 
+// Where a node runs. It is made once for each node, when onnxruntime creates the kernel.
+struct Placement {
+  Placement(const ort::Api& api, bool on_cuda, const OrtKernelInfo* info);
+
+  const ort::Api& api;
+  const bool on_cuda;
+  // That of the node's device. An input may lie elsewhere, as in pinned host memory.
+  std::unique_ptr<OrtAllocator, void (*)(OrtAllocator*)> allocator;
+};
+
 class OrtCall : public virtual Resources {
  public:
-  OrtCall(const ort::Api& api, bool on_cuda, OrtKernelContext* context)
-      : api_(api), on_cuda_(on_cuda), context_(context) {}
+  OrtCall(const Placement& placement, OrtKernelContext* context)
+      : api_(placement.api), placement_(placement), context_(context) {}
   OrtCall(const OrtCall&) = delete;
   ~OrtCall();
 
@@ -39,7 +50,6 @@ class OrtCall : public virtual Resources {
   // Null for an output that the node lacks.
   void* output(size_t position, const Shape& shape);
 
-  // On the device that holds the first input.
   void* scratch(size_t bytes) override;
   void parallel_for(size_t tasks, void (*task)(void*, size_t), void* data) override;
   void* stream() override;
@@ -48,10 +58,8 @@ class OrtCall : public virtual Resources {
   void* data_of(OrtValue* value) const;
 
   const ort::Api& api_;
-  const bool on_cuda_;
+  const Placement& placement_;
   OrtKernelContext* const context_;
-  const OrtMemoryInfo* memory_ = nullptr;
-  OrtAllocator* allocator_ = nullptr;
   std::vector<void*> buffers_;
 };
 

@@ -51,6 +51,7 @@ ort::Status guarded(const ort::Api& api, const char* who, const Body& body) noex
 }
 
 // An op on one provider, for one combination of dtypes. `Self` is the class that derives from it.
+// Its `read_options` reads what a node needs, and `run` takes that in each call.
 template <class Self>
 struct Kernel : ort::CustomOp {
   Kernel(const ort::Api& api, const char* name, Provider provider)
@@ -61,6 +62,23 @@ struct Kernel : ort::CustomOp {
     GetStartVersion = [](Op) { return 1; };
     GetInputType = [](Op k, size_t i) { return of(k).dtypes[i]; };
     GetInputCharacteristic = [](Op, size_t i) { return presence(i); };
+    struct Node {
+      const Self& kernel;
+      Placement placement;
+      decltype(std::declval<Self>().read_options(nullptr)) options;
+    };
+    CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      const Self& k = of(op);
+      return guarded(k.api, k.name, [&] {
+        *node = new Node{k, {k.api, k.provider.on_cuda, info}, k.read_options(info)};
+      });
+    };
+    KernelComputeV2 = [](void* state, OrtKernelContext* context) {
+      const Node& node = *static_cast<const Node*>(state);
+      return guarded(node.kernel.api, node.kernel.name,
+                     [&] { Self::run(node.placement, node.options, context); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
     // No InferOutputShapeFn: it cannot say "unknown", and both -1 and a shared symbol mislead
     // onnxruntime. The optimizer writes the shapes into the model instead.
   }
@@ -78,7 +96,7 @@ struct Kernel : ort::CustomOp {
 };
 
 // onnxruntime lets only one input have an open dtype. That is `values`, and there is a kernel for
-// each combination of the others. A kernel has no state, so it serves every node itself.
+// each combination of the others.
 struct ReorderKernel : Kernel<ReorderKernel> {
   ReorderKernel(const ort::Api& api, const Signature& op, Provider provider, int indices,
                 int lengths, int weights, int batch_sizes)
@@ -93,27 +111,16 @@ struct ReorderKernel : Kernel<ReorderKernel> {
     GetOutputTypeCount = [](Op) { return size_t{kOutputCount}; };
     GetOutputType = [](Op k, size_t i) { return of(k).dtypes[kLengths + i]; };
     GetOutputCharacteristic = [](Op, size_t i) { return presence(kLengths + i); };
-    CreateKernelV2 = [](Op k, const OrtApi*, const OrtKernelInfo*, void** kernel) {
-      *kernel = const_cast<ReorderKernel*>(&of(k));
-      return ort::Status{};
-    };
-    KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
-      const ReorderKernel& k = *static_cast<const ReorderKernel*>(kernel);
-      return guarded(k.api, k.name, [&] { compute(k.api, k.op, k.provider.on_cuda, context); });
-    };
-    KernelDestroy = [](void*) {};
   }
+
+  const Signature& read_options(const OrtKernelInfo*) const { return op; }
+  static constexpr auto run = compute;
 
   const Signature& op;
   int dtypes[7];
 };
 
 struct BagKernel : Kernel<BagKernel> {
-  struct Node {
-    const BagKernel& kernel;
-    BagOptions options;
-  };
-
   BagKernel(const ort::Api& api, Provider provider, int table, int indices, int offsets)
       : Kernel(api, "EmbeddingBag", provider), dtypes{table, indices, offsets, table} {
     GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
@@ -121,18 +128,10 @@ struct BagKernel : Kernel<BagKernel> {
     GetOutputTypeCount = [](Op) { return size_t{1}; };
     GetOutputType = [](Op k, size_t) { return of(k).dtypes[0]; };
     GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
-    CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** node) {
-      const BagKernel& k = of(op);
-      return guarded(k.api, k.name, [&] { *node = new Node{k, read_bag_options(k.api, info)}; });
-    };
-    KernelComputeV2 = [](void* state, OrtKernelContext* context) {
-      const Node& node = *static_cast<const Node*>(state);
-      const BagKernel& k = node.kernel;
-      return guarded(k.api, k.name,
-                     [&] { compute_bags(k.api, node.options, k.provider.on_cuda, context); });
-    };
-    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   }
+
+  BagOptions read_options(const OrtKernelInfo* info) const { return read_bag_options(api, info); }
+  static constexpr auto run = compute_bags;
 
   int dtypes[4];
 };

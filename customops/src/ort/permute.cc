@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "ort/call.h"
 #include "permute/request.h"
 
 namespace onnxopt {
@@ -38,8 +37,8 @@ std::optional<int64_t> as_total(const char* name, const std::optional<Tensor>& t
 
 class Call final : public OrtCall, public Caller {
  public:
-  Call(const ort::Api& api, const Signature& op, bool on_cuda, OrtKernelContext* context)
-      : OrtCall(api, on_cuda, context),
+  Call(const Placement& placement, const Signature& op, OrtKernelContext* context)
+      : OrtCall(placement, context),
         op_(op),
         indices_(input(kIndices).value()),
         lengths_(input(kLengths).value()),
@@ -95,10 +94,10 @@ class Call final : public OrtCall, public Caller {
 
 }  // namespace
 
-void compute(const ort::Api& api, const Signature& op, bool on_cuda, OrtKernelContext* context) {
-  Call call(api, op, on_cuda, context);
+void compute(const Placement& placement, const Signature& op, OrtKernelContext* context) {
+  Call call(placement, op, context);
 #ifdef ONNXOPT_CUDA_TARGETS
-  if (on_cuda) return run_on_cuda(call.request(), call);
+  if (placement.on_cuda) return run_on_cuda(call.request(), call);
 #endif
   run_on_cpu(call.request(), call);
 }

@@ -1,7 +1,7 @@
 // One call of JaggedPermute or KeyedJaggedIndexSelect from onnxruntime.
 #pragma once
 
-#include "ort/api.h"
+#include "ort/call.h"
 
 namespace onnxopt {
 
@@ -15,6 +15,6 @@ enum Input { kIndices, kLengths, kValues, kWeights };
 constexpr int kOutputCount = 3;  // one for each input from kLengths to kWeights
 
 // Throws BadData, or any other exception if onnxruntime or CUDA fails.
-void compute(const ort::Api& api, const Signature& op, bool on_cuda, OrtKernelContext* context);
+void compute(const Placement& placement, const Signature& op, OrtKernelContext* context);
 
 }  // namespace onnxopt
