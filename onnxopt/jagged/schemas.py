@@ -180,6 +180,12 @@ def layout_of(node: Node) -> Layout:
     return Layout.of(variant_of(node))
 
 
+def mode_of(bag: Node) -> int:
+    """Return the number of an EmbeddingBag's mode."""
+    variant = variant_of(bag)
+    return next((number for number, mode in enumerate(MODES) if mode in variant), 0)
+
+
 def operand(node: Node, name: str) -> Value | None:
     """Return a jagged node's input by name, or None if the node or its op has no such input."""
     inputs = OPS[node.proto.op_type].inputs

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
-from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, PERMUTING_OPS
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP, PERMUTING_OPS, layout_of
 from onnxopt.ops.facts import broadcast
 from onnxopt.ops.groups import ops
 from onnxopt.ops.info import Cost, OpInfo
+from onnxopt.ops.jagged import feature_widths
 
 
 def no_product(_: Node) -> Dim:
@@ -126,3 +127,12 @@ def bag(node: Node) -> Dim | None:
     """Each index adds one row of the table to its bag."""
     table, indices = node.operand(0).shape, node.operand(1).shape
     return None if table is None or indices is None else dims.product(indices + table[1:])
+
+
+@_counts(BATCHED_BAG_OP)
+def batched_bag(node: Node) -> Dim | None:
+    """The keys are taken to have equal shares of the indices."""
+    indices, widths = node.operand(0).shape, feature_widths(node)
+    if indices is None or widths is None:
+        return None
+    return dims.floordiv(dims.product(indices) * sum(widths), layout_of(node).key_count)

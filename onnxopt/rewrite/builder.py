@@ -15,7 +15,7 @@ from onnxopt.ir.constants import constant_of
 from onnxopt.ir.importer import import_body
 from onnxopt.ir.schemas import attribute_types, check_signature, find_schema
 from onnxopt.ir.tensor import dtype_name, numpy_dtype
-from onnxopt.jagged.schemas import JAGGED_OPS
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, JAGGED_OPS
 from onnxopt.ops.microsoft import signatures as microsoft
 from onnxopt.rewrite.replacing import replace_values
 from onnxopt.rewrite.target import Target
@@ -73,7 +73,8 @@ class Builder:
         target = self.target
         if target.avoids(op):
             return "is among --avoid-ops"
-        if op in JAGGED_OPS and not target.custom_ops:
+        # The batched bag only ever replaces our other ops.
+        if op in JAGGED_OPS and op != BATCHED_BAG_OP and not target.custom_ops:
             return NEEDS_CUSTOM_OPS
         if op in target.opt_in_ops and target.opset is None:
             return "needs --opset"

@@ -106,12 +106,12 @@ def _splits_by_key(split: Node, permute: Node, order: list[int]) -> bool:
         before = elements_of(old, casts=True)
         return found in (before and [before[key] for key in order], elements_of(new, casts=True))
     return all(
-        (_summed_by_row(sums), position) in ((_matrix(old), key), (_matrix(new), place))
+        (summed_by_row(sums), position) in ((matrix_key(old), key), (matrix_key(new), place))
         for place, ((sums, position), key) in enumerate(zip(found, order, strict=True))
     )
 
 
-def _matrix(value: Value) -> Hashable:
+def matrix_key(value: Value) -> Hashable:
     """Return a key that is equal for Reshapes of one tensor into the same number of rows."""
     shape = value.shape or ()
     while len(shape) == 2 and isinstance(shape[0], int) and (node := source(value, "Reshape")):
@@ -119,12 +119,12 @@ def _matrix(value: Value) -> Hashable:
     return value, len(shape), shape[:1]
 
 
-def _summed_by_row(sums: Value) -> Hashable:
+def summed_by_row(sums: Value) -> Hashable:
     node = source(sums, "ReduceSum")
     if node is None or argument(node, "axes") not in ([1], [-1]):
         return None
     cast = source(node.operand(0), "Cast")
-    return _matrix(cast.operand(0) if cast and cast.get("to") == _INT64 else node.operand(0))
+    return matrix_key(cast.operand(0) if cast and cast.get("to") == _INT64 else node.operand(0))
 
 
 @rule("Concat", exact=True, stage=Stage.RECOMPOSE)

@@ -12,10 +12,12 @@ from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.fitting.kept import Known, best_name, kept_names, names_of
+from onnxopt.fitting.tables import is_only_pooled, repoint
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Mapped
 from onnxopt.passes.context import Context, Layer
 from onnxopt.rewrite.replacing import prune
+from onnxopt.rewrite.target import Target
 
 # These take either dtype, and give the same result.
 _INDIFFERENT = ("Cast", "Shape", "Size")
@@ -54,7 +56,7 @@ def convert_to_float16(model: Model, context: Context, known: Known) -> int:
     for node, positions in choice.nodes.items():
         converter.convert(node, positions)
     for weight in choice.weights:
-        converter.store(weight)
+        converter.store(weight, context.target)
     for position in outputs:
         converter.convert_output(graph, position)
     converter.finish()
@@ -121,8 +123,11 @@ class _Converter:
         else:
             graph.set_input(graph.sink, position, self._half(value))
 
-    def store(self, weight: Value) -> None:
+    def store(self, weight: Value, target: Target) -> None:
         """Store the weight in float16, and give the readers that stay in float32 a Cast of it."""
+        if is_only_pooled(weight, target):
+            repoint(weight, self._half(weight), 16, target)
+            return
         graph, first = weight.graph, weight.graph.first_reader(weight)
         wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
         _place(wide, *next(iter(weight.uses)))

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Tensor, Value
-from onnxopt.jagged.schemas import EMBEDDING_BAG_OP
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP, FIRST_TABLE
 from onnxopt.ops import groups
 
 LINEAR = groups.PRODUCTS | groups.ops("ConvTranspose DeformConv Einsum")
@@ -52,6 +52,8 @@ def factors_of(node: Node) -> list[Value]:
     """Return the operands that a product multiplies, or the table in which a lookup finds rows."""
     if node.op in PRODUCTS:
         return node.operands()[: 3 if node.op in _RECURRENT else 2]
+    if node.op == BATCHED_BAG_OP:
+        return [table for table in node.inputs[FIRST_TABLE:] if table]
     return node.operands()[:1] if node.op in ("Gather", EMBEDDING_BAG_OP) else []
 
 

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.ir.payload import Joined, Mapped, Payload, Vault, regrouped
 from onnxopt.ir.tensor import Array, Tensor, numpy_dtype
+from onnxopt.jagged.schemas import ROW_HEADER
 
 BLOCK = 32
 _BAND = 2**20  # elements that are read and stored at once
@@ -71,6 +72,7 @@ INT8 = Grid(_round_to_int8, _magnitude, (127, 130, 135))
 INT8_PAIRS = Grid(_round_to_int8_pairs, _magnitude_of_pairs, (127, 130, 135))
 # The peak goes to the negative side, which has one code more.
 INT4 = Grid(_round_to_int4, _peak, (-8, -7.1, -7.4, -7.7, -8.3, -8.6, -8.9), BLOCK)
+INT4_ROWS = INT4._replace(block=0)
 
 
 class Profile(NamedTuple):
@@ -133,7 +135,10 @@ def _balance(profile: Profile, rows: int, grid: Grid) -> tuple[Array | None, Arr
     of zeros is padding, and must stay exact.
     """
     offset = np.sum(profile.means**2) > _LARGE_OFFSET * np.sum(profile.squares)
-    is_vocabulary = rows >= max(_VOCABULARY, _TALL * len(profile.means)) and grid is not INT8
+    is_vocabulary = rows >= max(_VOCABULARY, _TALL * len(profile.means)) and grid in (
+        INT8_PAIRS,
+        INT4,
+    )
     is_centered = offset and is_vocabulary and not profile.has_zero_row
     spreads = np.sqrt(np.maximum(profile.squares - is_centered * profile.means**2, 0))
     gains = np.maximum(spreads / (spreads.mean() or 1), _SMALLEST_GAIN).astype(np.float32)
@@ -185,3 +190,20 @@ def packed(codes: Tensor, offset: int = 0, block: int = 0) -> Payload:
         return np.asarray(halves[::2] | halves[1::2] << 4)
 
     return Mapped(codes.payload, unit, (unit + padding) // 2, pack)
+
+
+def with_row_headers(codes: Codes, bits: int, vault: Vault) -> Tensor:
+    """Return the table of a BatchedEmbeddingBag: a row is a scale, a bias and unsigned codes."""
+    (rows, width), zero, parts = codes.values.shape, 2 ** (bits - 1), list[Payload]()
+    step = max(1, _BAND // width)
+    for values, scales in zip(
+        regrouped(codes.values.payload.chunks(), step * width),
+        regrouped(codes.scales.payload.chunks(), step * 4),
+        strict=True,
+    ):
+        band: Array = np.frombuffer(values, np.uint8).reshape(-1, width) + np.uint8(zero)
+        band = band if bits == 8 else band[:, ::2] | band[:, 1::2] << 4
+        scale = np.frombuffer(scales, np.float32).astype("<f2")
+        header = np.stack([scale, -zero * scale], 1).astype("<f2").view(np.uint8)
+        parts.append(vault.keep(np.hstack([header, band]).tobytes()))
+    return Tensor(TensorProto.UINT8, (rows, ROW_HEADER + width * bits // 8), Joined(parts))

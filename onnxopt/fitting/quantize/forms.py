@@ -9,8 +9,9 @@ from onnx import TensorProto
 
 from onnxopt.fitting.float16.converting import halved
 from onnxopt.fitting.float16.ranges import FLOAT
-from onnxopt.fitting.quantize.codes import BLOCK, Codes, packed
+from onnxopt.fitting.quantize.codes import BLOCK, INT4_ROWS, INT8, Codes, packed, with_row_headers
 from onnxopt.fitting.quantize.weights import Weight
+from onnxopt.fitting.tables import repoint
 from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.replacing import prune
@@ -251,3 +252,15 @@ class StandardInt4(Int4):
             values, self._store(scales, "scale"), axis=0, block_size=BLOCK
         )
         return graph.MatMul(x, weight)
+
+
+def narrow_table(weight: Weight, target: Target, bits: int) -> None:
+    """Store a table that only bags read in a form that their kernel pools as it is."""
+    value, vault = weight.value, weight.value.graph.model.vault
+    if bits == 16:
+        tensor = halved(weight.tensor)
+    else:
+        tensor = with_row_headers(weight.codes(INT8 if bits == 8 else INT4_ROWS), bits, vault)
+    name = f"{value.name}/{'float' if bits == 16 else 'int'}{bits}"
+    repoint(value, value.graph.add_constant(tensor, name), bits, target)
+    prune([value])

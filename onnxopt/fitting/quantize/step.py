@@ -11,12 +11,16 @@ from onnxopt.fitting.opsets import check_kernels, raise_opset
 from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
 from onnxopt.fitting.quantize.weights import Weight, find_weights
+from onnxopt.fitting.tables import is_only_pooled
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import MICROSOFT, standard_ops
+from onnxopt.jagged.schemas import BATCHED_BAG_OP
 from onnxopt.ops import groups
 from onnxopt.passes.context import Context, Layer
+from onnxopt.rewrite.target import Target
 
 _FIRST_OPSETS = {"int8": 11, "int4": 11, "float16": 6}
+_SMALLEST_TABLE = 1e-3  # below which a row's scale, a float16, has too few digits
 _BLOCKED_OPSET = 21  # from which DequantizeLinear has blocks and 4-bit codes
 
 
@@ -65,8 +69,13 @@ def quantize(model: Model, context: Context, known: Known) -> int:
     activations = forms.Activations()
     # A form renames the results that the next weights' names come from.
     context.layers += [_layer(weight, known) for weight in weights]
+    restored = 0
     for weight in weights:
-        if kind == "float16":
+        table_bits = _table_bits(weight, "int8" if weight.names & wide else kind, target)
+        restored += weight.is_read_whole and not table_bits
+        if table_bits:
+            forms.narrow_table(weight, target, table_bits)
+        elif kind == "float16":
             forms.Float16(weight, target).apply()
         elif weight.value in narrow:
             form = forms.StandardInt4 if is_standard else forms.Int4
@@ -76,10 +85,10 @@ def quantize(model: Model, context: Context, known: Known) -> int:
     flag = f"--quantize {kind}"
     if not weights:
         context.notes.append(f"{flag} found no weight that it could round")
-    if kind != "float16" and (stored := sum(weight.is_read_whole for weight in weights)):
+    if kind != "float16" and restored:
         context.notes.append(
-            f"{flag} stores {counted(stored, 'weight')} in int8 but computes in floats with them, "
-            "as for convolutions: the file is smaller, and those layers are as fast as before"
+            f"{flag} stores {counted(restored, 'weight')} in int8 but computes in floats with "
+            "them, as for convolutions: the file is smaller, and those layers are as fast as before"
         )
     has_domain = MICROSOFT in model.graph.opsets and not target.avoids(forms.PACKED_PRODUCT)
     if has_domain and not had_domain:
@@ -94,9 +103,22 @@ def _layer(weight: Weight, known: Known) -> Layer:
     """A product is better known by its node's name than by the one that an exporter has made up."""
     (node, _), *others = weight.readers
     # TensorFlow names a node like its op, and that name would keep all such nodes.
-    is_own = not others and node.op != "Gather" and node.proto.name not in standard_ops()
+    is_own = not others and node.op not in ("Gather", BATCHED_BAG_OP)
+    is_own &= node.proto.name not in standard_ops()
     name = best_name([weight.value.name, node.proto.name * is_own], known)
     return Layer(name, weight.names, weight.tensor.nbytes)
+
+
+def _table_bits(weight: Weight, kind: str, target: Target) -> int | None:
+    """Return the bits for a table that only bags read, or None for any other weight."""
+    if len(weight.tensor.shape) != 2 or not is_only_pooled(weight.value, target):
+        return None
+    if kind == "float16":
+        return 16
+    if weight.profile.peaks.max() < _SMALLEST_TABLE:
+        return None
+    width = weight.tensor.shape[1]
+    return 4 if kind == "int4" and width >= BLOCK and width % 2 == 0 else 8
 
 
 def _int8_grid(weight: Weight) -> Grid:

@@ -16,7 +16,7 @@ from onnxopt.fitting.kept import names_of
 from onnxopt.fitting.quantize.codes import Codes, Grid, Profile, encode, profile_of
 from onnxopt.ir import Array, Model, Node, Tensor, Value
 from onnxopt.ir.tensor_index import digest
-from onnxopt.jagged.schemas import EMBEDDING_BAG_OP
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP
 from onnxopt.ops import groups
 from onnxopt.rewrite.matching import permutation
 
@@ -27,7 +27,7 @@ _FUSED_LAYERS = {
     f"com.microsoft::{op}"
     for op in ("Attention", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul")
 }
-_LAYERS = PRODUCTS | _FUSED_LAYERS | {"Gather", EMBEDDING_BAG_OP}
+_LAYERS = PRODUCTS | _FUSED_LAYERS | {"Gather", EMBEDDING_BAG_OP, BATCHED_BAG_OP}
 _WIDEST_SPREAD, _LARGEST_BIAS = 64, 8
 _MASK = 9984  # -10,000 in bfloat16; no trained weight is so large, and it would drown its row
 # These take a tiny number for what it is: next to nothing, beside the weight's other numbers.
@@ -101,6 +101,8 @@ class Weight:
 
 def _own_names(node: Node) -> list[str]:
     """Leave out small constants, such as a bias of zeros that many layers share."""
+    if node.op == BATCHED_BAG_OP:  # whose other tables are weights of their own
+        return [node.proto.op_type, node.proto.name, node.output.name]
     shared = {value.name for value in node.operands() if len(value.uses) > 1}
     return [name for name in names_of(node) if name not in shared]
 

@@ -10,7 +10,13 @@ from onnx import TensorProto
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.arguments import operand_for
 from onnxopt.ir.constants import constant_of
-from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, PERMUTE_OP, is_jagged, permuting_op
+from onnxopt.jagged.schemas import (
+    BATCHED_BAG_OP,
+    EMBEDDING_BAG_OP,
+    PERMUTE_OP,
+    is_jagged,
+    permuting_op,
+)
 from onnxopt.ops import groups
 from onnxopt.verification.inputs.dataflow import constant_array, source_of
 from onnxopt.verification.inputs.jagged import JaggedInput
@@ -67,6 +73,8 @@ def _cuts(node: Node) -> Iterator[tuple[Value, Value]]:
     sizes = None
     if node.op == EMBEDDING_BAG_OP and is_jagged(node):
         yield from ((value, node.operand(2)) for value in node.inputs[1::2] if value)
+    elif node.op == BATCHED_BAG_OP and is_jagged(node):
+        yield from ((value, node.operand(1)) for value in node.inputs[:3:2] if value)
     elif permuting_op(node):
         yield from ((value, node.operand(1)) for value in node.inputs[2:4] if value)
     elif node.op in ("Split", "SplitToSequence") and node.get("axis", 0) == 0:
@@ -95,9 +103,9 @@ def _cut(
     reader: Node, values: Value, sizes: Value, inputs: set[Value], keys: int
 ) -> JaggedInput | None:
     """Trace `sizes` back to an input of lengths or offsets. The permutes show `keys` keys."""
-    role = "offsets" if reader.op in ("Slice", EMBEDDING_BAG_OP) else "lengths"
+    role = "offsets" if reader.op in ("Slice", EMBEDDING_BAG_OP, BATCHED_BAG_OP) else "lengths"
     if not permuting_op(reader):
-        keys = len(reader.outputs) if reader.op == "Split" else 1
+        keys = len(reader.outputs) if reader.op == "Split" else reader.get("key_count", 1)
     layout, closed = None, True
     for _ in range(_MOST_STEPS):
         node = sizes.producer
@@ -120,7 +128,7 @@ def _cut(
     if sizes.info.type.tensor_type.elem_type not in _INTEGERS:
         return None
     if layout is None and reader.op not in ("Split", PERMUTE_OP):
-        layout = [1, -1]
+        layout = [keys if reader.op == BATCHED_BAG_OP else 1, -1]
     fed = {role: sizes.name, "values": values.name}
     return JaggedInput(fed, layout=layout, lower_bounds=(keys, 0), closed=closed)
 

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from onnxopt.ir import Model, Node, Tensor, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import schema_of
-from onnxopt.jagged.schemas import EMBEDDING_BAG_OP, permuting_op
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP, FIRST_TABLE, permuting_op
 from onnxopt.ops import groups
 from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS
 from onnxopt.ops.microsoft.normalizations import EMBEDDING
@@ -41,6 +41,7 @@ _LOOKUPS = {
     ("ScatterElements", 1): 0,
     ("RotaryEmbedding", 3): 1,
     (EMBEDDING_BAG_OP, 1): 0,
+    (BATCHED_BAG_OP, 0): FIRST_TABLE,  # and all that follow
     **{(op, ids): table for op in EMBEDDING for ids, table in ((0, 2), (1, 4))},
     ("com.microsoft::EmbedLayerNormalization", 8): 3,
     ("com.microsoft::GatherBlockQuantized", 1): 0,
@@ -170,7 +171,11 @@ class _Purposes:
         key = node.op, use.position
         if node.op == "OneHot" and (depth := _number(node.input(1))) is not None:
             self.lookups.append(Lookup(use.outer, "", None, int(depth), 0, *way))
-        elif key in _LOOKUPS and (table := use.operand(_LOOKUPS[key])):
+        first = _LOOKUPS.get(key, len(node.inputs))
+        positions = range(len(node.inputs))[
+            first : None if node.op == BATCHED_BAG_OP else first + 1
+        ]
+        for table in filter(None, map(use.operand, positions)):
             axis, tensor = node.get("axis", 0), constant_of(table) or stored_tensor(table)
             if not isinstance(axis, int):
                 return
