@@ -1,4 +1,4 @@
-// Inputs for EmbeddingBag: seeded random ones, broken ones, and the workloads that are timed.
+// Inputs for both ops on bags: seeded random ones, broken ones, and the workloads that are timed.
 #pragma once
 
 #include "bag/bags.h"
@@ -7,31 +7,58 @@
 
 namespace onnxopt::check {
 
-struct BagCase : BagOptions {
-  int64_t rows = 0, width = 0;
-  bool half = false;
-  std::vector<float> table;
+// Each has a table of its own, which the generator fills.
+struct FeatureCase {
+  int64_t width = 0;
+  int bits = 32;
+  Mode mode = Mode::kSum;
+  int64_t key = 0;
+  std::vector<uint8_t> table{};
+};
+
+struct BagCase {
+  std::vector<FeatureCase> features;
+  int64_t key_count = 1, rows = 0;
+  bool strict = true, half = false;
   std::optional<std::vector<float>> weights;
   List indices, offsets{0};
   int index_width = 8, offset_width = 8;
-  int64_t misalignment = 0;  // of the table and the output, in items
+  int64_t misalignment = 0;  // of the tables and the output, in items
 };
+
+// As float16, or else as they are.
+inline std::vector<uint8_t> bytes_of(const std::vector<float>& numbers, bool half) {
+  std::vector<Half> halves(half ? numbers.size() : 0);
+  for (size_t i = 0; i < halves.size(); ++i) narrow(numbers[i], halves[i]);
+  const auto* bytes =
+      static_cast<const uint8_t*>(half ? static_cast<const void*>(halves.data()) : numbers.data());
+  return {bytes, bytes + numbers.size() * (half ? 2 : 4)};
+}
 
 class BagGenerator : public Generator {
  public:
   using Generator::Generator;
 
+  // A call of EmbeddingBag, or one of BatchedEmbeddingBag that reads each key at least once.
   BagCase any_bags() {
     BagCase made;
-    made.mode = Mode(below(3));
-    made.strict = below(2);
-    made.half = below(2);
+    const bool batched = below(2), weighted = below(4) == 0;
+    made.strict = batched || below(2);
+    made.half = !batched && below(2);
     made.rows = one_of({1, 7, 300});
-    const int64_t count = one_of({0, 1, 2, 40, 40, 1500});
-    const List lengths = sizes(count, count > 100 ? 2 : one_of({1, 9, 200}));
-    made.width = sum(lengths) > 5000 ? one_of({0, 1, 4, 8, 19, 24})
-                                     : one_of({0, 3, 16, 64, 128, below(300)});
-    fill(made, lengths, made.mode == Mode::kSum && below(2));
+    made.key_count = batched ? one_of({1, 2, 5}) : 1;
+    const int64_t count = divide_up(one_of({0, 1, 2, 40, 40, 1500}), made.key_count);
+    const List lengths = sizes(count * made.key_count, count > 100 ? 2 : one_of({1, 9, 200}));
+    const bool aligned = below(3) == 0;
+    for (int64_t f = made.key_count + (batched ? below(4) : 0); f-- > 0;) {
+      const int bits = batched ? 4 << below(4) : made.half ? 16 : 32;
+      const int64_t width = sum(lengths) > 5000 ? one_of({0, 1, 4, 8, 19, 24})
+                                                : one_of({0, 3, 16, 64, 128, below(300)});
+      const int64_t unit = aligned ? 8 : bits == 4 ? 2 : 1;
+      made.features.push_back({divide_up(width, unit) * unit, bits,
+                               weighted ? Mode::kSum : Mode(below(3)), f % made.key_count});
+    }
+    fill(made, lengths, weighted);
     if (!made.strict) loosen(made);
     return made;
   }
@@ -47,11 +74,9 @@ class BagGenerator : public Generator {
     made.index_width = int(one_of({4, 8}));
     made.offset_width = int(one_of({4, 8}));
     made.misalignment = one_of({0, 0, 0, 1});
-    made.table = numbers(made.rows * made.width, 64, 8);
     if (weighted) made.weights = numbers(made.indices.size(), 8, 4);
-    for (const float special : {NAN, INFINITY, -INFINITY, -0.0f}) {
-      if (!made.table.empty() && below(2)) made.table[below(made.table.size())] = special;
-    }
+    for (FeatureCase& feature : made.features)
+      feature.table = feature.bits > 8 ? floats(feature, made.rows) : codes(feature, made.rows);
   }
 
   // Gives a case with at least one bag one fault.
@@ -76,11 +101,14 @@ class BagGenerator : public Generator {
     made.offsets.end()[-2] = least(made.offsets.end()[-2], made.strict ? count : 0);
   }
 
-  BagCase bag_workload(int64_t rows, int64_t width, bool half, int64_t count, int64_t mean) {
+  // `count` bags in all, for as many keys as there are tables.
+  BagCase bag_workload(int64_t tables, int64_t rows, int64_t width, int bits, int64_t count,
+                       int64_t mean) {
     BagCase made;
+    made.key_count = tables;
     made.rows = rows;
-    made.width = width;
-    made.half = half;
+    for (int64_t key = 0; key < tables; ++key)
+      made.features.push_back({width, bits, Mode::kSum, key});
     List lengths(count);
     for (int64_t& length : lengths) length = below(2 * mean + 1);
     fill(made, lengths, false);
@@ -94,6 +122,25 @@ class BagGenerator : public Generator {
     std::vector<float> drawn(count);
     for (float& number : drawn) number = (below(2 * steps + 1) - steps) / steps_per_unit;
     return drawn;
+  }
+
+  std::vector<uint8_t> floats(const FeatureCase& feature, int64_t rows) {
+    std::vector<float> table = numbers(rows * feature.width, 64, 8);
+    for (const float special : {NAN, INFINITY, -INFINITY, -0.0f}) {
+      if (!table.empty() && below(2)) table[below(table.size())] = special;
+    }
+    return bytes_of(table, feature.bits == 16);
+  }
+
+  // Their numbers lie within 20 of zero, in steps of a sixteenth.
+  std::vector<uint8_t> codes(const FeatureCase& feature, int64_t rows) {
+    std::vector<uint8_t> table;
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::vector<float> header{(below(3) - 1) / 16.0f, (below(17) - 8) / 2.0f};
+      for (const uint8_t byte : bytes_of(header, true)) table.push_back(byte);
+      for (int64_t i = 0; i < feature.width * feature.bits / 8; ++i) table.push_back(below(256));
+    }
+    return table;
   }
 
   // Uses what only strict=0 allows. Bags that overlap may have more pieces than the GPU has room

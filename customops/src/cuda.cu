@@ -9,6 +9,6 @@ void run_on_cuda(const Request& request, Caller& caller) {
   run_steps(cuda, request, caller);
 }
 
-void pool_on_cuda(const Bags& bags, Resources& resources) { CudaBags(resources).pool(bags); }
+void pool_on_cuda(const Batch& batch, Resources& resources) { CudaBags(resources).pool(batch); }
 
 }  // namespace onnxopt

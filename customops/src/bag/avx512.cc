@@ -1,4 +1,4 @@
-// EmbeddingBag with AVX-512F. bag/loop.h explains the order of the includes.
+// Pooling with AVX-512F. bag/loop.h explains the order of the includes.
 #include "bag/cpu.h"
 
 #ifdef ONNXOPT_AVX
@@ -39,6 +39,22 @@ struct Avx512 {
   static Vector add(Vector a, Vector b) { return _mm512_add_ps(a, b); }
   static Vector divide(Vector a, Vector b) { return _mm512_div_ps(a, b); }
   static Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
+  static Vector decode_bytes(const uint8_t* codes, Vector scale, Vector bias) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
+    const __m512i words = _mm512_maskz_cvtepu8_epi32(kEvery, bytes);
+    return multiply_add(_mm512_maskz_cvtepi32_ps(kEvery, words), scale, bias);
+  }
+  // A row's 16 possible numbers fill one vector, in which a lane's lowest four bits look one up.
+  static Vector decode_nibbles(const uint8_t* codes, int64_t column, Vector scale, Vector bias) {
+    const Vector every_code = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    const __m512i shifts =
+        _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
+    codes += column / 2;
+    const __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(word_at<int>(codes)), 0xFF00,
+                                                 word_at<int>(codes + sizeof(int)));
+    return _mm512_maskz_permutexvar_ps(kEvery, _mm512_maskz_srlv_epi32(kEvery, words, shifts),
+                                       multiply_add(every_code, scale, bias));
+  }
   // The instruction keeps a NaN that is held, and the mask lets a new one in.
   static Vector larger(Vector held, Vector next) {
     return _mm512_mask_max_ps(next, _mm512_cmp_ps_mask(next, next, _CMP_ORD_Q), next, held);

@@ -1,5 +1,7 @@
-// What EmbeddingBag computes, in terms that the CPU and the GPU share.
+// What EmbeddingBag and BatchedEmbeddingBag compute, in terms that the CPU and the GPU share.
 #pragma once
+
+#include <vector>
 
 #include "common/sizes.h"
 
@@ -12,6 +14,18 @@ struct BagOptions {
   bool strict = true;
 };
 
+// A row of 8 or 4 bits for each number starts with a float16 scale and a float16 bias.
+constexpr int kHeaderBytes = 4;
+ONNXOPT_SHARED constexpr int header_bytes(int bits) { return bits <= 8 ? kHeaderBytes : 0; }
+
+struct Table {
+  const void* data = nullptr;
+  int64_t rows = 0, width = 0;  // in numbers
+  int bits = 32;                // 32 or 16 for floats, 8 or 4 for codes
+
+  int64_t row_bytes() const { return header_bytes(bits) + width * bits / 8; }
+};
+
 // Positions in `indices`; end is never below begin.
 struct Span {
   int64_t begin, end;
@@ -19,22 +33,22 @@ struct Span {
   ONNXOPT_SHARED int64_t size() const { return end - begin; }
 };
 
-// One call. Everything lies in the memory of the device that runs it.
+// One feature: the bags of one key, pooled from one table into a block of the output's columns.
+// Everything lies in the memory of the device that runs it.
 struct Bags : BagOptions {
-  const void* table = nullptr;
-  int64_t rows = 0, width = 0;  // in items
-  bool half = false;            // whether table, weights and output are float16
+  Table table;
   Integers indices{}, offsets{};
+  int64_t first = 0, count = 0;  // of these bags among all that the offsets describe
   const void* weights = nullptr;
   void* output = nullptr;
+  int64_t stride = 0;  // of the output's rows, in items
+  bool half = false;   // whether weights and output are float16, which needs such a table
 
-  ONNXOPT_SHARED int64_t count() const { return offsets.count - 1; }
-  ONNXOPT_SHARED int item_size() const { return half ? 2 : 4; }
-
+  ONNXOPT_SHARED int64_t offset(int64_t b) const { return offsets[first + b]; }
   // An offset as Slice reads it. That leaves a sound one as it is, and makes any safe to follow.
   ONNXOPT_SHARED int64_t bound(int64_t b) const {
-    const int64_t offset = offsets[b];
-    return offset < 0 ? most(offset + indices.count, 0) : least(offset, indices.count);
+    const int64_t given = offset(b);
+    return given < 0 ? most(given + indices.count, 0) : least(given, indices.count);
   }
   ONNXOPT_SHARED Span span(int64_t b) const {
     const int64_t begin = bound(b);
@@ -42,21 +56,29 @@ struct Bags : BagOptions {
   }
   ONNXOPT_SHARED bool allows_offsets(int64_t b) const {
     return !strict ||
-           (0 <= offsets[b] && offsets[b] <= offsets[b + 1] && offsets[b + 1] <= indices.count);
+           (0 <= offset(b) && offset(b) <= offset(b + 1) && offset(b + 1) <= indices.count);
   }
 
   // The row that position i names, which the table may not have.
   ONNXOPT_SHARED int64_t row(int64_t i) const {
     const int64_t index = indices[i];
-    return index < 0 && !strict ? index + rows : index;
+    return index < 0 && !strict ? index + table.rows : index;
   }
-  ONNXOPT_SHARED bool has(int64_t row) const { return uint64_t(row) < uint64_t(rows); }
+  ONNXOPT_SHARED bool has(int64_t row) const { return uint64_t(row) < uint64_t(table.rows); }
+};
+
+// One call. Its features, at least one, have the same indices, offsets and number of bags.
+struct Batch {
+  std::vector<Bags> features;
+  bool keyed = false;  // whether errors name features and keys, which EmbeddingBag lacks
+
+  int64_t size() const { return features[0].count; }
 };
 
 // Waits for the device once, to learn whether to throw BadData.
-void pool_on_cuda(const Bags& bags, Resources& resources);
+void pool_on_cuda(const Batch& batch, Resources& resources);
 
 // Throws BadData for the first fault, if any, of a call whose integers are in host memory.
-void report_fault(const Bags& bags);
+void report_fault(const Batch& batch);
 
 }  // namespace onnxopt

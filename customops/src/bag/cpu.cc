@@ -17,13 +17,25 @@ constexpr int64_t kWorkPerTask = 1 << 18;
 constexpr int64_t kMostTasks = 256;
 constexpr int64_t kFirstBytes = 512;  // of a row; the CPU follows a longer one by itself
 
-// A row as panels whose numbers of vectors differ by one at most, so none is below a vector.
+// Whether the offsets lie in `indices` and never go down.
+template <class Offset>
+bool are_in_order(const Bags& bags) {
+  const Offset* const offsets = static_cast<const Offset*>(bags.offsets.data) + bags.first;
+  const int64_t count = bags.count;
+  uint64_t signs = offsets[count];  // without a comparison, the loop is vectorized for any CPU
+  for (int64_t b = 0; b < count; ++b)
+    signs |= (uint64_t(offsets[b + 1]) - uint64_t(offsets[b])) | uint64_t(offsets[b]);
+  return int64_t(signs) >= 0 && offsets[count] <= bags.indices.count;
+}
+
+// A feature's row as panels whose numbers of vectors differ by one at most, so none is below a
+// vector.
 class Panels {
  public:
   Panels(const Bags& bags, const CpuVariant* variant) : bags_(bags) {
-    while (bags.width < variant->lanes) variant = variant->narrower;
-    const int64_t vectors = divide_up(bags.width, variant->lanes);
-    const bool plain = !bags.half && !bags.weights && bags.mode != Mode::kMax;
+    while (bags.table.width < variant->lanes) variant = variant->narrower;
+    const int64_t vectors = divide_up(bags.table.width, variant->lanes);
+    const bool plain = bags.table.bits == 32 && !bags.weights && bags.mode != Mode::kMax;
     const bool doubled = plain && vectors % kDoublePanelVectors == 0;
     count_ = divide_up(vectors, doubled ? kDoublePanelVectors : kPanelVectors);
     wide_count_ = vectors % count_;
@@ -35,17 +47,13 @@ class Panels {
   }
 
   bool pool(int64_t first, int64_t last) const {
-    // Offsets that lead from a bag up to the horizon step over each position between, so those
-    // all lie in some bag, even where offsets also go down. It lies past this task, since the same
-    // thread often takes the next one.
-    const int64_t horizon = bags_.bound(bags_.count());
-    prefetch_first_rows(bags_.bound(first), horizon);
-    if (count_ == 1) return loops_[0](bags_, {0, bags_.width}, {first, last, horizon});
+    const int64_t width = bags_.table.width, horizon = this->horizon();
+    if (count_ == 1) return loops_[0](bags_, {0, width}, {first, last, horizon});
     // Bag by bag, so that the later panels find the rows' pages still mapped in the TLB.
     for (int64_t b = first; b < last; ++b) {
       for (int64_t p = 0, column = 0; p < count_; ++p) {
         const bool wide = p < wide_count_;
-        const Panel panel{column, least(widths_[wide], bags_.width - column)};
+        const Panel panel{column, least(widths_[wide], width - column)};
         if (!loops_[wide](bags_, panel, {b, b + 1, horizon})) return false;
         column += panel.width;
       }
@@ -53,16 +61,23 @@ class Panels {
     return true;
   }
 
- private:
   // The loops ask only for the rows after these.
-  void prefetch_first_rows(int64_t start, int64_t horizon) const {
-    const uint64_t row_bytes = bags_.width * bags_.item_size();
-    const int64_t bytes = least(row_bytes, kFirstBytes);
-    for (int64_t i = start; i < least(start + rows_ahead(row_bytes), horizon); ++i) {
-      const uintptr_t row = reinterpret_cast<uintptr_t>(bags_.table) + bags_.row(i) * row_bytes;
+  void prefetch_first_rows(int64_t bag) const {
+    const uint64_t row_bytes = bags_.table.row_bytes();
+    const int64_t bytes = least(row_bytes, kFirstBytes), start = bags_.bound(bag);
+    for (int64_t i = start, end = least(start + rows_ahead(row_bytes), horizon()); i < end; ++i) {
+      const uintptr_t row =
+          reinterpret_cast<uintptr_t>(bags_.table.data) + bags_.row(i) * row_bytes;
       for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(row + at);
+      if (row_bytes % kLineBytes != 0) prefetch(row + bytes - 1);
     }
   }
+
+ private:
+  // Offsets that lead from a bag up to the horizon step over each position between, so those all
+  // lie in some bag, even where offsets also go down. It lies past the task, since the same thread
+  // often takes the next one.
+  int64_t horizon() const { return bags_.bound(bags_.count); }
 
   const Bags& bags_;
   int64_t count_, wide_count_;
@@ -70,63 +85,75 @@ class Panels {
   int64_t widths_[2] = {};
 };
 
-// Whether the offsets lie in `indices` and never go down.
-template <class Offset>
-bool are_in_order(const Bags& bags) {
-  const Offset* const offsets = static_cast<const Offset*>(bags.offsets.data);
-  const int64_t count = bags.count();
-  uint64_t signs = offsets[count];  // without a comparison, the loop is vectorized for any CPU
-  for (int64_t b = 0; b < count; ++b)
-    signs |= (uint64_t(offsets[b + 1]) - uint64_t(offsets[b])) | uint64_t(offsets[b]);
-  return int64_t(signs) >= 0 && offsets[count] <= bags.indices.count;
-}
-
-// Equal shares of the rows that the offsets pass, with a few more counted for each bag. A task
-// finds its own bags, so no thread waits for that. A bag is never cut, so its rows are taken in
-// order however the tasks fall.
-struct Tasks {
+// One feature's stretch of the work of a call.
+struct Stretch {
   const Bags& bags;
-  const Panels& panels;
-  const bool in_order;
-  int64_t count = 1;
-  std::atomic<bool> sound{true};
+  Panels panels;
+  bool in_order;
+  int64_t start;
 
   // Offsets that go down say nothing of the work, and the bags are shared out evenly.
   int64_t work_before(int64_t b) const {
-    return (in_order ? bags.bound(b) - bags.bound(0) : 0) + b * kRowsPerBag;
+    const int64_t rows = (in_order ? bags.bound(b) - bags.bound(0) : 0) + b * kRowsPerBag;
+    return start + rows * least(bags.table.row_bytes() + kWorkPerRow, kWorkPerTask);
   }
+  int64_t end() const { return work_before(bags.count); }
 
-  int64_t first_bag(int64_t task) const {
-    const int64_t share = divide_up(work_before(bags.count()), count);
-    int64_t low = 0, high = bags.count();
-    while (low < high) {
-      const int64_t middle = low + (high - low) / 2;
-      const bool before = work_before(middle) < task * share;
-      low = before ? middle + 1 : low;
-      high = before ? high : middle;
-    }
-    return low;
-  }
-
-  static void run(void* data, size_t task) {
-    Tasks& tasks = *static_cast<Tasks*>(data);
-    const int64_t first = tasks.first_bag(task), last = tasks.first_bag(task + 1);
-    if (first < last && !tasks.panels.pool(first, last)) tasks.sound = false;
+  // The first bag that starts at or after this point of the work.
+  int64_t first_bag(int64_t work) const {
+    if (work <= start) return 0;
+    if (work >= end()) return bags.count;
+    return first_past(bags.count, [&](int64_t b) { return work_before(b) >= work; });
   }
 };
 
-bool pool(const Bags& bags, Resources& resources, const CpuVariant& variant) {
-  const bool in_order =
-      bags.offsets.width == 8 ? are_in_order<int64_t>(bags) : are_in_order<int32_t>(bags);
-  if (bags.strict && !in_order) return false;
-  const Panels panels(bags, &variant);
-  Tasks tasks{bags, panels, in_order};
-  const int64_t rows_per_task =
-      divide_up(kWorkPerTask, bags.width * bags.item_size() + kWorkPerRow);
-  tasks.count =
-      least(tasks.work_before(bags.count()) / rows_per_task, least(bags.count(), kMostTasks));
-  if (tasks.count < 2) return panels.pool(0, bags.count());
-  resources.parallel_for(tasks.count, Tasks::run, &tasks);
+// Equal shares of the work of all features, one after the other. A task finds its own bags, so no
+// thread waits for that. A bag is never cut, so its rows are taken in order however the tasks fall.
+struct Tasks {
+  std::vector<Stretch> stretches;
+  int64_t share = 0;
+  std::atomic<bool> sound{true};
+
+  static void run(void* data, size_t task) {
+    Tasks& tasks = *static_cast<Tasks*>(data);
+    if (!tasks.pool(task * tasks.share, (task + 1) * tasks.share)) tasks.sound = false;
+  }
+
+  bool pool(int64_t from, int64_t to) const {
+    const int64_t count = stretches.size();
+    int64_t f = first_past(count, [&](int64_t j) { return stretches[j].end() > from; });
+    if (f == count) return true;
+    int64_t first = stretches[f].first_bag(from);
+    stretches[f].panels.prefetch_first_rows(first);
+    for (bool more = true; more; ++f, first = 0) {
+      more = f + 1 < count && stretches[f + 1].start < to;
+      // In a small batch, a feature has too few rows to hide the wait for its own.
+      if (more) stretches[f + 1].panels.prefetch_first_rows(0);
+      if (!stretches[f].panels.pool(first, stretches[f].first_bag(to))) return false;
+    }
+    return true;
+  }
+};
+
+bool pool(const Batch& batch, Resources& resources, const CpuVariant& variant) {
+  Tasks tasks;
+  tasks.stretches.reserve(batch.features.size());
+  int64_t work = 0;
+  for (const Bags& bags : batch.features) {
+    if (bags.table.width == 0) continue;
+    const bool in_order =
+        bags.offsets.width == 8 ? are_in_order<int64_t>(bags) : are_in_order<int32_t>(bags);
+    if (bags.strict && !in_order) return false;
+    tasks.stretches.push_back({bags, Panels(bags, &variant), in_order, work});
+    work = tasks.stretches.back().end();
+  }
+  // Rows of no width leave nothing to pool, but the data is checked all the same.
+  if (tasks.stretches.size() < batch.features.size()) report_fault(batch);
+  const int64_t bags = batch.size() * tasks.stretches.size();
+  const int64_t count = least(work / kWorkPerTask, least(bags, kMostTasks));
+  if (count < 2) return tasks.pool(0, work);
+  tasks.share = divide_up(work, count);
+  resources.parallel_for(count, Tasks::run, &tasks);
   return tasks.sound;
 }
 
@@ -153,11 +180,9 @@ const CpuVariant& best_cpu_variant() {
   return *best;
 }
 
-void pool_on_cpu(const Bags& bags, Resources& resources, const CpuVariant& variant) {
-  if (bags.count() == 0) return;
-  if (bags.width == 0) return report_fault(bags);
-  if (pool(bags, resources, variant)) return;
-  report_fault(bags);
+void pool_on_cpu(const Batch& batch, Resources& resources, const CpuVariant& variant) {
+  if (batch.size() == 0 || pool(batch, resources, variant)) return;
+  report_fault(batch);
   throw BadData("the inputs changed while the op was running");
 }
 

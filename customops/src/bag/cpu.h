@@ -1,4 +1,4 @@
-// EmbeddingBag on the CPU, and its variants for several instruction sets.
+// Pooling on the CPU, and its variants for several instruction sets.
 #pragma once
 
 #include <vector>
@@ -49,6 +49,6 @@ extern const CpuVariant kPortable, kNeon, kAvx2, kAvx512;  // each only where it
 std::vector<const CpuVariant*> cpu_variants();
 const CpuVariant& best_cpu_variant();
 
-void pool_on_cpu(const Bags& bags, Resources& resources, const CpuVariant& variant);
+void pool_on_cpu(const Batch& batch, Resources& resources, const CpuVariant& variant);
 
 }  // namespace onnxopt

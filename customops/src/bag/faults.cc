@@ -1,4 +1,4 @@
-// Names what is wrong with a call of EmbeddingBag. The kernels only notice that something is.
+// Names what is wrong with a call that pools bags. The kernels only notice that something is.
 #include <string>
 
 #include "bag/bags.h"
@@ -8,32 +8,44 @@ namespace {
 
 using std::to_string;
 
-void check_offsets(const Integers& offsets, int64_t indices) {
-  for (int64_t b = 0; b < offsets.count; ++b) {
-    if (offsets[b] < 0 || offsets[b] > indices) {
-      throw BadData(describe("offsets", offsets, b) + ", out of range for " + to_string(indices) +
-                    " indices");
+void check_offsets(const Bags& bags, const std::string& where) {
+  const Integers& offsets = bags.offsets;
+  for (int64_t b = bags.first; b <= bags.first + bags.count; ++b) {
+    if (offsets[b] < 0 || offsets[b] > bags.indices.count) {
+      throw BadData(where + describe("offsets", offsets, b) + ", out of range for " +
+                    to_string(bags.indices.count) + " indices");
     }
-    if (b > 0 && offsets[b] < offsets[b - 1]) {
-      throw BadData(describe("offsets", offsets, b) + ", but " +
+    if (b > bags.first && offsets[b] < offsets[b - 1]) {
+      throw BadData(where + describe("offsets", offsets, b) + ", but " +
                     describe("offsets", offsets, b - 1));
+    }
+  }
+}
+
+void check_indices(const Bags& bags, const std::string& where) {
+  for (int64_t b = 0; b < bags.count; ++b) {
+    const Span bag = bags.span(b);
+    for (int64_t i = bag.begin; i < bag.end; ++i) {
+      if (!bags.has(bags.row(i))) {
+        throw BadData(where + describe("indices", bags.indices, i) + ", out of range for " +
+                      to_string(bags.table.rows) + " rows");
+      }
     }
   }
 }
 
 }  // namespace
 
-void report_fault(const Bags& bags) {
-  if (bags.strict && bags.count() > 0) check_offsets(bags.offsets, bags.indices.count);
-  for (int64_t b = 0; b < bags.count(); ++b) {
-    const Span bag = bags.span(b);
-    for (int64_t i = bag.begin; i < bag.end; ++i) {
-      if (!bags.has(bags.row(i))) {
-        throw BadData(describe("indices", bags.indices, i) + ", out of range for " +
-                      to_string(bags.rows) + " rows");
-      }
-    }
+void report_fault(const Batch& batch) {
+  if (batch.size() == 0) return;
+  const auto place = [&](const char* kind, int64_t number) {
+    return batch.keyed ? kind + to_string(number) + ": " : "";
+  };
+  for (const Bags& bags : batch.features) {
+    if (bags.strict) check_offsets(bags, place("key ", bags.first / bags.count));
   }
+  for (size_t f = 0; f < batch.features.size(); ++f)
+    check_indices(batch.features[f], place("feature ", f));
 }
 
 }  // namespace onnxopt

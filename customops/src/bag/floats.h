@@ -24,6 +24,14 @@ ONNXOPT_SHARED To same_bits(From from) {
   return to;
 }
 
+// At any alignment.
+template <class Word>
+ONNXOPT_SHARED Word word_at(const uint8_t* bytes) {
+  Word word;
+  memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
 ONNXOPT_SHARED float widen(float item) { return item; }
 
 // No float here is subnormal, so it also holds where the CPU is set to flush those to zero.
@@ -60,6 +68,14 @@ ONNXOPT_SHARED void narrow(float value, Half& item) {
   }
   item.bits = uint16_t(rounded | (bits >> 16 & 0x8000));
 #endif
+}
+
+// A float16 at any alignment, such as the scale or the bias of a row of codes.
+ONNXOPT_SHARED Half half_at(const uint8_t* bytes) { return {uint16_t(bytes[0] | bytes[1] << 8)}; }
+
+// Of two codes in a byte, the first is in the low half.
+ONNXOPT_SHARED int nibble(const uint8_t* codes, int64_t column) {
+  return codes[column >> 1] >> (column & 1) * 4 & 15;
 }
 
 // A NaN in either wins. Of +0.0 and -0.0, the one that is held stays.

@@ -1,8 +1,10 @@
-// EmbeddingBag's loop on the CPU, over a trait `V` of vectors of floats:
+// The loop that pools bags on the CPU, over a trait `V` of vectors of floats:
 //
 //   Vector, kLanes
 //   load(items), store(items, vector)    at any alignment, for float and for Half
 //   all(item), add(a, b), divide(a, b), multiply_add(a, b, c), larger(held, next)
+//   decode_bytes(codes, scale, bias), decode_nibbles(codes, column, scale, bias)
+//                                        code * scale + bias; the product is always exact
 //
 // A variant includes bag/cpu.h, then switches its instruction set on, then includes this. All that
 // is defined here has internal linkage, and nothing new is included, so the linker can never pick
@@ -25,25 +27,50 @@ namespace {
 
 enum class Step { kAdd, kAddWeighted, kKeepLarger };
 
+// One row of a table, from the first column of a panel on.
+template <class V, int kBits>
+struct Row {
+  using Vector = typename V::Vector;
+
+  Row(const uint8_t* row, int64_t panel_start) : items(row + panel_start) {
+    if constexpr (kBits <= 8) {
+      scale = V::all(half_at(row));
+      bias = V::all(half_at(row + sizeof(Half)));
+    }
+  }
+
+  Vector operator[](int64_t column) const {
+    if constexpr (kBits == 32) return V::load(reinterpret_cast<const float*>(items) + column);
+    if constexpr (kBits == 16) return V::load(reinterpret_cast<const Half*>(items) + column);
+    if constexpr (kBits == 8) return V::decode_bytes(items + column, scale, bias);
+    if constexpr (kBits == 4) return V::decode_nibbles(items, column, scale, bias);
+  }
+
+  const uint8_t* const items;
+  Vector scale, bias;
+};
+
 // The last vector ends with the panel and may overlap the one before it. Both work out the same
 // values for the columns that they share, so an odd width needs no mask and no scalar tail.
-template <class V, class Item, class Index, Step kStep, int kVectors>
-bool pool_panel(const Bags& bags, const Panel panel, const BagRange& range) {
+template <class V, int kBits, Step kStep, int kVectors>
+bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
   using Vector = typename V::Vector;
-  constexpr int kBytes = kVectors * V::kLanes * sizeof(Item);
+  constexpr int kBytes = header_bytes(kBits) + (kVectors * V::kLanes * kBits + 7) / 8;
   constexpr int64_t kRowsAhead = rows_ahead(kBytes);
-  // As locals, since the stores could alias `bags`.
-  const Item* const table = static_cast<const Item*>(bags.table);
-  const Item* const weights = static_cast<const Item*>(bags.weights);
-  const Index* const indices = static_cast<const Index*>(bags.indices.data);
-  const uint64_t rows = bags.rows, width = bags.width;
+  const Bags bags = given;  // in registers, since the stores could alias the original
+  const bool half = kBits == 16 && bags.half;
+  const uint8_t* const table = static_cast<const uint8_t*>(bags.table.data);
+  const uint64_t row_bytes = header_bytes(kBits) + uint64_t(bags.table.width) * kBits / 8;
+  const int64_t skipped = uint64_t(panel.column) * kBits / 8;
+  const int64_t last_byte = header_bytes(kBits) + uint64_t(panel.width) * kBits / 8 - 1;
   const int64_t last_column = panel.width - V::kLanes, last_ahead = range.horizon - kRowsAhead;
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(table) + panel.column * sizeof(Item);
+  const uintptr_t origin = reinterpret_cast<uintptr_t>(table) + skipped;
   // A row that does not start on a line may end on one more.
   constexpr int kGrain = kBytes < kLineBytes && kLineBytes % kBytes == 0 ? kBytes : kLineBytes;
-  const bool straddles = (origin | width * sizeof(Item)) % kGrain != 0;
+  const bool straddles = kBits <= 8 || (origin | row_bytes) % kGrain != 0;
+  const auto column = [&](int v) { return v + 1 < kVectors ? v * V::kLanes : last_column; };
 
-  for (int64_t b = range.first, begin = bags.bound(b); b < range.last; ++b) {
+  for (int64_t b = range.first, last = range.last, begin = bags.bound(b); b < last; ++b) {
     const int64_t end = bags.bound(b + 1), size = end - begin;
     const Vector start = V::all(kStep == Step::kKeepLarger && size > 0 ? -INFINITY : 0.0f);
     Vector held[kVectors];
@@ -52,18 +79,22 @@ bool pool_panel(const Bags& bags, const Panel panel, const BagRange& range) {
 
     for (int64_t i = begin; i < end; ++i) {
       if (!ONNXOPT_RARELY(i >= last_ahead)) {
-        const uintptr_t ahead = origin + uint64_t(indices[i + kRowsAhead]) * (width * sizeof(Item));
+        const uintptr_t ahead = origin + bags.indices[i + kRowsAhead] * row_bytes;
         ONNXOPT_UNROLL
         for (int at = 0; at < kBytes; at += kLineBytes) prefetch(ahead + at);
-        if (straddles) prefetch(ahead + (last_column + V::kLanes) * sizeof(Item) - 1);
+        if (straddles) prefetch(ahead + last_byte);
       }
-      uint64_t row = indices[i];
-      if (ONNXOPT_RARELY(row >= rows) && (row = bags.row(i)) >= rows) return false;
-      const Item* const items = table + panel.column + row * width;
-      const Vector weight = kStep == Step::kAddWeighted ? V::all(weights[i]) : start;
+      int64_t index = bags.indices[i];
+      if (ONNXOPT_RARELY(!bags.has(index)) && !bags.has(index = given.row(i))) return false;
+      const Row<V, kBits> row(table + index * row_bytes, header_bytes(kBits) + skipped);
+      Vector weight = start;
+      if constexpr (kStep == Step::kAddWeighted) {
+        weight = half ? V::all(static_cast<const Half*>(bags.weights)[i])
+                      : V::all(static_cast<const float*>(bags.weights)[i]);
+      }
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Vector next = V::load(items + (v + 1 < kVectors ? v * V::kLanes : last_column));
+        const Vector next = row[column(v)];
         if constexpr (kStep == Step::kAdd) held[v] = V::add(held[v], next);
         if constexpr (kStep == Step::kAddWeighted) held[v] = V::multiply_add(weight, next, held[v]);
         if constexpr (kStep == Step::kKeepLarger) held[v] = V::larger(held[v], next);
@@ -75,36 +106,36 @@ bool pool_panel(const Bags& bags, const Panel panel, const BagRange& range) {
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) held[v] = V::divide(held[v], count);
     }
-    Item* const output = static_cast<Item*>(bags.output) + b * width + panel.column;
+    const int64_t at = b * bags.stride + panel.column;
     ONNXOPT_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      V::store(output + (v + 1 < kVectors ? v * V::kLanes : last_column), held[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      half ? V::store(static_cast<Half*>(bags.output) + at + column(v), held[v])
+           : V::store(static_cast<float*>(bags.output) + at + column(v), held[v]);
+    }
     begin = end;
   }
   return true;
 }
 
-template <class V, class Item, class Index, int kVectors>
-PanelLoop loop_for_items(const Bags& bags, int vectors) {
-  if constexpr (kVectors == kPanelVectors && sizeof(Item) == sizeof(float)) {
-    if (vectors > kVectors) return pool_panel<V, Item, Index, Step::kAdd, kDoublePanelVectors>;
+template <class V, int kBits, int kVectors>
+PanelLoop loop_for_bits(const Bags& bags, int vectors) {
+  if constexpr (kVectors == kPanelVectors && kBits == 32) {
+    if (vectors > kVectors) return pool_panel<V, kBits, Step::kAdd, kDoublePanelVectors>;
   }
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return loop_for_items<V, Item, Index, kVectors - 1>(bags, vectors);
+    if (vectors < kVectors) return loop_for_bits<V, kBits, kVectors - 1>(bags, vectors);
   }
-  if (bags.mode == Mode::kMax) return pool_panel<V, Item, Index, Step::kKeepLarger, kVectors>;
-  if (bags.weights) return pool_panel<V, Item, Index, Step::kAddWeighted, kVectors>;
-  return pool_panel<V, Item, Index, Step::kAdd, kVectors>;
+  if (bags.mode == Mode::kMax) return pool_panel<V, kBits, Step::kKeepLarger, kVectors>;
+  if (bags.weights) return pool_panel<V, kBits, Step::kAddWeighted, kVectors>;
+  return pool_panel<V, kBits, Step::kAdd, kVectors>;
 }
 
 template <class V, int kMostVectors = kPanelVectors>
 PanelLoop loop_for(const Bags& bags, int vectors) {
-  if (bags.indices.width == 8) {
-    return bags.half ? loop_for_items<V, Half, int64_t, kMostVectors>(bags, vectors)
-                     : loop_for_items<V, float, int64_t, kMostVectors>(bags, vectors);
-  }
-  return bags.half ? loop_for_items<V, Half, int32_t, kMostVectors>(bags, vectors)
-                   : loop_for_items<V, float, int32_t, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 32) return loop_for_bits<V, 32, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 16) return loop_for_bits<V, 16, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 8) return loop_for_bits<V, 8, kMostVectors>(bags, vectors);
+  return loop_for_bits<V, 4, kMostVectors>(bags, vectors);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// EmbeddingBag in plain C++, in a form that compilers vectorize for the baseline instruction set.
+// Pooling in plain C++, in a form that compilers vectorize for the baseline instruction set.
 #include "bag/loop.h"
 
 namespace onnxopt {
@@ -39,6 +39,13 @@ struct Plain {
   // Not std::fma, which takes a call where the CPU lacks it.
   static Vector multiply_add(Vector a, Vector b, Vector c) {
     return each([&](int i) { return a.lanes[i] * b.lanes[i] + c.lanes[i]; });
+  }
+  static Vector decode_bytes(const uint8_t* codes, Vector scale, Vector bias) {
+    return multiply_add(each([&](int i) { return float(codes[i]); }), scale, bias);
+  }
+  static Vector decode_nibbles(const uint8_t* codes, int64_t column, Vector scale, Vector bias) {
+    if constexpr (kLanes > 1) codes += column / 2, column = 0;  // which is even
+    return multiply_add(each([&](int i) { return float(nibble(codes, column + i)); }), scale, bias);
   }
   static Vector larger(Vector held, Vector next) {
     return each([&](int i) { return onnxopt::larger(held.lanes[i], next.lanes[i]); });

@@ -57,8 +57,10 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(99, ReleaseTensorTypeAndShapeInfo, void, (OrtTensorTypeAndShapeInfo*)) \
   X(130, AddSessionConfigEntry, Status, (OrtSessionOptions*, const char*, const char*)) \
   X(132, ReleaseAllocator, void, (OrtAllocator*)) \
+  X(163, KernelInfoGetAttributeArray_int64, Status, (const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   X(176, RegisterAllocator, Status, (OrtEnv*, OrtAllocator*)) \
   X(193, KernelContext_GetGPUComputeStream, Status, (Context, void**)) \
+  X(230, KernelInfo_GetInputCount, Status, (const OrtKernelInfo*, size_t*)) \
   X(237, HasSessionConfigEntry, Status, (const OrtSessionOptions*, const char*, int*)) \
   X(274, KernelContext_ParallelFor, Status, (Context, void (*)(void*, size_t), size_t, size_t, void*)) \
   X(277, KernelContext_GetScratchBuffer, Status, (Context, const OrtMemoryInfo*, size_t, void**)) \
@@ -100,6 +102,7 @@ using TypeAndShape = const OrtTensorTypeAndShapeInfo*;
   X(kDeviceAllocator, 0, OrtDeviceAllocator) \
   X(kRequired, 0, INPUT_OUTPUT_REQUIRED) \
   X(kOptional, 1, INPUT_OUTPUT_OPTIONAL) \
+  X(kVariadic, 2, INPUT_OUTPUT_VARIADIC) \
   X(kOnDevice, 0, OrtMemTypeDefault) \
   X(kOnHost, -2, OrtMemTypeCPUInput)
 

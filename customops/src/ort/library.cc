@@ -87,7 +87,7 @@ struct Kernel : ort::CustomOp {
   static const Self& of(Op k) {
     return *static_cast<const Self*>(reinterpret_cast<const ort::CustomOp*>(k));
   }
-  // In every op, the optional inputs are `weights` and those after it.
+  // Unless an op says otherwise, the optional inputs are `weights` and those after it.
   static int presence(size_t input) { return input < kWeights ? ort::kRequired : ort::kOptional; }
 
   const ort::Api& api;
@@ -136,6 +136,31 @@ struct BagKernel : Kernel<BagKernel> {
   int dtypes[4];
 };
 
+// The tables are one variadic input of open and mixed dtypes, which each call checks.
+struct BatchKernel : Kernel<BatchKernel> {
+  BatchKernel(const ort::Api& api, Provider provider, int indices, int offsets)
+      : Kernel(api, "BatchedEmbeddingBag", provider),
+        dtypes{indices, offsets, ort::kFloat, ort::kAnyDtype} {
+    GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
+    GetInputCharacteristic = [](Op, size_t i) {
+      return i == kFirstTable ? ort::kVariadic : i == 2 ? ort::kOptional : ort::kRequired;
+    };
+    GetVariadicInputMinArity = [](Op) { return 1; };
+    GetVariadicInputHomogeneity = [](Op) { return 0; };
+    GetInputMemoryType = [](Op, size_t) { return ort::kOnDevice; };
+    GetOutputTypeCount = [](Op) { return size_t{1}; };
+    GetOutputType = [](Op, size_t) { return ort::kFloat; };
+    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+  }
+
+  BatchOptions read_options(const OrtKernelInfo* info) const {
+    return read_batch_options(api, info);
+  }
+  static constexpr auto run = compute_batch;
+
+  int dtypes[kFirstTable + 1];
+};
+
 struct Domain {
   explicit Domain(const ort::Api& table) : api(table) {
     check(api, api.CreateCustomOpDomain("ai.onnxopt", &handle));
@@ -159,9 +184,10 @@ struct Domain {
   }
 
   void add_bag_kernels(Provider provider) {
-    for (const int table : {ort::kFloat, ort::kFloat16}) {
-      for (const int indices : kIntegers) {
-        for (const int offsets : kIntegers)
+    for (const int indices : kIntegers) {
+      for (const int offsets : kIntegers) {
+        add(batch_kernels.emplace_back(api, provider, indices, offsets));
+        for (const int table : {ort::kFloat, ort::kFloat16})
           add(bag_kernels.emplace_back(api, provider, table, indices, offsets));
       }
     }
@@ -175,6 +201,7 @@ struct Domain {
   OrtCustomOpDomain* handle = nullptr;
   std::deque<ReorderKernel> kernels;
   std::deque<BagKernel> bag_kernels;
+  std::deque<BatchKernel> batch_kernels;
 };
 
 std::atomic<const ort::Api*> the_api = nullptr;
@@ -218,5 +245,5 @@ ONNXOPT_EXPORT const char* OnnxoptCudaTargets() {
 #endif
 }
 
-// For `onnxopt doctor`: the instruction set that EmbeddingBag uses on this CPU.
+// For `onnxopt doctor`: the instruction set that the bags use on this CPU.
 ONNXOPT_EXPORT const char* OnnxoptCpuVariant() { return onnxopt::best_cpu_variant().name; }
