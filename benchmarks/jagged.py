@@ -1,5 +1,8 @@
-"""The CPU's JaggedPermute beside memcpy, FBGEMM and the same permute in standard ops."""
+"""The CPU's permute and index select beside FBGEMM, memcpy and the same work in standard ops."""
 
+import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +17,13 @@ from benchmarks.turns import cpu_session, milliseconds
 from onnxopt.ir import Array
 
 Feed = dict[str, Array]
+
+# The grid: each form, at each number of keys and batch size, with each mean length of a list.
+_FORMS = ("1-D permute", "2-D permute", "index select")
+_KEYS_AND_BATCHES = ((26, 500), (4, 8192), (150, 1000), (26, 16384))
+_MEAN_LENGTHS = (1, 2, 6, 20, 100)
+_MOST_VALUES = 10_000_000  # larger cases are left out, to save time
+_JUDGED_FROM = 1e6  # bytes of output
 
 # The shape of `lengths`, and the mean length of a list under each key.
 _WORKLOADS: dict[str, tuple[tuple[int, ...], Sequence[int]]] = {
@@ -36,31 +46,97 @@ _GENERAL = """
 
 
 def bench(board: Scoreboard) -> None:
-    import fbgemm_gpu  # noqa: F401 (it registers its ops)
-    import torch
-
     onnxopt.library_path()  # or else the bodies would be measured
+    _bench_grid(board)
+    _bench_standard_ops(board)
+
+
+def _bench_grid(board: Scoreboard) -> None:
+    """Times every point of the grid beside FBGEMM, and judges those that move enough bytes."""
+    ratios: dict[int, dict[str, list[float]]] = {1: defaultdict(list), 2: defaultdict(list)}
+    for form, (keys, batch), mean in itertools.product(_FORMS, _KEYS_AND_BATCHES, _MEAN_LENGTHS):
+        if keys * batch * mean > _MOST_VALUES:
+            continue
+        op, feed, their_feed = _grid_point(form, keys, batch, mean)
+        size = feed["lengths"].nbytes + feed["values"].nbytes
+        for threads, by_form in ratios.items():
+            label = f"{form}, {keys} x {batch} lists of {mean}, {_threads(threads)}"
+            session = cpu_session(_ours(op, feed).SerializeToString(), threads, kernels=True)
+            calls: dict[str, Callable[[], Any]] = {
+                "FBGEMM": _fbgemm(their_feed, threads),
+                "onnxopt": partial(session.run, None, feed),
+            }
+            _agreed_outputs(label, calls)
+            times = milliseconds(calls, rounds=5, burst=0.04)
+            ratio = times["onnxopt"] / times["FBGEMM"]
+            board.note(f"{label}, {size / 1e6:.1f} MB", "ms", {**times, "ratio": ratio})
+            if size >= _JUDGED_FROM:
+                by_form[form].append(ratio)
+    for threads, by_form in ratios.items():
+        label = f"grid from 1 MB, {_threads(threads)}: time over FBGEMM's"
+        means = {form: statistics.geometric_mean(found) for form, found in by_form.items()}
+        board.note(label, "geometric mean", means)
+        every = list(itertools.chain(*by_form.values()))
+        board.at_most(f"{label}, geometric mean", statistics.geometric_mean(every), 0.7)
+        board.at_most(f"{label}, worst", max(every), 1.05)
+
+
+def _grid_point(form: str, keys: int, batch: int, mean: int) -> tuple[str, Feed, Feed]:
+    """Returns our op, our inputs and FBGEMM's.
+
+    FBGEMM has no keyed index select for the CPU. Its 1-D permute stands in, and is given the
+    indices of all keys ready made.
+    """
+    feed = _workload((keys * batch,) if form == "1-D permute" else (keys, batch), [mean])
+    if form != "index select":
+        return "JaggedPermute", feed, feed
+    samples = np.random.default_rng(1).permutation(batch).astype(np.int32)
+    lists = (np.arange(keys, dtype=np.int32)[:, None] * batch + samples).ravel()
+    flat = {**feed, "permute": lists, "lengths": feed["lengths"].ravel()}
+    return "KeyedJaggedIndexSelect", {**feed, "permute": samples}, flat
+
+
+def _bench_standard_ops(board: Scoreboard) -> None:
+    """Times a few permutes beside memcpy and the graphs that need no library."""
     for name, (shape, means) in _WORKLOADS.items():
         feed = _workload(shape, means)
-        fbgemm = getattr(torch.ops.fbgemm, f"permute_{len(shape)}D_sparse_data")
-        tensors = [torch.from_numpy(array) for array in feed.values()]
         for threads in (1, 2):
-            torch.set_num_threads(threads)
+            label = f"{name}, {_threads(threads)}"
             graphs = _graphs(feed, threads)
-            calls: dict[str, Callable[[], Any]] = {"FBGEMM": partial(fbgemm, *tensors), **graphs}
-            wanted = [tensor.numpy() for tensor in calls["FBGEMM"]()[:2]]
-            for graph, call in graphs.items():
-                if not all(map(np.array_equal, call(), wanted)):
-                    raise SystemExit(f"{name}: {graph} does not agree with FBGEMM")
+            calls = {"FBGEMM": _fbgemm(feed, threads), **graphs}
+            wanted = _agreed_outputs(label, calls)
             calls["memcpy"] = partial(_copy, wanted, [array.copy() for array in wanted])
             times = milliseconds(calls)
-            label = f"{name}, {threads} thread{'s' * (threads > 1)}"
             board.note(label, "ms", times)
             ours, standard = times["onnxopt"], min(times[g] for g in graphs if g != "onnxopt")
             board.at_most(f"{label}: time over FBGEMM's", ours / times["FBGEMM"], 1)
             board.at_most(f"{label}: time over the best standard graph's", ours / standard, 1 / 1.7)
             if len(shape) == 2:
                 board.at_most(f"{label}: time over memcpy's", ours / times["memcpy"], 1.2)
+
+
+def _threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def _fbgemm(feed: Feed, threads: int) -> Callable[[], Any]:
+    """Returns FBGEMM's permute of these inputs, and sets torch's number of threads."""
+    import fbgemm_gpu  # noqa: F401 (it registers its ops)
+    import torch
+
+    torch.set_num_threads(threads)
+    op = getattr(torch.ops.fbgemm, f"permute_{feed['lengths'].ndim}D_sparse_data")
+    return partial(op, *map(torch.from_numpy, feed.values()))
+
+
+def _agreed_outputs(label: str, calls: dict[str, Callable[[], Any]]) -> list[Array]:
+    """Returns FBGEMM's lengths and values, and exits unless every call gives the same."""
+    wanted = [tensor.numpy().ravel() for tensor in calls["FBGEMM"]()[:2]]
+    for name, call in calls.items():
+        found = [np.asarray(output).ravel() for output in call()[:2]]
+        if not all(map(np.array_equal, found, wanted)):
+            raise SystemExit(f"{label}: {name} does not agree with FBGEMM")
+    return wanted
 
 
 def _workload(shape: tuple[int, ...], means: Sequence[int]) -> Feed:
@@ -76,10 +152,7 @@ def _workload(shape: tuple[int, ...], means: Sequence[int]) -> Feed:
 
 def _graphs(feed: Feed, threads: int) -> dict[str, Callable[[], Any]]:
     rank = feed["lengths"].ndim
-    ours = _model(
-        "new_lengths, new_values = ai.onnxopt.JaggedPermute(permute, lengths, values)", rank
-    )
-    onnxopt.jagged.add_bodies(ours)
+    ours = _ours("JaggedPermute", feed)
     common = "new_lengths = Gather(lengths, permute)  key_sizes = "
     common += "Identity(lengths)" if rank == 1 else "ReduceSum<keepdims=0>(lengths, one)"
     models = {"onnxopt": ours, "its body": ours, "Scatter+Gather": _model(common + _GENERAL, rank)}
@@ -99,10 +172,17 @@ def _graphs(feed: Feed, threads: int) -> dict[str, Callable[[], Any]]:
     return calls
 
 
+def _ours(op: str, feed: Feed) -> ModelProto:
+    node = f"new_lengths, new_values = ai.onnxopt.{op}(permute, lengths, values)"
+    model = _model(node, feed["lengths"].ndim)
+    onnxopt.jagged.add_bodies(model)
+    return model
+
+
 def _model(nodes: str, rank: int) -> ModelProto:
     lengths = "int32[K]" if rank == 1 else "int32[K,B]"
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 18]> g (int32[K] permute, {lengths} lengths, '
+        f'<ir_version: 10, opset_import: ["": 18]> g (int32[P] permute, {lengths} lengths, '
         f"int64[N] values) => ({lengths} new_lengths, int64[N] new_values) {{ {nodes} }}"
     )
     for name, value in {"axis": 0, "zero": [0], "one": [1], "minus_one": [-1]}.items():
