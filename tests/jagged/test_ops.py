@@ -149,3 +149,28 @@ def test_sums_of_int32_lengths_pass_int32(kernel):
         "values": np.empty((2 * most + 1, 0), np.float32),
     }
     assert kernel.run(case)[1].shape == (4 * most, 0)
+
+
+def test_sources_past_int32(cpu_kernel):
+    """The long list is never read, so its zeros take no memory."""
+    random = np.random.default_rng(0)
+    short = random.integers(0, 50, 200)
+    tail = noise(random, (short.sum(),), "uint8")
+    values = np.zeros(2**31 + len(tail), np.uint8)
+    values[2**31 :] = tail
+    order = random.permutation(len(short))
+    found = cpu_kernel.run({"permute": order + 1, "lengths": np.r_[2**31, short], "values": values})
+    assert_same_bits(found, reference({"permute": order, "lengths": short, "values": tail}))
+
+
+@pytest.mark.parametrize("mean", [3, 15, 30, 70, 200, 3000])
+def test_lists_of_every_width_that_the_cpu_moves_at_once(cpu_kernel, mean):
+    """Single bytes give every alignment, and a few tasks' worth makes their shares meet."""
+    random = np.random.default_rng(mean)
+    lengths = random.geometric(1 / (mean + 1), 1_000_000 // (mean + 16)) - 1
+    case = {
+        "permute": random.permutation(len(lengths)),
+        "lengths": lengths,
+        "values": noise(random, (lengths.sum(),), "uint8"),
+    }
+    assert_same_bits(cpu_kernel.run(case), reference(case))

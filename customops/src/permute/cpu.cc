@@ -1,149 +1,207 @@
-// The CPU's primitives for permute/steps.h, on the caller's thread pool.
-#include <cstring>
+// Both reordering ops on the caller's thread pool: finds and checks the segments, then moves them.
+#include <algorithm>
 #include <type_traits>
 #include <vector>
 
-#include "permute/steps.h"
+#include "permute/cpu_copy.h"
+#include "permute/segments.h"
 
-#if defined(__SSE2__) || defined(_M_X64)
-#include <emmintrin.h>
-#define ONNXOPT_SSE2
-#endif
-
-namespace onnxopt {
+namespace onnxopt::cpu {
 namespace {
 
 constexpr int64_t kItemsPerTask = 1 << 15;
 constexpr int64_t kWorkPerTask = 1 << 18;
-// An output this large would only pass through the cache, so it is written around it.
-constexpr int64_t kStreamFrom = 12 << 20;
-constexpr int64_t kLongSegment = 4096;  // bytes
-constexpr int64_t kLookahead = 24;      // segments
+static_assert(kItemsPerTask % kSegmentsPerBlock == 0);
 
-// Sums at most kItemsPerTask lengths, in a form that compilers vectorize.
-template <class Integer>
-int64_t sum_of(const Integer* lengths, int64_t count) {
+// Calls body(items) with a pointer of the array's own type, so that no loop has to test the width.
+template <class Body>
+auto with_type(const Integers& array, const Body& body) {
+  return array.width == 8 ? body(static_cast<const int64_t*>(array.data))
+                          : body(static_cast<const int32_t*>(array.data));
+}
+
+// Sums at most kItemsPerTask sizes, and calls visit(i, sum of those before) for each. A fault is
+// looked for afterwards, which keeps the loop short, and gives kBad.
+template <class Integer, class Visit>
+int64_t sum_of(const Integer* sizes, int64_t from, int64_t to, const Visit& visit) {
   using Unsigned = std::make_unsigned_t<Integer>;
   uint64_t sum = 0;
   Unsigned bits = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    sum += Unsigned(lengths[i]);
-    bits |= Unsigned(lengths[i]);
+  for (int64_t i = from; i < to; ++i) {
+    const Unsigned size = sizes[i];
+    visit(i, sum);
+    sum += size;
+    bits |= size;
   }
   if (Integer(bits) < 0) return kBad;
   if (bits <= uint64_t(kBad) / kItemsPerTask) return sum;
   int64_t careful = 0;
-  for (int64_t i = 0; i < count; ++i) careful = add(careful, lengths[i]);
+  for (int64_t i = from; i < to; ++i) careful = add(careful, sizes[i]);
   return careful;
 }
 
-// memcpy would do this for a huge block, but it sees only one task's share.
-void copy_around_cache(char* to, const char* from, int64_t bytes) {
-  int64_t at = 0;
-#ifdef ONNXOPT_SSE2
-  at = least(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
-  std::memcpy(to, from, at);
-  for (; at + 64 <= bytes; at += 64) {
-    for (int i = 0; i < 4; ++i) {
-      const __m128i part = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at) + i);
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at) + i, part);
-    }
-  }
-  _mm_sfence();
-#endif
-  std::memcpy(to + at, from + at, bytes - at);
-}
-
-// One task's share. A segment of up to kShort bytes is copied as kShort bytes, which takes no call
-// and no branch on its size; the next segments overwrite the excess.
-template <int64_t kShort, class Segments>
-void copy_share(const Copy<Segments> copy, int64_t done, int64_t until) {
-  const auto segment_at = [&](int64_t work) {
-    return first_past(copy.segments.count,
-                      [&](int64_t j) { return copy.work_before(j + 1) > work; });
-  };
-  const char* input = static_cast<const char*>(copy.input.data);
-  const int64_t input_bytes = copy.input.count * copy.input.width;
-  const int64_t stop = copy.cut(segment_at(until), until);
-  int64_t j = segment_at(done);
-  for (int64_t at = copy.cut(j, done); at < stop; ++j) {
-    if (j + kLookahead < copy.segments.count) {
-      const int64_t next = copy.segments.source(j + kLookahead) * copy.input.width;
-      prefetch(uintptr_t(input + next));
-      if (kShort > 16) prefetch(uintptr_t(input + least(next + kShort - 1, input_bytes)));
-    }
-    const int64_t from = at + copy.shift(j), bytes = least(copy.begin(j + 1), stop) - at;
-    if (bytes <= kShort && at + kShort <= stop && from + kShort <= input_bytes) {
-      std::memcpy(copy.output + at, input + from, kShort);
-    } else if (bytes >= kLongSegment && copy.bytes >= kStreamFrom) {
-      copy_around_cache(copy.output + at, input + from, bytes);
-    } else {
-      std::memcpy(copy.output + at, input + from, bytes);
-    }
-    at += bytes;
-  }
-}
-
-class Cpu {
+// One call. An Offset holds any position in `lengths` or `values`.
+template <class Offset>
+class Reordering {
  public:
-  static constexpr bool kReadsAreFree = true;
+  Reordering(const Request& request, Caller& caller)
+      : request_(request), selection_(select(request)), caller_(caller) {}
 
-  explicit Cpu(Caller& caller) : caller_(caller) {}
-
-  template <class Items>
-  const int64_t* prefix_sums(const Items& items, int64_t count, const Conditions& conditions) {
-    const auto first_entry = [](int64_t item) { return item; };
-    return sums(count, count, conditions, first_entry,
-                [&](int64_t* table, int64_t from, int64_t to) {
-                  const Items local = items;  // which the stores cannot alias
-                  int64_t sum = 0;
-                  for (int64_t i = from; i < to; ++i) {
-                    table[i] = sum;
-                    sum = add(sum, local(i));
-                  }
-                  return sum;
-                });
-  }
-
-  // Only the sums at the groups' starts are stored.
-  RowStarts row_starts(const Integers& lengths, int64_t groups, const SampleStarts& starts,
-                       const Conditions& conditions, const int64_t** total) {
-    const auto first_entry = [&](int64_t item) {
-      return first_past(groups, [&](int64_t group) { return starts(group) >= item; });
+  void run() {
+    const Integers& lengths = request_.lengths;
+    if (request_.keys == 0) report_fault(request_);  // as no index will be read
+    const Offset* table =
+        request_.batch_sizes ? starts(*request_.batch_sizes, lengths.count) : nullptr;
+    const auto first_sample = [table, stride = selection_.stride](int64_t group) -> int64_t {
+      return table ? table[group] : group * stride;
     };
-    const auto sum_between = [&](int64_t from, int64_t to) {
-      return lengths.width == 8
-                 ? sum_of(static_cast<const int64_t*>(lengths.data) + from, to - from)
-                 : sum_of(static_cast<const int32_t*>(lengths.data) + from, to - from);
-    };
-    const auto fill = [&](int64_t* table, int64_t from, int64_t to) {
-      int64_t sum = 0;
-      for (int64_t group = first_entry(from); group < groups && starts(group) < to; ++group) {
-        table[group] = sum = add(sum, sum_between(from, starts(group)));
-        from = starts(group);
-      }
-      return add(sum, sum_between(from, to));
-    };
-    const int64_t* table = !starts.table && starts.stride == 1
-                               ? prefix_sums(GivenSizes{lengths}, groups, conditions)
-                               : sums(lengths.count, groups, conditions, first_entry, fill);
-    *total = table + groups;
-    return {table, {nullptr, 1}};
-  }
+    // Where a group is a single list, the size of its segment is also its entry in `lengths`.
+    const bool single = !table && selection_.stride == 1;
+    const Offset* row_starts =
+        single ? starts(lengths, request_.values.count) : group_starts(first_sample);
+    const auto rows = list([=](int64_t group) { return row_starts[group]; }, request_.total);
+    const auto samples = single ? Listing<Offset>{} : list(first_sample, request_.total_samples);
 
-  template <class Segments>
-  void copy(const Copy<Segments>& copy, const Conditions&) {
-    const int64_t mean = copy.bytes / copy.segments.count;
-    const auto share = mean <= 8    ? copy_share<16, Segments>
-                       : mean <= 40 ? copy_share<64, Segments>
-                                    : copy_share<128, Segments>;
-    split(copy.work(), kWorkPerTask, [&](int64_t from, int64_t to) { share(copy, from, to); });
+    const int64_t sample_count = single ? rows.count : samples.total();
+    checked_product(sample_count, lengths.width);
+    checked_product(rows.total(), most(request_.values.width, request_.weights.width));
+    const Results results = caller_.allocate(sample_count, rows.total());
+    if (single) {
+      write_sizes(rows, results.lengths);
+    } else {
+      copy(samples, {lengths.data, lengths.count, lengths.width}, results.lengths);
+    }
+    copy(rows, request_.values, results.values);
+    copy(rows, request_.weights, results.weights);
   }
-
-  void read(const Conditions& conditions, int64_t* sums) { conditions.read(sums); }
-  void report(const Request& request) { report_fault(request); }
 
  private:
+  using Segment = typename Listing<Offset>::Segment;
+
+  // The prefix sums of `sizes`, which must add up to `total`.
+  const Offset* starts(const Integers& sizes, int64_t total) {
+    const auto first_entry = [](int64_t item) { return item; };
+    const auto fill = [&](Offset* table, int64_t from, int64_t to) {
+      return with_type(sizes, [=](const auto* items) {
+        return sum_of(items, from, to, [=](int64_t i, uint64_t sum) { table[i] = Offset(sum); });
+      });
+    };
+    return sums(sizes.count, sizes.count, total, first_entry, fill);
+  }
+
+  // The prefix sums of `lengths`, only at each group's first sample.
+  template <class FirstSample>
+  const Offset* group_starts(const FirstSample& first_sample) {
+    const int64_t groups = selection_.groups;
+    const auto first_entry = [&](int64_t item) {
+      return first_past(groups, [&](int64_t group) { return first_sample(group) >= item; });
+    };
+    const auto fill = [&](Offset* table, int64_t from, int64_t to) {
+      return with_type(request_.lengths, [&](const auto* lengths) {
+        const auto nothing = [](int64_t, uint64_t) {};
+        int64_t sum = 0;
+        for (int64_t g = first_entry(from); g < groups && first_sample(g) < to; ++g) {
+          sum = add(sum, sum_of(lengths, from, first_sample(g), nothing));
+          table[g] = Offset(sum);
+          from = first_sample(g);
+        }
+        return add(sum, sum_of(lengths, from, to, nothing));
+      });
+    };
+    return sums(request_.lengths.count, groups, request_.values.count, first_entry, fill);
+  }
+
+  // A table of entries + 1 sums over `count` items, which must add up to `total`. No entry is then
+  // too large for an Offset. fill(table, from, to) writes the entries that lie in a range of items,
+  // which are those from first_entry(from) on, as if it were the first range, and returns its sum.
+  template <class FirstEntry, class Fill>
+  const Offset* sums(int64_t count, int64_t entries, int64_t total, const FirstEntry& first_entry,
+                     const Fill& fill) {
+    Offset* table = scratch<Offset>(add(entries, 1));
+    std::vector<int64_t> bases(divide_up(count, kItemsPerTask) + 1);
+    split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
+      bases[from / kItemsPerTask + 1] = fill(table, from, to);
+    });
+    accumulate(bases.data(), bases.size() - 1, total);
+    split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
+      const Offset base = Offset(bases[from / kItemsPerTask]);
+      for (int64_t i = first_entry(from), end = first_entry(to); base && i < end; ++i)
+        table[i] += base;
+    });
+    std::fill(table + first_entry(count), table + entries + 1, Offset(total));
+    return table;
+  }
+
+  // The selected groups, each of which lies from start(group) to start(group + 1).
+  template <class Start>
+  Listing<Offset> list(const Start& start, std::optional<int64_t> total) {
+    const int64_t count = selection_.count, blocks = divide_up(count, kSegmentsPerBlock);
+    Segment* segments = scratch<Segment>(add(count, kMostAhead));
+    int64_t* begins = new_table(caller_, blocks);
+    std::fill_n(segments + count, kMostAhead, Segment{});
+    split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
+      for (int64_t j = from; j < to; j += kSegmentsPerBlock) {
+        begins[j / kSegmentsPerBlock + 1] = with_type(selection_.indices, [&](const auto* indices) {
+          return list_block(indices, start, segments, j, least(j + kSegmentsPerBlock, to));
+        });
+      }
+    });
+    accumulate(begins, blocks, total);
+    return {segments, count, begins};
+  }
+
+  // Writes a range of segments. Returns the sum of their sizes, or kBad for an index out of range.
+  template <class Index, class Start>
+  int64_t list_block(const Index* indices, const Start start, Segment* segments, int64_t j,
+                     int64_t to) const {
+    const int64_t count = selection_.indices.count, choices = selection_.choices;
+    int64_t sum = 0;
+    for (int64_t round = j / count; j < to; ++round) {
+      for (const int64_t end = least(to, (round + 1) * count); j < end; ++j) {
+        const int64_t index = indices[j - round * count];
+        if (uint64_t(index) >= uint64_t(choices)) return kBad;
+        const int64_t group = round * choices + index;
+        const Offset source = Offset(start(group)), size = Offset(start(group + 1) - source);
+        segments[j] = {source, size};
+        sum = sizeof(Offset) < sizeof sum ? sum + size : add(sum, size);
+      }
+    }
+    return sum;
+  }
+
+  // Turns the sizes in table[1] to table[count] into prefix sums. Throws for bad data, which has
+  // made the total kBad or other than the one that is wanted.
+  void accumulate(int64_t* table, int64_t count, std::optional<int64_t> wanted) const {
+    table[0] = 0;
+    for (int64_t i = 1; i <= count; ++i) table[i] = add(table[i], table[i - 1]);
+    if (table[count] != kBad && table[count] == wanted.value_or(table[count])) return;
+    report_fault(request_);
+    throw BadData("the inputs changed while the op was running");
+  }
+
+  void write_sizes(const Listing<Offset>& listing, void* output) {
+    if (output == nullptr) return;
+    with_type(request_.lengths, [&](const auto* like) {
+      using Length = std::decay_t<decltype(*like)>;
+      split(listing.count, kItemsPerTask, [&](int64_t from, int64_t to) {
+        std::transform(listing.segments + from, listing.segments + to,
+                       static_cast<Length*>(output) + from,
+                       [](const Segment& segment) { return Length(segment.size); });
+      });
+    });
+  }
+
+  void copy(const Listing<Offset>& listing, const Rows& input, void* output) {
+    if (output == nullptr || listing.total() == 0 || input.width == 0) return;
+    const Copy<Offset> job(listing, input, output);
+    split(job.work(), kWorkPerTask, [&](int64_t from, int64_t to) { job.share(from, to); });
+  }
+
+  template <class Item>
+  Item* scratch(int64_t count) {
+    return static_cast<Item*>(caller_.scratch(checked_product(count, sizeof(Item))));
+  }
+
   // Calls body(from, to) for ranges of `step` that cover 0 to count.
   template <class Body>
   void split(int64_t count, int64_t step, const Body& body) {
@@ -156,39 +214,18 @@ class Cpu {
     }
   }
 
-  // A table of entries + 1 sums over `count` items. fill(table, from, to) writes the entries that
-  // lie in a range of items, which are those from first_entry(from) on, as if it were the first
-  // range, and returns its sum.
-  template <class FirstEntry, class Fill>
-  const int64_t* sums(int64_t count, int64_t entries, const Conditions& conditions,
-                      const FirstEntry& first_entry, const Fill& fill) {
-    int64_t* table = new_table(caller_, entries);
-    if (!conditions.hold()) {
-      table[entries] = kBad;
-      return table;
-    }
-    std::vector<int64_t> bases(divide_up(count, kItemsPerTask) + 1);
-    split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
-      bases[from / kItemsPerTask + 1] = fill(table, from, to);
-    });
-    for (size_t i = 1; i < bases.size(); ++i) bases[i] = add(bases[i], bases[i - 1]);
-    split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
-      const uint64_t base = bases[from / kItemsPerTask];  // if it wraps, the total is kBad
-      for (int64_t i = first_entry(from), end = first_entry(to); base && i < end; ++i)
-        table[i] += base;
-    });
-    for (int64_t i = first_entry(count); i <= entries; ++i) table[i] = bases.back();
-    return table;
-  }
-
+  const Request& request_;
+  const Selection selection_;
   Caller& caller_;
 };
 
 }  // namespace
+}  // namespace onnxopt::cpu
 
-void run_on_cpu(const Request& request, Caller& caller) {
-  Cpu cpu(caller);
-  run_steps(cpu, request, caller);
+void onnxopt::run_on_cpu(const Request& request, Caller& caller) {
+  if (most(request.values.count, request.lengths.count) <= INT32_MAX) {
+    cpu::Reordering<int32_t>(request, caller).run();
+  } else {
+    cpu::Reordering<int64_t>(request, caller).run();
+  }
 }
-
-}  // namespace onnxopt
