@@ -49,9 +49,9 @@ models: $(VENV)/.with-models .venv-optimum/.ready
 	$(BIN)/python -m models
 
 # ONLY takes some of these, or model names; PEERS takes a list such as onnxslim,onnxsim.
-ONLY ?= models latency scale jagged torchrec runner check fitting contrib folders quantize
-bench: $(VENV)/.with-dev $(if $(filter jagged torchrec,$(ONLY)),$(VENV)/.fbgemm) \
-		$(if $(filter-out jagged torchrec,$(ONLY)),models) $(if $(filter-out jagged torchrec runner fitting folders quantize,$(ONLY)),$(VENV)/.with-peers)
+ONLY ?= models latency scale jagged tables torchrec runner check fitting contrib folders quantize
+bench: $(VENV)/.with-dev $(if $(filter jagged tables torchrec,$(ONLY)),$(VENV)/.fbgemm) \
+		$(if $(filter-out jagged tables torchrec,$(ONLY)),models) $(if $(filter-out jagged tables torchrec runner fitting folders quantize,$(ONLY)),$(VENV)/.with-peers)
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) --json build/bench.json
 
 $(BIN)/python:

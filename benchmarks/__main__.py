@@ -20,6 +20,7 @@ from benchmarks import (
     recommenders,
     runner,
     scale,
+    tables,
 )
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import PEERS
@@ -30,6 +31,7 @@ SECTIONS = (
     "latency",
     "scale",
     "jagged",
+    "tables",
     "torchrec",
     "runner",
     "check",
@@ -58,6 +60,8 @@ if "scale" in arguments.only:
     scale.bench(board, peers)
 if "jagged" in arguments.only:
     jagged.bench(board)
+if "tables" in arguments.only:
+    tables.bench(board)
 if "torchrec" in arguments.only:
     recommenders.bench(board)
 if "runner" in arguments.only:
