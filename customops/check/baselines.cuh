@@ -7,8 +7,8 @@ namespace onnxopt::check {
 
 constexpr int kThreadsPerSegment = 64;
 
-template <class Word, class Segments>
-__global__ void fixed_threads_per_segment(const Copy<Segments> copy) {
+template <class Word>
+__global__ void fixed_threads_per_segment(const Copy<PlannedSegments> copy) {
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
                 j = thread / kThreadsPerSegment;
   if (j >= copy.segments.count) return;
@@ -21,8 +21,8 @@ __global__ void fixed_threads_per_segment(const Copy<Segments> copy) {
   }
 }
 
-template <class Word, class Segments>
-__global__ void search_per_element(const Copy<Segments> copy) {
+template <class Word>
+__global__ void search_per_element(const Copy<PlannedSegments> copy) {
   const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * sizeof(Word);
   if (at >= copy.bytes) return;
   int64_t j = 0;
@@ -37,27 +37,33 @@ __global__ void search_per_element(const Copy<Segments> copy) {
 
 // For sound data whose rows have 4 or 8 bytes.
 template <bool kPerElement>
-class Baseline : public Cuda {
+class Baseline : CudaReorder {
  public:
-  static void run(const Request& request, Caller& caller) {
-    Baseline device(caller);
-    run_steps(device, request, caller);
-  }
-
-  template <class Segments>
-  void copy(const Copy<Segments>& copy, const Conditions&) {
-    copy.input.width == 8 ? copy_words<uint64_t>(copy) : copy_words<uint32_t>(copy);
-  }
+  static void run(const Request& request, Caller& caller) { Baseline(caller).reorder(request); }
 
  private:
-  using Cuda::Cuda;
+  using CudaReorder::CudaReorder;
 
-  template <class Word, class Segments>
-  void copy_words(const Copy<Segments>& copy) {
+  void reorder(const Request& request) {
+    const Reordering job = prepare(request);
+    const StageSums output{stored(job.plan.output.rows), stored(job.plan.output.samples)};
+    for (int which = 0; which < Reordering::kMoves; ++which) {
+      const Copy<PlannedSegments> copy = job.copy(which, output);
+      if (copy.bytes) copy.input.width == 8 ? move<uint64_t>(copy) : move<uint32_t>(copy);
+    }
+  }
+
+  // Their blocks are too many and too brief for each to join the parts.
+  Sums stored(const Scan& scan) {
+    if (scan.parts > 1) launch(store_sums, scan.parts, stream(), scan);
+    return {scan.table, nullptr, 62, 0};
+  }
+
+  template <class Word>
+  void move(const Copy<PlannedSegments>& copy) {
     const int64_t threads =
         kPerElement ? copy.bytes / sizeof(Word) : copy.segments.count * kThreadsPerSegment;
-    const auto kernel = kPerElement ? search_per_element<Word, Segments>
-                                    : fixed_threads_per_segment<Word, Segments>;
+    const auto kernel = kPerElement ? search_per_element<Word> : fixed_threads_per_segment<Word>;
     launch(kernel, divide_up(threads, kThreads), stream(), copy);
   }
 };

@@ -45,6 +45,10 @@ class Bench final : public Memory, public Caller {
     } catch (const BadData& fault) {
       return {{}, {}, {}, 0, 0, fault.what()};
     }
+    return results();
+  }
+
+  Outcome results() {
     return {take(results_.lengths, samples_ * case_.length_width),
             take(results_.values, rows_ * case_.value_width),
             take(results_.weights, rows_ * case_.weight_width),

@@ -20,22 +20,44 @@ Case with_totals(Case given, const Outcome& outcome) {
   return given;
 }
 
-void check_no_waiting([[maybe_unused]] const Case& given) {
-#ifdef ONNXOPT_EMULATED
-  Bench bench(given, stream);
-  const int64_t before = emulation::synchronizations();
-  bench.run(run_on_cuda);
-  require(emulation::synchronizations() == before, "the host waited, though it had the totals");
-#endif
+// The same results without the totals, with them, and from a CUDA graph.
+void check_results(const Case& given, const Outcome& expected, bool replay) {
+  const int64_t segments = given.indices.size() * (given.form == Form::kSelect ? given.keys : 1);
+  const int launches =
+      std::max({int64_t(given.lengths.size()), given.keys, segments}) < kItemsPerRound ? 2 : 3;
+  Bench plain(given, stream), sized(with_totals(given, expected), stream);
+  // Without keys, the indices are brought to the host to be checked.
+  const int waits = 1 + (given.keys == 0 && !given.indices.empty());
+  require_cost("a reordering without totals", [&] { plain.run(run_on_cuda); }, launches, waits);
+  require(plain.results() == expected, "the results differ");
+  require_cost("a reordering with totals", [&] { sized.run(run_on_cuda); }, launches, 0);
+  require(sized.results() == expected, "with totals, the results differ");
+  if (!replay) return;
+  const Recording recording([&] { sized.run(run_on_cuda); });
+  sized.scramble();
+  recording.replay();
+  require(sized.results() == expected, "from a CUDA graph, the results differ");
+  std::string error;
+  try {
+    Recording([&] { plain.run(run_on_cuda); });
+  } catch (const BadData& fault) {
+    error = fault.what();
+  }
+  require(error.find("only with the input total") != error.npos,
+          "a capture does not ask for total");
 }
 
 void check_fault(Case given) {
   require(!on_cpu(given).error.empty(), "the CPU accepts bad data");
-  const Outcome contained = on_gpu(given);
-  require(contained.error.empty(), "with totals, bad data is not contained");
-  for (const Bytes* bytes : {&contained.lengths, &contained.values, &contained.weights}) {
-    require(*bytes == Bytes(bytes->size()), "with totals, bad data does not give zeros");
-  }
+  Outcome marked;
+  const std::string warning = printed_by([&] { marked = on_gpu(given); });
+  require(marked.error.empty(), "with totals, bad data is not contained");
+  require(warning.rfind("onnxopt: ", 0) == 0 && warning.find('\n') == warning.size() - 1,
+          "with totals, bad data does not print one line, but '" + warning + "'");
+  require(marked.lengths == Bytes(marked.lengths.size(), char(-1)) &&
+              marked.values == Bytes(marked.values.size()) &&
+              marked.weights == Bytes(marked.weights.size()),
+          "with totals, bad data does not give lengths of -1 and zeros");
   given.total.reset();
   require(on_gpu(given) == on_cpu(given), "without a total, bad data is reported differently");
 }
@@ -45,12 +67,16 @@ void check_case(int seed) {
   const Case given = generator.any();
   const Outcome expected = on_cpu(given);
   require(expected.error.empty(), expected.error);
-  require(on_gpu(given) == expected, "the results differ");
+  check_results(given, expected, seed % 8 == 0);
   Case sized = with_totals(given, expected);
-  require(on_gpu(sized) == expected, "with totals, the results differ");
-  if (seed % 8 == 0) check_no_waiting(sized);
   generator.spoil(sized);
   check_fault(sized);
+}
+
+// So many lengths and segments that each part of a scan takes several rounds.
+void check_long_scans() {
+  const Case given = Generator(0).workload(Form::kPermute, kThreads * kItemsPerRound, 1, {1});
+  check_results(given, on_cpu(given), false);
 }
 
 // Positions in the input, in the output and inside one segment all pass 2^31.
@@ -86,6 +112,37 @@ void time_workload(const char* name, const Case& given) {
               copy / times[0] < 0.8 && !kEmulated ? "  below the aim of 80%" : "");
 }
 
+// A served model makes small calls, whose time is that of their launches and waits.
+void time_call(const char* name, const Case& given) {
+  const Outcome expected = on_cpu(given);
+  check_results(given, expected, false);
+  Bench plain(given, stream), sized(with_totals(given, expected), stream);
+  plain.run(run_on_cuda);
+  sized.run(run_on_cuda);
+  const Recording recording([&] { sized.run(run_on_cuda); });
+  std::printf("%-36s %10.1f %10.1f %10.1f\n", name, 1e6 * seconds([&] { sized.run(run_on_cuda); }),
+              1e6 * seconds([&] { plain.run(run_on_cuda); }),
+              1e6 * seconds([&] { recording.replay(); }));
+}
+
+// As TorchRec's modules export: int32 lengths of [keys, batch], int64 ids and float weights.
+void time_exported_forms() {
+  Generator make(0);
+  std::printf("\nMicroseconds for a call\n%-36s %10s %10s %10s\n", "26 keys", "with total",
+              "without", "replayed");
+  for (const int64_t batch : kEmulated ? List{2} : List{1, 512, 4096}) {
+    const std::string name = "batch " + std::to_string(batch);
+    time_call((name + ", lists of 1").c_str(), make.workload(Form::kPermute, 26, batch, {1}));
+    Case given = make.workload(Form::kPermute, 26, batch, {20});
+    time_call((name + ", lists of 20").c_str(), given);
+    given.weight_width = 4;
+    time_call((name + ", with weights").c_str(), given);
+    given.indices.resize(13);
+    time_call((name + ", half of the keys").c_str(), given);
+    time_call((name + ", index select").c_str(), make.workload(Form::kSelect, 26, batch, {20}));
+  }
+}
+
 void time_workloads() {
   constexpr int64_t kScale = kEmulated ? 1 : 4096;
   Generator make(0);
@@ -116,6 +173,7 @@ void run(int cases, bool timing) {
       require(false, "case " + std::to_string(seed) + ": " + error.what());
     }
   }
+  if (!kEmulated || cases >= 100) check_long_scans();
   check_bag_widths();
   check_every_half();
   if (!kEmulated) check_past_int32();
@@ -123,6 +181,7 @@ void run(int cases, bool timing) {
   std::printf("EmbeddingBag's CPU variants agree:");
   for (const CpuVariant* variant : cpu_variants()) std::printf(" %s", variant->name);
   std::printf("\n");
+  if (timing) time_exported_forms();
   if (timing) time_workloads();
   if (timing) time_bag_workloads();
 }

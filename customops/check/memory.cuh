@@ -26,6 +26,7 @@ class Memory : public virtual Resources {
       void* buffer = stream_ ? nullptr : new char[bytes];
       if (stream_) ONNXOPT_CUDA(cudaMalloc(&buffer, std::max<size_t>(bytes, 1)));
       buffers_.push_back(static_cast<char*>(buffer));
+      sizes_.push_back(bytes);
     }
     return buffers_[used_++];
   }
@@ -40,6 +41,12 @@ class Memory : public virtual Resources {
   }
 
   void* stream() override { return stream_; }
+
+  // Overwrites what the last run took on the GPU, so that the next cannot pass on its results.
+  void scramble() {
+    for (size_t i = inputs_; i < buffers_.size(); ++i)
+      ONNXOPT_CUDA(cudaMemsetAsync(buffers_[i], 0xA5, sizes_[i], stream_));
+  }
 
  protected:
   // A repeated run takes the first one's buffers, as it would from onnxruntime's arena.
@@ -69,6 +76,7 @@ class Memory : public virtual Resources {
  private:
   const cudaStream_t stream_;
   std::vector<char*> buffers_;
+  std::vector<size_t> sizes_;
   size_t inputs_ = 0, used_ = 0;
 };
 

@@ -4,10 +4,7 @@
 
 namespace onnxopt {
 
-void run_on_cuda(const Request& request, Caller& caller) {
-  Cuda cuda(caller);
-  run_steps(cuda, request, caller);
-}
+void run_on_cuda(const Request& request, Caller& caller) { CudaReorder(caller).run(request); }
 
 void pool_on_cuda(const Batch& batch, Resources& resources) { CudaBags(resources).pool(batch); }
 

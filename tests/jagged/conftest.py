@@ -38,8 +38,8 @@ class Engine:
         """A kernel gets a model without bodies, so that nothing else can answer."""
         return self.session(build(case, bodies=not self.library, **options)).run(None, case)
 
-    def contains_faults(self, case):
-        """Whether bad data gives zeros here, since an error would take a wait for the GPU."""
+    def marks_faults(self, case):
+        """Whether bad data only marks the outputs here, since an error would take a wait for the GPU."""
         sized = "total" in case and ("batch_sizes" not in case or "total_samples" in case)
         return sized and self.name in ("emulated", "cuda")
 

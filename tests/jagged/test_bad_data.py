@@ -1,5 +1,9 @@
+import ctypes
+import re
+
 import numpy as np
 import pytest
+from onnx import parser
 
 from tests.jagged.cases import assert_same_bits, build, reference, small_case
 from tests.support import I64_MAX
@@ -42,16 +46,37 @@ IN_THE_SHAPES = [
 
 @pytest.mark.parametrize("sized", [False, True])
 @pytest.mark.parametrize(("form", "changes", "from_kernel", "from_body"), IN_THE_DATA)
-def test_bad_data_is_named_or_contained(engine, form, changes, from_kernel, from_body, sized):
+def test_bad_data_is_named_or_marked(engine, form, changes, from_kernel, from_body, sized, capfd):
     totals = {"total": 10, "total_samples": 6 if form == "variable" else None} if sized else {}
     case = small_case(form, **totals | changes)
-    if engine.contains_faults(case):
+    if engine.marks_faults(case):
         lengths, values, weights = engine.run(case)
         assert len(values) == len(weights) == case["total"]
-        assert not (lengths.any() or values.any() or weights.any())
+        assert (lengths == -1).all() and not (values.any() or weights.any())
+        ctypes.CDLL(None).fflush(None)
+        (warning,) = capfd.readouterr().out.splitlines()
+        changed = "an index" if "out of range" in from_body else next(iter(changes))
+        assert re.match(rf"onnxopt: (JaggedPermute|KeyedJaggedIndexSelect): {changed} ", warning)
         return
     with pytest.raises(Exception, match=from_kernel if engine.library else from_body):
         engine.run(case)
+
+
+def test_a_bag_fails_on_the_lengths_of_a_permute_that_did_not_wait(kernel):
+    model = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18, "ai.onnxopt": 1]>
+        pooled (int64[P] permute, int64[K] lengths, int64[N] values, int64 total, float[R,D] table) => (float[P,D] y)
+            <int64 axis = {0}, int64[1] zero = {0}> {
+            sizes, ids = ai.onnxopt.JaggedPermute(permute, lengths, values, "", "", total)
+            ends = CumSum(sizes, axis)
+            offsets = Concat<axis=0>(zero, ends)
+            y = ai.onnxopt.EmbeddingBag(table, ids, offsets)
+        }""")
+    feed = small_case("1d", weights=None, total=10, table=np.ones((10, 1), np.float32))
+    loaded = kernel.session(model)
+    with pytest.raises(Exception, match=r"lengths sum to 11|offsets\[1\] is -1"):
+        loaded.run(None, feed | {"lengths": np.array([3, 3, 5])})
+    assert loaded.run(None, feed)[0].tolist() == [[4], [3], [3]]
 
 
 @pytest.mark.parametrize(("form", "changes", "from_kernel", "from_body"), IN_THE_SHAPES)

@@ -210,7 +210,7 @@ class CudaBags : CudaDevice {
     const int64_t items = checked_product(job.capacity, job.piece_width);
     job.pieces = static_cast<float*>(resources().scratch(checked_product(items, sizeof(float))));
     job.first_pieces =
-        prefix_sums(PieceCounts{job}, job.feature_count * job.batch_size, Conditions{});
+        prefix_sums(PieceCounts{job}, job.feature_count * job.batch_size);
     launch(pool_pieces, grid(job.capacity * job.most_packs), stream(), job);
   }
 

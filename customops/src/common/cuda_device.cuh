@@ -15,18 +15,13 @@ class CudaDevice {
         stream_(static_cast<cudaStream_t>(caller.stream())),
         multiprocessors_(multiprocessors()) {}
 
+  // A table of count + 1 entries, from 0 on. It takes one launch for a short input, or else two.
   template <class Items>
-  const int64_t* prefix_sums(const Items& items, int64_t count, const Conditions& conditions) {
-    Scan scan{new_table(caller_, count), count, share(count, kItemsPerRound, 4), nullptr,
-              conditions};
-    const int64_t blocks = divide_up(count, scan.per_block);
-    if (blocks <= 1) {
-      launch(scan_blocks<Items>, 1, stream_, items, scan);
-    } else {
-      scan.block_totals = new_table(caller_, blocks);
-      launch(total_blocks<Items>, blocks, stream_, items, scan);
-      launch(scan_blocks<StoredItems>, blocks, stream_, StoredItems{scan.table}, scan);
-    }
+  const int64_t* prefix_sums(const Items& items, int64_t count) {
+    Scan scan = new_scan(caller_, count);
+    scan.totals = new_table(caller_, scan.parts);
+    launch(scan_parts<Items>, scan.parts, stream_, items, scan);
+    if (scan.parts > 1) launch(store_sums, scan.parts, stream_, scan);
     return scan.table;
   }
 

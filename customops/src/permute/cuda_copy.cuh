@@ -110,18 +110,9 @@ __device__ int64_t find_segment(const Copy<Segments>& copy, int64_t work) {
   return low;
 }
 
+// One block's share of a copy: the work from `done` to `until`.
 template <class Word, class Segments>
-__global__ void __launch_bounds__(kThreads, 4)
-    copy_tiles(const Copy<Segments> copy, const int64_t per_block, const Conditions conditions) {
-  if (!conditions.hold()) {
-    Word* words = reinterpret_cast<Word*>(copy.output);
-    const int64_t count = copy.bytes / sizeof(Word), step = int64_t{gridDim.x} * kThreads;
-    for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += step)
-      words[i] = 0;
-    return;
-  }
-  __shared__ Window window;
-  const int64_t done = blockIdx.x * per_block, until = least(done + per_block, copy.work());
+__device__ void copy_tile(const Copy<Segments>& copy, int64_t done, int64_t until, Window& window) {
   const int64_t first = find_segment(copy, done), last = find_segment(copy, until);
   const int64_t stop = copy.cut(last, until), end = least(last + 1, copy.segments.count);
   for (int64_t j = first, at = copy.cut(first, done); at < stop; j += kWindowSegments) {

@@ -40,7 +40,8 @@ class Caller : public virtual Resources {
 };
 
 void run_on_cpu(const Request& request, Caller& caller);
-// Waits for the device only if a total is missing. If it need not, bad data gives all zeros.
+// Waits for the device only if a total is missing. If it need not, bad data gives lengths of -1,
+// zeros in the other outputs, and a line on the standard output.
 void run_on_cuda(const Request& request, Caller& caller);
 
 // Throws BadData for the first fault in a request whose integers are in host memory.
