@@ -32,15 +32,14 @@ test-native:
 test-install: $(VENV)/.with-dev
 	$(BIN)/pytest -q -m install
 
-# The first stage needs only nvcc and a GPU. The second needs onnxruntime's CUDA provider.
+# Stage one needs only nvcc and a GPU. Stage two installs CUDA and cuDNN for onnxruntime.
 gpu-check:
-	$(MAKE) -C customops gpu-check
-ifeq ($(wildcard $(VENV)/.with-dev),)
-	@echo "The second stage was not run: it needs the venv that 'make test' sets up."
-else
-	$(MAKE) $(VENV)/.with-dev
-	$(BIN)/pytest -q -rs -m 'gpu and not torch'
-endif
+	@$(MAKE) -C customops gpu-check || { echo "Stage one failed, so stage two did not run."; exit 1; }
+	@$(MAKE) $(VENV)/.with-dev $(VENV)/.with-cuda || \
+		{ echo "Stage one passed. Stage two did not run, since its install failed."; exit 1; }
+	@$(BIN)/pytest -q -rs --require-gpu -m 'gpu and not torch' || \
+		{ echo "Stage one passed. Stage two failed or did not run; the reason is above."; exit 1; }
+	@echo "Both stages passed."
 
 docs: $(VENV)/.with-dev
 	$(BIN)/python -m onnxopt.cli.manual > docs/rules.md

@@ -1,3 +1,4 @@
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -28,6 +29,24 @@ settings.load_profile("ci")  # --hypothesis-profile is applied later
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=200, help="how many random graphs to try")
+    parser.addoption("--require-gpu", action="store_true", help="fail if GPU tests cannot run")
+
+
+@cache
+def _why_gpu_tests_cannot_run():
+    from onnxopt.report.doctor import examine
+
+    found = examine()
+    if found["cuda_provider"] != "ok":
+        return "; ".join([f"the CUDA provider {found['cuda_provider']}", *found["notes"]])
+    return None if found["cuda_targets"] else "the op library was built without CUDA"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_gpu_tests_cannot_run()):
+        if item.config.getoption("require_gpu"):
+            pytest.exit(f"the GPU tests did not run: {reason}", returncode=1)
+        pytest.skip(reason)
 
 
 def pytest_generate_tests(metafunc):

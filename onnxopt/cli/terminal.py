@@ -110,6 +110,7 @@ def show_install(data: dict[str, Any]) -> None:
     facts = [
         *data["versions"].items(),
         ("Providers", ", ".join(data["providers"])),
+        ("CUDA provider", data["cuda_provider"]),
         ("Op library", data["library"] or "not built"),
         ("CPU instructions", data["cpu_variant"] or "none"),
         ("CUDA targets", " ".join(data["cuda_targets"]) or "none"),

@@ -12,11 +12,10 @@ from onnx import TensorProto, helper
 from onnxopt import __version__
 from onnxopt.common.text import one_line
 from onnxopt.jagged import add_bodies, permute_node
-from onnxopt.runtime import library
-from onnxopt.runtime.session import available_providers, quiet_session
+from onnxopt.runtime import cuda, library
+from onnxopt.runtime.session import CPU, available_providers, empty_model, quiet_session
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def examine() -> dict[str, Any]:
@@ -28,29 +27,38 @@ def examine() -> dict[str, Any]:
     providers, path, notes = available_providers(), library.find_library(), []
     if all(name in versions for name in _WHEELS):
         notes.append(f"{' and '.join(_WHEELS)} overwrite each other; remove both and install one")
-    variant, targets, cpu, cuda = None, "", "not built", "not built"
+    variant, targets, cpu, gpu = None, "", "not built", "not built"
     if path is None:
         notes.append(
             "there is no op library, so the jagged ops run as the slower functions that a model "
             f"carries; {library.HOW_TO_BUILD}"
         )
     else:
-        cpu = _try_permute(_CPU, kernel=True)
+        cpu = _try_permute(CPU, kernel=True)
         with suppress(OSError):  # which `cpu` reports
             variant, targets = (
                 _library_string("OnnxoptCpuVariant"),
                 _library_string("OnnxoptCudaTargets"),
             )
-    if targets:
-        absent = "built, but this onnxruntime has no CUDA provider"
-        cuda = _try_permute(_CUDA, kernel=True) if _CUDA in providers else absent
+    if cuda.CUDA not in providers:
+        provider = "is not in this onnxruntime"
+    elif failure := cuda.start_failure(empty_model(13).SerializeToString()):
+        provider = f"did not start: {failure}"
+        notes.append(cuda.advice())
+    else:
+        provider = "ok"
+    if targets and provider == "ok":
+        gpu = _try_permute(cuda.CUDA, kernel=True)
+    elif targets:
+        gpu = "built, but not run without the CUDA provider"
     return {
         "versions": versions,
         "providers": providers,
+        "cuda_provider": provider,
         "library": path and str(path),
         "cpu_variant": variant,
         "cuda_targets": targets.split(),
-        "jagged_ops": {"bodies": _try_permute(_CPU, kernel=False), "cpu": cpu, "cuda": cuda},
+        "jagged_ops": {"bodies": _try_permute(CPU, kernel=False), "cpu": cpu, "cuda": gpu},
         "notes": notes,
     }
 
@@ -76,8 +84,6 @@ def _try_permute(provider: str, kernel: bool) -> str:
         del model.functions[:]
     try:
         session = quiet_session(model.SerializeToString(), provider, kernel)
-        if session is None:
-            return f"built, but onnxruntime cannot start its {provider} here"
         results = session.run(None, {name: np.array(data, np.int64) for name, data in feed.items()})
     except Exception as error:  # onnxruntime's errors share no narrower base
         return f"failed: {one_line(error)}"

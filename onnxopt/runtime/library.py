@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxopt.common.errors import OnnxoptError
+from onnxopt.runtime.cuda import preload_for
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -55,10 +56,11 @@ def session(
     """Return an `onnxruntime.InferenceSession`, made from the same arguments, with our kernels.
 
     The library is registered in `sess_options`. Where it was not built, our ops run as the
-    functions that the model carries.
+    functions that the model carries. If a provider needs CUDA and cuDNN, they are loaded first.
     """
     import onnxruntime
 
+    preload_for(arguments[0] if arguments else keywords.get("providers"))
     options = onnxruntime.SessionOptions() if sess_options is None else sess_options
     register_library(options)
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model

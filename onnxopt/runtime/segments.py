@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Array
+from onnxopt.runtime.cuda import DEVICES, preload_for
 from onnxopt.runtime.memory import share_allocator
 from onnxopt.runtime.session import (
     CPU,
@@ -21,9 +22,6 @@ from onnxopt.runtime.session import (
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_ort_value, is_plain, wrap_foreign
 
 Provider = str | tuple[str, dict[str, Any]]
-
-# The providers between whose segments tensors stay on the device.
-DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
 _UNSOUND_OPTIMIZERS = (
     "CommonSubexpressionElimination",  # merges Splits into different numbers of parts
@@ -106,6 +104,7 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
     """Return the providers that start. onnxruntime warns of the others, as for any session."""
     import onnxruntime
 
+    preload_for(providers)
     model = empty_model(13).SerializeToString()
     with run_errors(), redirect_stdout(sys.stderr):
         return list(onnxruntime.InferenceSession(model, providers=providers).get_providers())

@@ -1,8 +1,7 @@
 """Wrap onnxruntime's sessions so that they print nothing and raise only RunError."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from onnxopt.common.errors import InputError, RunError
 from onnxopt.common.text import one_line
+from onnxopt.runtime.cuda import preload_for
 from onnxopt.runtime.library import register_library
 from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
 
@@ -145,16 +145,21 @@ def silence() -> None:
     onnxruntime.set_default_logger_severity(4)
 
 
+def forbid_fallback(options: Any, provider: str) -> None:
+    """Make a session fail unless `provider` runs every node, and load what the provider needs."""
+    preload_for([provider])
+    if provider != CPU:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+
+
 def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
-    """Call `silence`, and return an InferenceSession on `provider`, or None if it cannot start."""
+    """Call `silence`, and return an InferenceSession in which `provider` runs every node."""
     import onnxruntime
 
     silence()
     options = quiet_options(our_ops)
-    with redirect_stdout(io.StringIO()):  # where it announces a fallback
-        session = onnxruntime.InferenceSession(model, options, providers=[provider])
-    session.disable_fallback()
-    return session if provider in session.get_providers() else None
+    forbid_fallback(options, provider)
+    return onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
 
 
 @contextmanager

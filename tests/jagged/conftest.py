@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 from onnxopt.runtime.library import find_library
+from onnxopt.runtime.session import forbid_fallback
 from tests.jagged.cases import build
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,7 @@ class Engine:
         options.intra_op_num_threads = threads
         if self.library:
             options.register_custom_ops_library(str(self.library))
+        forbid_fallback(options, self.provider)
         loaded = onnxruntime.InferenceSession(
             model.SerializeToString(), options, [self.provider], enable_fallback=False
         )
@@ -66,16 +68,7 @@ def _engine(name):
         pytest.skip("the op library was not built")
     if name == "kernel":
         return Engine(name, find_library())
-    if _cuda_state().startswith(("built, but", "not built")):
-        pytest.skip(f"CUDA kernels: {_cuda_state()}")
     return Engine(name, find_library(), "CUDAExecutionProvider")
-
-
-@cache
-def _cuda_state():
-    from onnxopt.report.doctor import examine
-
-    return examine()["jagged_ops"]["cuda"]
 
 
 _KERNELS = ["kernel", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -334,18 +334,10 @@ def test_tensors_stay_on_the_device_between_segments(monkeypatch):
 
 @pytest.mark.gpu
 def test_on_the_cuda_provider():
-    providers, inputs = ["CUDAExecutionProvider"], {"x": X, "z": Z}
-    if (
-        onnxruntime.InferenceSession(
-            CHAIN.SerializeToString(), providers=providers
-        ).get_providers()[0]
-        != providers[0]
-    ):
-        pytest.skip("the CUDA provider does not start")
+    loaded, inputs = runner(CHAIN, 1, providers=["CUDAExecutionProvider"]), {"x": X, "z": Z}
+    assert loaded.get_providers()[0] == "CUDAExecutionProvider"
     np.testing.assert_allclose(
-        runner(CHAIN, 1, providers=providers).run(None, inputs),
-        session(CHAIN).run(None, inputs),
-        atol=2e-2,
+        loaded.run(None, inputs), session(CHAIN).run(None, inputs), atol=2e-2
     )
 
 
