@@ -38,5 +38,4 @@ def test_only_public_modules_lie_loose():
         "__init__",
         "__main__",
         "testing",
-        "torch_export",
     }

@@ -26,6 +26,7 @@ class JaggedInput:
     layout: Sequence[int] | None = None  # what a Reshape makes of the lengths on their way
     lower_bounds: tuple[int, int] = (1, 0)  # of keys and samples, to cover all constant indices
     closed: bool = True  # whether offsets include the end of the last list
+    longest: int | None = None  # the most ids in a list, if positions are looked up in a table
 
     @property
     def counter(self) -> str:
@@ -49,6 +50,8 @@ class JaggedInput:
         # A constant total is right at least where every key is taken once.
         total = self.constants.get("total")
         rows = max(_ROWS, _ROWS_PER_LIST * lists) if total is None else int(total.sum())
+        if self.longest is not None and total is None:
+            rows = min(rows, max(1, lists * self.longest // 2))
         sizes |= {("values", 0): rows, ("weights", 0): rows, ("offsets", 0): lists + self.closed}
         return {(self.fed[r], axis): size for (r, axis), size in sizes.items() if r in self.fed}
 
@@ -75,15 +78,23 @@ class JaggedInput:
             odds[odds.argmin()] *= count < 3
             return each + random.multinomial(total - each * count, odds / odds.sum())
 
+        def list_lengths(count: int, each: int = 0) -> Array:
+            lengths = shares(rows, count, each)
+            if self.longest is None or rows > count * self.longest:
+                return lengths
+            lengths = np.minimum(lengths, self.longest)
+            room = self.longest - lengths
+            return lengths + random.multivariate_hypergeometric(room, rows - lengths.sum())
+
         rows = len(get("values"))
         if "offsets" in self.fed:
             count = get("offsets").size
-            put("offsets", np.cumsum([0, *shares(rows, count - self.closed)])[:count])
+            put("offsets", np.cumsum([0, *list_lengths(count - self.closed)])[:count])
             return
         # Lengths of lengths are batch sizes, and indices such as 0 and 1 may choose among those.
         count = get("lengths").size
         put(
-            "lengths", shares(rows, count, min(2, rows // count) * (self.fed["values"] in counters))
+            "lengths", list_lengths(count, min(2, rows // count) * (self.fed["values"] in counters))
         )
         lengths = get("lengths").reshape(self.layout or get("lengths").shape)
         if "batch_sizes" in self.fed:

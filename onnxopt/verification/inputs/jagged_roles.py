@@ -4,6 +4,7 @@ These are guesses. After a wrong one, the original refuses the inputs and the ch
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -46,7 +47,18 @@ def find_jagged_inputs(model: Model, nodes: Sequence[Node]) -> list[JaggedInput]
                 ):
                     taken.add(value.name)
                     found.append(entry)
-    return found
+    longest = min(filter(None, map(_position_count, nodes)), default=None)
+    return [replace(entry, longest=longest) for entry in found]
+
+
+def _position_count(node: Node) -> int | None:
+    """Return the rows of the table, if the node looks up each id's position in its list."""
+    table = constant_of(node.operand(0)) if node.op in ("Gather", "GatherElements") else None
+    if table is None or not table.shape:
+        return None
+    difference = source_of(node.operand(1), groups.RELABELING | groups.ops("Slice Split")).producer
+    counter = difference.operand(0).producer if difference and difference.op == "Sub" else None
+    return table.shape[0] if counter and counter.op == "Range" else None
 
 
 def _permuted(node: Node, inputs: set[Value], lower_bounds: tuple[int, int]) -> JaggedInput:

@@ -9,9 +9,9 @@ import pytest
 
 import onnxopt
 from tests.support import ops, session
+from tests.torch_export.agreement import assert_agree, optimize
 
 pytestmark = pytest.mark.torch
-CPU = ["CPUExecutionProvider"]
 
 
 @pytest.fixture(scope="module")
@@ -19,28 +19,6 @@ def torch():
     import torch
 
     return torch
-
-
-def engines(path):
-    return session(path), onnxopt.session(path, providers=CPU), onnxopt.Runner(path)
-
-
-def assert_agree(paths, cases):
-    for engine in (engine for path in paths for engine in engines(path)):
-        for feed, expected in cases:
-            for got, want in zip(engine.run(None, feed), expected, strict=True):
-                tolerance = 1e-2 if want.itemsize == 2 else 1e-4
-                np.testing.assert_allclose(got, want, tolerance, tolerance / 10, strict=True)
-
-
-def optimize(path, **options):
-    """With the check on, which must find its own inputs."""
-    target = path.with_suffix(f".{len(options)}.onnx")
-    report = onnxopt.optimize(path, target, require_verified=True, **options).report
-    assert report["verification"]["detail"].startswith("on 4 generated inputs")
-    assert report["warnings"] == []
-    onnx.checker.check_model(target, full_check=True)
-    return target, report["output"]["ops"]
 
 
 def recommender_cases(model):
@@ -196,7 +174,7 @@ def test_the_loop_of_either_exporter(torch, tmp_path, exporter, mode, form):
 
 def test_fbgemm_ops_that_a_module_calls_itself(torch, tmp_path):
     table = onnxopt.torch_export.translation_table()
-    assert len(table) == len(onnxopt.torch_export._TRANSLATIONS)
+    assert len(table) == len(onnxopt.torch_export.TRANSLATIONS)
 
     class Sums(torch.nn.Module):
         def forward(self, x):
@@ -243,7 +221,7 @@ def test_the_keyed_select(torch, tmp_path):
 
 def test_the_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, page = {}, (Path(__file__).parents[1] / "docs/torchrec.md").read_text()
+    names, page = {}, (Path(__file__).parents[2] / "docs/torchrec.md").read_text()
     (tmp_path / "guide.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.S)))
     exec(compile((tmp_path / "guide.py").read_text(), tmp_path / "guide.py", "exec"), names)
     expected = names["model"](*map(names["torch"].from_numpy, names["feed"].values()))

@@ -1,0 +1,199 @@
+"""Stand in for the TorchRec modules that cannot be traced, for the length of an export.
+
+A twin is a shallow copy of its module with another `forward`, so it keeps the module's hooks and
+methods. Only this file imports TorchRec.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torchrec import JaggedTensor, KeyedTensor
+from torchrec.modules.regroup import KTRegroupAsDict
+from torchrec.quant import embedding_modules as quantized
+
+from onnxopt.common.errors import InputError
+from onnxopt.jagged.schemas import BATCHED_BAG_OP, MODES, ROW_HEADER, VERSION
+
+Module = torch.nn.Module
+_BITS = {"FP32": 32, "FP16": 16, "INT8": 8, "INT4": 4}
+_FLOATS = {32: torch.float32, 16: torch.float16}
+
+
+@contextmanager
+def swapped(model: Any) -> Iterator[Any]:
+    """Yield the model with twins in place of such modules, and put the modules back afterwards."""
+    modules = list(model.modules())
+    twins = {module: twin for module in modules if (twin := _twin(module)) is not None}
+    places = [
+        (parent._modules, name, child)
+        for parent in (twins.get(module, module) for module in modules)
+        for name, child in parent._modules.items()
+        if child in twins
+    ]
+    try:
+        for children, name, child in places:
+            children[name] = twins[child]
+        yield twins.get(model, model)
+    finally:
+        for children, name, child in places:
+            children[name] = child
+
+
+def _twin(module: Any) -> Any:
+    kind = next((kind for kind in _TWINS if isinstance(module, kind.__base__)), None)
+    if kind is None:
+        return None
+    twin = copy.copy(module)
+    twin._modules, twin._buffers = dict(module._modules), dict(module._buffers)
+    # A subclass keeps its own `forward`, whose call of `super().forward` then reaches ours.
+    own = type(module)
+    twin.__class__ = kind if own is kind.__base__ else type(own.__name__, (own, kind), {})
+    kind._prepare(twin)
+    return twin
+
+
+def _stored_tables(collection: Any) -> Iterator[tuple[Any, int, Any]]:
+    """Yield the config, bits and rows of each table of a quantized collection, in output order.
+
+    The rows are in the layout of BatchedEmbeddingBag, which is FBGEMM's without its padding.
+    """
+    if not collection.output_dtype().is_floating_point:
+        raise InputError(
+            f"cannot export a collection whose output_dtype is {collection.output_dtype()}; "
+            "quantize it with output_dtype=torch.float"
+        )
+    groups = zip(collection._key_to_tables.values(), collection._emb_modules, strict=True)
+    for configs, group in groups:
+        for config, (rows, _) in zip(configs, group.split_embedding_weights(False), strict=True):
+            bits = _BITS.get(config.data_type.name)
+            if bits is None or config.use_virtual_table:
+                kind = "virtual" if bits else config.data_type.name
+                raise InputError(
+                    f"cannot export the {kind} table {config.name!r}; "
+                    f"a table must be stored whole, as one of {', '.join(_BITS)}"
+                )
+            size = config.embedding_dim * bits // 8 + (0 if bits in _FLOATS else ROW_HEADER)
+            yield config, bits, rows[:, :size].contiguous().view(_FLOATS.get(bits, torch.uint8))
+
+
+def _holding(**buffers: Any) -> Any:
+    holder = Module()
+    for name, tensor in buffers.items():
+        holder.register_buffer(name, tensor.contiguous())
+    return holder
+
+
+def _key_of(features: Any, name: str) -> int:
+    keys: list[str] = features.keys()
+    if name not in keys:
+        raise InputError(f"a table reads the feature {name!r}, but the keys are {', '.join(keys)}")
+    return keys.index(name)
+
+
+class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
+    """All tables are pooled by one BatchedEmbeddingBag, which also picks their keys."""
+
+    def _prepare(self) -> None:
+        tables = list(_stored_tables(self))
+        self._modules.pop("tbes", None)
+        self.embedding_bags = torch.nn.ModuleDict(
+            {config.name: _holding(weight=rows) for config, _, rows in tables}
+        )
+        reads = [(i, table[0]) for i, table in enumerate(tables) for _ in table[0].feature_names]
+        modes = [config.pooling.name.lower() for _, config in reads]
+        for mode, (_, config) in zip(modes, reads, strict=True):
+            if mode not in MODES or (self.is_weighted() and mode != "sum"):
+                raise InputError(
+                    f"cannot export the table {config.name!r}, whose pooling is {mode}; "
+                    "a bag takes a sum, or without weights a mean"
+                )
+        self._attributes = {
+            "tables": [table for table, _ in reads],
+            "modes": [MODES.index(mode) for mode in modes],
+            "bits": [bits for _, bits, _ in tables],
+        }
+
+    def forward(self, features: Any) -> Any:
+        if features.variable_stride_per_key():
+            raise InputError("a quantized EmbeddingBagCollection takes no variable batch")
+        weights = features.weights().float() if self.is_weighted() else None
+        tables = [table.weight for table in self.embedding_bags.values()]
+        keys = [_key_of(features, name) for name in self._feature_names]
+        pooled = torch.onnx.ops.symbolic(
+            BATCHED_BAG_OP,
+            [features.values(), features.offsets(), weights, *tables],
+            {"key_count": len(features.keys()), "keys": keys, **self._attributes},
+            dtype=torch.float32,
+            shape=[features.stride(), sum(self._length_per_key)],
+            version=VERSION,
+        )
+        return KeyedTensor(
+            self._embedding_names, self._length_per_key, pooled.to(self.output_dtype())
+        )
+
+
+class _Rows(Module):  # type: ignore[misc,valid-type]
+    """This table of a sequence collection dequantizes only the rows that are looked up."""
+
+    def __init__(self, bits: int, rows: Any) -> None:
+        super().__init__()
+        self.bits = bits
+        if bits not in _FLOATS:
+            header, rows = (
+                rows[:, :ROW_HEADER].contiguous().view(torch.float16),
+                rows[:, ROW_HEADER:],
+            )
+            self.register_buffer("scale_and_bias", header)
+        self.register_buffer("weight", rows.contiguous())
+
+    def forward(self, ids: Any) -> Any:
+        rows = self.weight.index_select(0, ids).float()
+        if self.bits in _FLOATS:
+            return rows
+        if self.bits == 4:
+            high = (rows * (1 / 16)).floor()
+            rows = torch.stack([rows - 16 * high, high], 2).flatten(1)
+        scale, bias = self.scale_and_bias.index_select(0, ids).float().split(1, 1)
+        return rows * scale + bias
+
+
+class _Sequences(quantized.EmbeddingCollection):  # type: ignore[misc]
+    """Each feature is looked up by standard ops."""
+
+    def _prepare(self) -> None:
+        tables = list(_stored_tables(self))
+        self._modules.pop("tbes", None)
+        self.embeddings = torch.nn.ModuleDict({c.name: _Rows(*stored) for c, *stored in tables})
+        outputs = [n for names in self._embedding_names_by_batched_tables.values() for n in names]
+        reads = [(c.name, feature) for c, _, _ in tables for feature in c.feature_names]
+        self._reads = dict(zip(outputs, reads, strict=True))
+
+    def forward(self, features: Any) -> dict[str, Any]:
+        by_key, found = list(features.to_dict().values()), {}
+        for output, (table, feature) in self._reads.items():
+            lists = by_key[_key_of(features, feature)]
+            found[output] = JaggedTensor(
+                self.embeddings[table](lists.values()).to(self.output_dtype()),
+                weights=lists.values() if self.need_indices() else None,
+                lengths=lists.lengths(),
+            )
+        return found
+
+
+class _Regroup(KTRegroupAsDict):  # type: ignore[misc]
+    """Blocks of columns are cut and joined. The module itself would keep the tracer's tensors."""
+
+    def _prepare(self) -> None:
+        del self._permute_pooled_embs_impl
+
+    def forward(self, keyed_tensors: Sequence[Any]) -> dict[str, Any]:
+        blocks = {key: x for keyed in keyed_tensors for key, x in keyed.to_dict().items()}
+        axis = keyed_tensors[0].key_dim()
+        joined = [torch.cat([blocks[key] for key in group], axis) for group in self._groups]
+        return dict(zip(self._keys, self.embedding_cast(joined), strict=True))
+
+
+_TWINS: tuple[Any, ...] = _Bags, _Sequences, _Regroup
