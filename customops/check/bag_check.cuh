@@ -52,6 +52,22 @@ class BagBench final : public Memory {
     } catch (const BadData& fault) {
       return {{}, fault.what()};
     }
+    return results();
+  }
+
+  Pooled replayed() {
+    outcome(nullptr);  // which takes the scratch, as a capture must not
+    const Recording recording([&] { run(nullptr); });
+    const Bags& bags = batch_.features[0];
+    scramble();
+    ONNXOPT_CUDA(cudaMemsetAsync(bags.output, 0x55, bags.count * bags.stride * (bags.half ? 2 : 4),
+                                 check::stream));
+    recording.replay();
+    return results();
+  }
+
+ private:
+  Pooled results() {
     const Bags& bags = batch_.features[0];
     std::vector<uint32_t> bits(bags.count * bags.stride);
     const Bytes bytes = take(bags.output, bits.size() * (bags.half ? 2 : 4));
@@ -63,7 +79,6 @@ class BagBench final : public Memory {
     return {bits, ""};
   }
 
- private:
   char* place(const std::vector<uint8_t>& bytes, size_t skipped) {
     char* data = static_cast<char*>(scratch(skipped + bytes.size())) + skipped;
     transfer(data, bytes.data(), bytes.size(), cudaMemcpyHostToDevice);
@@ -91,26 +106,41 @@ inline Pooled compare_devices(const BagCase& given) {
 }
 
 // However many tables there are: one launch, and up to three more if a bag may be long.
-inline void check_launches_and_waits([[maybe_unused]] const BagCase& given) {
-#ifdef ONNXOPT_EMULATED
+inline void check_launches_and_waits(const BagCase& given) {
   BagBench bench(given, stream);
-  const int64_t waits = emulation::synchronizations(), launches = emulation::launches();
-  bench.run(nullptr);
-  require(emulation::synchronizations() == waits + 1, "the bags did not wait exactly once");
-  require(emulation::launches() <= launches + (given.indices.size() < 256 ? 1 : 4),
-          "the bags took too many launches");
-#endif
+  require_cost("the bags", [&] { bench.run(nullptr); }, given.indices.size() < 256 ? 1 : 4, 1);
+}
+
+inline void check_replay(const BagCase& given, const Pooled& expected) {
+  Pooled found;
+  const std::string printed = printed_by([&] { found = BagBench(given, stream).replayed(); });
+  if (expected.second.empty()) {
+    require(found == expected && printed.empty(), "from a CUDA graph, the bags differ");
+  } else {
+    require(found.first == std::vector<uint32_t>(found.first.size(), UINT32_MAX) &&
+                printed.rfind("onnxopt: ", 0) == 0,
+            "in a CUDA graph, the bags do not mark bad data");
+  }
 }
 
 inline void check_bag_case(int seed) {
   BagGenerator generator(seed);
   BagCase given = generator.any_bags();
-  const std::string error = compare_devices(given).second;
-  require(error.empty(), error);
+  const Pooled pooled = compare_devices(given);
+  require(pooled.second.empty(), pooled.second);
   if (given.offsets.size() == 1) return;
   if (seed % 8 == 0) check_launches_and_waits(given);
+  if (seed % 4 == 0) check_replay(given, pooled);
   generator.spoil_bags(given);
-  require(!compare_devices(given).second.empty(), "the bags accept bad data");
+  const Pooled refused = compare_devices(given);
+  require(!refused.second.empty(), "the bags accept bad data");
+  if (seed % 4 == 0) check_replay(given, refused);
+}
+
+// A CUDA graph needs several launches to carry the list of so many features.
+inline void check_replay_of_many_tables() {
+  const BagCase given = BagGenerator(0).bag_workload(60, 9, 8, 32, 60, 2);
+  check_replay(given, compare_variants(given));
 }
 
 // Reaches each loop of each variant, with a last vector that overlaps and with one that does not.

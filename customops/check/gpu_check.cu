@@ -175,6 +175,7 @@ void run(int cases, bool timing) {
   }
   if (!kEmulated || cases >= 100) check_long_scans();
   check_bag_widths();
+  check_replay_of_many_tables();
   check_every_half();
   if (!kEmulated) check_past_int32();
   std::printf("%d cases agree with the CPU on %s\n", cases, properties.name);

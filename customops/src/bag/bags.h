@@ -75,7 +75,8 @@ struct Batch {
   int64_t size() const { return features[0].count; }
 };
 
-// Waits for the device once, to learn whether to throw BadData.
+// Waits for the device once, to learn whether to throw BadData. In a CUDA graph it cannot, and
+// bad data gives NaNs and a line on the standard output.
 void pool_on_cuda(const Batch& batch, Resources& resources);
 
 // Throws BadData for the first fault, if any, of a call whose integers are in host memory.

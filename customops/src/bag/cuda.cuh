@@ -5,6 +5,7 @@
 // pieces, which its own threads then join in order. No sum depends on the grid or on timing.
 #pragma once
 
+#include <cstdio>
 #include <map>
 
 #include "bag/cuda_rows.cuh"
@@ -151,6 +152,19 @@ static __global__ void __launch_bounds__(kThreads) pool_bags(const Pooling job) 
   }
 }
 
+// A CUDA graph cannot raise an error, so there bad data gives NaNs and a line of output.
+static __global__ void mark_fault(const Pooling job, const bool keyed) {
+  if (*job.fault == 0) return;
+  const Bags& first = job.features[0].bags;
+  const int64_t bytes = first.count * first.stride * (first.half ? sizeof(Half) : sizeof(float));
+  for (int64_t i = threadIdx.x; i < bytes; i += kThreads)
+    static_cast<unsigned char*>(first.output)[i] = 0xFF;
+  if (threadIdx.x == 0) {
+    printf("onnxopt: %s: an offset or an index is bad, so its output is NaN\n",
+           keyed ? "BatchedEmbeddingBag" : "EmbeddingBag");
+  }
+}
+
 class CudaBags : CudaDevice {
  public:
   explicit CudaBags(Resources& resources) : CudaDevice(resources) {}
@@ -158,15 +172,13 @@ class CudaBags : CudaDevice {
   void pool(const Batch& batch) {
     if (batch.size() == 0) return;
     const std::vector<Feature> features = share_out(batch);  // which outlives its upload
-    const size_t bytes = features.size() * sizeof(Feature);
-    void* uploaded = resources().scratch(bytes);
+    const void* uploaded = upload(features.data(), features.size() * sizeof(Feature));
     Pooling job{static_cast<const Feature*>(uploaded), int64_t(features.size()), batch.size(),
                 static_cast<int*>(resources().scratch(sizeof(int)))};
-    ONNXOPT_CUDA(
-        cudaMemcpyAsync(uploaded, features.data(), bytes, cudaMemcpyHostToDevice, stream()));
     ONNXOPT_CUDA(cudaMemsetAsync(job.fault, 0, sizeof(int), stream()));
     pool_long_bags(features, job);
     launch(pool_bags, grid(features.back().end_tile * kThreads), stream(), job);
+    if (capturing()) return launch(mark_fault, 1, stream(), job, batch.keyed);
     int fault = 0;
     download(&fault, job.fault, sizeof fault);
     if (fault) report(batch);
@@ -209,8 +221,7 @@ class CudaBags : CudaDevice {
     job.piece_width = divide_up(widest, kWidestPack) * kWidestPack;
     const int64_t items = checked_product(job.capacity, job.piece_width);
     job.pieces = static_cast<float*>(resources().scratch(checked_product(items, sizeof(float))));
-    job.first_pieces =
-        prefix_sums(PieceCounts{job}, job.feature_count * job.batch_size);
+    job.first_pieces = prefix_sums(PieceCounts{job}, job.feature_count * job.batch_size);
     launch(pool_pieces, grid(job.capacity * job.most_packs), stream(), job);
   }
 

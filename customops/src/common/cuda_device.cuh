@@ -1,12 +1,22 @@
-// What every op needs of the GPU: prefix sums, grid sizes and downloads. All work is queued on
+// What every op needs of the GPU: prefix sums, grid sizes and transfers. All work is queued on
 // the caller's stream.
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "common/cuda_scan.cuh"
 
 namespace onnxopt {
+
+// As many bytes as the arguments of a kernel can hold.
+struct Parcel {
+  char bytes[4000];
+};
+
+static __global__ void deliver(const Parcel parcel, char* to, const int count) {
+  for (int i = threadIdx.x; i < count; i += kThreads) to[i] = parcel.bytes[i];
+}
 
 class CudaDevice {
  public:
@@ -33,12 +43,28 @@ class CudaDevice {
     return least(divide_up(threads, kThreads), multiprocessors_ * 8);
   }
 
-  // Whether the work is being recorded as a CUDA graph. A call then can neither wait nor copy from
-  // the host's memory, since a replay would read that memory again.
+  // Whether the work is being recorded as a CUDA graph, in which case a call cannot wait.
   bool capturing() const {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     ONNXOPT_CUDA(cudaStreamIsCapturing(stream_, &status));
     return status != cudaStreamCaptureStatusNone;
+  }
+
+  // Returns a copy in scratch. `from` must last until the call's wait.
+  const void* upload(const void* from, size_t bytes) {
+    char* to = static_cast<char*>(caller_.scratch(bytes));
+    if (!capturing()) {
+      ONNXOPT_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_));
+      return to;
+    }
+    // A graph would read `from` again in each replay, but it keeps the arguments of a kernel.
+    for (size_t at = 0; at < bytes; at += sizeof(Parcel)) {
+      const int count = int(least(bytes - at, sizeof(Parcel)));
+      Parcel parcel{};
+      std::memcpy(parcel.bytes, static_cast<const char*>(from) + at, count);
+      launch(deliver, 1, stream_, parcel, to + at, count);
+    }
+    return to;
   }
 
   void download(void* to, const void* from, size_t bytes) {

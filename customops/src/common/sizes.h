@@ -51,30 +51,4 @@ inline int64_t* new_table(Resources& caller, int64_t count) {
   return static_cast<int64_t*>(caller.scratch(checked_product(add(count, 1), sizeof(int64_t))));
 }
 
-// The sums that must come out right before any offset may be followed.
-struct Conditions {
-  enum Which { kInputSamples, kInputRows, kOutputSamples, kOutputRows, kCount };
-  const int64_t* found[kCount] = {};
-  int64_t wanted[kCount] = {};
-
-  void require(Which which, const int64_t* sum, int64_t value) {
-    found[which] = sum;
-    wanted[which] = value;
-  }
-  // `sums` takes what was found, or what is wanted where there is no condition.
-  ONNXOPT_SHARED void read(int64_t* sums) const {
-    for (int i = 0; i < kCount; ++i) sums[i] = found[i] ? *found[i] : wanted[i];
-  }
-  ONNXOPT_SHARED bool met_by(const int64_t* sums) const {
-    bool met = true;
-    for (int i = 0; i < kCount; ++i) met &= sums[i] == wanted[i] && sums[i] != kBad;
-    return met;
-  }
-  ONNXOPT_SHARED bool hold() const {
-    int64_t sums[kCount];
-    read(sums);
-    return met_by(sums);
-  }
-};
-
 }  // namespace onnxopt

@@ -62,6 +62,28 @@ struct GroupStarts {
   }
 };
 
+// The items of a prefix sum: sizes as the user gave them...
+struct GivenSizes {
+  Integers sizes;
+
+  __device__ int64_t operator()(int64_t i) const { return sizes[i] < 0 ? kBad : sizes[i]; }
+};
+
+// ...or those of the output segments, whose sources are noted on the way.
+struct SelectedSizes {
+  Selection selection;
+  GroupStarts starts;
+  int64_t* sources;
+
+  __device__ int64_t operator()(int64_t segment) const {
+    const int64_t group = selection.group(segment);
+    if (group < 0) return kBad;
+    const int64_t start = starts(group), end = starts(group + 1);
+    sources[segment] = start;
+    return end - start;
+  }
+};
+
 __device__ inline void scan_input_part(const Plan& plan, int part) {
   const int row_parts = plan.input.rows.parts;
   const bool in_rows = part < row_parts;
@@ -74,9 +96,9 @@ __device__ inline void scan_output_part(const Plan& plan, int part) {
   const StageSums input = join_stage(plan.input);
   const int row_parts = plan.output.rows.parts;
   const bool in_rows = part < row_parts;
-  const SelectedSizes<GroupStarts> sizes{plan.selection,
-                                         {input, plan.selection.stride, in_rows},
-                                         in_rows ? plan.row_sources : plan.sample_sources};
+  const SelectedSizes sizes{plan.selection,
+                            {input, plan.selection.stride, in_rows},
+                            in_rows ? plan.row_sources : plan.sample_sources};
   scan_part(sizes, in_rows ? plan.output.rows : plan.output.samples,
             in_rows ? part : part - row_parts, plan.agree(totals(input), plan.given));
 }

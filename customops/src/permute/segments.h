@@ -30,66 +30,9 @@ inline Selection select(const Request& r) {
   return {r.indices, r.batch, checked_product(r.keys, r.indices.count), r.lengths.count, 1};
 }
 
-// Where each group starts in `lengths`.
-struct SampleStarts {
-  const int64_t* table;
-  int64_t stride;
-
-  ONNXOPT_SHARED int64_t operator()(int64_t group) const {
-    return table ? table[group] : group * stride;
-  }
-};
-
-// Where each group starts in `values`.
-struct RowStarts {
-  const int64_t* table;
-  SampleStarts entry;
-
-  ONNXOPT_SHARED int64_t operator()(int64_t group) const { return table[entry(group)]; }
-};
-
-// The items of a prefix sum: sizes as the user gave them...
-struct GivenSizes {
-  Integers sizes;
-
-  ONNXOPT_SHARED int64_t operator()(int64_t i) const { return sizes[i] < 0 ? kBad : sizes[i]; }
-};
-
-// ...or those of the output segments, whose sources are noted on the way.
-template <class Starts>
-struct SelectedSizes {
-  Selection selection;
-  Starts starts;
-  int64_t* sources;
-
-  ONNXOPT_SHARED int64_t operator()(int64_t segment) const {
-    const int64_t group = selection.group(segment);
-    if (group < 0) return kBad;
-    const int64_t start = starts(group), end = starts(group + 1);
-    sources[segment] = start;
-    return end - start;
-  }
-};
-
-// What a copy moves: output rows begin(j) to begin(j + 1) come from input row source(j) on.
-struct ListedSegments {
-  const int64_t *begins, *sources;
-  int64_t count;
-
-  ONNXOPT_SHARED int64_t begin(int64_t j) const { return begins[j]; }
-  ONNXOPT_SHARED int64_t source(int64_t j) const { return sources[j]; }
-};
-
-struct EqualSegments {
-  Selection selection;
-  int64_t count;
-
-  ONNXOPT_SHARED int64_t begin(int64_t j) const { return j * selection.stride; }
-  ONNXOPT_SHARED int64_t source(int64_t j) const { return selection.group(j) * selection.stride; }
-};
-
 // A copy is shared out by its work: the bytes of output, plus a little for each segment. So a huge
-// segment is spread over all workers, and so is a long run of empty ones.
+// segment is spread over all workers, and so is a long run of empty ones. Output rows
+// segments.begin(j) to segments.begin(j + 1) come from input row segments.source(j) on.
 template <class Segments>
 struct Copy {
   static constexpr int64_t kWorkPerSegment = 16;
