@@ -50,16 +50,12 @@ class Reordering {
   void run() {
     const Integers& lengths = request_.lengths;
     if (request_.keys == 0) report_fault(request_);  // as no index will be read
-    const Offset* table =
-        request_.batch_sizes ? starts(*request_.batch_sizes, lengths.count) : nullptr;
-    const auto first_sample = [table, stride = selection_.stride](int64_t group) -> int64_t {
-      return table ? table[group] : group * stride;
-    };
+    Starts first_sample{nullptr, selection_.stride};
+    if (request_.batch_sizes) first_sample = starts(*request_.batch_sizes, lengths.count);
     // Where a group is a single list, the size of its segment is also its entry in `lengths`.
-    const bool single = !table && selection_.stride == 1;
-    const Offset* row_starts =
-        single ? starts(lengths, request_.values.count) : group_starts(first_sample);
-    const auto rows = list([=](int64_t group) { return row_starts[group]; }, request_.total);
+    const bool single = !request_.batch_sizes && selection_.stride == 1;
+    const auto rows = list(
+        single ? starts(lengths, request_.values.count) : first_rows(first_sample), request_.total);
     const auto samples = single ? Listing<Offset>{} : list(first_sample, request_.total_samples);
 
     const int64_t sample_count = single ? rows.count : samples.total();
@@ -78,8 +74,16 @@ class Reordering {
  private:
   using Segment = typename Listing<Offset>::Segment;
 
+  // Where each group starts: from a table, or else at equal distances.
+  struct Starts {
+    const Offset* table;
+    int64_t stride = 0;
+
+    int64_t operator()(int64_t group) const { return table ? table[group] : group * stride; }
+  };
+
   // The prefix sums of `sizes`, which must add up to `total`.
-  const Offset* starts(const Integers& sizes, int64_t total) {
+  Starts starts(const Integers& sizes, int64_t total) {
     const auto first_entry = [](int64_t item) { return item; };
     const auto fill = [&](Offset* table, int64_t from, int64_t to) {
       return with_type(sizes, [=](const auto* items) {
@@ -90,8 +94,7 @@ class Reordering {
   }
 
   // The prefix sums of `lengths`, only at each group's first sample.
-  template <class FirstSample>
-  const Offset* group_starts(const FirstSample& first_sample) {
+  Starts first_rows(const Starts& first_sample) {
     const int64_t groups = selection_.groups;
     const auto first_entry = [&](int64_t item) {
       return first_past(groups, [&](int64_t group) { return first_sample(group) >= item; });
@@ -115,8 +118,8 @@ class Reordering {
   // too large for an Offset. fill(table, from, to) writes the entries that lie in a range of items,
   // which are those from first_entry(from) on, as if it were the first range, and returns its sum.
   template <class FirstEntry, class Fill>
-  const Offset* sums(int64_t count, int64_t entries, int64_t total, const FirstEntry& first_entry,
-                     const Fill& fill) {
+  Starts sums(int64_t count, int64_t entries, int64_t total, const FirstEntry& first_entry,
+              const Fill& fill) {
     Offset* table = scratch<Offset>(add(entries, 1));
     std::vector<int64_t> bases(divide_up(count, kItemsPerTask) + 1);
     split(count, kItemsPerTask, [&](int64_t from, int64_t to) {
@@ -129,12 +132,11 @@ class Reordering {
         table[i] += base;
     });
     std::fill(table + first_entry(count), table + entries + 1, Offset(total));
-    return table;
+    return {table};
   }
 
   // The selected groups, each of which lies from start(group) to start(group + 1).
-  template <class Start>
-  Listing<Offset> list(const Start& start, std::optional<int64_t> total) {
+  Listing<Offset> list(const Starts& start, std::optional<int64_t> total) {
     const int64_t count = selection_.count, blocks = divide_up(count, kSegmentsPerBlock);
     Segment* segments = scratch<Segment>(add(count, kMostAhead));
     int64_t* begins = new_table(caller_, blocks);
@@ -151,8 +153,8 @@ class Reordering {
   }
 
   // Writes a range of segments. Returns the sum of their sizes, or kBad for an index out of range.
-  template <class Index, class Start>
-  int64_t list_block(const Index* indices, const Start start, Segment* segments, int64_t j,
+  template <class Index>
+  int64_t list_block(const Index* indices, const Starts start, Segment* segments, int64_t j,
                      int64_t to) const {
     const int64_t count = selection_.indices.count, choices = selection_.choices;
     int64_t sum = 0;

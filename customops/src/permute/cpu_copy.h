@@ -97,8 +97,9 @@ class Copy {
   static constexpr int64_t kWorkPerSegment = 16;
   // These are in bytes.
   static constexpr int64_t kLine = 64, kStep = 128, kLongSegment = 4096, kLookahead = 4096;
-  // An output this large would only pass through the cache, so it is written around it.
-  static constexpr int64_t kStreamFrom = 12 << 20;
+  // An output this large would only pass through the cache, so it is written around it, where a
+  // piece is long enough to pay for the fence.
+  static constexpr int64_t kStreamFrom = 12 << 20, kStreamedPiece = 32 << 10;
 
   // A byte of the output, `into` bytes after the beginning of its segment.
   struct Cut {
@@ -179,7 +180,7 @@ class Copy {
   }
 
   void move_exactly(char* to, const char* from, int64_t bytes) const {
-    if (bytes >= kLongSegment && bytes_ >= kStreamFrom) return copy_around_cache(to, from, bytes);
+    if (bytes >= kStreamedPiece && bytes_ >= kStreamFrom) return copy_around_cache(to, from, bytes);
     std::memcpy(to, from, bytes);
   }
 
