@@ -108,6 +108,23 @@ def _dlrm(board: Scoreboard, folder: Path) -> None:
         ratio = times["onnxopt"] / times["plain export"]
         board.at_most(f"{label}: time over the plain export's", ratio, 1 / 20)
         board.at_most(f"{label}: time over PyTorch's", times["onnxopt"] / times["PyTorch"], 1 / 1.5)
+    _quantized_tables(board, ours, feed)
+
+
+def _quantized_tables(board: Scoreboard, dlrm: Path, feed: Feed) -> None:
+    """The layers stay in float32, so that the figures are those of the tables alone."""
+    calls = dict[str, Callable[[], Any]]()
+    calls["float"] = partial(cpu_session(str(dlrm), 1, kernels=True).run, None, feed)
+    for kind in ("int8", "int4"):
+        path = dlrm.with_name(f"{kind}.onnx")
+        report = onnxopt.optimize(dlrm, path, quantize=kind, keep_float32="Gemm", feed=feed).report
+        calls[kind] = partial(cpu_session(str(path), 1, kernels=True).run, None, feed)
+        size = report["output"]["bytes"] / report["input"]["bytes"]
+        error = report["verification"]["error"]
+        board.note(f"DLRM, {kind} tables", "checked", {"size": size, "largest error": error})
+        if kind == "int8":
+            board.at_most("DLRM, int8 tables: size over the original's", size, 0.30)
+    board.note("DLRM by its tables, 1 thread", "ms", milliseconds(calls, rounds=21, burst=0.03))
 
 
 def _variable_batch(board: Scoreboard, folder: Path) -> None:
