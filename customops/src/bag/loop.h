@@ -52,13 +52,14 @@ struct Row {
 
 // The last vector ends with the panel and may overlap the one before it. Both work out the same
 // values for the columns that they share, so an odd width needs no mask and no scalar tail.
-template <class V, int kBits, Step kStep, int kVectors>
+// `Item` is the type of the weights and of the output.
+template <class V, int kBits, class Item, Step kStep, int kVectors>
 bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
   using Vector = typename V::Vector;
   constexpr int kBytes = header_bytes(kBits) + (kVectors * V::kLanes * kBits + 7) / 8;
   constexpr int64_t kRowsAhead = rows_ahead(kBytes);
   const Bags bags = given;  // in registers, since the stores could alias the original
-  const bool half = kBits == 16 && bags.half;
+  const Item* const weights = static_cast<const Item*>(bags.weights);
   const uint8_t* const table = static_cast<const uint8_t*>(bags.table.data);
   const uint64_t row_bytes = header_bytes(kBits) + uint64_t(bags.table.width) * kBits / 8;
   const int64_t skipped = uint64_t(panel.column) * kBits / 8;
@@ -87,11 +88,7 @@ bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
       int64_t index = bags.indices[i];
       if (ONNXOPT_RARELY(!bags.has(index)) && !bags.has(index = given.row(i))) return false;
       const Row<V, kBits> row(table + index * row_bytes, header_bytes(kBits) + skipped);
-      Vector weight = start;
-      if constexpr (kStep == Step::kAddWeighted) {
-        weight = half ? V::all(static_cast<const Half*>(bags.weights)[i])
-                      : V::all(static_cast<const float*>(bags.weights)[i]);
-      }
+      const Vector weight = kStep == Step::kAddWeighted ? V::all(weights[i]) : start;
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Vector next = row[column(v)];
@@ -106,36 +103,34 @@ bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
       ONNXOPT_UNROLL
       for (int v = 0; v < kVectors; ++v) held[v] = V::divide(held[v], count);
     }
-    const int64_t at = b * bags.stride + panel.column;
+    Item* const output = static_cast<Item*>(bags.output) + b * bags.stride + panel.column;
     ONNXOPT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      half ? V::store(static_cast<Half*>(bags.output) + at + column(v), held[v])
-           : V::store(static_cast<float*>(bags.output) + at + column(v), held[v]);
-    }
+    for (int v = 0; v < kVectors; ++v) V::store(output + column(v), held[v]);
     begin = end;
   }
   return true;
 }
 
-template <class V, int kBits, int kVectors>
+template <class V, int kBits, class Item, int kVectors>
 PanelLoop loop_for_bits(const Bags& bags, int vectors) {
   if constexpr (kVectors == kPanelVectors && kBits == 32) {
-    if (vectors > kVectors) return pool_panel<V, kBits, Step::kAdd, kDoublePanelVectors>;
+    if (vectors > kVectors) return pool_panel<V, kBits, Item, Step::kAdd, kDoublePanelVectors>;
   }
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return loop_for_bits<V, kBits, kVectors - 1>(bags, vectors);
+    if (vectors < kVectors) return loop_for_bits<V, kBits, Item, kVectors - 1>(bags, vectors);
   }
-  if (bags.mode == Mode::kMax) return pool_panel<V, kBits, Step::kKeepLarger, kVectors>;
-  if (bags.weights) return pool_panel<V, kBits, Step::kAddWeighted, kVectors>;
-  return pool_panel<V, kBits, Step::kAdd, kVectors>;
+  if (bags.mode == Mode::kMax) return pool_panel<V, kBits, Item, Step::kKeepLarger, kVectors>;
+  if (bags.weights) return pool_panel<V, kBits, Item, Step::kAddWeighted, kVectors>;
+  return pool_panel<V, kBits, Item, Step::kAdd, kVectors>;
 }
 
 template <class V, int kMostVectors = kPanelVectors>
 PanelLoop loop_for(const Bags& bags, int vectors) {
-  if (bags.table.bits == 32) return loop_for_bits<V, 32, kMostVectors>(bags, vectors);
-  if (bags.table.bits == 16) return loop_for_bits<V, 16, kMostVectors>(bags, vectors);
-  if (bags.table.bits == 8) return loop_for_bits<V, 8, kMostVectors>(bags, vectors);
-  return loop_for_bits<V, 4, kMostVectors>(bags, vectors);
+  if (bags.half) return loop_for_bits<V, 16, Half, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 32) return loop_for_bits<V, 32, float, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 16) return loop_for_bits<V, 16, float, kMostVectors>(bags, vectors);
+  if (bags.table.bits == 8) return loop_for_bits<V, 8, float, kMostVectors>(bags, vectors);
+  return loop_for_bits<V, 4, float, kMostVectors>(bags, vectors);
 }
 
 }  // namespace
