@@ -179,7 +179,7 @@ void run(int cases, bool timing) {
   check_every_half();
   if (!kEmulated) check_past_int32();
   std::printf("%d cases agree with the CPU on %s\n", cases, properties.name);
-  std::printf("EmbeddingBag's CPU variants agree:");
+  std::printf("The bags' CPU variants agree:");
   for (const CpuVariant* variant : cpu_variants()) std::printf(" %s", variant->name);
   std::printf("\n");
   if (timing) time_exported_forms();
