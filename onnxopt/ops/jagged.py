@@ -37,13 +37,7 @@ def _permuted(node: Node, _: Deduction) -> list[Fact]:
     if (op := permuting_op(node)) is None:
         return []
     indices, lengths = node.operand(0), node.operand(1)
-    order = constant_indices(node)
-    # Taking each key or sample once changes no size.
-    whole = (
-        order is not None
-        and len(order) == choices(node)
-        and np.array_equal(np.sort(order), np.arange(len(order)))
-    )
+    whole = takes_each_once(node)
 
     def resized(value: Value, axis: int, size: Dim | None) -> Fact:
         if value.shape is None:
@@ -97,6 +91,16 @@ def constant_indices(node: Node) -> Array | None:
         return None
     array = tensor.numpy()
     return array if array.dtype.kind == "i" else None
+
+
+def takes_each_once(node: Node) -> bool:
+    """Return whether every key, or sample, is taken once, so that no size changes."""
+    order = constant_indices(node)
+    return (
+        order is not None
+        and len(order) == choices(node)
+        and np.array_equal(np.sort(order), np.arange(len(order)))
+    )
 
 
 def choices(node: Node) -> Dim | None:

@@ -9,7 +9,7 @@ from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import argument, operand_for
 from onnxopt.jagged.linking import can_add_our_ops
 from onnxopt.jagged.schemas import MOVABLE, PERMUTE_OP, PERMUTING_OPS, operand, permuting_op
-from onnxopt.ops.jagged import choices, constant_indices
+from onnxopt.ops.jagged import choices, constant_indices, takes_each_once
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, rank, source
 from onnxopt.rewrite.rules import Stage, rule
@@ -45,6 +45,21 @@ def merge_permutes(node: Node, graph: Builder) -> list[Value] | None:
     if (batch_sizes := operand(inner, "batch_sizes")) is not None:
         inputs[4] = batch_sizes
     return graph.node(node.op, *inputs, results=len(node.results()), like=node).results()
+
+
+@rule(*PERMUTING_OPS, exact=True, stage=Stage.FUSE)
+def pass_totals(node: Node, graph: Builder) -> list[Value] | None:
+    """A permute that takes each key once is told its totals, so that a GPU need not wait"""
+    op = permuting_op(node)
+    if op is None or operand(node, "total") or not takes_each_once(node):
+        return None
+    if not can_add_our_ops(node.graph):  # it gives the node an overload
+        return None
+    inputs = {name: operand(node, name) for name in op.inputs}
+    inputs["total"] = graph.Gather(graph.Shape(node.operand(2)), graph.integers([0]))
+    if inputs.get("batch_sizes") and not inputs["total_samples"]:
+        inputs["total_samples"] = graph.Shape(node.operand(1))
+    return graph.node(node.op, *inputs.values(), results=len(node.results()), like=node).results()
 
 
 def _batches_follow(inner: Node, outer: Node) -> bool:

@@ -171,3 +171,17 @@ def test_an_index_out_of_range_is_not_merged_away():
 )
 def test_the_check_makes_inputs_that_the_ops_accept(subject):
     assert onnxopt.optimize(subject).report["verification"]["verdict"] == "agree"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "overload"),
+    [
+        (FIXED, f"y, y2, y3 = P([2, 0, 1], {X})", "weights,total"),
+        (VARIABLE, f"y, y2, y3 = P([2, 0, 1], {X}, batch_sizes)", "weights,batch_sizes,total,total_samples"),
+        (FIXED, f"y, y2, y3 = P([2, 0, 0], {X})", "weights"),
+    ],
+)  # fmt: skip
+def test_totals_are_passed_where_each_key_is_taken_once(inputs, body, overload):
+    subject, feed = graph(inputs, body)
+    result = assert_holds(subject, [feed], exact=True)
+    assert [node.overload for node in result.graph.node if node.domain] == [overload]
