@@ -30,32 +30,4 @@ inline Selection select(const Request& r) {
   return {r.indices, r.batch, checked_product(r.keys, r.indices.count), r.lengths.count, 1};
 }
 
-// A copy is shared out by its work: the bytes of output, plus a little for each segment. So a huge
-// segment is spread over all workers, and so is a long run of empty ones. Output rows
-// segments.begin(j) to segments.begin(j + 1) come from input row segments.source(j) on.
-template <class Segments>
-struct Copy {
-  static constexpr int64_t kWorkPerSegment = 16;
-
-  Segments segments;
-  Rows input;
-  char* output;
-  int64_t bytes;  // of output
-
-  ONNXOPT_SHARED int64_t work() const { return bytes + segments.count * kWorkPerSegment; }
-  // In bytes of output.
-  ONNXOPT_SHARED int64_t begin(int64_t j) const { return segments.begin(j) * input.width; }
-  // Add it to a position in the segment's output to get the position in the input.
-  ONNXOPT_SHARED int64_t shift(int64_t j) const {
-    return (segments.source(j) - segments.begin(j)) * input.width;
-  }
-  ONNXOPT_SHARED int64_t work_before(int64_t j) const { return begin(j) + j * kWorkPerSegment; }
-  // The byte at which `done` work is cut off. j is the last segment with work_before(j) <= done.
-  ONNXOPT_SHARED int64_t cut(int64_t j, int64_t done) const {
-    if (j == segments.count) return bytes;
-    const int64_t round = (done - j * kWorkPerSegment) & ~int64_t{127};
-    return least(most(round, begin(j)), begin(j + 1));
-  }
-};
-
 }  // namespace onnxopt
