@@ -1,11 +1,20 @@
-"""Translate PyTorch's pooled lookups."""
+"""Translate PyTorch's pooled lookups, and give PyTorch an op for BatchedEmbeddingBag."""
 
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
+import torch
 from onnx import TensorProto
 
-from onnxopt.jagged.schemas import EMBEDDING_BAG, MODES
+from onnxopt.jagged.schemas import (
+    BATCHED_BAG,
+    EMBEDDING_BAG,
+    FIRST_TABLE,
+    MODES,
+    ROW_HEADER,
+    Layout,
+)
 from onnxopt.torch_export.emitting import INT64, Tensor, exporter_op, op, translates, unused
 
 
@@ -44,3 +53,37 @@ def _embedding_bag(
         weights = None if weights is None else op.Compress(weights, kept, axis=0)
     pooled = exporter_op(EMBEDDING_BAG, 1)(weight, indices, offsets, weights, mode=MODES[mode])
     return [pooled, unused(), unused(), unused()]  # the others serve the backward pass
+
+
+# This op can only be traced, since it has no kernel in PyTorch.
+torch.library.define(
+    "onnxopt::batched_bag",
+    "(Tensor indices, Tensor offsets, Tensor? weights, Tensor[] rows,"
+    " int key_count, int[] keys, int[] tables, int[] modes, int[] bits) -> Tensor",
+)
+
+
+@torch.library.register_fake("onnxopt::batched_bag")  # type: ignore[untyped-decorator]
+def _batched_bag_shape(
+    indices: Any, offsets: Any, weights: Any, rows: Sequence[Any], *attributes: Any
+) -> Any:
+    layout = Layout(*attributes)
+    widths = [
+        table.shape[1] if bits > 8 else (table.shape[1] - ROW_HEADER) * 8 // bits
+        for table, bits in zip(rows, layout.bits, strict=True)
+    ]
+    shape = (offsets.shape[0] - 1) // layout.key_count, sum(widths[i] for i in layout.tables)
+    return indices.new_empty(shape, dtype=torch.float32)
+
+
+@translates("onnxopt.batched_bag.default")
+def _batched_bag(
+    indices: Tensor, offsets: Tensor, weights: Tensor, rows: Sequence[Tensor], *attributes: Any
+) -> Tensor:
+    emit = exporter_op(BATCHED_BAG, 1)
+    pooled = emit(indices, offsets, weights, **Layout(*attributes)._asdict())
+    node = pooled.producer()  # the exporter mishandles variadic inputs that follow others
+    node.resize_inputs(FIRST_TABLE + len(rows))
+    for position, table in enumerate(rows, FIRST_TABLE):
+        node.replace_input_with(position, table)
+    return pooled

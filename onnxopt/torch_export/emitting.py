@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 import onnxscript
-from onnx import TensorProto, defs, helper
+from onnx import TensorProto, defs
 
 from onnxopt.ir.tensor import dtype_name
-from onnxopt.jagged.schemas import DOMAIN, EMBEDDING_BAG, MOVABLE, VERSION, Op
+from onnxopt.jagged.schemas import DOMAIN, MOVABLE, VERSION, Op
 
 op = onnxscript.opset18  # the exporter converts it to the opset asked for
 Tensor = Any  # the exporter's symbolic tensor
@@ -17,6 +17,8 @@ INT64 = TensorProto.INT64
 END = 2**63 - 1  # of a Slice that takes all the rest
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 _DTYPES = [f"tensor({dtype_name(dtype)})" for dtype in MOVABLE]
+_KINDS = defs.OpSchema.AttrType
+_ATTRIBUTES = {"mode": _KINDS.STRING, "strict": _KINDS.INT, "key_count": _KINDS.INT}  # or lists
 _Translation = TypeVar("_Translation", bound=Callable[..., Any])
 
 
@@ -35,16 +37,19 @@ def exporter_op(ours: Op, results: int) -> Any:
     """Return one of our ops as the exporter calls it, from a schema with `results` outputs."""
     formal = defs.OpSchema.FormalParameter
     optional = defs.OpSchema.FormalParameterOption.Optional
+    inputs = [f"operand{position}" for position in range(len(ours.inputs))]
     outputs = [f"result{position}" for position in range(results)]
     schema = defs.OpSchema(
         ours.name,
         DOMAIN,
         VERSION,
-        inputs=[formal(name, name.upper(), param_option=optional) for name in ours.inputs],
+        inputs=[formal(name, name.upper(), param_option=optional) for name in inputs],
         outputs=[formal(name, name.upper()) for name in outputs],
-        type_constraints=[(name.upper(), _DTYPES, "") for name in (*ours.inputs, *outputs)],
-        attributes=[defs.OpSchema.Attribute("mode", helper.make_attribute("mode", "sum"))]
-        * (ours is EMBEDDING_BAG),
+        type_constraints=[(name.upper(), _DTYPES, "") for name in (*inputs, *outputs)],
+        attributes=[
+            defs.OpSchema.Attribute(name, _ATTRIBUTES.get(name, _KINDS.INTS), "", required=False)
+            for name in ours.attributes
+        ],
     )
     return onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, VERSION), ours.name, schema)
 

@@ -1,10 +1,13 @@
 """Translate FBGEMM's ops that reorder lists, rows and columns."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from onnxscript import ir
 
+from onnxopt.common.errors import InputError
 from onnxopt.jagged.schemas import DOMAIN, INDEX_SELECT, PERMUTE, Op
 from onnxopt.torch_export.emitting import (
     END,
@@ -143,12 +146,53 @@ def _permute_columns(
     inv_offset_dim_list: Tensor,
     inv_permute_list: Tensor,
 ) -> Tensor:
-    """Join blocks of columns in a new order. The bounds are constants in TorchRec, and fold."""
     offsets = op.Cast(offset_dim_list, to=INT64)
     starts = op.Gather(offsets, permute_list)
     ends = op.Gather(op.Slice(offsets, [1], [END]), permute_list)
-    blocks = [
-        op.Slice(pooled_embs, op.Gather(starts, [place]), op.Gather(ends, [place]), [1])
-        for place in range(permute_list.shape[0])
-    ]
-    return op.Concat(*blocks, axis=1)
+    return _blocks(pooled_embs, starts, ends, permute_list.shape[0])
+
+
+def _blocks(x: Tensor, starts: Tensor, ends: Tensor, count: int) -> Tensor:
+    """Join blocks of columns. TorchRec's bounds are constants, so their Gathers fold."""
+    bounds = ((op.Gather(starts, [i]), op.Gather(ends, [i])) for i in range(count))
+    return op.Concat(*(op.Slice(x, start, end, [1]) for start, end in bounds), axis=1)
+
+
+@translates("fbgemm.kt_regroup_arguments.default")
+def _regrouping_plan(
+    embs: Tensor,
+    keys: Sequence[Sequence[str]],
+    lengths: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[str]],
+) -> Sequence[Tensor]:
+    """Let FBGEMM work out the plan for `permute_multi_embedding` now, and store it."""
+    plan = torch.ops.fbgemm.kt_regroup_arguments(torch.empty(1, 1), keys, lengths, groups)
+    stored = [op.Constant(value=ir.tensor(tensor.numpy())) for tensor in plan[:3]]
+    return [*stored, op.SequenceConstruct(*(op.Constant(value_int=size) for size in plan[3]))]
+
+
+@translates(
+    "fbgemm.permute_multi_embedding.default", "fbgemm.permute_multi_embedding_function.default"
+)
+def _regroup(
+    pooled_embs: Sequence[Tensor],
+    permutes: Tensor,
+    in_shapes: Tensor,
+    out_shapes: Tensor,
+    out_lengths: Sequence[int],
+    reverse: bool = False,
+) -> Sequence[Tensor]:
+    """Follow a plan, which lists the blocks of columns in the order of the results.
+
+    Its columns 0, 2 and 4 are a block's input, its start in that input, and its width.
+    """
+    if reverse:
+        raise InputError("the op fbgemm.permute_multi_embedding is translated only forwards")
+    plan = op.Cast(permutes, to=INT64)
+    source, start, width = (op.Gather(plan, column, axis=1) for column in (0, 2, 4))
+    bases = op.CumSum(op.Cast(in_shapes, to=INT64), 0, exclusive=1)
+    starts = op.Add(op.Gather(bases, source), start)
+    whole = op.Concat(*pooled_embs, axis=1)
+    joined = _blocks(whole, starts, op.Add(starts, width), permutes.shape[0])
+    bounds = pairwise(accumulate(out_lengths, initial=0))
+    return [op.Slice(joined, [first], [last], [1]) for first, last in bounds]

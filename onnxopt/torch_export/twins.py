@@ -15,9 +15,10 @@ from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quantized
 
 from onnxopt.common.errors import InputError
-from onnxopt.jagged.schemas import BATCHED_BAG_OP, MODES, ROW_HEADER, VERSION
+from onnxopt.jagged.schemas import MODES, ROW_HEADER
 
 Module = torch.nn.Module
+_batched_bag = torch.ops.onnxopt.batched_bag.default  # bags.py defines it
 _BITS = {"FP32": 32, "FP16": 16, "INT8": 8, "INT4": 4}
 _FLOATS = {32: torch.float32, 16: torch.float16}
 
@@ -79,11 +80,20 @@ def _stored_tables(collection: Any) -> Iterator[tuple[Any, int, Any]]:
             yield config, bits, rows[:, :size].contiguous().view(_FLOATS.get(bits, torch.uint8))
 
 
-def _holding(**buffers: Any) -> Any:
-    holder = Module()
-    for name, tensor in buffers.items():
-        holder.register_buffer(name, tensor.contiguous())
-    return holder
+class _Table(Module):  # type: ignore[misc,valid-type]
+    """A table holds its rows as they are stored, and looks up single rows."""
+
+    def __init__(self, bits: int, rows: Any) -> None:
+        super().__init__()
+        self.bits = bits
+        self.register_buffer("weight", rows)
+
+    def forward(self, ids: Any) -> Any:
+        if self.bits in _FLOATS:
+            return self.weight.index_select(0, ids)
+        # Bags of one id are several times faster than dequantizing in standard ops.
+        offsets = torch.arange(ids.shape[0] + 1, device=ids.device)
+        return _batched_bag(ids, offsets, None, [self.weight], 1, [0], [0], [0], [self.bits])
 
 
 def _key_of(features: Any, name: str) -> int:
@@ -100,7 +110,7 @@ class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
         tables = list(_stored_tables(self))
         self._modules.pop("tbes", None)
         self.embedding_bags = torch.nn.ModuleDict(
-            {config.name: _holding(weight=rows) for config, _, rows in tables}
+            {c.name: _Table(*stored) for c, *stored in tables}
         )
         reads = [(i, table[0]) for i, table in enumerate(tables) for _ in table[0].feature_names]
         modes = [config.pooling.name.lower() for _, config in reads]
@@ -110,63 +120,35 @@ class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
                     f"cannot export the table {config.name!r}, whose pooling is {mode}; "
                     "a bag takes a sum, or without weights a mean"
                 )
-        self._attributes = {
-            "tables": [table for table, _ in reads],
-            "modes": [MODES.index(mode) for mode in modes],
-            "bits": [bits for _, bits, _ in tables],
-        }
+        self._tables, self._modes = [table for table, _ in reads], list(map(MODES.index, modes))
 
     def forward(self, features: Any) -> Any:
         if features.variable_stride_per_key():
             raise InputError("a quantized EmbeddingBagCollection takes no variable batch")
-        weights = features.weights().float() if self.is_weighted() else None
-        tables = [table.weight for table in self.embedding_bags.values()]
-        keys = [_key_of(features, name) for name in self._feature_names]
-        pooled = torch.onnx.ops.symbolic(
-            BATCHED_BAG_OP,
-            [features.values(), features.offsets(), weights, *tables],
-            {"key_count": len(features.keys()), "keys": keys, **self._attributes},
-            dtype=torch.float32,
-            shape=[features.stride(), sum(self._length_per_key)],
-            version=VERSION,
+        tables = list(self.embedding_bags.values())
+        pooled = _batched_bag(
+            features.values(),
+            features.offsets(),
+            features.weights().float() if self.is_weighted() else None,
+            [table.weight for table in tables],
+            len(features.keys()),
+            [_key_of(features, name) for name in self._feature_names],
+            self._tables,
+            self._modes,
+            [table.bits for table in tables],
         )
         return KeyedTensor(
             self._embedding_names, self._length_per_key, pooled.to(self.output_dtype())
         )
 
 
-class _Rows(Module):  # type: ignore[misc,valid-type]
-    """This table of a sequence collection dequantizes only the rows that are looked up."""
-
-    def __init__(self, bits: int, rows: Any) -> None:
-        super().__init__()
-        self.bits = bits
-        if bits not in _FLOATS:
-            header, rows = (
-                rows[:, :ROW_HEADER].contiguous().view(torch.float16),
-                rows[:, ROW_HEADER:],
-            )
-            self.register_buffer("scale_and_bias", header)
-        self.register_buffer("weight", rows.contiguous())
-
-    def forward(self, ids: Any) -> Any:
-        rows = self.weight.index_select(0, ids).float()
-        if self.bits in _FLOATS:
-            return rows
-        if self.bits == 4:
-            high = (rows * (1 / 16)).floor()
-            rows = torch.stack([rows - 16 * high, high], 2).flatten(1)
-        scale, bias = self.scale_and_bias.index_select(0, ids).float().split(1, 1)
-        return rows * scale + bias
-
-
 class _Sequences(quantized.EmbeddingCollection):  # type: ignore[misc]
-    """Each feature is looked up by standard ops."""
+    """Each feature is looked up by itself, with no permute."""
 
     def _prepare(self) -> None:
         tables = list(_stored_tables(self))
         self._modules.pop("tbes", None)
-        self.embeddings = torch.nn.ModuleDict({c.name: _Rows(*stored) for c, *stored in tables})
+        self.embeddings = torch.nn.ModuleDict({c.name: _Table(*stored) for c, *stored in tables})
         outputs = [n for names in self._embedding_names_by_batched_tables.values() for n in names]
         reads = [(c.name, feature) for c, _, _ in tables for feature in c.feature_names]
         self._reads = dict(zip(outputs, reads, strict=True))

@@ -83,6 +83,8 @@ def regrouped(how, groups):
         keyed = [first, KeyedTensor(["x", "y"], [3, 5], first["c"] * 2)]
         if how == "module":
             return tuple(parts.regroup(keyed).values())
+        if how == "regroup_kts":
+            return tuple(torchrec.sparse.jagged_tensor.regroup_kts(keyed, groups))
         return tuple(KeyedTensor.regroup(keyed, groups))
 
     return Sparse(use, bags=bags(), regroup=KTRegroupAsDict(groups, ["user", "item"]))

@@ -36,7 +36,7 @@ def test_the_dlrm(tmp_path):
     exported = model.export(tmp_path / "dlrm.onnx")
     assert ops(onnx.load(exported))["JaggedPermute"] == 1
     result, left = optimize(exported)
-    assert left["ai.onnxopt::EmbeddingBag"] == 26
+    assert left["ai.onnxopt::BatchedEmbeddingBag"] == 1
     assert not {"Loop", "ai.onnxopt::JaggedPermute"} & set(left)
     assert_agree([exported, result], recommender_cases(model))
 
@@ -49,7 +49,7 @@ def test_a_plain_export_of_the_dlrm(tmp_path):
     exported = model.export(tmp_path / "plain.onnx", translated=False)
     (portable, standard), (custom, ours) = optimize(exported), optimize(exported, custom_ops=True)
     assert not {"Loop", "ai.onnxopt::EmbeddingBag"} & set(standard)
-    assert ("Loop" in ours, ours["ai.onnxopt::EmbeddingBag"]) == (False, 26)
+    assert ("Loop" in ours, ours["ai.onnxopt::BatchedEmbeddingBag"]) == (False, 1)
     assert_agree([portable, custom], recommender_cases(model))
 
 
@@ -226,4 +226,4 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     exec(compile((tmp_path / "guide.py").read_text(), tmp_path / "guide.py", "exec"), names)
     expected = names["model"](*map(names["torch"].from_numpy, names["feed"].values()))
     np.testing.assert_allclose(names["scores"], expected.detach().numpy(), 1e-4, 1e-5)
-    assert ops(onnx.load("ranker.optimized.onnx"))["EmbeddingBag"] == 3
+    assert ops(onnx.load("ranker.optimized.onnx"))["BatchedEmbeddingBag"] == 1

@@ -43,7 +43,7 @@ def test_padded_sequences(made, tmp_path):
 
 @pytest.mark.parametrize(
     ("how", "groups"),
-    [("regroup", ONCE), ("regroup", REPEATED), ("module", ONCE)],
+    [("regroup", ONCE), ("regroup", REPEATED), ("module", ONCE), ("regroup_kts", REPEATED)],
 )
 def test_regrouping(made, tmp_path, how, groups):
     assert_exports(made.regrouped(how, groups), made.feeds(), tmp_path)
@@ -92,6 +92,21 @@ def test_quantized_tables_of_mixed_dtypes(made, tmp_path, kind):
 def test_quantized_bags_with_position_weights(made, tmp_path):
     model = made.quantize(made.position_weighted("collection"), QUANTIZERS[1], dtype_of(made, 8))
     assert assert_exports(model, made.feeds(), tmp_path)[2]["ai.onnxopt::BatchedEmbeddingBag"] == 1
+
+
+def test_quantized_collections_under_strict_tracing(made, tmp_path):
+    """Offsets make the exporter fall back on strict tracing, since TorchRec calls `len` on them."""
+
+    class FromOffsets(made.Sparse):
+        def forward(self, values, offsets):
+            features = made.KeyedJaggedTensor.from_offsets_sync(made.KEYS, values, offsets)
+            return self.parts.bags(features).values(), self.parts.sequences(features)["b"].values()
+
+    model = FromOffsets(None, bags=made.bags(), sequences=made.sequences())
+    feeds = [
+        {"values": f["values"], "offsets": np.cumsum([0, *f["lengths"]])} for f in made.feeds()
+    ]
+    assert_exports(made.quantize(model, QUANTIZERS[1], dtype_of(made, 8)), feeds, tmp_path)
 
 
 def test_the_module_is_left_as_it_was_and_its_hooks_are_exported(made, tmp_path):
