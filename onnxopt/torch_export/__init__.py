@@ -51,7 +51,11 @@ def export(
     custom_translation_table: dict[Any, Callable[..., Any]] | None = None,
     **keywords: Any,
 ) -> None:
-    """Call `torch.onnx.export` with our translations. The file also runs without our library."""
+    """Call `torch.onnx.export` with our translations. The file also runs without our library.
+
+    Modules that cannot be traced are replaced by twins during the call, so no other thread may use
+    the model meanwhile. Raises InputError if an op has no translation.
+    """
     saving = {
         "include_initializers": keywords.get("export_params", True),
         "keep_initializers_as_inputs": keywords.get("keep_initializers_as_inputs", False),
@@ -60,9 +64,9 @@ def export(
         raise InputError("only the dynamo exporter takes translations; leave out dynamo=False")
     table = {**translation_table(), **(custom_translation_table or {})}
     try:
-        with _with_twins(model) as traceable:
+        with _twins_in(model):
             program = torch.onnx.export(
-                traceable, args, dynamo=True, custom_translation_table=table, **keywords
+                model, args, dynamo=True, custom_translation_table=table, **keywords
             )
     except torch.onnx.OnnxExporterError as error:
         if (short := failures.explain(error)) is None:
@@ -73,9 +77,9 @@ def export(
     program.save(f, external_data=external_data, **saving)
 
 
-def _with_twins(model: Any) -> AbstractContextManager[Any]:
+def _twins_in(model: Any) -> AbstractContextManager[None]:
     if "torchrec" not in sys.modules or not isinstance(model, torch.nn.Module):
-        return nullcontext(model)
+        return nullcontext()
     from onnxopt.torch_export.twins import swapped
 
     return swapped(model)

@@ -1,12 +1,11 @@
 """Stand in for the TorchRec modules that cannot be traced, for the length of an export.
 
-A twin is a shallow copy of its module with another `forward`, so it keeps the module's hooks and
-methods. Only this file imports TorchRec.
+A twin is the same object with another class and a copy of its state. It thus keeps the module's
+hooks and methods, and every reference to the module reaches it. Only this file imports TorchRec.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -24,36 +23,25 @@ _FLOATS = {32: torch.float32, 16: torch.float16}
 
 
 @contextmanager
-def swapped(model: Any) -> Iterator[Any]:
-    """Yield the model with twins in place of such modules, and put the modules back afterwards."""
-    modules = list(model.modules())
-    twins = {module: twin for module in modules if (twin := _twin(module)) is not None}
-    places = [
-        (parent._modules, name, child)
-        for parent in (twins.get(module, module) for module in modules)
-        for name, child in parent._modules.items()
-        if child in twins
-    ]
-    try:
-        for children, name, child in places:
-            children[name] = twins[child]
-        yield twins.get(model, model)
-    finally:
-        for children, name, child in places:
-            children[name] = child
+def swapped(model: Any) -> Iterator[None]:
+    """Turn such modules of the model into their twins, and restore them afterwards."""
+    with ExitStack() as undo:
+        for module in list(model.modules()):
+            twin = next((twin for twin in _TWINS if isinstance(module, twin.__base__)), None)
+            if twin is None:
+                continue
+            own, state = type(module), vars(module)
+            undo.callback(_become, module, own, state)
+            # A subclass keeps its own `forward`, whose call of `super().forward` reaches ours.
+            kind = twin if own is twin.__base__ else type(own.__name__, (own, twin), {})
+            _become(module, kind, {**state, "_modules": dict(module._modules)})
+            twin._prepare(module)
+        yield
 
 
-def _twin(module: Any) -> Any:
-    kind = next((kind for kind in _TWINS if isinstance(module, kind.__base__)), None)
-    if kind is None:
-        return None
-    twin = copy.copy(module)
-    twin._modules, twin._buffers = dict(module._modules), dict(module._buffers)
-    # A subclass keeps its own `forward`, whose call of `super().forward` then reaches ours.
-    own = type(module)
-    twin.__class__ = kind if own is kind.__base__ else type(own.__name__, (own, kind), {})
-    kind._prepare(twin)
-    return twin
+def _become(module: Any, kind: type, state: dict[str, Any]) -> None:
+    object.__setattr__(module, "__class__", kind)
+    object.__setattr__(module, "__dict__", state)
 
 
 def _stored_tables(collection: Any) -> Iterator[tuple[Any, int, Any]]:

@@ -9,7 +9,7 @@ import pytest
 
 import onnxopt
 from tests.support import ops, session
-from tests.torch_export.agreement import assert_agree, optimize
+from tests.torch_export.agreement import as_arrays, assert_agree, optimize
 
 pytestmark = pytest.mark.torch
 
@@ -49,7 +49,7 @@ def test_a_plain_export_of_the_dlrm(tmp_path):
     exported = model.export(tmp_path / "plain.onnx", translated=False)
     (portable, standard), (custom, ours) = optimize(exported), optimize(exported, custom_ops=True)
     assert not {"Loop", "ai.onnxopt::EmbeddingBag"} & set(standard)
-    assert ("Loop" in ours, ours["ai.onnxopt::BatchedEmbeddingBag"]) == (False, 1)
+    assert ("Loop" in ours, ours["ai.onnxopt::EmbeddingBag"]) == (False, 26)
     assert_agree([portable, custom], recommender_cases(model))
 
 
@@ -227,3 +227,5 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     expected = names["model"](*map(names["torch"].from_numpy, names["feed"].values()))
     np.testing.assert_allclose(names["scores"], expected.detach().numpy(), 1e-4, 1e-5)
     assert ops(onnx.load("ranker.optimized.onnx"))["BatchedEmbeddingBag"] == 1
+    feed = names["feed"]
+    assert_agree(["ranker.int8.onnx"], [(feed, as_arrays(names["served"], feed))])

@@ -94,13 +94,15 @@ def test_positions_and_segments(fbgemm, tmp_path):
 
 def test_selecting_lists(fbgemm, tmp_path):
     def forward(self, values, lengths, indices):
-        return tuple(fbgemm.jagged_index_select(values, lengths, indices))
+        ends = lengths.cumsum(0), lengths[indices].cumsum(0)
+        by_ends = fbgemm.jagged_index_select_2d_forward_v2(values, indices, *ends)
+        return *fbgemm.jagged_index_select(values, lengths, indices), by_ends
 
     cases = feeds(3)
     for feed in cases:
         feed["indices"] = np.array([3, 0, 3, 2, 9]) % len(feed["lengths"])
     left = assert_exports(module(forward), cases, tmp_path)[2]
-    assert left["ai.onnxopt::JaggedPermute"] == 1
+    assert left["ai.onnxopt::JaggedPermute"] == 2
 
 
 @pytest.mark.parametrize(

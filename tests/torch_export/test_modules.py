@@ -109,6 +109,13 @@ def test_quantized_collections_under_strict_tracing(made, tmp_path):
     assert_exports(made.quantize(model, QUANTIZERS[1], dtype_of(made, 8)), feeds, tmp_path)
 
 
+def test_a_quantized_collection_that_is_called_by_another_reference(made, tmp_path):
+    model = made.quantize(made.pooled(made.bags()), QUANTIZERS[1], dtype_of(made, 8))
+    collection = model.parts.bags
+    model.use = lambda parts, features: collection(features).values()
+    assert_exports(model, made.feeds(), tmp_path)
+
+
 def test_the_module_is_left_as_it_was_and_its_hooks_are_exported(made, tmp_path):
     def state():
         return [(m, type(m), dict(vars(m)), list(m._buffers)) for m in model.modules()]
@@ -141,3 +148,20 @@ def test_collections_that_are_refused(made, tmp_path):
     refused(
         made.quantize(made.padded(), how, torch.qint8, output_dtype=torch.qint8), "output_dtype"
     )
+
+
+def test_a_weighted_mean_and_a_variable_batch_are_refused_when_quantized(made, tmp_path):
+    def variable(parts, features):
+        sizes = made.torch.tensor([[4]] * len(made.KEYS))
+        lists = features.values(), None, features.lengths()
+        return parts.bags(made.KeyedJaggedTensor(made.KEYS, *lists, stride_per_key_per_rank=sizes))
+
+    mean = made.torchrec.EmbeddingBagCollection(made.bags().embedding_bag_configs(), True)
+    models = {
+        "pooling is mean": made.pooled(mean),
+        "variable batch": made.Sparse(variable, bags=made.bags()),
+    }
+    for reason, model in models.items():
+        made.quantize(model, QUANTIZERS[1], dtype_of(made, 8))
+        with pytest.raises(onnxopt.InputError, match=reason):
+            export(model, made.feeds(weighted=True)[0], tmp_path / "model.onnx")
