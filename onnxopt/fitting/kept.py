@@ -8,15 +8,20 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Model, Node
 from onnxopt.ir.schemas import standard_ops
+from onnxopt.jagged.schemas import BATCHED_BAG, BATCHED_BAG_OP, EMBEDDING_BAG, EMBEDDING_BAG_OP
 from onnxopt.passes.context import Context
 
 # For each name, those of the nodes that it means. A fusion renames tensors, but seldom a node.
+# A bag's names also mean its table, which is all that is left of it in a batch.
 Known = Mapping[str, Sequence[str]]
 
 
 def names_of(node: Node) -> list[str]:
-    """Return the names by which the user can keep the node in a higher precision."""
-    constants = (value for value in node.operands() if value.const)
+    """Return the names by which the user can keep the node in a higher precision.
+
+    A table's name means only that table, and not the others of its batch.
+    """
+    constants = (value for value in node.operands() if value.const and node.op != BATCHED_BAG_OP)
     return [
         node.proto.op_type,
         node.proto.name,
@@ -37,8 +42,11 @@ def original_names(model: Model) -> dict[str, Known]:
 def _all_names(model: Model) -> Known:
     names = defaultdict[str, list[str]](list, {value.name: [] for value in model.graph.inputs})
     for node in model.all_nodes():
-        for name in names_of(node):
+        for name in (*names_of(node), *(value.name for value in node.operands() if value.const)):
             names[name].append(node.proto.name)
+        if node.op == EMBEDDING_BAG_OP and (table := node.input(0)):
+            for name in filter(None, (node.proto.name, *(x.name for x in node.results()))):
+                names[name].append(table.name)
     return dict(names)
 
 
@@ -71,6 +79,8 @@ def kept_names(
         pattern = pattern if pattern in known else pattern.removesuffix("/float16")
         gone = (name for name in matching(pattern, known) if name not in present)
         found = {node for name in gone for node in known[name] if node and node in present}
+        if pattern == EMBEDDING_BAG.name:
+            found |= matching(BATCHED_BAG.name, present)
         kept |= (found := found | matching(pattern, present))
         if found or pattern in standard_ops():
             continue

@@ -110,14 +110,18 @@ def test_quantized_tables_go_straight_to_the_op(options, tolerance, dtype, colum
     assert all(array.size < 100 for array in stored.values() if array.dtype == np.float32)
 
 
-def test_one_table_can_be_kept():
-    result = optimized(
-        build(f"{SPLIT} {AT_ONCE} {BAGS}"), 0.01, quantize="int8", keep_float32="W40x48"
-    )
-    assert {w.dtype.name for w in weights(result).values() if len(w.shape) == 2} == {
-        "uint8",
-        "float32",
-    }
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"float16": True}])
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [("W400x48", [48]), ("b", [48]), ("bag_b", [48]), ("EmbeddingBag", [32, 48])],
+)
+def test_a_table_is_kept_by_its_name_or_by_its_bag(options, name, widths):
+    original = build(f"{SPLIT} {AT_ONCE} {BAGS}".replace("W40x", "W400x"))
+    next(node for node in original.graph.node if node.output == ["b"]).name = "bag_b"
+    result = optimized(original, 0.01, keep_float32=name, **options)
+    tables = [table for table in weights(result).values() if table.ndim == 2]
+    assert ops(result)["BatchedEmbeddingBag"] == 1
+    assert sorted(table.shape[1] for table in tables if table.dtype == np.float32) == widths
 
 
 def test_a_table_too_faint_for_float16_scales_keeps_its_digits():

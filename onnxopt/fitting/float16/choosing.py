@@ -70,7 +70,8 @@ def choose(
         [
             value
             for value in weights
-            if kept.isdisjoint(value.users()) and any(user not in chosen for user in value.users())
+            if value.name not in keep and kept.isdisjoint(value.users())
+            if any(user not in chosen for user in value.users())
         ],
     )
 

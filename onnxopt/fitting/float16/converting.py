@@ -79,7 +79,7 @@ def _layers(choice: Choice, known: Known) -> Iterator[Layer]:
     for weight in choice.weights:
         assert weight.const is not None
         names = {name for node in weight.users() for name in names_of(node)}
-        yield Layer(weight.name, names, weight.const.nbytes)
+        yield Layer(weight.name, {weight.name, *names}, weight.const.nbytes)
 
 
 class _Converter:

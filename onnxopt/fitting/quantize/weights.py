@@ -101,8 +101,6 @@ class Weight:
 
 def _own_names(node: Node) -> list[str]:
     """Leave out small constants, such as a bias of zeros that many layers share."""
-    if node.op == BATCHED_BAG_OP:  # whose other tables are weights of their own
-        return [node.proto.op_type, node.proto.name, node.output.name]
     shared = {value.name for value in node.operands() if len(value.uses) > 1}
     return [name for name in names_of(node) if name not in shared]
 
