@@ -6,7 +6,15 @@ from onnxopt.ir import Graph, Model, Node
 from onnxopt.ir.calls import functions_running
 from onnxopt.ir.tensor import bits
 from onnxopt.jagged import bodies, nodes
-from onnxopt.jagged.schemas import DOMAIN, VERSION, is_jagged, is_ours, variant_of
+from onnxopt.jagged.schemas import (
+    BATCHED_BAG_OP,
+    DOMAIN,
+    VERSION,
+    check_tables,
+    is_jagged,
+    is_ours,
+    variant_of,
+)
 
 
 def our_nodes(model: Model) -> list[Node]:
@@ -30,6 +38,8 @@ def take_bodies(model: Model) -> bool:
     found = our_nodes(model)
     for node in found:
         variant_of(node)
+        if node.op == BATCHED_BAG_OP:
+            check_tables(node)
     portable = all(map(model.callee, found)) and not functions_to_inline(model)
     if _can_write_bodies(model):
         model.functions = {

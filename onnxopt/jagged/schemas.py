@@ -9,6 +9,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from onnxopt.common.errors import InputError
 from onnxopt.ir import Node, Value
+from onnxopt.ir.tensor import dtype_name
 
 DOMAIN, VERSION = "ai.onnxopt", 1
 # A permuting op has an output for each of these inputs, which follow its indices.
@@ -178,6 +179,21 @@ def variant_of(node: Node) -> list[str]:
 
 def layout_of(node: Node) -> Layout:
     return Layout.of(variant_of(node))
+
+
+def check_tables(batch: Node) -> None:
+    """Raise InputError for a stored table that is not what its bits say.
+
+    The function cannot ask for a dtype, and would read such a table as something else.
+    """
+    for number, bits in enumerate(layout_of(batch).bits):
+        table, least = batch.operand(FIRST_TABLE + number).const, ROW_HEADER * (bits <= 8)
+        if table is None:
+            continue
+        if table.dtype != TABLE_DTYPES[bits] or len(table.shape) != 2 or table.shape[1] < least:
+            wanted = f"a matrix of {dtype_name(TABLE_DTYPES[bits])}"
+            wanted += f" with at least {least} columns" if least else ""
+            raise InputError(f"{batch!r} has {bits} bits for table {number}, which needs {wanted}")
 
 
 def mode_of(bag: Node) -> int:

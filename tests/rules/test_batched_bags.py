@@ -139,3 +139,21 @@ def test_float16_halves_the_tables():
     result = optimized(original, 1e-3, float16=True)
     (bag,) = (node for node in result.graph.node if node.op_type == "BatchedEmbeddingBag")
     assert [weights(result)[name].dtype for name in bag.input[3:]] == [np.float16] * 2
+
+
+@pytest.mark.parametrize(
+    ("table", "bits"),
+    [
+        (np.ones((40, 36), np.float32), 8),
+        (np.ones((40, 36), np.uint8), 32),
+        (np.ones((40, 2), np.uint8), 4),
+        (np.ones(40, np.float16), 16),
+    ],
+)
+def test_a_table_that_belies_its_bits_is_refused(table, bits):
+    original = build(f"""y = ai.onnxopt.BatchedEmbeddingBag<key_count=1, keys=[0], tables=[0],
+        modes=[0], bits=[{bits}]>(values, [0, 1], factors, W40x32)""")
+    (stored,) = (tensor for tensor in original.graph.initializer if tensor.name == "W40x32")
+    stored.CopyFrom(onnx.numpy_helper.from_array(table, stored.name))
+    with pytest.raises(onnxopt.InputError, match=f"has {bits} bits for table 0, which needs"):
+        onnxopt.optimize(original, quantize="int8", verify=False)
