@@ -53,7 +53,7 @@ def export(
 ) -> None:
     """Call `torch.onnx.export` with our translations. The file also runs without our library.
 
-    Modules that cannot be traced are replaced by twins during the call, so no other thread may use
+    Some of TorchRec's modules are replaced by twins during the call, so no other thread may use
     the model meanwhile. Raises InputError if an op has no translation.
     """
     saving = {

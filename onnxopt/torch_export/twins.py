@@ -1,4 +1,4 @@
-"""Stand in for the TorchRec modules that cannot be traced, for the length of an export.
+"""Stand in for the TorchRec modules that trace badly or not at all, for the length of an export.
 
 A twin is the same object with another class and a copy of its state. It thus keeps the module's
 hooks and methods, and every reference to the module reaches it. Only this file imports TorchRec.
@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torchrec import JaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quantized
 
@@ -18,6 +18,7 @@ from onnxopt.jagged.schemas import MODES, ROW_HEADER
 
 Module = torch.nn.Module
 _batched_bag = torch.ops.onnxopt.batched_bag.default  # bags.py defines it
+_Read = tuple[str, int, str]  # a feature's name, its table and its mode
 _BITS = {"FP32": 32, "FP16": 16, "INT8": 8, "INT4": 4}
 _FLOATS = {32: torch.float32, 16: torch.float16}
 
@@ -91,8 +92,50 @@ def _key_of(features: Any, name: str) -> int:
     return keys.index(name)
 
 
+def _pooled(
+    collection: Any, features: Any, tables: list[Any], bits: list[int], reads: list[_Read]
+) -> Any:
+    """Pool all tables in one BatchedEmbeddingBag, which also picks their keys."""
+    return _batched_bag(
+        features.values(),
+        features.offsets(),
+        features.weights().float() if collection.is_weighted() else None,
+        tables,
+        len(features.keys()),
+        [_key_of(features, name) for name, _, _ in reads],
+        [table for _, table, _ in reads],
+        [MODES.index(mode) for _, _, mode in reads],
+        bits,
+    )
+
+
+class _FloatBags(EmbeddingBagCollection):  # type: ignore[misc]
+    """The module itself takes the features apart, in ways that no optimizer can always undo."""
+
+    def _prepare(self) -> None:
+        bags = self.embedding_bags.values()
+        self._is_plain = all(
+            type(bag) is torch.nn.EmbeddingBag
+            and bag.weight.dtype in _FLOATS.values()
+            and (bag.padding_idx, bag.max_norm) == (None, None)
+            and not (bag._forward_hooks or bag._forward_pre_hooks)
+            and (bag.mode == "sum" or not self.is_weighted())
+            for bag in bags
+        )
+
+    def forward(self, features: Any) -> Any:
+        is_even = isinstance(features, KeyedJaggedTensor) and not features.variable_stride_per_key()
+        if not (self._is_plain and is_even) or features.inverse_indices_or_none() is not None:
+            return super().forward(features)
+        bags = list(self.embedding_bags.values())
+        reads = [(n, i, bag.mode) for i, bag in enumerate(bags) for n in self._feature_names[i]]
+        bits = [8 * bag.weight.element_size() for bag in bags]
+        pooled = _pooled(self, features, [bag.weight for bag in bags], bits, reads)
+        return KeyedTensor(self._embedding_names, self._lengths_per_embedding, pooled)
+
+
 class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
-    """All tables are pooled by one BatchedEmbeddingBag, which also picks their keys."""
+    """The tables stay as they are stored."""
 
     def _prepare(self) -> None:
         tables = list(_stored_tables(self))
@@ -108,23 +151,14 @@ class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
                     f"cannot export the table {config.name!r}, whose pooling is {mode}; "
                     "a bag takes a sum, or without weights a mean"
                 )
-        self._tables, self._modes = [table for table, _ in reads], list(map(MODES.index, modes))
+        self._reads = list(zip(self._feature_names, (i for i, _ in reads), modes, strict=True))
 
     def forward(self, features: Any) -> Any:
         if features.variable_stride_per_key():
             raise InputError("a quantized EmbeddingBagCollection takes no variable batch")
         tables = list(self.embedding_bags.values())
-        pooled = _batched_bag(
-            features.values(),
-            features.offsets(),
-            features.weights().float() if self.is_weighted() else None,
-            [table.weight for table in tables],
-            len(features.keys()),
-            [_key_of(features, name) for name in self._feature_names],
-            self._tables,
-            self._modes,
-            [table.bits for table in tables],
-        )
+        weights, bits = [table.weight for table in tables], [table.bits for table in tables]
+        pooled = _pooled(self, features, weights, bits, self._reads)
         return KeyedTensor(
             self._embedding_names, self._length_per_key, pooled.to(self.output_dtype())
         )
@@ -166,4 +200,4 @@ class _Regroup(KTRegroupAsDict):  # type: ignore[misc]
         return dict(zip(self._keys, self.embedding_cast(joined), strict=True))
 
 
-_TWINS: tuple[Any, ...] = _Bags, _Sequences, _Regroup
+_TWINS: tuple[Any, ...] = _FloatBags, _Bags, _Sequences, _Regroup

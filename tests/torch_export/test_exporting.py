@@ -9,7 +9,13 @@ import pytest
 
 import onnxopt
 from tests.support import ops, session
-from tests.torch_export.agreement import as_arrays, assert_agree, optimize
+from tests.torch_export.agreement import (
+    as_arrays,
+    assert_agree,
+    assert_exports,
+    list_lengths,
+    optimize,
+)
 
 pytestmark = pytest.mark.torch
 
@@ -39,6 +45,43 @@ def test_the_dlrm(tmp_path):
     assert left["ai.onnxopt::BatchedEmbeddingBag"] == 1
     assert not {"Loop", "ai.onnxopt::JaggedPermute"} & set(left)
     assert_agree([exported, result], recommender_cases(model))
+
+
+def test_the_bags_of_an_export_without_twins_are_merged(tmp_path, monkeypatch):
+    from models.recommenders import Dlrm
+
+    monkeypatch.setattr("onnxopt.torch_export.twins._TWINS", ())
+    model = Dlrm(largest_table=500)
+    exported = model.export(tmp_path / "dlrm.onnx")
+    assert ops(onnx.load(exported))["EmbeddingBag"] == 26
+    result, left = optimize(exported)
+    assert [op for op in left if "::" in op] == ["ai.onnxopt::BatchedEmbeddingBag"]
+    assert_agree([result], recommender_cases(model))
+
+
+@pytest.mark.parametrize("counter", ["lengths", "offsets"])
+def test_two_towers_that_split_their_features(counter, tmp_path):
+    import torch
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+
+    class Towers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            tables = [EmbeddingBagConfig(50, 8, key, feature_names=[key]) for key in "bacd"]
+            self.towers = torch.nn.ModuleList(map(EmbeddingBagCollection, (tables[:2], tables[2:])))
+
+        def forward(self, values, counts):
+            parts = KeyedJaggedTensor([*"abcd"], values, **{counter: counts}).split([2, 2])
+            return self.towers[0](parts[0]).values() * self.towers[1](parts[1]).values()
+
+    feeds = [
+        {
+            "values": np.arange(lengths.sum()) % 50,
+            "counts": lengths if counter == "lengths" else np.cumsum([0, *lengths]),
+        }
+        for lengths in list_lengths(4)
+    ]
+    assert assert_exports(Towers(), feeds, tmp_path)[2]["ai.onnxopt::BatchedEmbeddingBag"] == 2
 
 
 def test_a_plain_export_of_the_dlrm(tmp_path):

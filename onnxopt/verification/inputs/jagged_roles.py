@@ -16,6 +16,7 @@ from onnxopt.jagged.schemas import (
     EMBEDDING_BAG_OP,
     PERMUTE_OP,
     is_jagged,
+    layout_of,
     permuting_op,
 )
 from onnxopt.ops import groups
@@ -109,6 +110,8 @@ def _parallel_inputs(value: Value, inputs: set[Value]) -> Iterator[Value]:
             pending += node.operands()
         elif node.op == "Gather":
             pending.append(node.operand(1))
+        elif node.op == "Slice" and constant_array(node.input(2)) is None:  # of some of the keys
+            pending.append(node.operand(0))
 
 
 def _cut(
@@ -117,7 +120,7 @@ def _cut(
     """Trace `sizes` back to an input of lengths or offsets. The permutes show `keys` keys."""
     role = "offsets" if reader.op in ("Slice", EMBEDDING_BAG_OP, BATCHED_BAG_OP) else "lengths"
     if not permuting_op(reader):
-        keys = len(reader.outputs) if reader.op == "Split" else reader.get("key_count", 1)
+        keys = len(reader.outputs) if reader.op == "Split" else _key_count(reader, values)
     layout, closed = None, True
     for _ in range(_MOST_STEPS):
         node = sizes.producer
@@ -143,6 +146,16 @@ def _cut(
         layout = [keys if reader.op == BATCHED_BAG_OP else 1, -1]
     fed = {role: sizes.name, "values": values.name}
     return JaggedInput(fed, layout=layout, lower_bounds=(keys, 0), closed=closed)
+
+
+def _key_count(reader: Node, values: Value) -> int:
+    """Return the keys of a batched bag, with those of the others that have a slice of `values`."""
+    if reader.op != BATCHED_BAG_OP:
+        return 1
+    parts = (node.output for node in values.users() if node.op == "Slice")
+    bags = {node for part in parts for node in part.users() if node.op == BATCHED_BAG_OP}
+    # Each slice counts once, however many collections read it.
+    return sum({bag.input(1): layout_of(bag).key_count for bag in (reader, *bags)}.values())
 
 
 def _is_counted(part: Value) -> bool:
