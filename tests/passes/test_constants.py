@@ -130,7 +130,7 @@ def test_tensors_with_equal_samples_are_not_compared_pair_by_pair():
 
 def test_equal_bytes_decide_when_every_hash_collides(monkeypatch):
     monkeypatch.setattr(tensor_index, "_sample", lambda _: b"")
-    monkeypatch.setattr(tensor_index, "_digest", lambda _: 0)
+    monkeypatch.setattr(tensor_index, "digest", lambda _: 0)
     tensors = [Tensor.from_array(rand(999, seed=seed), Vault()) for seed in (0, 1, 2, 1, 0)]
     known = tensor_index.TensorIndex()
     assert [tensors.index(known.first_equal(tensor)) for tensor in tensors] == [0, 1, 2, 1, 0]

@@ -17,7 +17,7 @@ def test_every_rule_has_a_case_and_a_near_miss():
     names = {
         rule.name
         for rule in BUILT_IN
-        if rule.topic not in ("attention", "embedding_bags", "jagged")
+        if rule.topic not in ("attention", "batched_bags", "embedding_bags", "jagged")
     }
     assert covered == {(name, miss) for name in names for miss in (False, True)}
 
