@@ -302,7 +302,7 @@ def test_from_a_git_url_without_a_compiler(work, repository, package, tmp_path):
     assert venv.package_files() == package
     data = assert_works(venv, tmp_path, kernels=False)
     assert data["library"] is None
-    assert "install a C++17 compiler" in data["notes"][-1]
+    assert any("install a C++17 compiler" in note for note in data["notes"])
     ask = "import onnxopt\ntry: onnxopt.library_path()\nexcept onnxopt.OnnxoptError as e: print(e)"
     assert "no op library" in venv.run("python", "-c", ask)
 

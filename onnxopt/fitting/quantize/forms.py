@@ -192,7 +192,9 @@ class Int8(Coded):
         if self._width <= 2 * self._height:
             codes, scale, zero = graph.node("DynamicQuantizeLinear", x, results=3).results()
             return Activation(codes, scale, zero, None)
-        high, low = graph.ReduceMax(x, axes=[-1]), graph.ReduceMin(x, axes=[-1])
+        # Older versions of onnxruntime ignore a negative axis where the tensor is empty.
+        last = [len(graph.root.operand(0).shape or ()) - 1]
+        high, low = graph.ReduceMax(x, axes=last), graph.ReduceMin(x, axes=last)
         peaks = graph.Max(high, graph.Neg(low), graph.constant(_TINY, FLOAT))
         scale, zero = graph.constant(1 / 127, FLOAT), graph.constant(128, TensorProto.UINT8)
         if graph.opset < 14:  # where a Reshape cannot give an empty tensor its shape back
