@@ -102,23 +102,27 @@ def test_gemm(kind, attributes, x, w, c):
     assert TensorProto.FLOAT not in large(result)
 
 
-@pytest.mark.parametrize(
-    ("kind", "build", "kernels"),
-    [
-        ("int8", product, {"DynamicQuantizeMatMul"}),
-        ("int4", product, {"MatMulNBits"}),
-        ("float16", product, {"MatMul"}),
-    ],
-)
-def test_standard_ops_reach_one_kernel(kind, build, kernels, tmp_path):
-    result = optimized(build(), quantize=kind)
+@pytest.mark.parametrize(("kind", "kernel"), [("int4", "MatMulNBits"), ("float16", "MatMul")])
+def test_standard_ops_reach_one_kernel(kind, kernel, tmp_path):
+    result = optimized(product(), quantize=kind)
     assert [entry.domain for entry in result.opset_import] == [""]
-    assert loaded_ops(result, tmp_path) == kernels
+    assert loaded_ops(result, tmp_path) == {kernel}
+
+
+@pytest.mark.parametrize("shape", ["B,S", "2,5"])
+def test_int8_products_share_their_input_and_reach_the_fused_kernel(shape, tmp_path):
+    text = f"(float[{shape},96] x) => (y, z) {{ y = MatMul(x, v)  z = MatMul(x, w) }}"
+    result = optimized(model(text, v=rand(96, 128), w=rand(96, 20)), quantize="int8")
+    assert [entry.domain for entry in result.opset_import] == [""]
+    assert (ops(result)["QuantizeLinear"], ops(result)["MatMulInteger"]) == (1, 2)
+    for each in (result, optimized(result)):
+        loaded = loaded_ops(each, tmp_path)
+        assert "MatMulIntegerToFloat" in loaded and "MatMulInteger" not in loaded
 
 
 @pytest.mark.parametrize(
     ("kind", "kernel"),
-    [("int8", "DynamicQuantizeMatMul"), ("int4", "MatMulNBits"), ("float16", "Gemm")],
+    [("int8", "MatMulIntegerToFloat"), ("int4", "MatMulNBits"), ("float16", "Gemm")],
 )
 def test_a_tied_table_stays_one_tensor(kind, kernel, tmp_path):
     result = quantized(tied(), kind, IDS)
@@ -232,16 +236,58 @@ def test_no_pair_of_int8_codes_can_saturate():
     assert np.abs(codes[::2] + codes[1::2]).max() <= 128
 
 
-@pytest.mark.parametrize("opset", [11, 13, 14, 21])
-def test_one_large_token_does_not_drown_the_others_behind_a_wide_layer(opset):
-    x = rand(1, 4, 512) * f32([1000, 1, 1, 0])[:, None]
-    original = product(512, 64, opset)
-    quantized(original, "int8", [{"x": rand(*shape, 512)} for shape in ((0, 3), (2, 0), (1, 1))])
-    expected, actual = (
-        plain_session(m).run(None, {"x": x})[0]
-        for m in (original, optimized(original, quantize="int8"))
-    )
-    assert max(error(expected[0, i], actual[0, i]) for i in range(4)) < ERRORS["int8"]
+def biased(k, n, opset=18):
+    text = f"(float[B,S,{k}] x) => (float[B,S,{n}] y) {{ h = MatMul(x, w)  y = Add(h, b) }}"
+    return model(text, opset, w=rand(k, n), b=rand(n))
+
+
+def int8_sessions(original):
+    """The result without and with onnxruntime's fusions, and after it is optimized again."""
+    result = optimized(original, quantize="int8")
+    assert TensorProto.FLOAT not in large(result)
+    yield plain_session(result)
+    for each in (result, optimized(result)):
+        yield onnxruntime.InferenceSession(
+            each.SerializeToString(), providers=["CPUExecutionProvider"]
+        )
+
+
+every_shape = pytest.mark.parametrize(("k", "n"), [(67, 256), (96, 96), (512, 64)])
+
+
+@every_shape
+@pytest.mark.parametrize("opset", [11, 13, 18, 21])
+def test_int8_rows_of_any_size_are_right_and_the_same_as_alone(k, n, opset):
+    original = biased(k, n, opset)
+    x = rand(6, 1, k) * f32([1e30, 1000, 1, 1e-3, 1e-38, 0])[:, None, None]
+    (expected,) = plain_session(original).run(None, {"x": x})
+    for session in int8_sessions(original):
+        (actual,) = session.run(None, {"x": x})
+        assert max(map(error, expected, actual)) < ERRORS["int8"]
+        np.testing.assert_array_equal(actual[-1], expected[-1])
+        for row, result in zip(x, actual, strict=True):
+            np.testing.assert_array_equal(session.run(None, {"x": row[None]})[0][0], result)
+        for empty in ((0, 3), (2, 0)):
+            assert session.run(None, {"x": rand(*empty, k)})[0].shape == (*empty, n)
+
+
+@every_shape
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
+def test_with_int8_a_nan_or_an_infinity_shows_in_its_own_row_only(k, n, number):
+    clean = rand(k, 2, k)
+    x = clean.copy()
+    x[range(k), 0, range(k)] = number  # in every place, since vector code treats some otherwise
+    for session in int8_sessions(biased(k, n)):
+        expected, actual = (session.run(None, {"x": each})[0] for each in (clean, x))
+        np.testing.assert_array_equal(actual[:, 1], expected[:, 1])
+        assert (np.isnan(actual[:, 0]) if np.isnan(number) else ~np.isfinite(actual[:, 0])).all()
+
+
+@pytest.mark.parametrize("options", [{"float16": True}, {"avoid_ops": "DequantizeLinear"}])
+def test_int8_rows_with_other_flags(options):
+    feeds = [{"x": rand(2, 3, 96) * np.float32(size)} for size in (0, 1e-3, 1, 100)]
+    result = quantized(biased(96, 128), "int8", feeds, **options)
+    assert options.get("avoid_ops") not in ops(result)
 
 
 def test_the_searched_scale_beats_min_max():

@@ -62,7 +62,8 @@ def test_a_tied_table_is_stored_once(folder):
     result = follow(TRANSFORMER, [{"ids": np.arange(64).reshape(2, 32)}])
     stored = weights(onnx.load("out.onnx")).values()
     assert [array.itemsize for array in stored if array.size == table.size] == [1]
-    assert ops(result.model)["QuantizeLinear"] == 1
+    # The inner product has a static scale, and the tied one quantizes its rows as the model runs.
+    assert (ops(result.model)["QuantizeLinear"], ops(result.model)["MatMulInteger"]) == (2, 1)
 
 
 def test_attention_of_opset_23_loads_and_stays(folder):

@@ -29,7 +29,7 @@ class Activation(NamedTuple):
     codes: Value
     scale: Value
     zero: Value
-    peaks: Value | None  # by which each row was divided first
+    peaks: Value  # by which each row was divided first
 
 
 Activations = dict[tuple[Graph, Value], Activation]
@@ -76,13 +76,6 @@ def _cast(graph: Builder, value: Value, dtype: int) -> Value:
 
 def _scaled(graph: Builder, value: Value, factor: float) -> Value:
     return value if factor == 1 else graph.Mul(value, graph.constant(factor, FLOAT))
-
-
-def _gains_axes(product: Value) -> bool:
-    """Return whether a bias may add leading axes, which onnxruntime's integer kernel drops."""
-    addends = (x for node in product.users() if node.op == "Add" for x in node.operands())
-    rank = len(product.shape or (1,))
-    return any(x.const and len(x.const.shape) > rank for x in addends)
 
 
 class Float16(Form):
@@ -175,36 +168,26 @@ class Int8(Coded):
         weight = self._values if self._is_flipped else graph.Transpose(self._values, perm=[1, 0])
         shared = self._activations.get(key := (graph.graph, x))
         if shared is None or not graph.root.can_read(shared.codes):
-            shared = self._activations[key] = self._activation(graph, x)
+            shared = self._activations[key] = _activation(graph, x)
         sums = graph.Cast(graph.MatMulInteger(shared.codes, weight, shared.zero), to=FLOAT)
-        if _gains_axes(graph.root.output):  # in this order, onnxruntime fuses nothing
-            y = graph.Mul(graph.Mul(sums, shared.scale), self._scales)
-        else:
-            y = graph.Mul(sums, graph.Mul(shared.scale, self._scales))
-        return graph.Mul(y, shared.peaks) if shared.peaks else y
+        # The peaks stay outside the fused kernel, which would multiply a bias by them too.
+        return graph.Mul(graph.Mul(sums, graph.Mul(shared.scale, self._scales)), shared.peaks)
 
-    def _activation(self, graph: Builder, x: Value) -> Activation:
-        """Quantize the activations as the model runs, with one scale for all their rows.
 
-        Behind the widest layer of a block, a few tokens are far larger than the others. There each
-        row has a scale of its own, which is cheap to undo in the narrow result.
-        """
-        if self._width <= 2 * self._height:
-            codes, scale, zero = graph.node("DynamicQuantizeLinear", x, results=3).results()
-            return Activation(codes, scale, zero, None)
-        # Older versions of onnxruntime ignore a negative axis where the tensor is empty.
-        last = [len(graph.root.operand(0).shape or ()) - 1]
-        high, low = graph.ReduceMax(x, axes=last), graph.ReduceMin(x, axes=last)
-        peaks = graph.Max(high, graph.Neg(low), graph.constant(_TINY, FLOAT))
-        scale, zero = graph.constant(1 / 127, FLOAT), graph.constant(128, TensorProto.UINT8)
-        if graph.opset < 14:  # where a Reshape cannot give an empty tensor its shape back
-            codes = graph.QuantizeLinear(graph.Div(x, peaks), scale, zero)
-        else:  # which saves a pass over the floats
-            steps = graph.Mul(graph.Reshape(peaks, graph.integers([-1])), scale)
-            zeros = graph.Expand(zero, graph.Shape(steps))
-            rows = graph.QuantizeLinear(graph.Flatten(x, axis=-1), steps, zeros, axis=0)
-            codes = graph.Reshape(rows, graph.Shape(x), allowzero=1)
-        return Activation(codes, scale, zero, peaks)
+def _activation(graph: Builder, x: Value) -> Activation:
+    """Quantize each row of a first factor by its own peak, so that no row affects another."""
+    # Older versions of onnxruntime ignore a negative axis where the tensor is empty.
+    last = [len(graph.root.operand(0).shape or ()) - 1]
+    high, low = graph.ReduceMax(x, axes=last), graph.ReduceMin(x, axes=last)
+    # Those two may skip a NaN, which has no code. The mean lies between them, or else is NaN.
+    mean = graph.ReduceMean(x, axes=last)
+    peaks = graph.Max(high, graph.Neg(low), mean, graph.constant(_TINY, FLOAT))
+    scale, zero = graph.constant(1 / 127, FLOAT), graph.constant(128, TensorProto.UINT8)
+    codes = graph.QuantizeLinear(graph.Div(x, peaks), scale, zero)
+    # onnxruntime fuses a product only if it cannot fold the scale, and it never folds this op.
+    if graph.can_emit("DequantizeLinear"):
+        scale = graph.DequantizeLinear(graph.constant(1, TensorProto.UINT8), scale)
+    return Activation(codes, scale, zero, peaks)
 
 
 class Int4(Coded):
