@@ -4,6 +4,7 @@ The count is that of the textbook formula. A bias adds nothing to it, and a prod
 of a convolution's padding, or one that an attention masks, counts like any other.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from onnxopt.ir import Node, Value, dims
@@ -131,8 +132,15 @@ def bag(node: Node) -> Dim | None:
 
 @_counts(BATCHED_BAG_OP)
 def batched_bag(node: Node) -> Dim | None:
-    """The keys are taken to have equal shares of the indices."""
+    """Each index adds a row for each feature of its key. Which key that is depends on the data."""
     indices, widths = node.operand(0).shape, feature_widths(node)
     if indices is None or widths is None:
         return None
-    return dims.floordiv(dims.product(indices) * sum(widths), layout_of(node).key_count)
+    layout, by_key = layout_of(node), defaultdict[int, Dim](int)
+    for key, width in zip(layout.keys, widths, strict=True):
+        by_key[key] += width
+    width, *others = {*by_key.values(), *[0] * (len(by_key) < layout.key_count)}
+    if others:
+        lows, highs = zip(*map(dims.bounds, (width, *others)), strict=True)
+        width = dims.symbol(low=min(lows), high=max(highs))
+    return dims.product(indices) * width

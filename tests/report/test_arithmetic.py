@@ -33,6 +33,23 @@ def test_selected_rows_are_bounded_until_a_run_shows_them():
     assert counted(SELECTING, {"where": np.zeros((1, 3), int)}) == (3 * ROW, 3 * ROW)
 
 
+@pytest.mark.parametrize(
+    ("keys", "tables", "least", "most"),
+    [
+        ([0, 1], [0, 0], 8, 8),
+        ([0, 1], [0, 1], 2, 8),
+        ([0, 0, 1, 1], [0, 1, 1, 0], 10, 10),
+        ([1, 1], [0, 1], 0, 10),
+    ],
+    ids=["one width", "two widths", "equal sums", "a key without features"],
+)
+def test_a_batch_of_bags_is_exact_only_if_its_keys_are_equally_wide(keys, tables, least, most):
+    text = f"""(int64[5] ids, int64[3] offsets) => (y) {{
+        y = ai.onnxopt.BatchedEmbeddingBag<key_count=2, keys={keys}, tables={tables},
+            modes={[0] * len(keys)}, bits=[32, 32]>(ids, offsets, , w, v) }}"""
+    assert counted(text, domains={"ai.onnxopt": 1}) == (5 * least, 5 * most)
+
+
 def test_an_if_counts_its_heavier_branch_until_a_run_shows_the_condition():
     assert counted(BRANCHING) == (0, 5 * ROW)
     assert counted(BRANCHING, {"c": np.array(False)}) == (5 * 16, 5 * 16)
