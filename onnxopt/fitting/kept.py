@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
-from onnxopt.ir import Model, Node
+from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.schemas import standard_ops
 from onnxopt.jagged.schemas import BATCHED_BAG, BATCHED_BAG_OP, EMBEDDING_BAG, EMBEDDING_BAG_OP
 from onnxopt.passes.context import Context
@@ -16,16 +16,17 @@ from onnxopt.passes.context import Context
 Known = Mapping[str, Sequence[str]]
 
 
-def names_of(node: Node) -> list[str]:
-    """Return the names by which the user can keep the node in a higher precision.
+def naming_constants(node: Node) -> list[Value]:
+    """Return the constants whose names mean the node. A table's does not mean its whole batch."""
+    return [] if node.op == BATCHED_BAG_OP else [x for x in node.operands() if x.const]
 
-    A table's name means only that table, and not the others of its batch.
-    """
-    constants = (value for value in node.operands() if value.const and node.op != BATCHED_BAG_OP)
+
+def names_of(node: Node) -> list[str]:
+    """Return the names by which the user can keep the node in a higher precision."""
     return [
         node.proto.op_type,
         node.proto.name,
-        *(value.name for value in (*constants, *node.results())),
+        *(value.name for value in (*naming_constants(node), *node.results())),
     ]
 
 

@@ -1,5 +1,8 @@
 """Give embedding bags a narrower table, which then stays narrow in memory too."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from onnx import TensorProto, helper
 
 from onnxopt.ir import Node, Value
@@ -18,6 +21,13 @@ from onnxopt.rewrite.target import Target
 _FLOAT = TensorProto.FLOAT
 
 
+class Narrow(NamedTuple):
+    """This is a table in fewer bits, laid out as a BatchedEmbeddingBag reads it."""
+
+    stored: Value
+    bits: int
+
+
 def is_only_pooled(table: Value, target: Target) -> bool:
     """Return whether all readers of a table are bags that `repoint` can change."""
 
@@ -30,26 +40,32 @@ def is_only_pooled(table: Value, target: Target) -> bool:
     return all(is_jagged(node) and is_pooled(node, position) for node, position in table.uses)
 
 
-def repoint(table: Value, stored: Value, bits: int, target: Target) -> None:
-    """Let every bag read `stored` instead. An EmbeddingBag becomes a batch of one."""
-    for node, position in list(table.uses):
-        if node.op == BATCHED_BAG_OP:
-            all_bits = list(layout_of(node).bits)
-            all_bits[position - FIRST_TABLE] = bits
-            node.set_attribute(helper.make_attribute("bits", all_bits))
-            node.graph.set_input(node, position, stored)
+def repoint(tables: Mapping[Value, Narrow], target: Target) -> None:
+    """Let every bag read the narrow form of these tables. Each batch is rewritten only once."""
+    for node in dict.fromkeys(node for table in tables for node in table.users()):
+        if node.op != BATCHED_BAG_OP:
+            _as_batch_of_one(node, tables[node.operand(0)], target)
             continue
-        graph, weights, dtype = Builder(node, target), node.input(3), table.dtype
-        pooled = graph.node(
-            BATCHED_BAG_OP,
-            *node.inputs[1:3],
-            graph.Cast(weights, to=_FLOAT) if weights and dtype != _FLOAT else weights,
-            stored,
-            key_count=1,
-            keys=[0],
-            tables=[0],
-            modes=[mode_of(node)],
-            bits=[bits],
-        ).output
-        pooled = pooled if dtype == _FLOAT else graph.Cast(pooled, to=dtype)
-        graph.commit({node.output: pooled}, "--quantize")
+        bits = list(layout_of(node).bits)
+        for number, table in enumerate(node.inputs[FIRST_TABLE:]):
+            if table is not None and table in tables:
+                stored, bits[number] = tables[table]
+                node.graph.set_input(node, FIRST_TABLE + number, stored)
+        node.set_attribute(helper.make_attribute("bits", bits))
+
+
+def _as_batch_of_one(bag: Node, table: Narrow, target: Target) -> None:
+    graph, weights, dtype = Builder(bag, target), bag.input(3), bag.operand(0).dtype
+    pooled = graph.node(
+        BATCHED_BAG_OP,
+        *bag.inputs[1:3],
+        graph.Cast(weights, to=_FLOAT) if weights and dtype != _FLOAT else weights,
+        table.stored,
+        key_count=1,
+        keys=[0],
+        tables=[0],
+        modes=[mode_of(bag)],
+        bits=[table.bits],
+    ).output
+    pooled = pooled if dtype == _FLOAT else graph.Cast(pooled, to=dtype)
+    graph.commit({bag.output: pooled}, "--quantize")

@@ -104,6 +104,7 @@ _QUANTIZE_OPSET = Step(
     contract=Contract(
         "onnxruntime computes an op otherwise at that opset; choose one with --opset"
     ),
+    prepare=original_names,
 )
 # A language model loses up to three times as much on random tokens as on a text.
 _FLOORS = {"int8": (0.98, 0.95), "int4": (0.9, 0.8), "float16": (0.9999, 0.9999)}

@@ -351,6 +351,19 @@ def test_keep_float32(kind, name):
     assert weights(result)["v"].dtype == np.float32 and large(result).count(TensorProto.FLOAT) == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "opset"),
+    [
+        ({"keep_float32": "v"}, 21),
+        ({"keep_float32": "MatMul"}, 18),
+        ({"keep_int8": "v,w"}, 18),
+        ({"keep_float32": "a/*", "keep_int8": "b/*"}, 18),
+    ],
+)
+def test_int4_raises_the_opset_only_for_a_layer_that_it_rounds(options, opset):
+    assert optimized(two_layers(), quantize="int4", **options).opset_import[0].version == opset
+
+
 def test_keep_int8():
     result = optimized(two_layers(), quantize="int4", keep_int8="b/*")
     assert large(result) == [TensorProto.INT8, TensorProto.INT4]

@@ -12,7 +12,7 @@ from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.fitting.kept import Known, best_name, kept_names, names_of
-from onnxopt.fitting.tables import is_only_pooled, repoint
+from onnxopt.fitting.tables import Narrow, is_only_pooled, repoint
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Mapped
 from onnxopt.passes.context import Context, Layer
@@ -55,8 +55,7 @@ def convert_to_float16(model: Model, context: Context, known: Known) -> int:
         converter.convert_input(value)
     for node, positions in choice.nodes.items():
         converter.convert(node, positions)
-    for weight in choice.weights:
-        converter.store(weight, context.target)
+    converter.store(choice.weights, context.target)
     for position in outputs:
         converter.convert_output(graph, position)
     converter.finish()
@@ -123,15 +122,18 @@ class _Converter:
         else:
             graph.set_input(graph.sink, position, self._half(value))
 
-    def store(self, weight: Value, target: Target) -> None:
-        """Store the weight in float16, and give the readers that stay in float32 a Cast of it."""
-        if is_only_pooled(weight, target):
-            repoint(weight, self._half(weight), 16, target)
-            return
-        graph, first = weight.graph, weight.graph.first_reader(weight)
-        wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
-        _place(wide, *next(iter(weight.uses)))
-        graph.replace(weight, wide)
+    def store(self, weights: list[Value], target: Target) -> None:
+        """Store the weights in float16, and give the readers that stay in float32 a Cast."""
+        tables = {}
+        for weight in weights:
+            if is_only_pooled(weight, target):
+                tables[weight] = Narrow(self._half(weight), 16)
+                continue
+            graph, first = weight.graph, weight.graph.first_reader(weight)
+            wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
+            _place(wide, *next(iter(weight.uses)))
+            graph.replace(weight, wide)
+        repoint(tables, target)
 
     def _cast_back(self, result: Value, half: Value, node: Node) -> None:
         """Make the readers of the node's `result` read a Cast of `half`, which now holds it."""

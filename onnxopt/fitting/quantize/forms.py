@@ -11,7 +11,7 @@ from onnxopt.fitting.float16.converting import halved
 from onnxopt.fitting.float16.ranges import FLOAT
 from onnxopt.fitting.quantize.codes import BLOCK, INT4_ROWS, INT8, Codes, packed, with_row_headers
 from onnxopt.fitting.quantize.weights import Weight
-from onnxopt.fitting.tables import repoint
+from onnxopt.fitting.tables import Narrow
 from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.replacing import prune
@@ -239,7 +239,7 @@ class StandardInt4(Int4):
         return graph.MatMul(x, weight)
 
 
-def narrow_table(weight: Weight, target: Target, bits: int) -> None:
+def narrow_table(weight: Weight, bits: int) -> Narrow:
     """Store a table that only bags read in a form that their kernel pools as it is."""
     value, vault = weight.value, weight.value.graph.model.vault
     if bits == 16:
@@ -247,5 +247,4 @@ def narrow_table(weight: Weight, target: Target, bits: int) -> None:
     else:
         tensor = with_row_headers(weight.codes(INT8 if bits == 8 else INT4_ROWS), bits, vault)
     name = f"{value.name}/{'float' if bits == 16 else 'int'}{bits}"
-    repoint(value, value.graph.add_constant(tensor, name), bits, target)
-    prune([value])
+    return Narrow(value.graph.add_constant(tensor, name), bits)

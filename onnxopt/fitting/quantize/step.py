@@ -11,12 +11,13 @@ from onnxopt.fitting.opsets import check_kernels, raise_opset
 from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
 from onnxopt.fitting.quantize.weights import Weight, find_weights
-from onnxopt.fitting.tables import is_only_pooled
+from onnxopt.fitting.tables import is_only_pooled, repoint
 from onnxopt.ir import Model
 from onnxopt.ir.schemas import MICROSOFT, standard_ops
 from onnxopt.jagged.schemas import BATCHED_BAG_OP
 from onnxopt.ops import groups
 from onnxopt.passes.context import Context, Layer
+from onnxopt.rewrite.replacing import prune
 from onnxopt.rewrite.target import Target
 
 _FIRST_OPSETS = {"int8": 11, "int4": 11, "float16": 6}
@@ -24,7 +25,7 @@ _SMALLEST_TABLE = 1e-3  # below which a row's scale, a float16, has too few digi
 _BLOCKED_OPSET = 21  # from which DequantizeLinear has blocks and 4-bit codes
 
 
-def prepare_opset(model: Model, context: Context) -> int:
+def prepare_opset(model: Model, context: Context, known: Known) -> int:
     """Raise the opset to the one that the forms need, unless the user has chosen it."""
     target, old = context.target, model.graph.opset
     assert target.quantize is not None
@@ -32,7 +33,7 @@ def prepare_opset(model: Model, context: Context) -> int:
     if target.quantize == "int4" and target.opset is None and old < _BLOCKED_OPSET:
         # onnxruntime refuses some quantized models at that opset.
         is_float = all(node.op not in groups.QUANTIZATION for node in model.all_nodes())
-        if is_float and _fits_standard_ops(find_weights(model, "int4", (), context.memo), context):
+        if is_float and _needs_blocks(model, context, known):
             with suppress(InputError):
                 check_kernels(model, _BLOCKED_OPSET)
                 wanted = _BLOCKED_OPSET
@@ -56,11 +57,7 @@ def quantize(model: Model, context: Context, known: Known) -> int:
     """
     target, kind = context.target, context.target.quantize
     assert kind is not None
-    kept = kept_names("--keep-float32", target.keep_float32, model, context, known)
-    wide = kept_names("--keep-int8", target.keep_int8, model, context, known)
-    for names, patterns in ((kept, target.keep_float32), (wide, target.keep_int8)):
-        if "MatMul" in patterns:  # the rules have joined some with their biases
-            names.add("Gemm")
+    kept, wide = _kept(model, context, known)
     weights = find_weights(model, kind, kept, context.memo)
     had_domain = MICROSOFT in model.graph.opsets
     narrow = {w.value for w in weights if kind == "int4" and _takes_int4(w) and not w.names & wide}
@@ -69,12 +66,12 @@ def quantize(model: Model, context: Context, known: Known) -> int:
     activations = forms.Activations()
     # A form renames the results that the next weights' names come from.
     context.layers += [_layer(weight, known) for weight in weights]
-    restored = 0
+    restored, tables = 0, {}
     for weight in weights:
         table_bits = _table_bits(weight, "int8" if weight.names & wide else kind, target)
         restored += weight.is_read_whole and not table_bits
         if table_bits:
-            forms.narrow_table(weight, target, table_bits)
+            tables[weight.value] = forms.narrow_table(weight, table_bits)
         elif kind == "float16":
             forms.Float16(weight, target).apply()
         elif weight.value in narrow:
@@ -82,6 +79,8 @@ def quantize(model: Model, context: Context, known: Known) -> int:
             form(weight, target, weight.codes(INT4)).apply()
         else:
             forms.Int8(weight, target, weight.codes(_int8_grid(weight)), activations).apply()
+    repoint(tables, target)
+    prune(list(tables))
     flag = f"--quantize {kind}"
     if not weights:
         context.notes.append(f"{flag} found no weight that it could round")
@@ -97,6 +96,31 @@ def quantize(model: Model, context: Context, known: Known) -> int:
             f"--avoid-ops {MICROSOFT} writes standard ops, which onnxruntime may run slower"
         )
     return len(weights)
+
+
+def _kept(model: Model, context: Context, known: Known) -> tuple[set[str], set[str]]:
+    """Return the names that --keep-float32 means, and those that --keep-int8 does."""
+    target = context.target
+    kept = kept_names("--keep-float32", target.keep_float32, model, context, known)
+    wide = kept_names("--keep-int8", target.keep_int8, model, context, known)
+    for names, patterns in ((kept, target.keep_float32), (wide, target.keep_int8)):
+        if "MatMul" in patterns:  # the rules have joined some with their biases
+            names.add("Gemm")
+    return kept, wide
+
+
+def _needs_blocks(model: Model, context: Context, known: Known) -> bool:
+    """Return whether some product would get int4 in standard ops, if the opset had them.
+
+    Keeping a layer never makes this true, since the search for layers at fault must not bring an
+    opset that the check without rounding has not seen.
+    """
+    weights, kept = find_weights(model, "int4", (), context.memo), set[str]()
+    # Later passes may still make a name that a pattern means, so no note or error is due yet.
+    with suppress(InputError):
+        kept.update(*_kept(model, replace(context, notes=[]), known))
+    rounded = [weight for weight in weights if weight.names.isdisjoint(kept)]
+    return _fits_standard_ops(weights, context) and _fits_standard_ops(rounded, context)
 
 
 def _layer(weight: Weight, known: Known) -> Layer:

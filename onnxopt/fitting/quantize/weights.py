@@ -12,7 +12,7 @@ from onnx import TensorProto
 from onnxopt.fitting.float16.exactness import Exactness, Reach
 from onnxopt.fitting.float16.layers import PRODUCTS, Depth, source_of
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.fitting.kept import names_of
+from onnxopt.fitting.kept import names_of, naming_constants
 from onnxopt.fitting.quantize.codes import Codes, Grid, Profile, encode, profile_of
 from onnxopt.ir import Array, Model, Node, Tensor, Value
 from onnxopt.ir.tensor_index import digest
@@ -101,7 +101,7 @@ class Weight:
 
 def _own_names(node: Node) -> list[str]:
     """Leave out small constants, such as a bias of zeros that many layers share."""
-    shared = {value.name for value in node.operands() if len(value.uses) > 1}
+    shared = {value.name for value in naming_constants(node) if len(value.uses) > 1}
     return [name for name in names_of(node) if name not in shared]
 
 
