@@ -28,8 +28,8 @@ from onnxopt.ops.info import OpInfo, infers
 BOOL = TensorProto.BOOL
 _LIMITS: dict[int, int] = {TensorProto.INT64: 2**63, TensorProto.INT32: 2**31, BOOL: 2}
 _SHAPE_KEEPING = groups.ops("""
-    Clip CumSum Hardmax InstanceNormalization LogSoftmax LpNormalization LRN PRelu RotaryEmbedding
-    ScatterElements ScatterND Softmax Trilu""")
+    Clip CumSum Hardmax InstanceNormalization LogSoftmax LpNormalization LRN
+    MeanVarianceNormalization PRelu RotaryEmbedding ScatterElements ScatterND Softmax Trilu""")
 
 # Min and Max are not here: they tell -0.0 from 0.0 by the order of their operands.
 COMMUTATIVE = OpInfo(

@@ -1,27 +1,31 @@
 """Compute the bytes of a value from its inferred shape and the sizes that have been seen."""
 
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxopt.ir import Graph, Value, dims
+from onnxopt.ir import Graph, Node, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Shape
 from onnxopt.ir.tensor import bits, byte_size
+from onnxopt.runner.scratch import FORMULAS, ON_HEAP, Call, kernel_scratch
 from onnxopt.runner.tasks import Task, last_uses, task_of
 from onnxopt.runtime.values import is_ort_value
 
 # For the choices that are made before any input is seen: the order, and where segments end.
 _NOMINAL_BATCH, _NOMINAL_SIZE = 1, 64
+_CORES = os.cpu_count() or 1
 
 
 class Sizes:
     """Calling an instance with a value gives the value's bytes, or 0 if they are not known."""
 
-    def __init__(self, default: int | None = None) -> None:
+    def __init__(self, default: int | None = None, threads: int | None = None) -> None:
         self.symbols: dict[Atom, int | None] = {}
-        self._default = default
+        self._default, self._threads = default, threads or _CORES
         self._atoms: dict[Atom, int | None] = {}
         self._shapes: dict[Shape, tuple[int, ...] | None] = {}
 
@@ -69,36 +73,62 @@ class Sizes:
         return self.symbols.get(atom, self._default)
 
     def peak_bytes(self, tasks: Sequence[Task], kept: Iterable[Value]) -> tuple[int, Task | None]:
-        """Return the most that the results of `tasks` take at once, and the task at that peak."""
+        """Return the most that `tasks` take at once, and the task that is most to blame.
+
+        The allocator and malloc each keep what is freed, so their peaks add up.
+        """
+        pooled, task = self._pooled_peak(tasks, kept)
+        heap = self.heap_bytes(tasks)
+        if heap > pooled:
+            task = max(tasks, key=lambda task: self._heap_scratch(task.node))
+        return pooled + heap, task
+
+    def scratch_bytes(self, task: Task) -> int:
+        """Return what a task takes while it runs, in its kernel or in its subgraphs."""
+        return self._pooled_scratch(task.node) + self._heap_scratch(task.node)
+
+    def heap_bytes(self, tasks: Iterable[Task]) -> int:
+        """Return the part of `peak_bytes` that comes from malloc, which no allocator sees."""
+        return max((self._heap_scratch(task.node) for task in tasks), default=0)
+
+    def _pooled_peak(self, tasks: Sequence[Task], kept: Iterable[Value]) -> tuple[int, Task | None]:
         own = {value for task in tasks for value in task.writes}
         live = most = 0
         peak = tasks[0] if tasks else None
         for task, last in zip(tasks, reversed(list(last_uses(tasks, set(kept)))), strict=True):
             live += sum(map(self, task.writes))
-            if (need := live + self.scratch_bytes(task)) > most:
+            if (need := live + self._pooled_scratch(task.node)) > most:
                 most, peak = need, task
             live -= sum(self(value) for value in last if value in own)
         return most, peak
 
-    def scratch_bytes(self, task: Task) -> int:
-        """Return what a task takes while it runs: in subgraphs, or for ConvTranspose's columns."""
-        if task.node.op == "ConvTranspose":
-            image, weight = (task.node.operand(position) for position in (0, 1))
-            if (shape := self.shape(image)) and len(shape) > 2 and shape[1]:
-                return self(weight) // shape[1] * math.prod(shape[2:])
-        return max(map(self._of_subgraph, task.node.subgraphs), default=0)
+    def _pooled_scratch(self, node: Node) -> int:
+        if node.op in FORMULAS and node.op not in ON_HEAP:
+            return kernel_scratch(Call(node, self.shape, self._threads))
+        return max(map(self._of_subgraph, node.subgraphs)) if node.subgraphs else 0
+
+    def _heap_scratch(self, node: Node) -> int:
+        if node.op in ON_HEAP:
+            return kernel_scratch(Call(node, self.shape, self._threads))
+        if not node.subgraphs:
+            return 0
+        nodes = (inner for graph in node.subgraphs for inner in graph.nodes())
+        return max(map(self._heap_scratch, nodes), default=0)
 
     def _of_subgraph(self, graph: Graph) -> int:
         tasks = [task_of(node) for node in graph.nodes()]
-        return sum(map(self, graph.inputs)) + self.peak_bytes(tasks, graph.outputs)[0]
+        return sum(map(self, graph.inputs)) + self._pooled_peak(tasks, graph.outputs)[0]
 
 
 def bytes_of(content: Any) -> int:
-    """Return the size of an array, an OrtValue, or a list of those."""
+    """Return the size of an array, an OrtValue, or a list or a map, with all that it holds."""
     if isinstance(content, np.ndarray):
-        return content.nbytes
+        objects = content.flat if content.dtype == object else ()
+        return content.nbytes + sum(map(sys.getsizeof, objects))
     if isinstance(content, list):
         return sum(map(bytes_of, content))
+    if isinstance(content, dict):
+        return sum(map(sys.getsizeof, (content, *content, *content.values())))
     if is_ort_value(content) and content.is_tensor():
         return math.prod(content.shape()) * bits(content.element_type()) // 8
     return 0

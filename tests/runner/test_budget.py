@@ -74,11 +74,12 @@ def test_a_size_that_depends_on_data_is_refused_at_its_step():
 
 
 def test_a_size_that_nothing_foretells_is_refused_once_it_is_seen():
-    source = model("(bool[N] x) => (int64[1] y) { [find] at = NonZero(x)  y = Shape<start=1>(at) }")
+    source = model("(float[N] x, bool[N] c) => (y) { [find] at = Compress(x, c)  y = Shape(at) }")
+    x = np.ones(5 * MIB // 2, np.float32)
     loaded = runner(source, memory_budget="40MiB")
-    assert_same([i64([0])], loaded.run(None, {"x": np.zeros(4 * MIB, bool)}))
-    with pytest.raises(onnxopt.BudgetError, match="at NonZero node 'find'"):
-        loaded.run(None, {"x": np.ones(4 * MIB, bool)})
+    assert_same([i64([0])], loaded.run(None, {"x": x, "c": x < 0}))
+    with pytest.raises(onnxopt.BudgetError, match="at Compress node 'find'"):
+        loaded.run(None, {"x": x, "c": x > 0})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
