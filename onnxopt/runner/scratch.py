@@ -70,31 +70,28 @@ def _width(value: Value) -> int:
 
 
 Formula = Callable[[Call], int]
-FORMULAS: dict[str, Formula] = {}
-ON_HEAP: set[str] = set()
+POOLED: dict[str, Formula] = {}  # what comes from onnxruntime's allocator
+ON_HEAP: dict[str, Formula] = {}
 
 
-def kernel_scratch(call: Call) -> int:
-    """Return the scratch of a node whose op is in FORMULAS, or 0 if its sizes are not known."""
+def evaluate(formula: Formula, call: Call) -> int:
+    """Return what a formula gives, or 0 if the node's sizes are not known."""
     # A node that makes no sense is onnxruntime's to report.
     with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
-        return max(0, FORMULAS[call.node.op](call))
+        return max(0, formula(call))
     return 0
 
 
-def _scratch(ops: str, on_heap: bool = False) -> Callable[[Formula], Formula]:
-    names = ops.replace("ms.", "com.microsoft::").replace("ml.", "ai.onnx.ml::").split()
-    ON_HEAP.update(names if on_heap else ())
-
-    def register(formula: Formula) -> Formula:
-        FORMULAS.update(dict.fromkeys(names, formula))
+def _enter(table: dict[str, Formula], ops: str) -> Callable[[Formula], Formula]:
+    def enter(formula: Formula) -> Formula:
+        names = ops.replace("ms.", "com.microsoft::").replace("ml.", "ai.onnx.ml::").split()
+        table.update(dict.fromkeys(names, formula))
         return formula
 
-    return register
+    return enter
 
 
-_heap = partial(_scratch, on_heap=True)
-
+_scratch, _heap = partial(_enter, POOLED), partial(_enter, ON_HEAP)
 
 # These take whole copies, most of them because onnxruntime runs the ops that define them.
 _scratch("Bernoulli HardSwish Mish Swish ms.BiasGelu")(lambda c: c.item * c.count())
@@ -162,6 +159,18 @@ def _reduction(c: Call) -> int:
     return _INDEX * (prod(sizes[::2][:-1]) + prod(sizes[1::2][:-1])) + 2 * c.item * sizes[1]
 
 
+@_heap("""MatMul MatMulInteger QLinearMatMul ms.DynamicQuantizeMatMul ms.FusedMatMul
+    ms.MatMulIntegerToFloat""")
+def _stacked_products(c: Call) -> int:
+    """Each product of a stack has its offsets and parameters. One right operand makes no stack."""
+    return 128 * prod(c.result[:-2]) if len(c.shape(3 if "QLinear" in c.node.op else 1)) > 2 else 0
+
+
+@_heap("Det ms.Inverse")
+def _factorization(c: Call) -> int:
+    return 3 * c.item * prod(c.shape()[-2:]) * min(c.threads, prod(c.shape()[:-2]))
+
+
 @_heap("Expand")
 def _expand(c: Call) -> int:
     """There is an offset for each piece of the operand that is copied whole."""
@@ -210,7 +219,7 @@ def _roi_align(c: Call) -> int:
 def _resize(c: Call) -> int:
     """Each axis has a table of sources and weights. Antialiasing resizes one axis at a time."""
     shape, result = c.shape(), c.result
-    tables = (80 if c.node.get("mode") == "cubic" else 40) * sum(map(max, shape, result))
+    tables = {"cubic": 340, "linear": 40}.get(c.node.get("mode"), 16) * sum(map(max, shape, result))
     if not c.node.get("antialias"):
         return tables
     stages = sorted(prod(shape[:axis] + result[axis:]) for axis in range(2, len(shape)))
@@ -369,7 +378,10 @@ def _tiles(c: Call, scores: int) -> int:
 
 @_scratch(GROUPED)
 def _grouped(c: Call) -> int:
-    """The operands are split by heads, and rotated. Some options rule out flash attention."""
+    """The operands are split by heads, and rotated. Some options rule out flash attention.
+
+    onnxruntime 1.27 has no flash attention here, and its scores are left to the allocator to find.
+    """
     node, (batch, steps, _) = c.node, c.shape()
     copies = sum(map(c.count, range(3))) * (1 + c.number("do_rotary"))
     present = c.shape_of(node.outputs[1]) if node.outputs[1:] and node.outputs[1] else None

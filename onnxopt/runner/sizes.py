@@ -11,7 +11,7 @@ import numpy as np
 from onnxopt.ir import Graph, Node, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Shape
 from onnxopt.ir.tensor import bits, byte_size
-from onnxopt.runner.scratch import FORMULAS, ON_HEAP, Call, kernel_scratch
+from onnxopt.runner.scratch import ON_HEAP, POOLED, Call, evaluate
 from onnxopt.runner.tasks import Task, last_uses, task_of
 from onnxopt.runtime.values import is_ort_value
 
@@ -103,13 +103,13 @@ class Sizes:
         return most, peak
 
     def _pooled_scratch(self, node: Node) -> int:
-        if node.op in FORMULAS and node.op not in ON_HEAP:
-            return kernel_scratch(Call(node, self.shape, self._threads))
+        if formula := POOLED.get(node.op):
+            return evaluate(formula, Call(node, self.shape, self._threads))
         return max(map(self._of_subgraph, node.subgraphs)) if node.subgraphs else 0
 
     def _heap_scratch(self, node: Node) -> int:
-        if node.op in ON_HEAP:
-            return kernel_scratch(Call(node, self.shape, self._threads))
+        if formula := ON_HEAP.get(node.op):
+            return evaluate(formula, Call(node, self.shape, self._threads))
         if not node.subgraphs:
             return 0
         nodes = (inner for graph in node.subgraphs for inner in graph.nodes())

@@ -38,6 +38,9 @@ TYPICAL = [
     call("Unique", [1 << 17]),
     call("ScatterND", [1 << 20], Data((1 << 20, 1), "int64"), [1 << 20]),
     call("GridSample", [1, 1, 8, 8], [1, 512, 512, 2]),
+    call("MatMul", [200_000, 2, 2], [200_000, 2, 2]),
+    call("Det", [1000, 1000]),
+    call("Resize", [1, 1, 2, 30_000], None, f32([1, 1, 2, 2]), mode="cubic"),
     call("DFT", [1, 100_000, 1]),
     call("Resize", [1, 8, 512, 512], None, f32([1, 1, 0.5, 0.5]), mode="linear", antialias=1),
 ]  # fmt: skip
@@ -89,6 +92,8 @@ def test_the_plan_is_close(compare, one):
 # The budget itself counts the float32 weights of MatMulNBits.
 @pytest.mark.parametrize("op", [op for op in RECIPES if op != "ms.MatMulNBits"])
 def test_the_plan_is_a_bound(compare, op):
+    if op == "ms.GroupQueryAttention" and onnxruntime.__version__.startswith("1.27."):
+        pytest.skip("the plan is for the flash attention of later versions")
     real, plan = compare(one := random_call(op, random.Random(op), 1 << 20))
     assert real - MIB <= plan, one
 
