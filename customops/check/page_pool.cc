@@ -62,6 +62,24 @@ void churn(int seed, int64_t baseline) {
   for (Block& block : blocks) block.release();
 }
 
+void check_accounts() {
+  onnxopt::PagePool::open_account(3 * kMiB);
+  for (int round = 0; round < 10000; ++round) pool.free(pool.allocate(round % 2 ? kMiB : 1000));
+  void* const kept = pool.allocate(2 * kMiB);
+  std::thread([] { pool.free(pool.allocate(8 * kMiB)); }).join();  // another thread is not held
+  try {
+    pool.allocate(2 * kMiB);
+    require(false, "an allowance is exceeded");
+  } catch (const std::bad_alloc&) {
+  }
+  require(onnxopt::PagePool::close_account() / kMiB == 4, "a refusal does not say what it needs");
+  size_t bytes = 0;
+  require(pool.detach(bytes) == kept && !pool.detach(bytes), "the wrong spans are detached");
+  pool.free(kept);
+  std::memset(kept, 1, bytes);  // its second owner still has it
+  pool.free(kept);
+}
+
 }  // namespace
 
 int main() {
@@ -69,6 +87,7 @@ int main() {
   std::thread other(churn, 1, baseline);
   churn(2, baseline);
   other.join();
+  check_accounts();
   require(resident() - baseline > 16 * kMiB, "freed pages are not kept");
   pool.trim(0);
   require(resident() - baseline < 4 * kMiB, "a trim does not give the pages back");

@@ -166,6 +166,25 @@ class Joined(Payload):
         return b"".join(pieces)
 
 
+class Strided(Payload):
+    """This payload is `count` runs of `length` bytes from another, which start `step` apart."""
+
+    __slots__ = ("_length", "_source", "_start", "_step")
+
+    def __init__(self, source: Payload, start: int, count: int, length: int, step: int) -> None:
+        self._source, self._start, self._length, self._step = source, start, length, step
+        self.size = count * length
+
+    def read(self, offset: int, length: int) -> Bytes:
+        pieces, end = [], offset + length
+        while offset < end:
+            run, lead = divmod(offset, self._length)
+            size = min(self._length - lead, end - offset)
+            pieces.append(self._source.read(self._start + run * self._step + lead, size))
+            offset += size
+        return b"".join(pieces)
+
+
 def regrouped(chunks: Iterable[Bytes], size: int) -> Iterator[bytes]:
     """Go through the same bytes in pieces of `size`, of which only the last may be shorter."""
     pending = bytearray()

@@ -40,8 +40,8 @@ def describe_plan(
         notes.append(f"1 was taken for {listed(assumed)}; --dim and --input-shape set sizes")
     results = (value for step in plan.steps() for value in step.task.writes)
     if unknown := [program.name(value) for value in results if sizes.known(value) is None]:
-        notes.append(f"sizes that only a run can tell count as 0: {listed(unknown)}")
-    need = budget.most_needed(plan, sizes, sum(map(sizes, fed)))
+        notes.append(f"the figures are lower bounds, since only a run can size {listed(unknown)}")
+    need = budget.forecast(plan, sizes, sum(map(sizes, fed))).peak
     return {
         "steps": steps,
         "peak": peak,
@@ -120,7 +120,7 @@ class _Timeline:
 
     def _loaded(self, step: PlanStep, weight: Value) -> int:
         if step.task in self._piecewise and weight is large_weight(step.task):
-            return footprint(step.task, self._sizes(step.task.writes[0]))
+            return footprint(step.task, self._sizes, {})[1]
         return self._sizes(weight)
 
     def _alive_at(self, at: int | None, fed: Sequence[Value]) -> list[Data]:

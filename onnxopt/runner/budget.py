@@ -1,28 +1,29 @@
-"""Work out what a run needs of its memory budget, and keep weights resident in the rest."""
+"""Work out what a run needs of its memory budget."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import TensorProto
 
-from onnxopt.common.errors import BudgetError
-from onnxopt.common.units import KIB, MIB, format_size
-from onnxopt.ir import Node
-from onnxopt.runner import piecewise
-from onnxopt.runner.compiling import Compiled, folded_bytes, rewritten_weights
+from onnxopt.common.units import KIB, MIB
+from onnxopt.ir import Node, Value
+from onnxopt.ir.tensor import is_foreign_dtype
+from onnxopt.runner import piecewise, weights
 from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import Program
-from onnxopt.runner.sizes import Sizes
-from onnxopt.runner.tasks import Task, weight_of
-from onnxopt.runtime.memory import trim_heap
+from onnxopt.runner.sizes import Sizes, bytes_of
+from onnxopt.runner.tasks import Task
+from onnxopt.runner.weights import weight_bytes
 
 # What no plan shows, as measured on the benchmark's models: onnxruntime's own tables and code, the
 # graph in our form and in its, and a session's threads.
-_FIXED, _PER_NODE, _PER_SEGMENT = 24 * MIB, 8 * KIB, 64 * KIB
+_FIXED, _PER_NODE, _PER_SEGMENT = 23 * MIB, 8 * KIB, 64 * KIB
+_PER_PACKED = 256 * KIB  # a session that is not shared, beside its nodes
+_NOT_PAGED = 64 * KIB  # a smaller weight stays on the heap
 # Kernels take scratch space and change layouts, in proportion to their results.
 _SCRATCH = 0.25
+_SMALL_TENSORS = MIB  # each takes more than its elements
 # While onnxruntime rewrites a weight, it holds the old one, the new one and one in between.
 _REWRITING = 3
 _PACKED = 1.1  # what a resident weight takes, over its size in the file
@@ -31,12 +32,28 @@ _PACKED = 1.1  # what a resident weight takes, over its size in the file
 class Need(NamedTuple):
     size: int
     node: Node | None  # where the peak is; None for the end of the run
+    outside: int = 0  # the part that no kernel allocates: what is held already, and the weights
+    results: int = 0  # the part that the pool's free pages are sure to serve
+
+
+class Forecast(NamedTuple):
+    """A forecast has the needs of one run. Unless it is `certain`, they are lower bounds."""
+
+    peak: Need
+    segments: list[Need]
+    certain: bool
+
+
+class Footprint(NamedTuple):
+    """A footprint is what a session that is kept between runs takes of the budget."""
+
+    kept: int
+    loading: int  # beyond that, while it is made
 
 
 def overhead(program: Program) -> int:
-    return (
-        _FIXED + _PER_NODE * len(program.model.all_nodes()) + _PER_SEGMENT * len(program.segments)
-    )
+    graph = _PER_NODE * len(program.model.all_nodes()) + _PER_SEGMENT * len(program.segments)
+    return _FIXED + graph + program.copied_bytes
 
 
 def least_budget(need: Need, overhead: int) -> int:
@@ -44,117 +61,90 @@ def least_budget(need: Need, overhead: int) -> int:
     return -(-(need.size + overhead) // MIB) * MIB
 
 
-def weight_bytes(spec: SegmentSpec) -> int:
-    return sum(tensor.nbytes for value in spec.weights if (tensor := weight_of(value)))
+def held_bytes(contents: Iterable[Any]) -> int:
+    """Return what tensors take. onnxruntime copies an array that is not in C's order."""
+    total = 0
+    for content in contents:
+        scattered = type(content) is np.ndarray and not content.flags.c_contiguous
+        total += bytes_of(content) * (1 + scattered)
+    return total
 
 
-def mapped_bytes(spec: SegmentSpec, sizes: Sizes) -> int:
-    """Return the most bytes of a segment's weights that are mapped at one time."""
-    if (task := spec.piecewise) is None:
-        return weight_bytes(spec)
-    return piecewise.footprint(task, sizes(task.writes[0]))
-
-
-def widened_bytes(task: Task, sizes: Sizes) -> int:
+def _widened_bytes(task: Task, sizes: Sizes) -> int:
     """Return the size of the float32 copies that CPU kernels make of float16 and 4-bit data."""
     if task.node.op in ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits"):
         return 4 * int(task.node.get("K", 0)) * int(task.node.get("N", 0))
     return sum(2 * sizes(v) for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
 
 
-def resident_sizes(spec: SegmentSpec) -> tuple[int, int]:
-    """Return the bytes that a resident segment keeps, and the extra bytes that loading takes."""
-    sizes, weights = Sizes(), spec.weights
-    halves = sum(sizes(value) for value in weights if value.dtype == TensorProto.FLOAT16)
-    computed = 2 * halves + folded_bytes(spec, weights)
-    # While a weight is packed, the weight itself takes the room that the run has for it.
-    loading = computed + (weight_bytes(spec) if spec.piecewise else 0)
-    return int((weight_bytes(spec) + computed) * _PACKED), loading
+def resident_footprint(spec: SegmentSpec, on_disk: bool) -> Footprint:
+    """Unless the temporary files are `on_disk`, the one with the weights is memory too."""
+    stored, loaded = weight_bytes(spec.weights), weights.loaded_bytes(spec, spec.weights)
+    # Until a weight is packed, it is there as it is stored, or as a fusion has copied it.
+    loading = max(loaded, rewriting_bytes(spec) - loaded)
+    return Footprint(int(loaded * _PACKED) + (0 if on_disk else stored), loading)
 
 
-def segment_need(spec: SegmentSpec, sizes: Sizes) -> Need:
-    """Return what a segment needs beyond the tensors that are held when it starts."""
+def packed_footprint(spec: SegmentSpec) -> Footprint:
+    if spec.piecewise:
+        sessions = len(piecewise.bands(spec.piecewise))
+        return Footprint(sessions * _PER_PACKED, _REWRITING * piecewise.BAND)
+    constant = weights.packed_weights(spec)
+    small = sum(size for value in constant if (size := weight_bytes([value])) < _NOT_PAGED)
+    kept = _PER_PACKED + _PER_NODE // 2 * len(spec.tasks) + small
+    return Footprint(kept, _REWRITING * weights.loaded_bytes(spec, constant))
+
+
+def rewriting_bytes(spec: SegmentSpec) -> int:
+    """Return what the weights take while a segment is loaded that cannot do without constants."""
+    if weights.is_quantized(spec):  # with its file, which may be on a tmpfs
+        return (_REWRITING + 1) * weights.loaded_bytes(spec, weights.packed_weights(spec))
+    return _REWRITING * weight_bytes(weights.rewritten_weights(spec))
+
+
+def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
+    """Return what a segment needs beside its weights, if `held` bytes are there when it starts."""
     results, task = sizes.peak_bytes(spec.tasks, spec.outputs)
-    widened = 0 if spec.piecewise else max(widened_bytes(t, sizes) for t in spec.tasks)
-    running = mapped_bytes(spec, sizes) + widened + int(results * (1 + _SCRATCH))
-    compiling = _REWRITING * sum(map(sizes, rewritten_weights(spec)))
-    if spec.weights and results < weight_bytes(spec):
+    widened = max(_widened_bytes(task, sizes) for task in spec.tasks)
+    # A dtype that numpy lacks is copied twice on its way out.
+    copied = sum(2 * sizes(value) for value in spec.outputs if is_foreign_dtype(value.dtype))
+    size = held + widened + copied + int(results * (1 + _SCRATCH)) + _SMALL_TENSORS
+    return Need(size, task.node if task else None, held, sum(map(sizes, spec.outputs)))
+
+
+def segment_need(
+    spec: SegmentSpec, sizes: Sizes, held: int, contents: Mapping[Value, Any] | None = None
+) -> Need:
+    """Return all that a segment needs. Once it is next to run, `contents` has its inputs."""
+    if (task := spec.piecewise) is not None:
+        others = weight_bytes([v for v in spec.weights if v is not piecewise.large_weight(task)])
+        result, piece = piecewise.footprint(task, sizes, contents or {})
+        outside = held + others + result
+        return Need(outside + piece + _SMALL_TENSORS, task.node, outside)
+    need, mapped = kernels_need(spec, sizes, held), weight_bytes(spec.weights)
+    node, loading = need.node, rewriting_bytes(spec)
+    if need.size - held - _SMALL_TENSORS < mapped:
         heaviest = max(spec.weights, key=sizes)
-        task = next(task for task in spec.tasks if heaviest in task.reads)
-    return Need(max(running, compiling), task.node if task else None)
+        node = next(task.node for task in spec.tasks if heaviest in task.reads)
+    return Need(max(need.size + mapped, held + loading), node, held + mapped, need.results)
 
 
-def most_needed(plan: Plan, sizes: Sizes, fed_bytes: int) -> Need:
-    """Return the peak of a plan, with all that is held then. Unknown sizes count as 0."""
-    held, found = fed_bytes, []
+def forecast(plan: Plan, sizes: Sizes, fed_bytes: int) -> Forecast:
+    """Return what a plan needs at each segment, with all that is held then."""
+    held, needs = fed_bytes, []
     for segment in plan.segments:
-        size, node = segment_need(segment.spec, sizes)
-        found.append(Need(held + size, node))
+        needs.append(segment_need(segment.spec, sizes, held))
         held += sum(map(sizes, segment.spec.outputs)) - sum(map(sizes, segment.releases))
-    stored = sum(sizes(v) for v in plan.fetched if v in plan.fed or v.producer is None)
-    return max([*found, Need(held + stored, None)], key=lambda need: need.size)  # those are copied
+    peak = max([*needs, Need(held + copied_bytes(plan, sizes), None)], key=lambda need: need.size)
+    return Forecast(peak, needs, is_certain(plan, sizes))
 
 
-class BudgetLedger:
-    """The ledger shares one budget between the runs in flight and the resident segments."""
+def copied_bytes(plan: Plan, sizes: Sizes) -> int:
+    """Return the size of the fetched feeds and weights, which the caller gets copies of."""
+    return sum(sizes(v) for v in plan.fetched if v in plan.fed or v.producer is None)
 
-    def __init__(self, budget: int, program: Program) -> None:
-        self._budget, self._overhead = budget, overhead(program)
-        self.room = budget - self._overhead
-        self._changed = threading.Condition()
-        self._reserved: dict[object, int] = {}
-        self._resident: dict[SegmentSpec, tuple[Compiled, int]] = {}  # least recently used first
-        self.resident_bytes = 0
-        self._exclusive = False
 
-    def check(self, need: Need, final: bool) -> None:
-        """Raise BudgetError if the need is too large. It is `final` if no step can need more."""
-        if need.size > self.room:
-            least = least_budget(need, self._overhead)
-            place = "its end" if need.node is None else repr(need.node)
-            more = "" if final else "; later sizes depend on data, and may need more"
-            raise BudgetError(
-                f"the memory budget of {format_size(self._budget)} is too small: this run needs "
-                f"{least // MIB}MiB, at {place}{more}",
-                least,
-            )
-
-    @contextmanager
-    def reservation(self, size: int, alone: bool) -> Iterator[object]:
-        """Reserve bytes, waiting for other runs if need be. A run that may grow runs `alone`."""
-        ticket = object()
-        with self._changed:
-            while self._reserved and (alone or self._exclusive or size > self._free()):
-                self._changed.wait()
-            self._exclusive = alone
-            self.resize(ticket, size)
-        try:
-            yield ticket
-        finally:
-            with self._changed:
-                del self._reserved[ticket]
-                self._changed.notify_all()
-
-    def resize(self, ticket: object, size: int) -> None:
-        with self._changed:
-            self._reserved[ticket] = max(size, self._reserved.get(ticket, 0))
-            while self._resident and self._free() < 0:
-                self.resident_bytes -= self._resident.pop(next(iter(self._resident)))[1]
-                trim_heap()
-
-    def resident(self, spec: SegmentSpec, build: Callable[[], Compiled]) -> Compiled | None:
-        """Return the segment with its weights in memory, or None if there is no room for it."""
-        with self._changed:
-            if (entry := self._resident.pop(spec, None)) is None:
-                if not spec.weights or weight_bytes(spec) > self._free():
-                    return None
-                kept, loading = resident_sizes(spec)
-                if kept + loading > self._free():
-                    return None
-                entry = build(), kept
-                self.resident_bytes += entry[1]
-            self._resident[spec] = entry
-            return entry[0]
-
-    def _free(self) -> int:
-        return self.room - self.resident_bytes - sum(self._reserved.values())
+def is_certain(plan: Plan, sizes: Sizes) -> bool:
+    results = (value for step in plan.steps() for value in step.task.writes)
+    known = all(sizes.known(value) is not None for value in results)
+    return known and all(segment.spec.shapes_hold for segment in plan.segments)

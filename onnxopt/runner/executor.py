@@ -1,100 +1,121 @@
 """Run one plan. All that changes during a run is local to it, so threads may share an executor."""
 
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TypeProto, helper
 
-from onnxopt.common.errors import InputError
+from onnxopt.common.errors import InputError, RunError
+from onnxopt.common.units import MIB
 from onnxopt.ir import Value
 from onnxopt.ir.tensor import onnx_dtype
-from onnxopt.runner import budget
-from onnxopt.runner.budget import BudgetLedger, Need
-from onnxopt.runner.compiling import Compiled, Compiler
-from onnxopt.runner.plan import Plan, Segment, SegmentSpec
+from onnxopt.runner.compiled import Compiled
+from onnxopt.runner.compiling import Compiler, Form
+from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import known_type
-from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runtime.memory import trim_heap, trim_pool
+from onnxopt.runtime.memory import close_account, open_account, trim_pool
 from onnxopt.runtime.values import on_host
 
 Held = dict[Value, Any]
 
+# Free pages that outlast a run. A short run would spend a twentieth of its time faulting them in.
+KEPT_FREE = 12 * MIB
+# Packing takes as long as several runs. A request for the outputs that comes twice will come often,
+# while one for inner tensors alone is more likely to be somebody's look at the model.
+_PACK_OUTPUTS_FROM, _PACK_INNER_FROM = 2, 10
+
+
+class Request(NamedTuple):
+    """A request has the values behind the caller's names, in the caller's order and as sets."""
+
+    fetches: tuple[Value, ...]
+    feeds: tuple[Value, ...]
+    fetched: frozenset[Value]
+    fed: frozenset[Value]
+
+
+class Refusal(NamedTuple):
+    wanted: int  # the allowance that would have let the kernel go on
+    place: str
+
 
 class Executor:
+    """An executor without a budget holds as little as it can."""
+
     def __init__(self, plan: Plan, compiler: Compiler) -> None:
         self.plan, self._compiler = plan, compiler
         # Segments are compiled when first reached: only the one before knows some of their types.
         self._compiled: list[Compiled | None] = [None] * len(plan.segments)
         self._types: dict[Value, TypeProto] = {}
-        self._forecast: tuple[object, Need, bool] | None = None  # for the last sizes of the feeds
+        self._for_outputs = not plan.fetched.isdisjoint(compiler.program.model.graph.outputs)
+        self._runs_to_packing = _PACK_OUTPUTS_FROM if self._for_outputs else _PACK_INNER_FROM
+        self._unpacked = set(range(len(plan.segments)))  # those that packing has not been tried on
 
     def run(self, held: Held, run_options: Any) -> None:
         """Run the plan on the feeds in `held`, and leave the fetched tensors in `held`."""
-        for index, segment in enumerate(self.plan.segments):
-            self._run_segment(segment, self._streaming(index, held), held, run_options)
-
-    def run_within(self, ledger: BudgetLedger, held: Held, run_options: Any) -> None:
-        sizes = Sizes()
-        for value, content in held.items():
-            sizes.learn(value, content)
-        need, certain = self.forecast_need(sizes, bytes_of([*held.values()]))
-        ledger.check(need, certain)
-        with ledger.reservation(need.size, alone=not certain) as ticket:
-
-            def claim(need: Need) -> None:
-                ledger.check(need, final=False)
-                ledger.resize(ticket, need.size)
-
+        self._runs_to_packing -= 1
+        try:
             for index, segment in enumerate(self.plan.segments):
-                spec = segment.spec
-                if not certain:
-                    size, node = budget.segment_need(spec, sizes)
-                    claim(Need(bytes_of([*held.values()]) + size, node))
-                spare = ledger.room - ledger.resident_bytes - budget.mapped_bytes(spec, sizes)
-                trim_pool(0 if spec.piecewise else spare)  # numpy's results are not pooled
-                build = partial(self._compiler.get, spec, partial(self._type, held), True)
-                compiled = ledger.resident(spec, build) or self._streaming(index, held)
-                self._run_segment(segment, compiled, held, run_options)
-                if index and self.plan.segments[index - 1].spec.piecewise:
-                    trim_heap()  # a piecewise result came from the heap
-                del compiled  # so that the next claim can evict it
-                if not certain:
-                    for value in spec.outputs:
-                        sizes.learn(value, held[value])
-                    claim(Need(bytes_of([*held.values()]), spec.tasks[-1].node))
-
-    def forecast_need(self, sizes: Sizes, fed_bytes: int) -> tuple[Need, bool]:
-        """Return the most that the run is known to need, and whether all its sizes are known."""
-        key, forecast = (dict(sizes.symbols), fed_bytes), self._forecast
-        if forecast is None or forecast[0] != key:
-            most = budget.most_needed(self.plan, sizes, fed_bytes)
-            results = (value for step in self.plan.steps() for value in step.task.writes)
-            certain = all(sizes.known(value) is not None for value in results)
-            certain &= all(segment.spec.shapes_hold for segment in self.plan.segments)
-            forecast = self._forecast = key, most, certain
-        return forecast[1:]
-
-    def _run_segment(
-        self, segment: Segment, compiled: Compiled, held: Held, run_options: Any
-    ) -> None:
-        self.compute(segment.spec, compiled, held, run_options)
-        for value in segment.releases:
-            del held[value]
+                if index in self._unpacked:
+                    self._try_packing(index, held)
+                for following in filter(None, self._compiled[index + 1 : index + 2]):
+                    following.read_ahead()
+                self.compute(segment.spec, self._streaming(index, held), held, run_options)
+                for value in segment.releases:
+                    del held[value]
+        finally:
+            trim_pool(KEPT_FREE)
 
     def compute(self, spec: SegmentSpec, compiled: Compiled, held: Held, run_options: Any) -> None:
         results = compiled.run([held[value] for value in spec.inputs], run_options)
-        held.update(zip(spec.outputs, results, strict=True))
         for position, value in enumerate(spec.outputs):
+            held[value] = results[position]
             if not value.dtype and value not in self._types:
                 self._types[value] = compiled.output_type(position)
 
-    def compile(self, spec: SegmentSpec, held: Held) -> Compiled:
-        return self._compiler.get(spec, partial(self._type, held))
+    def compute_within(
+        self, allowance: int, spec: SegmentSpec, compiled: Compiled, held: Held, run_options: Any
+    ) -> Refusal | None:
+        """Compute a segment, unless its kernels ask the allocator for more than `allowance`."""
+        open_account(allowance)
+        try:
+            self.compute(spec, compiled, held, run_options)
+        except RunError as error:
+            if not (wanted := close_account()):
+                raise
+            return Refusal(wanted, str(error).partition(" failed: ")[0])
+        finally:
+            close_account()
+        return None
+
+    def try_shortcut(
+        self, request: Request, arrays: Collection[Any], run_options: Any
+    ) -> list[Any] | None:
+        """Return the results if there is a way to them that is quicker than `run`."""
+        return None
+
+    def compile(self, spec: SegmentSpec, held: Held, form: Form = Form.PLAIN) -> Compiled:
+        return self._compiler.get(spec, partial(self._type, held), form)
+
+    def _pack(self, spec: SegmentSpec, held: Held) -> Compiled | None:
+        return self._compiler.pack(spec, partial(self._type, held))
+
+    def _try_packing(self, index: int, held: Held) -> None:
+        spec, due = self.plan.segments[index].spec, self._runs_to_packing <= 0
+        packed = self._compiler.already_packed(spec)
+        if packed is None and due and self._compiler.can_pack(spec):
+            packed = self._pack(spec, held)
+        if packed is not None:
+            self._compiled[index] = packed
+        if packed is not None or due:
+            self._unpacked.discard(index)
 
     def _streaming(self, index: int, held: Held) -> Compiled:
         if (compiled := self._compiled[index]) is None:
-            compiled = self._compiled[index] = self.compile(self.plan.segments[index].spec, held)
+            compiled = self.compile(self.plan.segments[index].spec, held)
+            self._compiled[index] = self._compiled[index] or compiled
         return compiled
 
     def _type(self, held: Held, value: Value) -> TypeProto:

@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Tensor, Value
+from onnxopt.ir.payload import Strided, Vault
 from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runner.tasks import Task, mapped, stored_tensor, weight_of
 
 _MIN_TABLE, _MIN_MATRIX = 8 * MIB, 32 * MIB
 # Touching one byte of a mapping can bring in megabytes around it, so a table is never mapped whole.
 _WINDOW = 2 * MIB
 _PIECE = 16 * MIB
+BAND = 8 * MIB  # of a packed matrix
+_PANEL = 16  # columns, which the kernel packs together
+_PER_INDEX = 32  # bytes, to sort the indices
 
 # Runs the `multiplier` on a feed, into the given array.
 Gemm = Callable[[dict[str, Array], Array], None]
@@ -39,13 +45,20 @@ def large_weight(task: Task) -> Value | None:
     return value if fits and once and tensor.nbytes >= _MIN_MATRIX else None
 
 
-def footprint(task: Task, result_bytes: int) -> int:
-    """Return the most bytes that a task takes beside its result: a piece and its product."""
-    weight = large_tensor(task)
-    if task.node.op == "Gather":
-        return 2 * max(_WINDOW, weight.nbytes // weight.shape[0])
-    whole = weight.nbytes + (result_bytes if _is_transposed(task, 1) else 0)
-    return whole * len(_pieces(task, result_bytes)[0]) // weight.shape[0]
+def footprint(task: Task, sizes: Sizes, contents: Mapping[Value, Any]) -> tuple[int, int]:
+    """Return the bytes of a task's result, and the most that it takes beside that."""
+    weight, lookup = large_tensor(task), task.node.op == "Gather"
+    operand = task.operands()[lookup]
+    assert operand is not None
+    size = bytes_of(contents[operand]) if operand in contents else sizes(operand)
+    if lookup:
+        count, row = 8 * size // (bits(operand.dtype) or 32), weight.nbytes // weight.shape[0]
+        return count * row, 2 * max(_WINDOW, row) + _PER_INDEX * count
+    depth, columns = _depth_and_columns(task)
+    result = size // depth * columns
+    # A piece goes with its part of the result, or with a copy of its part of the operand.
+    whole = weight.nbytes + (result if _is_transposed(task, 1) else size)
+    return result, whole * len(_pieces(task, result)[0]) // weight.shape[0]
 
 
 def look_up(task: Task, arrays: Mapping[Value, Array]) -> Array:
@@ -73,35 +86,77 @@ def multiplier(task: Task) -> bytes | None:
     """Return a model of y = x @ w + c for the pieces of a product, or None for a lookup."""
     if task.node.op == "Gather":
         return None
+    return _gemm(task, "xwc").SerializeToString()
+
+
+def _gemm(task: Task, operands: str) -> ModelProto:
     alpha, transposed = task.node.get("alpha", 1.0), int(_is_transposed(task, 1))
-    node = helper.make_node("Gemm", "xwc", "y", alpha=alpha, transB=transposed)
-    *inputs, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xwcy")
+    node = helper.make_node("Gemm", operands, "y", alpha=alpha, transB=transposed)
+    *inputs, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in f"{operands}y")
     graph, opsets = helper.make_graph([node], "product", inputs, [y]), [helper.make_opsetid("", 13)]
-    return helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+    return helper.make_model(graph, ir_version=8, opset_imports=opsets)
 
 
-def multiply(task: Task, arrays: Mapping[Value, Array], gemm: Gemm) -> Array:
-    """Multiply by runs of the weight's rows, which give summands or, if transposed, columns."""
-    node, weight, transposed = task.node, large_tensor(task), _is_transposed(task, 1)
-    x = _operand(task.operands()[0], arrays)
-    depth, columns = weight.shape[::-1] if transposed else weight.shape
+def bands(task: Task) -> list[range]:
+    """Return the runs of a product's columns that are packed together, if it can be packed."""
+    if task.node.op == "Gather":
+        return []
+    depth, columns = _depth_and_columns(task)
+    step = BAND // (4 * depth) // _PANEL * _PANEL
+    return [range(at, min(at + step, columns)) for at in range(0, columns, step)] if step else []
+
+
+def band_model(task: Task, columns: range, vault: Vault) -> ModelProto:
+    """Return the skeleton of y = x @ w for some of the columns, whose weight is in `vault`."""
+    whole, (depth, width) = large_tensor(task).payload, _depth_and_columns(task)
+    if _is_transposed(task, 1):
+        shape, line = (len(columns), depth), 4 * depth
+        band = Strided(whole, columns.start * line, 1, len(columns) * line, 0)
+    else:
+        shape = depth, len(columns)
+        band = Strided(whole, 4 * columns.start, depth, 4 * len(columns), 4 * width)
+    model = _gemm(task, "xw")
+    del model.graph.input[1]
+    ticket = vault.deposit(band)
+    model.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=shape, raw_data=ticket)
+    return model
+
+
+def multiply(
+    task: Task, arrays: Mapping[Value, Array], fill: Callable[[Array, Array], None]
+) -> Array:
+    """Compute a product. `fill` takes the left operand as a matrix, and the result to write."""
+    node, x = task.node, _operand(task.operands()[0], arrays)
+    depth, columns = _depth_and_columns(task)
     if x.shape[-1:] != (depth,) or (node.op == "Gemm" and x.ndim != 2):
         raise RunError(f"cannot multiply {list(x.shape)} by {[depth, columns]}")
-    matrix, zero = x.reshape(-1, depth), np.array(-0.0, np.float32)  # -0.0 changes no sum
+    matrix = x.reshape(-1, depth)
     result = np.empty((len(matrix), columns), np.float32)
-    for rows in _pieces(task, result.nbytes) if result.size else ():
+    if result.size:
+        fill(matrix, result)
+    if (bias := node.input(2)) is not None and (beta := node.get("beta", 1.0)) != 0:
+        with np.errstate(all="ignore"):
+            result += _operand(bias, arrays) if beta == 1 else beta * _operand(bias, arrays)
+    return result.reshape((*x.shape[:-1], columns))
+
+
+def multiply_by_rows(task: Task, gemm: Gemm, matrix: Array, result: Array) -> None:
+    """Multiply by runs of the weight's rows, which give summands or, if transposed, columns."""
+    weight, zero = large_tensor(task), np.array(-0.0, np.float32)  # -0.0 changes no sum
+    for rows in _pieces(task, result.nbytes):
         span = slice(rows.start, rows.stop)
-        if transposed:
+        if _is_transposed(task, 1):
             part = np.empty((len(matrix), len(rows)), np.float32)
             gemm({"x": matrix, "w": mapped(weight, rows), "c": zero}, part)
             result[:, span] = part
         else:  # Gemm starts from a copy of c, so it may add to its own output
             so_far = result if rows.start else zero
             gemm({"x": matrix[:, span], "w": mapped(weight, rows), "c": so_far}, result)
-    if (bias := node.input(2)) is not None and (beta := node.get("beta", 1.0)) != 0:
-        with np.errstate(all="ignore"):
-            result += _operand(bias, arrays) if beta == 1 else beta * _operand(bias, arrays)
-    return result.reshape((*x.shape[:-1], columns))
+
+
+def _depth_and_columns(task: Task) -> tuple[int, int]:
+    rows, columns = large_tensor(task).shape
+    return (columns, rows) if _is_transposed(task, 1) else (rows, columns)
 
 
 def _pieces(task: Task, result_bytes: int) -> list[range]:

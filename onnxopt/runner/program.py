@@ -23,17 +23,19 @@ from onnxopt.runner.partition import partition
 from onnxopt.runner.piecewise import large_weight
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, tasks_of, weight_of
+from onnxopt.storage.files import SpillingVault, hold_all
 from onnxopt.storage.reader import ModelSource, read_model
-
-_MAX_OPEN_FILES = 32
+from onnxopt.storage.temporary import temporary_folder
 
 
 class Program:
     def __init__(self, source: ModelSource, *, stop_at_data: bool, on_cpu: bool = True) -> None:
         with collector_paused():
-            self.model, origin = read_model(source)
-            for file in list(origin)[:_MAX_OPEN_FILES]:
-                file.hold()
+            self.temporary = temporary_folder()
+            self.model, origin = read_model(source, self.temporary.path)
+            vault = self.model.vault
+            assert isinstance(vault, SpillingVault)
+            hold_all(origin, vault)
             graph = self.model.graph
             self.inputs = list(graph.inputs)
             self.outputs = [(info.name, info.type) for info in graph.declared]
@@ -53,6 +55,8 @@ class Program:
             )
             effects = Effects()
             self.impure = frozenset(task.node for task in tasks if not effects.is_pure(task.node))
+            spilled = 0 if self.temporary.on_disk else vault.spilled_bytes
+            self.copied_bytes = vault.held_bytes + spilled  # weights that are memory for good
 
     def piecewise_among(self, tasks: Iterable[Task]) -> frozenset[Task]:
         # On a device, a product is better done there than in pieces from the host.

@@ -1,7 +1,9 @@
 """The Runner takes requests, and keeps an executor for each of the recent ones."""
 
 import copy
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,23 +14,22 @@ from onnx import ModelProto, TypeProto
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.options import Paths, as_list, library_paths
-from onnxopt.common.units import MIB, parse_size
+from onnxopt.common.units import parse_size
 from onnxopt.ir import Value
 from onnxopt.ops.standard import type_of
-from onnxopt.runner.budget import BudgetLedger
+from onnxopt.runner import budget
+from onnxopt.runner.bounded import BoundedExecutor
 from onnxopt.runner.compiling import Compiler
-from onnxopt.runner.executor import Executor, Held
+from onnxopt.runner.executor import Executor, Held, Request
 from onnxopt.runner.feeds import accept
-from onnxopt.runner.plan import Outline, make_plan
+from onnxopt.runner.ledger import BudgetLedger
+from onnxopt.runner.plan import Outline, Plan, make_plan
 from onnxopt.runner.program import Program
 from onnxopt.runner.tasks import stored_tensor
-from onnxopt.runtime.memory import trim_heap, trim_pool
+from onnxopt.runtime.memory import trim_heap
 from onnxopt.runtime.segments import Provider, SessionFactory
 from onnxopt.runtime.values import on_host, type_name
 from onnxopt.storage.reader import ModelSource
-
-# Free pages that outlast a run. A short run would spend a twentieth of its time faulting them in.
-_KEPT_FREE = 12 * MIB
 
 
 class Port(NamedTuple):
@@ -47,6 +48,7 @@ class CacheInfo(NamedTuple):
     segments: int  # compiled ones that the executors share
     builds: int  # onnxruntime sessions that have been made so far
     resident_bytes: int  # what resident weights take of the budget
+    packed_bytes: int  # what packed weights take in temporary files
 
 
 class Runner:
@@ -55,7 +57,8 @@ class Runner:
     `model` is a path, a ModelProto or its bytes. With a `memory_budget`, in bytes or like
     "200MiB", weights stay resident as far as it allows; without one nothing is held longer than
     it is needed. `threads` is onnxruntime's `intra_op_num_threads`, and `cache_size` the number
-    of requests whose executors are kept. `op_library` has custom ops.
+    of requests whose executors are kept. `op_library` has custom ops. With `pack`, weights that
+    are not resident are packed into temporary files once a request is repeated.
     Several threads may call `run` at once.
     """
 
@@ -68,19 +71,29 @@ class Runner:
         threads: int | None = None,
         cache_size: int = 16,
         op_library: Paths | None = None,
+        pack: bool = True,
     ) -> None:
-        budget = None if memory_budget is None else parse_size(memory_budget)
+        self._budget = None if memory_budget is None else parse_size(memory_budget)
         if not isinstance(cache_size, int) or cache_size < 1:
             raise InputError(f"cache_size must be a whole number from 1 on, not {cache_size!r}")
         factory = SessionFactory(providers, threads, library_paths(op_library))
         source = _parsed(model) if isinstance(model, bytes) else model
-        self._program = Program(source, stop_at_data=budget is not None, on_cpu=factory.on_cpu)
+        bounded = self._budget is not None
+        self._program = Program(source, stop_at_data=bounded, on_cpu=factory.on_cpu)
         trim_heap()
-        self._compiler = Compiler(self._program, factory)
-        self._ledger = None if budget is None else BudgetLedger(budget, self._program)
-        self._providers = factory.names
+        self._factory, self._cache_size, self._pack = factory, cache_size, pack
+        self._request = lru_cache(cache_size)(partial(_request, self._program))
+        self._start()
+        _runners.add(self)
+
+    def _start(self) -> None:
+        """Begin with no sessions and no runs, as a forked child must too."""
+        self._compiler, self._ledger = Compiler(self._program, self._factory, self._pack), None
+        if self._budget is not None:
+            self._ledger = BudgetLedger(self._budget, budget.overhead(self._program))
         # No bound method goes into the cache, whose cycle would keep a dropped runner's memory.
-        self._executor = lru_cache(cache_size)(partial(executor_for, self._program, self._compiler))
+        make = partial(_executor_for, self._compiler, self._ledger)
+        self._executor = lru_cache(self._cache_size)(make)
         self._lock = threading.Lock()  # so that two threads do not plan the same request
 
     def run(
@@ -96,27 +109,23 @@ class Runner:
         None fetches the outputs, and `input_feed` is onnxruntime's name for `feeds`. A bad request
         raises InputError, of which BudgetError is one kind, and a node that fails raises RunError.
         """
-        program = self._program
-        names = as_list(output_names)
-        fetched = [program.value(name, "fetch") for name in names or program.output_names]
-        held = self._accept(input_feed if feeds is None else feeds)
+        feeds = _mapping(input_feed if feeds is None else feeds)
+        request = self._request(tuple(as_list(output_names)), tuple(feeds))
         with self._lock:
-            executor = self._executor(frozenset(fetched), frozenset(held))
+            executor = self._executor(request.fetched, request.fed)
+        if (found := executor.try_shortcut(request, feeds.values(), run_options)) is not None:
+            return found
+        held = self._accept(feeds)
         held.update(dict.fromkeys(executor.plan.missing))  # optional ones, or it would have failed
         try:
-            if self._ledger is None:
-                executor.run(held, run_options)
-            else:
-                executor.run_within(self._ledger, held, run_options)
+            executor.run(held, run_options)
             taken, results = set(executor.plan.fed), []
-            for value in fetched:
+            for value in request.fetches:
                 results.append(self._result(value, held, value in taken))
                 taken.add(value)
             return results
         finally:
             held.clear()
-            if self._ledger is None:
-                trim_pool(_KEPT_FREE)
 
     def get_inputs(self) -> list[Port]:
         return [self._input(value) for value in self._program.inputs if value.stored is None]
@@ -129,21 +138,19 @@ class Runner:
         return [_port(name, kind, program.values[name]) for name, kind in program.outputs]
 
     def get_providers(self) -> list[str]:
-        return list(self._providers)
+        return list(self._factory.names)
 
     def cache_info(self) -> CacheInfo:
         counts = self._executor.cache_info()
-        resident = 0 if self._ledger is None else self._ledger.resident_bytes
-        return CacheInfo(*counts, len(self._compiler), self._compiler.builds, resident)
+        resident = 0 if self._ledger is None else self._ledger.resident_bytes()
+        compiler = self._compiler
+        return CacheInfo(*counts, len(compiler), compiler.builds, resident, compiler.packed_bytes())
 
     def _input(self, value: Value) -> Port:
         assert value.info is not None
         return _port(self._program.name(value), value.info.type, value)
 
-    def _accept(self, feeds: Mapping[str, Any] | None) -> Held:
-        if not isinstance(feeds, Mapping | None):
-            raise InputError(f"feeds must map names to arrays, not be a {type(feeds).__name__}")
-        feeds = feeds or {}
+    def _accept(self, feeds: Mapping[str, Any]) -> Held:
         values = {name: self._program.value(name, "feed") for name in feeds}
         return {value: accept(name, value, feeds[name]) for name, value in values.items()}
 
@@ -158,17 +165,50 @@ class Runner:
         return copy.deepcopy(content) if shared else content
 
 
-def executor_for(
-    program: Program,
+_runners = weakref.WeakSet[Runner]()
+
+
+def _restart_runners() -> None:
+    for runner in _runners:
+        runner._start()
+
+
+if hasattr(os, "register_at_fork"):  # after the hook that abandons their sessions
+    os.register_at_fork(after_in_child=_restart_runners)
+
+
+def _mapping(feeds: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if feeds is not None and not isinstance(feeds, (dict, Mapping)):  # a dict is quicker to tell
+        raise InputError(f"feeds must map names to arrays, not be a {type(feeds).__name__}")
+    return feeds or {}
+
+
+def _request(program: Program, fetches: tuple[str, ...], feeds: tuple[str, ...]) -> Request:
+    fetched = tuple(program.value(name, "fetch") for name in fetches or program.output_names)
+    fed = tuple(program.value(name, "feed") for name in feeds)
+    return Request(fetched, fed, frozenset(fetched), frozenset(fed))
+
+
+def _executor_for(
     compiler: Compiler,
+    ledger: BudgetLedger | None,
+    fetched: frozenset[Value],
+    fed: frozenset[Value],
+) -> Executor:
+    plan = plan_for(compiler.program, fetched, fed)
+    return Executor(plan, compiler) if ledger is None else BoundedExecutor(plan, compiler, ledger)
+
+
+def plan_for(
+    program: Program,
     fetched: frozenset[Value],
     fed: frozenset[Value],
     outline: Outline | None = None,
-) -> Executor:
+) -> Plan:
     plan = make_plan(program, fetched, fed, outline)
     if missing := [repr(program.name(value)) for value in plan.missing if not _is_optional(value)]:
         raise InputError(f"these inputs are needed but not fed: {', '.join(missing)}")
-    return Executor(plan, compiler)
+    return plan
 
 
 def _is_optional(value: Value) -> bool:

@@ -1,5 +1,6 @@
 """A task is a node as the planner sees it: what it reads, also in subgraphs, and what it writes."""
 
+import mmap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,9 @@ from onnx import TensorProto
 
 from onnxopt.common.units import KIB
 from onnxopt.ir import Graph, Node, Tensor, Value
+from onnxopt.ir.payload import Bytes, Payload
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
+from onnxopt.runtime.memory import guard
 from onnxopt.runtime.values import wrap_packed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -89,15 +92,31 @@ def weight_of(value: Value) -> Tensor | None:
 
 
 def mapped(tensor: Tensor, rows: range | None = None) -> Any:
-    """Map a tensor as an input for onnxruntime. It is resident only while the result is held."""
+    """Map a tensor as an input for onnxruntime. It is resident only while the result is held.
+
+    Whatever is computed from it counts only after `check_source`.
+    """
     if bits(tensor.dtype) < 8:
-        return wrap_packed(tensor.payload.window(0, tensor.nbytes), tensor.dtype, tensor.shape)
+        return wrap_packed(_window(tensor.payload, 0, tensor.nbytes), tensor.dtype, tensor.shape)
     rows = range(tensor.shape[0]) if rows is None else rows
     width = tensor.nbytes // tensor.shape[0]
-    # A mapping takes a file handle, of which a process has few, and is slower than a short read.
-    fetch = tensor.payload.read if len(rows) * width < _MIN_MAPPED else tensor.payload.window
-    data = fetch(rows.start * width, len(rows) * width)
+    data = _window(tensor.payload, rows.start * width, len(rows) * width)
     return np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(len(rows), *tensor.shape[1:])
+
+
+def _window(payload: Payload, offset: int, length: int) -> Bytes:
+    # A mapping takes a file handle, of which a process has few, and is slower than a short read.
+    if length >= _MIN_MAPPED:
+        data = payload.window(offset, length)
+        if not (isinstance(data, memoryview) and isinstance(data.obj, mmap.mmap)) or guard(data):
+            return data
+    return payload.read(offset, length)
+
+
+def check_source(tensor: Tensor) -> None:
+    """Raise InputError if the file behind a tensor has been written to since it was mapped."""
+    if tensor.nbytes >= _MIN_MAPPED:
+        tensor.payload.read(0, 1)
 
 
 def last_uses(tasks: Sequence[Task], kept: Collection[Value]) -> Iterator[tuple[Value, ...]]:

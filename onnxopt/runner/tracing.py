@@ -5,22 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxopt.common.errors import RunError
-from onnxopt.common.units import MIB
 from onnxopt.ir import Graph, Node, Value
-from onnxopt.runner.budget import Need, segment_need
-from onnxopt.runner.compiling import Compiled
-from onnxopt.runner.executor import Executor, Held
+from onnxopt.runner.budget import forecast, held_bytes, segment_need
+from onnxopt.runner.compiled import Compiled
+from onnxopt.runner.executor import KEPT_FREE, Executor, Held
 from onnxopt.runner.partition import partition
 from onnxopt.runner.plan import Outline, SegmentSpec, make_plan
-from onnxopt.runner.runner import Runner, executor_for
-from onnxopt.runner.sizes import Sizes, bytes_of
+from onnxopt.runner.runner import Runner, plan_for
+from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, stored_tensor, tasks_of
 from onnxopt.runtime.memory import trim_heap, trim_pool
 from onnxopt.runtime.values import on_host
 
 # Equal nodes share a session, so those of about one layer are kept for the next layer.
 _KEPT_STEPS = 256
-_KEPT_FREE = 12 * MIB
 
 
 class Step(NamedTuple):
@@ -52,15 +50,15 @@ class Trace:
         self._shapes_hold = set(program.inputs).issuperset(self.held)
         self._recent = deque[Compiled](maxlen=_KEPT_STEPS)
         request = frozenset(self.fetched), frozenset(self.held), self._outline(program.tasks)
-        self._executor = executor_for(program, runner._compiler, *request)
+        self._executor = Executor(plan_for(program, *request), runner._compiler)
         self.held.update(dict.fromkeys(self._executor.plan.missing))
 
     def __iter__(self) -> Iterator[Step]:
         if (ledger := self._runner._ledger) is not None:
             for value, content in self.held.items():
                 self._sizes.learn(value, content)
-            fed_bytes = bytes_of([*self.held.values()])
-            ledger.check(*self._executor.forecast_need(self._sizes, fed_bytes))
+            needs = forecast(self._executor.plan, self._sizes, held_bytes(self.held.values()))
+            ledger.check(needs.peak, needs.certain)
         yield from self._steps(self._executor, self.held, 0)
         self._recent.clear()
 
@@ -97,14 +95,14 @@ class Trace:
                 self._sizes.learn(value, held[value])
             for value in segment.releases:
                 del held[value]
-            trim_pool(_KEPT_FREE)
+            trim_pool(KEPT_FREE)
             if spec.piecewise:
                 trim_heap()
 
     def _claim(self, spec: SegmentSpec, held: Held, outside: int) -> None:
         if (ledger := self._runner._ledger) is not None:
-            size, node = segment_need(spec, self._sizes)
-            ledger.check(Need(outside + bytes_of([*held.values()]) + size, node), final=False)
+            need = segment_need(spec, self._sizes, outside + held_bytes(held.values()), held)
+            ledger.check(need, final=False)
 
     def _is_open_if(self, spec: SegmentSpec) -> bool:
         """Return whether a segment is an If whose branches can run as graphs of their own."""
@@ -125,7 +123,7 @@ class Trace:
         fetched = frozenset(sources[value] for value in spec.outputs)
         outline = self._outline(tasks_of(branch)[0])
         plan = make_plan(self.program, fetched, frozenset(inner), outline)
-        outside += bytes_of([content for value, content in held.items() if value not in inner])
+        outside += held_bytes(content for value, content in held.items() if value not in inner)
         yield from self._steps(Executor(plan, self._runner._compiler), inner, outside)
         for value, source in ((value, sources[value]) for value in spec.outputs):
             held[value] = inner[value] = _whole(source, inner)

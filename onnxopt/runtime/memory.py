@@ -1,11 +1,16 @@
 """Manage the allocator that a runner's sessions share, and measure the process's memory."""
 
 import ctypes
+import os
 import sys
 import threading
+import weakref
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from onnxopt.runtime import library
 
@@ -15,15 +20,47 @@ _lock = threading.Lock()
 _pooled: bool | None = None  # whether it is our library's page pool; None until one is registered
 
 
-def share_allocator(options: Any) -> None:
-    """Make a session use the shared allocator. Sessions that do not ask for it are unaffected."""
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def share_allocator() -> bool:
+    """Register the allocator for sessions that ask for it, and return whether it is our pool."""
     global _pooled
     with _lock:
         if _pooled is None:
             _pooled = _register_pool()
             if not _pooled:
                 _register_arena()
-    options.add_session_config_entry("session.use_env_allocators", "1")
+    return _pooled
+
+
+@cache
+def native() -> ctypes.PyDLL:
+    """Return the library's functions for memory. They are quick, so they keep Python's lock."""
+    functions, size, address = (
+        ctypes.PyDLL(library.library_path()),
+        ctypes.c_size_t,
+        ctypes.c_void_p,
+    )
+    signatures: tuple[tuple[Any, ...], ...] = (
+        (functions.OnnxoptShareAllocator, ctypes.c_bool),
+        (functions.OnnxoptTrimAllocator, None, size),
+        (functions.OnnxoptOpenAccount, None, size),
+        (functions.OnnxoptCloseAccount, size),
+        (functions.OnnxoptDetach, address, ctypes.POINTER(size)),
+        (functions.OnnxoptFree, None, address),
+        (functions.OnnxoptGuard, ctypes.c_int, address, size),
+        (functions.OnnxoptUnguard, None, ctypes.c_int),
+    )
+    for function, result, *parameters in signatures:
+        function.restype, function.argtypes = result, parameters
+    return functions
 
 
 def _register_pool() -> bool:
@@ -32,9 +69,7 @@ def _register_pool() -> bool:
     if sys.platform != "linux" or library.find_library() is None:
         return False
     library.register_library(onnxruntime.SessionOptions())  # which shows it onnxruntime's API
-    share = library.entry_points().OnnxoptShareAllocator
-    share.restype = ctypes.c_bool
-    return bool(share())
+    return bool(native().OnnxoptShareAllocator())
 
 
 def _register_arena() -> None:
@@ -50,9 +85,33 @@ def _register_arena() -> None:
 
 
 def trim_pool(size: int = 0) -> None:
-    """Give back the pool's free pages, until it holds no more than `size` bytes in all."""
+    """Give back the pool's free pages, but for `size` bytes of them."""
     if _pooled:
-        library.entry_points().OnnxoptTrimAllocator(ctypes.c_size_t(max(size, 0)))
+        native().OnnxoptTrimAllocator(max(size, 0))
+
+
+def open_account(allowance: int = sys.maxsize) -> None:
+    """Have the pool refuse this thread more than `allowance` bytes beyond what it frees."""
+    if _pooled:
+        native().OnnxoptOpenAccount(max(allowance, 0))
+
+
+def close_account() -> int:
+    """Lift the limit. Return the allowance that a refused allocation needed, or else 0."""
+    return int(native().OnnxoptCloseAccount()) if _pooled else 0
+
+
+def guard(mapping: memoryview) -> bool:
+    """Return whether a mapping is now safe to read even if its file is cut short.
+
+    It would then read as zeros, so the caller must check the file when it is done.
+    """
+    if not _pooled:
+        return sys.platform == "win32"  # which does not let a mapped file be cut
+    slot = native().OnnxoptGuard(np.frombuffer(mapping, np.uint8).ctypes.data, len(mapping))
+    if slot >= 0:
+        weakref.finalize(mapping.obj, native().OnnxoptUnguard, slot)
+    return bool(slot >= 0)
 
 
 def trim_heap() -> None:

@@ -1,8 +1,11 @@
 """Make the sessions for a runner's segments, which take turns and share their memory."""
 
+import ctypes
+import os
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +37,7 @@ _UNSOUND_OPTIMIZERS = (
 class LoadOptions(NamedTuple):
     our_ops: bool = False
     folds: bool = True  # whether constants are computed on loading
+    alone: bool = False  # whether no other session runs after it
 
 
 class SessionFactory:
@@ -55,6 +59,9 @@ class SessionFactory:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 on, not {threads!r}")
         self._threads = threads or 0
+        self.threads = threads or os.cpu_count() or 1  # at most
+        with run_errors():
+            self.pooled = share_allocator()
         if self.names != [CPU]:
             started = _providers_that_start(self._providers)
             requested = dict(zip(self.names, self._providers, strict=True))
@@ -87,16 +94,15 @@ class SessionFactory:
         options = quiet_options(wanted.our_ops, self._op_libraries)
         options.intra_op_num_threads = self._threads
         # Our order, and each tensor freed after its last use instead of being kept for a later one.
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        if not wanted.alone:  # onnxruntime's own order is faster, where memory is to spare
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = options.enable_mem_reuse = False
         disabled = ";".join(_UNSOUND_OPTIMIZERS + (() if wanted.folds else ("ConstantFolding",)))
         options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
-        # Else it would quantize the activations too, but only where the weights are resident.
-        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        # Each session has threads of its own, which must not spin while the next one runs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        with run_errors():
-            share_allocator(options)
+        # Each session has threads of its own, which must not spin while the next one runs. With
+        # onnxruntime's global pool, the program could no longer make a default session.
+        options.add_session_config_entry("session.force_spinning_stop", str(int(not wanted.alone)))
+        options.add_session_config_entry("session.use_env_allocators", "1")
         return options
 
 
@@ -113,9 +119,12 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
 class SegmentSession(BaseSession):
     def __init__(self, model: Path | bytes, options: Any, providers: Sequence[Provider]) -> None:
         super().__init__(model, options, providers)
+        _alive.add(self)
         first = self._session.get_providers()[0]  # one that could not start is not listed
         native = all(is_plain(kind) and not is_foreign(kind) for kind in self.types.values())
         self._device = DEVICES.get(first) if native else None
+        self.is_plain = native and all(map(is_plain, self.inputs.values()))
+        self.is_plain &= not any(map(is_foreign, self.inputs.values()))
         settings = self._session.get_provider_options().get(first, {})
         self._device_id = int(settings.get("device_id", 0))
 
@@ -123,6 +132,8 @@ class SegmentSession(BaseSession):
         """Run the session. On a device, the results are OrtValues that stay in its memory."""
         if self._device is None or not all(map(_can_be_bound, feed.values())):
             return super().run(names, feed, run_options)
+        import onnxruntime
+
         with run_errors():
             binding = self._session.io_binding()
             inputs = {name: as_ort_value(wrap_foreign(value)) for name, value in feed.items()}
@@ -131,11 +142,22 @@ class SegmentSession(BaseSession):
             for name in names:
                 binding.bind_output(name, self._device, self._device_id)
             self._session.run_with_iobinding(binding, run_options or self._quiet)
-            results = list(binding.get_outputs())
+            # Before onnxruntime 1.30, `get_outputs` gives references into what is cleared below.
+            outputs = binding.get_outputs_as_ortvaluevector()
+            results = [onnxruntime.OrtValue(outputs[index]) for index in range(len(names))]
             # Each result keeps the binding alive, and through it would keep all the others.
             binding.clear_binding_inputs()
             binding.clear_binding_outputs()
         return results
+
+    def run_plainly(
+        self, names: list[str], feed: dict[str, Array], run_options: Any
+    ) -> list[Any] | None:
+        """Run a session that `is_plain`, with nothing converted. Return None if that fails."""
+        with suppress(Exception):  # onnxruntime's errors share no narrower base
+            results: list[Any] = self._session.run(names, feed, run_options or self._quiet)
+            return results
+        return None
 
     def run_into(self, feed: Mapping[str, Array], result: Array, run_options: Any = None) -> None:
         """Run a model that has one output, and write that output into a contiguous array."""
@@ -146,6 +168,19 @@ class SegmentSession(BaseSession):
                 binding.bind_ortvalue_input(name, value)
             binding.bind_ortvalue_output(next(iter(self.types)), values[-1])
             self._session.run_with_iobinding(binding, run_options or self._quiet)
+
+
+_alive = weakref.WeakSet[SegmentSession]()
+
+
+def _abandon_sessions() -> None:
+    """Keep a forked child from ending its sessions, which would wait for threads that it lacks."""
+    for session in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def _can_be_bound(value: Any) -> bool:

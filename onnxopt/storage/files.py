@@ -3,7 +3,6 @@
 import mmap
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from onnxopt.ir.payload import Bytes, Memory, Payload, Region, Vault
 
 _SPILL_FROM = 64 * KIB
 _HELD_IN_MEMORY = 16 * MIB
+_ALIGNMENT = 64
 
 
 class InputFile:
@@ -27,11 +27,16 @@ class InputFile:
         self.size, self._stamp = status.st_size, stamp(status)
         self._name, self._status_time = path.absolute(), status.st_ctime_ns
         self._held: IO[bytes] | None = None
+        self._copy: Payload | None = None
 
     def hold(self) -> None:
         """Keep the file open, so that it can still be read once it is removed or renamed."""
         self._held = self.open()
         weakref.finalize(self, self._held.close)
+
+    def copy_to(self, vault: "SpillingVault") -> None:
+        """Read from a copy from now on, which outlives the file and takes no handle of its own."""
+        self._copy = vault.spill(Region(self, 0, self.size).chunks())
 
     def check_unchanged(self) -> None:
         """Raise InputError unless the file's name still leads to the content that was first seen.
@@ -62,10 +67,13 @@ class InputFile:
         return file
 
     def read(self, offset: int, length: int) -> Bytes:
+        if self._copy is not None:
+            return self._copy.read(offset, length)
         if self._held is not None:  # its position would be shared between threads
-            if hasattr(os, "pread") and length < GIB:
-                return os.pread(self._unchanged(self._held).fileno(), length, offset)
-            return bytes(self.map(offset, length)) if length else b""
+            parts = range(offset, offset + length, GIB)  # one call reads less than 2 GiB
+            data = b"".join(_read_at(self._held, at, min(GIB, parts.stop - at)) for at in parts)
+            self._unchanged(self._held)
+            return data
         with self.open() as file:
             file.seek(offset)
             data = file.read(length)
@@ -73,10 +81,22 @@ class InputFile:
             return data
 
     def map(self, offset: int, length: int) -> Bytes:
+        if self._copy is not None:
+            return self._copy.window(offset, length)
         if self._held is not None:
             return map_file(self._unchanged(self._held), offset, length)
         with self.open() as file:
             return map_file(file, offset, length)
+
+
+def hold_all(files: Iterable[InputFile], vault: "SpillingVault") -> None:
+    """Make files outlive their names. Past a quarter of the handles, the smallest are copied."""
+    handles = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 2048
+    for count, file in enumerate(sorted(files, key=lambda file: -file.size)):
+        if count < handles // 4:
+            file.hold()
+        else:
+            file.copy_to(vault)
 
 
 def check_unchanged(files: Iterable[InputFile]) -> None:
@@ -101,34 +121,43 @@ class SpillingVault(Vault):
         super().__init__()
         self._folder = folder
         self._file: IO[bytes] | None = None
-        self._held = 0
-        self._position = threading.Lock()  # a runner reads from several threads
+        self.held_bytes = self.spilled_bytes = 0
 
     def keep(self, data: Bytes) -> Payload:
-        if len(data) < _SPILL_FROM or self._held + len(data) <= _HELD_IN_MEMORY:
-            self._held += len(data)
+        if len(data) < _SPILL_FROM or self.held_bytes + len(data) <= _HELD_IN_MEMORY:
+            self.held_bytes += len(data)
             return Memory(data)
+        return self.spill([data])
+
+    def spill(self, chunks: Iterable[Bytes]) -> Payload:
+        """Write the chunks to the file, and return them as one payload."""
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(data)
+            offset = self._file.seek(self.spilled_bytes + -self.spilled_bytes % _ALIGNMENT)
+            self._file.writelines(chunks)
             self._file.flush()
         except OSError as error:
             folder = self._folder or tempfile.gettempdir()
             raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
-        return Region(self, offset, len(data))
+        self.spilled_bytes = self._file.tell()
+        return Region(self, offset, self.spilled_bytes - offset)
 
     def read(self, offset: int, length: int) -> Bytes:
         assert self._file is not None
-        with self._position:
-            self._file.seek(offset)
-            return self._file.read(length)
+        return _read_at(self._file, offset, length) if length < GIB else self.map(offset, length)
 
     def map(self, offset: int, length: int) -> Bytes:
         assert self._file is not None
         return map_file(self._file, offset, length)
+
+
+def _read_at(file: IO[bytes], offset: int, length: int) -> bytes:
+    """Read without the file's position, which threads and forked processes share."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), length, offset)
+    return bytes(map_file(file, offset, length)) if length else b""
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:

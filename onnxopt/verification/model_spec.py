@@ -173,7 +173,7 @@ def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
     scramble_heap(spec.scrambled)
     source, folder, branches = spec.source, None, []
     if spec.large:
-        _loaded.append(runner := Runner(source, op_library=spec.op_libraries))
+        _loaded.append(runner := Runner(source, op_library=spec.op_libraries, pack=False))
         ports = runner.get_inputs() + runner.get_overridable_initializers()
         return [], {port.name: port.type for port in ports}
     files = {} if isinstance(source, bytes) else data_files(source)
@@ -243,7 +243,7 @@ def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> l
 
 def runner_for(spec: ModelSpec) -> Runner:
     """Load a model. Any seeds are set afterwards, so that its weights can stay on disk."""
-    runner = Runner(spec.source, op_library=spec.op_libraries, cache_size=1)
+    runner = Runner(spec.source, op_library=spec.op_libraries, cache_size=1, pack=False)
     for node in runner._program.model.all_nodes() if spec.seeded else ():
         if node.op in groups.RANDOM and "seed" not in node.attributes:
             node.set_attribute(onnx.helper.make_attribute("seed", 1.0))

@@ -222,9 +222,10 @@ def test_names_are_printed_as_text(tmp_path, command):
 
 
 INTERRUPT = """
-import os, sys
+import os, signal, sys
 from onnxopt.cli import main
 from onnxopt.storage import staging
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 number, calls = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 def counted(function):
     def call(*arguments):

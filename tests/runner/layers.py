@@ -5,10 +5,15 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 
+from onnxopt.runtime.library import find_library
 from tests.support import model, rand
 
 WIDTH = 1024  # which makes a layer 4 MiB
+needs_pool = pytest.mark.skipif(
+    sys.platform != "linux" or find_library() is None, reason="needs the op library's allocator"
+)
 
 
 def save_layers(folder, count):

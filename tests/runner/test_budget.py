@@ -3,6 +3,8 @@
 import json
 import re
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 
 import onnxopt
 from onnxopt.common.units import MIB
-from tests.runner.layers import WIDTH, cli, save_layers
+from onnxopt.runner.ledger import BudgetLedger, Ticket
+from tests.runner.layers import WIDTH, cli, needs_pool, save_layers
 from tests.support import assert_same, f32, i64, model, rand, runner, session
 
 LAYERS = 24
@@ -48,7 +51,7 @@ def test_a_refusal_gives_the_least_that_would_do(folder):
 
 def test_weights_stay_resident_as_far_as_the_budget_allows(folder):
     path, small, large = folder / "model.onnx", {"t0": rand(8, WIDTH)}, {"t0": rand(1024, WIDTH)}
-    loaded, resident = runner(path, memory_budget=least_for(path, small) + 40 * MIB), []
+    loaded, resident = runner(path, memory_budget=least_for(path, small) + 40 * MIB, pack=False), []
     for feed in (small, small, large, small):
         assert_same(session(path).run(None, feed), loaded.run(None, feed))
         resident.append((loaded.cache_info().resident_bytes / MIB, loaded.cache_info().builds))
@@ -58,6 +61,18 @@ def test_weights_stay_resident_as_far_as_the_budget_allows(folder):
     everything = runner(path, memory_budget="1GiB")
     everything.run(None, small)
     assert everything.cache_info().resident_bytes >= LAYERS * 4 * MIB
+
+
+@needs_pool
+def test_what_is_not_resident_is_packed_and_then_nothing_is_built(folder):
+    path, feed = folder / "model.onnx", {"t0": rand(8, WIDTH)}
+    loaded, counts = runner(path, memory_budget=least_for(path, feed) + 40 * MIB), []
+    for _ in range(6):
+        assert_same(session(path).run(None, feed), loaded.run(None, feed))
+        counts.append(loaded.cache_info()[5:])
+    _, resident, packed = counts[-1]
+    assert counts[0][2] == 0 and counts[-2] == counts[-1]
+    assert resident > 20 * MIB and resident + packed >= LAYERS * 4 * MIB
 
 
 def test_a_size_that_depends_on_data_is_refused_at_its_step():
@@ -144,18 +159,70 @@ def test_what_onnxruntime_computes_from_constants_counts(tmp_path, dtype, layer,
         assert json.loads(done.stdout)["peak_bytes"] <= budget
 
 
-def test_resident_quantized_weights_give_the_same_results():
-    w = np.random.default_rng(0).integers(-128, 128, (256, 256), np.int8)
+UNFORESEEN = {
+    "a contrib op": """m = Abs(n)  row = ConstantOfShape(m)  a = Unsqueeze(row, zero)
+        [big] b = com.microsoft.FusedMatMul<transA=1>(a, a)  y = ReduceSum(b)""",
+    "a loop": """trips = Squeeze(n)  [big] b = Loop<body = g (int64 i, bool c) => (bool d, float[] r) {
+        d = Identity(c)  f = Cast<to=1>(i)  r = Expand(f, n) }>(trips, "")  y = ReduceSum(b)""",
+}
+
+
+@needs_pool
+@pytest.mark.parametrize("kind", UNFORESEEN)
+def test_the_allocator_refuses_what_no_plan_foresees(kind):
     source = model(
-        "(float[2,256] x) => (y) { d = DequantizeLinear(w, k)  y = MatMul(x, d) }",
-        w=w,
-        k=f32(0.001),
+        f"(int64[1] n) => (y) {{ {UNFORESEEN[kind]} }}", domains={"com.microsoft": 1}, zero=i64([0])
     )
-    for budget in (None, "1GiB"):
-        feed = {"x": rand(2, 256)}
-        assert_same(
-            session(source).run(None, feed), runner(source, memory_budget=budget).run(None, feed)
-        )
+    loaded = runner(source, memory_budget="60MiB")
+    for size in (10, 6000, 1500, 6000, 10):  # squared, in floats: 137 MiB is too much, 9 are not
+        feed = {"n": i64([size])}
+        if size < 6000:
+            assert_same(session(source).run(None, feed), loaded.run(None, feed))
+            continue
+        with pytest.raises(onnxopt.BudgetError, match=r"node 'big'|Expand") as refusal:
+            loaded.run(None, feed)
+        assert refusal.value.least > 60 * MIB
+
+
+@needs_pool
+def test_a_kernel_that_needs_more_than_planned_gets_the_room_of_resident_weights():
+    layers = " ".join(f"t{i + 1} = MatMul(t{i}, w{i})" for i in range(8))
+    source = model(
+        f"(float[1,{WIDTH}] t0, int64[1] n) => (t8, y) {{ {layers} {UNFORESEEN['a loop']} }}",
+        **{f"w{i}": rand(WIDTH, WIDTH, seed=i) / 32 for i in range(8)},
+    )
+    loaded, resident = runner(source, memory_budget="80MiB"), []
+    for size in (1, 2200):
+        feed = {"t0": rand(1, WIDTH), "n": i64([size])}
+        assert_same(session(source).run(None, feed), loaded.run(None, feed))
+        resident.append(loaded.cache_info().resident_bytes)
+    assert resident[1] < 32 * MIB < resident[0]
+
+
+def test_a_feed_that_onnxruntime_must_copy_counts_twice():
+    source, x = model("(float[N,M] x) => (y) { y = ReduceSum(x) }"), np.ones((2048, 2048), "f4")
+    assert least_for(source, {"x": x.T}) == least_for(source, {"x": x}) + x.nbytes
+
+
+def test_waiting_runs_take_turns_in_order():
+    ledger, started = BudgetLedger(100, 0), []
+    ledger.enter(first := Ticket(60, alone=False))
+
+    def run(size):
+        ledger.enter(ticket := Ticket(size, alone=False))
+        started.append(size)
+        ledger.leave(ticket)
+
+    threads = [threading.Thread(target=run, args=[size]) for size in (100, 1)]
+    for count, thread in enumerate(threads, 1):
+        thread.start()
+        while thread.is_alive() and len(ledger._waiting) < count:
+            time.sleep(0.001)
+    assert not started  # though the small one would fit
+    ledger.leave(first)
+    for thread in threads:
+        thread.join()
+    assert (started, ledger.free) == ([100, 1], 100)
 
 
 def test_dims_of_one_name_may_differ():

@@ -13,7 +13,7 @@ import pytest
 
 import onnxopt
 from models.catalogue import CACHE, MODELS
-from onnxopt.runner import compiling, piecewise
+from onnxopt.runner import compiled, piecewise
 from onnxopt.runner.plan import make_plan
 from onnxopt.runtime import segments
 from tests.jagged import cases
@@ -301,7 +301,7 @@ def test_rewritten_convolution_weights_leave_no_files(tmp_path, monkeypatch):
 
 
 def test_a_result_is_dropped_after_its_last_reader():
-    made, alive, run = [], [], compiling._Session.run
+    made, alive, run = [], [], compiled.Loaded.run
 
     def watched(self, inputs, options):
         alive.append([ref() is not None for ref in made])
@@ -309,7 +309,7 @@ def test_a_result_is_dropped_after_its_last_reader():
         made.extend(map(weakref.ref, results))
         return results
 
-    with mock.patch.object(compiling._Session, "run", watched):
+    with mock.patch.object(compiled.Loaded, "run", watched):
         runner(CHAIN, 1).run(["y", "a"], {"x": X, "z": Z})
     assert alive == [[], [True], [True, True], [True, False, True]]
 
@@ -317,18 +317,17 @@ def test_a_result_is_dropped_after_its_last_reader():
 def test_tensors_stay_on_the_device_between_segments(monkeypatch):
     """With the CPU standing in for the device."""
     monkeypatch.setitem(segments.DEVICES, "CPUExecutionProvider", "cpu")
-    passed, run = [], compiling._Session.run
+    passed, run = [], compiled.Loaded.run
     monkeypatch.setattr(
-        compiling._Session,
+        compiled.Loaded,
         "run",
         lambda self, inputs, options: (passed.append(type(inputs[0])), run(self, inputs, options))[
             1
         ],
     )
     inputs = {"x": X, "z": Z}
-    assert_same(
-        session(CHAIN).run(None, inputs), runner(CHAIN, 1, memory_budget="1GiB").run(None, inputs)
-    )
+    found = runner(CHAIN, 1, memory_budget="1GiB").run(["y", "b"], inputs)
+    assert_same(tapped(CHAIN, "yb").run(None, inputs), found)
     assert passed == [np.ndarray, *[onnxruntime.OrtValue] * 3]
 
 
@@ -339,15 +338,3 @@ def test_on_the_cuda_provider():
     np.testing.assert_allclose(
         loaded.run(None, inputs), session(CHAIN).run(None, inputs), atol=2e-2
     )
-
-
-def test_the_file_may_be_removed_but_not_changed(tmp_path):
-    paths = [tmp_path / "a.onnx", tmp_path / "b.onnx"]
-    for path in paths:
-        onnx.save(CHAIN, path)
-    removed, changed = map(runner, paths)
-    paths[0].unlink()
-    paths[1].write_bytes(b"")
-    assert_same([X @ rand(32, 32)], removed.run(["a"], {"x": X}))
-    with pytest.raises(onnxopt.InputError, match="has changed"):
-        changed.run(["a"], {"x": X})

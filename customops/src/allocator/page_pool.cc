@@ -1,9 +1,11 @@
 #include "allocator/page_pool.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <new>
 
@@ -15,6 +17,24 @@ constexpr size_t kLeastPooled = 64 << 10;
 constexpr size_t kAlwaysHeld = 12 << 20;
 constexpr size_t kAlignment = 64;
 constexpr size_t kOverrun = 64;  // some of onnxruntime's kernels read a little past the end
+constexpr size_t kHeader = 256;  // what onnxruntime takes from the heap to describe a tensor
+
+struct Account {
+  bool open = false;
+  uint64_t number = 0;
+  int64_t allowance = 0, taken = 0, wanted = 0;
+
+  void charge(size_t bytes) {
+    if (!open) return;
+    if (const int64_t total = taken + static_cast<int64_t>(bytes); total > allowance) {
+      wanted = std::max(wanted, total);
+      throw std::bad_alloc();
+    }
+    taken += bytes;
+  }
+};
+thread_local Account account;
+std::atomic<uint64_t> accounts;
 
 size_t page_size() {
   static const size_t size = sysconf(_SC_PAGESIZE);
@@ -26,12 +46,17 @@ size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * 
 }  // namespace
 
 void* PagePool::allocate(size_t bytes) {
-  if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
+  bytes = std::min(bytes, SIZE_MAX / 4);  // which no system gives, and no sum below overflows
   if (bytes < kLeastPooled) {
-    void* address = std::aligned_alloc(kAlignment, round_up(bytes + kOverrun, kAlignment));
-    return address ? address : throw std::bad_alloc();
+    const size_t padded = round_up(bytes + kOverrun, kAlignment);
+    account.charge(padded + kHeader);
+    void* address = std::aligned_alloc(kAlignment, padded);
+    if (!address) throw std::bad_alloc();
+    account.taken += malloc_usable_size(address) - padded;
+    return address;
   }
-  Span span{round_up(bytes + kOverrun, page_size()), 0};
+  Span span{round_up(bytes + kOverrun, page_size()), 0, account.open ? account.number : 0};
+  account.charge(span.bytes);
   const std::lock_guard<std::mutex> lock(mutex_);
   const size_t held = std::max(used_bytes_ + free_bytes_, kAlwaysHeld);
   char* address = take(span.bytes, span.mapping);
@@ -73,13 +98,23 @@ char* PagePool::take(size_t bytes, uint64_t& mapping) {
 }
 
 void PagePool::free(void* address) {
-  std::unique_lock<std::mutex> lock(mutex_);
+  const auto to_heap = [&] {
+    account.taken -= malloc_usable_size(address) + kHeader;
+    std::free(address);
+  };
+  if (reinterpret_cast<uintptr_t>(address) % page_size()) return to_heap();
+  const std::lock_guard<std::mutex> lock(mutex_);
   const auto found = used_.find(address);
   if (found == used_.end()) {
-    lock.unlock();
-    return std::free(address);
+    const auto lent = detached_.find(address);
+    if (lent == detached_.end()) return to_heap();
+    if (--lent->second.owners) return;
+    munmap(address, lent->second.bytes);
+    detached_.erase(lent);
+    return;
   }
   const Span span = found->second;
+  account.taken -= span.bytes;
   used_.erase(found);
   used_bytes_ -= span.bytes;
   free_bytes_ += span.bytes;
@@ -98,7 +133,30 @@ void PagePool::free(void* address) {
 
 void PagePool::trim(size_t bytes) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  release_beyond(bytes);
+  release_beyond(used_bytes_ + bytes);
+}
+
+void PagePool::open_account(size_t allowance) {
+  account = {true, ++accounts, static_cast<int64_t>(std::min(allowance, SIZE_MAX / 4))};
+}
+
+size_t PagePool::close_account() {
+  account.open = false;
+  return account.wanted;
+}
+
+void* PagePool::detach(size_t& bytes) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const auto found = std::find_if(used_.begin(), used_.end(), [](const auto& entry) {
+    return entry.second.account && entry.second.account == account.number;
+  });
+  if (found == used_.end()) return nullptr;
+  void* const address = found->first;
+  bytes = found->second.bytes;
+  detached_[address] = {bytes, 2};
+  used_bytes_ -= bytes;
+  used_.erase(found);
+  return address;
 }
 
 // The shortest spans go first, being the least likely to be of use.

@@ -1,6 +1,9 @@
 // Offers the PagePool to the sessions that ask for onnxruntime's shared CPU allocator.
+#include <pthread.h>
+
 #include <exception>
 
+#include "allocator/guard.h"
 #include "allocator/page_pool.h"
 #include "ort/call.h"
 #include "ort/library.h"
@@ -10,7 +13,10 @@ namespace {
 
 // Never destroyed, since a tensor may be freed while the process exits.
 PagePool& pool() {
-  static PagePool* const instance = new PagePool;
+  static PagePool* const instance = [] {
+    pthread_atfork([] { pool().lock(); }, [] { pool().unlock(); }, [] { pool().unlock(); });
+    return new PagePool;
+  }();
   return *instance;
 }
 
@@ -45,3 +51,9 @@ ONNXOPT_EXPORT bool OnnxoptShareAllocator() {
 }
 
 ONNXOPT_EXPORT void OnnxoptTrimAllocator(size_t bytes) { onnxopt::pool().trim(bytes); }
+ONNXOPT_EXPORT void OnnxoptOpenAccount(size_t bytes) { onnxopt::PagePool::open_account(bytes); }
+ONNXOPT_EXPORT size_t OnnxoptCloseAccount() { return onnxopt::PagePool::close_account(); }
+ONNXOPT_EXPORT void* OnnxoptDetach(size_t* bytes) { return onnxopt::pool().detach(*bytes); }
+ONNXOPT_EXPORT void OnnxoptFree(void* address) { onnxopt::pool().free(address); }
+ONNXOPT_EXPORT int OnnxoptGuard(void* at, size_t bytes) { return onnxopt::guard(at, bytes); }
+ONNXOPT_EXPORT void OnnxoptUnguard(int slot) { onnxopt::unguard(slot); }

@@ -1,0 +1,155 @@
+"""Run a plan within a memory budget.
+
+The plan says what a run reserves, and the allocator holds the kernels to that. If it refuses one,
+the reservation grows and the segment runs again, until the budget has no more to give.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from onnxopt.runner import budget
+from onnxopt.runner.budget import Footprint, Forecast, Need, held_bytes
+from onnxopt.runner.compiled import Compiled
+from onnxopt.runner.compiling import Compiler, Form
+from onnxopt.runner.executor import Executor, Held, Request
+from onnxopt.runner.ledger import BudgetLedger, Ticket
+from onnxopt.runner.plan import Plan
+from onnxopt.runner.sizes import Sizes
+from onnxopt.runner.weights import weight_bytes
+from onnxopt.runner.whole import whole_executor
+from onnxopt.runtime.memory import trim_heap, trim_pool
+
+
+class _CrowdedError(Exception):
+    """A run needs more than it has reserved, and other runs have the rest."""
+
+
+class BoundedExecutor(Executor):
+    """This executor keeps as many segments resident as fit beside a run, and packs the others."""
+
+    def __init__(self, plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> None:
+        super().__init__(plan, compiler)
+        self._ledger = ledger
+        self._observed = 0  # a reservation that the plan did not foresee
+        self._forecast: tuple[object, Forecast] | None = None  # for the last sizes of the feeds
+        self._footprints: dict[tuple[int, Form], Footprint] = {}
+        self._whole = whole_executor(plan, compiler, ledger)
+
+    def try_shortcut(
+        self, request: Request, arrays: Collection[Any], run_options: Any
+    ) -> list[Any] | None:
+        whole = self._whole
+        return None if whole is None else whole.try_shortcut(request, arrays, run_options)
+
+    def run(self, held: Held, run_options: Any) -> None:
+        if self._whole is not None and self._whole.fits_and_runs(held, run_options):
+            return
+        self._runs_to_packing -= 1
+        feeds = dict(held)
+        with suppress(_CrowdedError):
+            self._attempt(held, run_options, alone=False)
+            return
+        held.clear()
+        held.update(feeds)
+        self._attempt(held, run_options, alone=True)
+
+    def _attempt(self, held: Held, run_options: Any, alone: bool) -> None:
+        sizes, ledger, fed_bytes = Sizes(), self._ledger, held_bytes(held.values())
+        for value, content in held.items():
+            sizes.learn(value, content)
+        key, last = (dict(sizes.symbols), fed_bytes), self._forecast
+        if last is None or last[0] != key:
+            last = self._forecast = key, budget.forecast(self.plan, sizes, fed_bytes)
+            self._observed = 0
+        peak, needs, certain = last[1]
+        ledger.check(peak, certain)
+        ledger.enter(ticket := Ticket(max(peak.size, self._observed), alone or not certain))
+        try:
+            for index, segment in enumerate(self.plan.segments):
+                spec, need = segment.spec, needs[index]
+                if not certain:
+                    need = budget.segment_need(spec, sizes, held_bytes(held.values()), held)
+                    self._claim(ticket, need)
+                self._run_segment(index, need, ticket, held, run_options)
+                for value in () if certain else spec.outputs:
+                    sizes.learn(value, held[value])
+                for value in segment.releases:
+                    del held[value]
+                if index and self.plan.segments[index - 1].spec.piecewise:
+                    trim_heap()  # a piecewise result came from the heap
+                if not certain:
+                    self._claim(ticket, Need(held_bytes(held.values()), spec.tasks[-1].node))
+        finally:
+            ledger.leave(ticket)
+            trim_pool(ledger.free - held_bytes(held.values()))
+
+    def _run_segment(
+        self, index: int, need: Need, ticket: Ticket, held: Held, run_options: Any
+    ) -> None:
+        spec, ledger, may_keep = self.plan.segments[index].spec, self._ledger, True
+        planned = 0 if spec.piecewise else weight_bytes(spec.weights)  # of `need.outside`
+        share = 2 if any(value.container for value in spec.outputs) else 1  # those are copied out
+        for following in self.plan.segments[index + 1 : index + 2]:
+            if packed := ledger.kept((following.spec, Form.PACKED)):
+                packed.read_ahead()
+        while True:
+            trim_pool(ticket.size + ledger.free - need.size + need.results)
+            idle = ticket.size - need.outside + planned
+            compiled = self._choose(index, held, idle, may_keep)
+            # Packed weights may be larger than the plan has them.
+            outside = need.outside + max(compiled.paged_bytes - planned, 0)
+            allowance = ticket.size + (ledger.free if ticket.alone else 0) - outside
+            refusal = self.compute_within(allowance // share, spec, compiled, held, run_options)
+            if refusal is None:
+                return
+            del compiled  # so that it can be evicted
+            wanted, may_keep = share * refusal.wanted, False
+            if outside > need.outside and outside + wanted > ledger.room:
+                ledger.discard((spec, Form.PACKED))
+                self._unpacked.discard(index)
+                continue
+            ledger.check(Need(outside + wanted, need.node), False, refusal.place)
+            self._observed = min(outside + 2 * wanted, ledger.room)
+            self._claim(ticket, Need(self._observed, need.node))
+
+    def _claim(self, ticket: Ticket, need: Need) -> None:
+        self._ledger.check(need, final=False)
+        if not self._ledger.grow(ticket, need.size):
+            raise _CrowdedError
+
+    def _choose(self, index: int, held: Held, idle: int, may_keep: bool) -> Compiled:
+        """Return the fastest form that fits. `idle` bytes of the reservation can serve loading."""
+        spec, ledger = self.plan.segments[index].spec, self._ledger
+        if not spec.weights:
+            return self._streaming(index, held)
+        found = ledger.kept((spec, Form.RESIDENT))
+        if found is None and may_keep and weight_bytes(spec.weights) <= ledger.free:
+            build = partial(self.compile, spec, held, Form.RESIDENT)
+            found = ledger.keep(
+                (spec, Form.RESIDENT), self._footprint(index, Form.RESIDENT, idle), build
+            )
+        found = found or ledger.kept((spec, Form.PACKED))
+        if found is None and may_keep and self._runs_to_packing <= 0 and index in self._unpacked:
+            if not self._compiler.can_pack(spec):
+                self._unpacked.discard(index)
+                return self._streaming(index, held)
+            footprint = self._footprint(index, Form.PACKED, idle)
+            found = ledger.keep((spec, Form.PACKED), footprint, partial(self._pack_at, index, held))
+        return found or self._streaming(index, held)
+
+    def _pack_at(self, index: int, held: Held) -> Compiled | None:
+        if (packed := self._pack(self.plan.segments[index].spec, held)) is None:
+            self._unpacked.discard(index)
+        return packed
+
+    def _footprint(self, index: int, form: Form, idle: int) -> Footprint:
+        spec = self.plan.segments[index].spec
+        if (found := self._footprints.get((index, form))) is None:
+            if form is Form.RESIDENT:
+                found = budget.resident_footprint(spec, self._compiler.program.temporary.on_disk)
+            else:
+                found = budget.packed_footprint(spec)
+            self._footprints[index, form] = found
+        return Footprint(found.kept, max(found.loading - idle, 0))

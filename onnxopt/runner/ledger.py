@@ -1,0 +1,135 @@
+"""Share one budget between the runs in flight and the sessions that are kept between runs."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxopt.common.errors import BudgetError
+from onnxopt.common.units import MIB, format_size
+from onnxopt.runner.budget import Footprint, Need, least_budget
+from onnxopt.runner.compiled import Compiled
+from onnxopt.runner.compiling import Form
+from onnxopt.runner.plan import SegmentSpec
+from onnxopt.runtime.memory import trim_heap, trim_pool
+
+Key = tuple[SegmentSpec, Form]
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A ticket has the bytes that one run has reserved. No other starts while it runs `alone`."""
+
+    size: int
+    alone: bool
+
+
+class _Kept(NamedTuple):
+    compiled: Compiled
+    size: int
+
+
+class BudgetLedger:
+    def __init__(self, budget: int, overhead: int) -> None:
+        self._budget, self._overhead = budget, overhead
+        self.room = self.free = budget - overhead
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting, self._running = deque[Ticket](), list[Ticket]()
+        self._kept: dict[Key, _Kept] = {}  # the oldest first
+
+    def resident_bytes(self) -> int:
+        with self._changed:
+            return self._resident_bytes()
+
+    def check(self, need: Need, final: bool, place: str = "") -> None:
+        """Raise BudgetError if the need is too large. It is `final` if no step can need more."""
+        if need.size > self.room:
+            least = least_budget(need, self._overhead)
+            place = place or ("its end" if need.node is None else repr(need.node))
+            more = "" if final else "; later sizes depend on data, and may need more"
+            raise BudgetError(
+                f"the memory budget of {format_size(self._budget)} is too small: this run needs "
+                f"{least // MIB}MiB, at {place}{more}",
+                least,
+            )
+
+    def enter(self, ticket: Ticket) -> None:
+        """Reserve a ticket's bytes, once all the runs that came earlier have theirs."""
+        with self._changed:
+            if self._running or self._waiting:
+                self._waiting.append(ticket)
+                try:
+                    self._changed.wait_for(lambda: self._may_start(ticket))
+                finally:
+                    self._waiting.remove(ticket)
+                    self._changed.notify_all()
+            self._running.append(ticket)
+            self.free -= ticket.size
+            if self.free < 0:
+                self._evict(0)
+
+    def leave(self, ticket: Ticket) -> None:
+        with self._changed:
+            self._running.remove(ticket)
+            self.free += ticket.size
+            if self._waiting:
+                self._changed.notify_all()
+
+    def grow(self, ticket: Ticket, size: int) -> bool:
+        """Reserve `size` bytes in all. Return False if other runs are in the way."""
+        with self._changed:
+            if (more := size - ticket.size) > 0:
+                if more > self.free and len(self._running) > 1:
+                    return False
+                ticket.size, self.free = size, self.free - more
+                self._evict(0)
+            return True
+
+    def kept(self, key: Key) -> Compiled | None:
+        entry = self._kept.get(key)
+        return entry and entry.compiled
+
+    def keep(
+        self, key: Key, footprint: Footprint, build: Callable[[], Compiled | None]
+    ) -> Compiled | None:
+        """Build a session and keep it, if there is room.
+
+        A packed one takes far less than a resident one, so it may evict those.
+        """
+        with self._changed:
+            if (found := self.kept(key)) is not None:
+                return found
+            evictable = self._resident_bytes(Form.RESIDENT) if key[1] is Form.PACKED else 0
+            if sum(footprint) > self.free + evictable:
+                return None
+            self._evict(sum(footprint))
+            if (compiled := build()) is not None:
+                self._kept[key] = _Kept(compiled, footprint.kept)
+                self.free -= footprint.kept
+            return compiled
+
+    def discard(self, key: Key) -> None:
+        with self._changed:
+            if (entry := self._kept.pop(key, None)) is not None:
+                self.free += entry.size
+
+    def _may_start(self, ticket: Ticket) -> bool:
+        if self._waiting[0] is not ticket:
+            return False
+        alone = ticket.alone or any(other.alone for other in self._running)
+        return not self._running or (not alone and ticket.size <= self.free)
+
+    def _resident_bytes(self, *forms: Form) -> int:
+        forms = forms or (Form.RESIDENT, Form.WHOLE)
+        return sum(entry.size for (_, form), entry in self._kept.items() if form in forms)
+
+    def _evict(self, free: int) -> None:
+        """Make this much free. What is the cheapest to load again, for its size, goes first."""
+        if self.free < free:
+            order = (Form.RESIDENT, Form.WHOLE, Form.PACKED)
+            for key in sorted(self._kept, key=lambda key: order.index(key[1])):
+                if self.free < free:
+                    self.free += self._kept.pop(key).size
+            trim_pool()
+            trim_heap()

@@ -1,0 +1,182 @@
+"""Run all of a request as one resident session, where the budget has room for that.
+
+A small model runs in less time than planning takes. So a run is planned for feeds that are as large
+as any before, and the allocator holds later runs to the same reservation.
+"""
+
+import math
+import weakref
+from collections.abc import Collection
+from functools import partial
+from itertools import chain, islice
+from operator import attrgetter, le
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxopt.common.errors import OutputError, RunError
+from onnxopt.runner import budget
+from onnxopt.runner.budget import Need
+from onnxopt.runner.compiled import Compiled, Loaded
+from onnxopt.runner.compiling import Compiler, Form
+from onnxopt.runner.executor import Executor, Held, Request
+from onnxopt.runner.ledger import BudgetLedger, Ticket
+from onnxopt.runner.plan import Outline, Plan, make_plan
+from onnxopt.runner.sizes import Sizes, bytes_of
+from onnxopt.runtime.memory import close_account, open_account, trim_pool
+
+# A kernel may take several times its operands from the heap, where the allocator does not see it.
+# Where those operands' sizes are not planned, the allocator gives out only this part of the room.
+_UNPLANNED = 4
+_shape_of = attrgetter("shape")
+
+
+class _Reservation(NamedTuple):
+    """A reservation serves all feeds whose `extent` is nowhere larger."""
+
+    fed: tuple[object, ...] = ()  # in the order of the extent
+    extent: tuple[int, ...] = ()
+    need: Need = Need(0, None)
+    share: int = 1  # the allocator gives out one part in this many
+
+    @property
+    def allowance(self) -> int:
+        return (self.need.size - self.need.outside) // self.share
+
+
+class _Shortcut(NamedTuple):
+    request: Request
+    inputs: list[str]  # the session's names, in the request's order
+    outputs: list[str]
+
+
+def whole_executor(plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> "WholeExecutor | None":
+    """Return None unless the request leads from inputs to outputs, and its weights fit."""
+    program = compiler.program
+    usual = plan.fed <= {*program.inputs} and plan.fetched <= {*program.model.graph.outputs}
+    if not (usual and plan.segments and compiler.factory.pooled):
+        return None
+    outline = Outline(program.tasks, [range(len(program.tasks))], (), shapes_hold=True)
+    whole = WholeExecutor(make_plan(program, plan.fetched, plan.fed, outline), compiler, ledger)
+    return whole if sum(whole.footprint) < ledger.room else None
+
+
+class WholeExecutor(Executor):
+    def __init__(self, plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> None:
+        super().__init__(plan, compiler)
+        spec = plan.segments[0].spec
+        # With the feeds that it does not read, the session can check all of them.
+        inputs = (v for v in compiler.program.inputs if v in plan.fed or v in spec.inputs)
+        self._spec, self._ledger = spec._replace(inputs=tuple(inputs)), ledger
+        self.footprint = budget.resident_footprint(spec, compiler.program.temporary.on_disk)
+        self._loaded: weakref.ref[Compiled] | None = None  # the ledger owns it
+        self._failed = False
+        self._reservation = _Reservation()
+        self._shortcut: _Shortcut | None = None
+
+    def fits_and_runs(self, held: Held, run_options: Any) -> bool:
+        """Run the plan, or return False if it must run in segments."""
+        ledger, most = self._ledger, self._ledger.room - self.footprint.kept
+        # To load it again for each small run among large ones would be slower than segments.
+        if self._failed or (self._loaded is not None and self._loaded() is None):
+            return False
+        reservation = self._reserve(held, self._reservation)
+        if reservation.need.size > most:  # a long run and a wide one need not fit as one
+            reservation = self._reserve(held, _Reservation())
+        while reservation.need.size <= most:
+            ledger.enter(ticket := Ticket(reservation.need.size, alone=False))
+            try:
+                if (compiled := self._load(held)) is None:
+                    return False
+                trim_pool(ledger.free + reservation.need.results)
+                refusal = self.compute_within(
+                    reservation.allowance, self._spec, compiled, held, run_options
+                )
+            finally:
+                ledger.leave(ticket)
+            if refusal is None:
+                self._reservation = reservation
+                return True
+            need = reservation.need
+            least = need.outside + reservation.share * refusal.wanted
+            size = max(least, min(2 * least - need.outside, most))
+            reservation = reservation._replace(need=need._replace(size=size))
+        return False
+
+    def try_shortcut(
+        self, request: Request, arrays: Collection[Any], run_options: Any
+    ) -> list[Any] | None:
+        """Hand the feeds to the session unchecked. If anything is amiss, the long way says what."""
+        reservation, shortcut, ledger = self._reservation, self._shortcut, self._ledger
+        if shortcut is None or shortcut.request is not request:
+            if (shortcut := self._shortcut_for(request)) is None:
+                return None
+            self._shortcut = shortcut
+        if reservation.fed != request.feeds or {*map(type, arrays)} != {np.ndarray}:
+            return None
+        extent = [*chain.from_iterable(map(_shape_of, arrays))]
+        if len(extent) != len(reservation.extent) or not all(map(le, extent, reservation.extent)):
+            return None
+        ledger.enter(ticket := Ticket(reservation.need.size, alone=False))
+        try:
+            if not isinstance(loaded := self._loaded and self._loaded(), Loaded):
+                return None
+            trim_pool(ledger.free + reservation.need.results)
+            open_account(reservation.allowance)
+            feed = dict(zip(shortcut.inputs, arrays))  # noqa: B905 (it is slower with `strict`)
+            return loaded.session.run_plainly(shortcut.outputs, feed, run_options)
+        finally:
+            close_account()
+            ledger.leave(ticket)
+
+    def _shortcut_for(self, request: Request) -> _Shortcut | None:
+        loaded, spec = self._loaded and self._loaded(), self._spec
+        if not isinstance(loaded, Loaded) or not loaded.session.is_plain or self.plan.missing:
+            return None
+        if len(request.fetches) != len(spec.outputs) or request.fetched != {*spec.outputs}:
+            return None  # some are copies
+        names = dict(zip(spec.inputs + spec.outputs, loaded.inputs + loaded.outputs, strict=True))
+        return _Shortcut(
+            request, [names[v] for v in request.feeds], [names[v] for v in request.fetches]
+        )
+
+    def _load(self, held: Held) -> Compiled | None:
+        if self._loaded is not None:
+            return self._loaded()
+        try:
+            build = partial(self.compile, self._spec, held, Form.WHOLE)
+            compiled = self._ledger.keep((self._spec, Form.WHOLE), self.footprint, build)
+        except (RunError, OutputError):  # a segment's error can name the node
+            self._failed = True
+            return None
+        self._loaded = None if compiled is None else weakref.ref(compiled)
+        return compiled
+
+    def _reserve(self, held: Held, last: _Reservation) -> _Reservation:
+        """Return a reservation that covers these feeds as well as those of the `last`."""
+        extent = list[int]()
+        for content in held.values():
+            extent += content.shape if _is_plain(content) else [bytes_of(content)]
+        if last.fed != tuple(held) or len(extent) != len(last.extent) or not last.need.size:
+            last = _Reservation(tuple(held), tuple(extent))
+        elif all(map(le, extent, last.extent)):
+            return last
+        largest, sizes, fed_bytes = tuple(map(max, extent, last.extent)), Sizes(), 0
+        remaining = iter(largest)
+        for value, content in held.items():
+            if _is_plain(content):
+                sizes.bind(value.shape or (), shape := [*islice(remaining, content.ndim)])
+                fed_bytes += content.itemsize * math.prod(shape)
+            else:
+                fed_bytes += next(remaining)
+        # Twice, since onnxruntime copies a feed that is not in C's order.
+        outside = 2 * fed_bytes + budget.copied_bytes(self.plan, sizes)
+        need = budget.kernels_need(self._spec, sizes, 0)
+        share = 1 if budget.is_certain(self.plan, sizes) else _UNPLANNED
+        inside = max(share * need.size, last.need.size - last.need.outside)
+        need = need._replace(size=outside + inside, outside=outside)
+        return _Reservation(last.fed, largest, need, share)
+
+
+def _is_plain(content: Any) -> bool:
+    return type(content) is np.ndarray and not content.dtype.hasobject
