@@ -13,11 +13,12 @@ import onnxruntime
 
 from models.feeds import Feed
 from onnxopt.runner.runner import Runner
+from onnxopt.runtime.library import session
 from onnxopt.runtime.memory import resident_bytes
 
 
 def load(who: str, model: Path | bytes, threads: int) -> Any:
-    """`A` has onnxruntime's defaults. `B` is tuned for memory, and takes what `prepare_b` saved."""
+    """`A` has the defaults and our ops. `B` is tuned for memory, on what `prepare_b` saved."""
     if who == "Runner":
         return Runner(model, threads=threads)
     options = _options(threads)
@@ -25,7 +26,7 @@ def load(who: str, model: Path | bytes, threads: int) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return session(model, options, providers=["CPUExecutionProvider"])
 
 
 def prepare_b(model: Path, target: Path) -> None:

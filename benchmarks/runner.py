@@ -1,16 +1,19 @@
 """The runner's memory and latency beside InferenceSession's, its budget, and its cache."""
 
 import json
+import math
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 import onnxopt
 from benchmarks import planning, tools
@@ -18,7 +21,8 @@ from benchmarks.contestants import load, memory, prepare_b
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.soundness import disagreement, outputs
 from models import feeds, stress
-from models.catalogue import MODELS
+from models.catalogue import ALL_MODELS, MODELS
+from models.feeds import GPT2, SMOLLM
 from onnxopt.common.units import MIB
 
 # The feed, and the most that the peak may be of A's and of B's.
@@ -30,7 +34,26 @@ _WORKLOADS: dict[str, tuple[Callable[[], feeds.Feed], float, float]] = {
     "minilm": (lambda: feeds.with_types(feeds.tokens_of(16, 512)), 0.50, 0.85),
 }
 _LATENCY = 1.35
+_ALL = "4GiB"  # a budget that holds all weights
+# The model, the feed, the budget, and the most that the latency may be of A's.
+_SERVED: dict[str, tuple[str, Callable[[], feeds.Feed], str | None, float]] = {
+    "distilgpt2, one step": ("gpt2_cached", partial(GPT2.step, 1, 64), None, 2.2),
+    "distilgpt2, one step, resident": (
+        "gpt2_cached",
+        partial(GPT2.step, 1, 64),
+        _ALL,
+        1.15,
+    ),
+    "minilm in int8, resident": (
+        "minilm_int8",
+        lambda: feeds.with_types(feeds.tokens_of(1, 128)),
+        _ALL,
+        1.3,
+    ),
+    "SmolLM2 in int4, resident": ("smollm_int4", partial(SMOLLM.step, 1, 64), _ALL, 1.3),
+}
 _SECONDS, _LEAST_ROUNDS = 6, 5
+_TURN_SECONDS = 0.01  # a shorter run is repeated, so that it is timed with warm caches
 _SETTLE_SECONDS = 0.05  # for the idle threads of the other contestant to stop spinning
 
 
@@ -42,6 +65,9 @@ def bench(board: Scoreboard) -> None:
             raise SystemExit(f"{entry.name}: the runner does not agree with onnxruntime: {how}")
     for name in _WORKLOADS:
         workload(board, name)
+    for label, (name, make_feed, budget, most) in _SERVED.items():
+        race(board, label, ALL_MODELS[name].path(), make_feed(), budget, most)
+    other_forms(board)
     over_budget(board)
     for name in ("smollm_ts", "distilbert_ts"):
         new_requests(board, name)
@@ -60,13 +86,51 @@ def workload(board: Scoreboard, name: str) -> None:
         board.note(f"{name}, peak", "MiB", peaks)
         board.at_most(f"{name}: runner's peak over A's", peaks["Runner"] / peaks["A"], of_a)
         board.at_most(f"{name}: runner's peak over B's", peaks["Runner"] / peaks["B"], of_b)
-        for threads in (1, 2):
-            ours, theirs, ratio = _latency(
-                load("Runner", model, threads), load("A", model, threads), feed
-            )
-            label = f"{name}, {threads} thread{'s' * (threads > 1)}"
-            board.note(label, "ms", {"Runner": 1000 * ours, "A": 1000 * theirs})
-            board.at_most(f"{label}: runner's latency over A's", ratio, _LATENCY)
+        race(board, name, model, feed, None, _LATENCY)
+
+
+def other_forms(board: Scoreboard) -> None:
+    """Two models are made here: one whose weights are dequantized, and a recommender."""
+    from models.recommenders import Dlrm
+
+    with tools.scratch() as folder:
+        onnx.save(_with_int8_weights(MODELS["distilbert_ts"].path()), model := folder / "int8.onnx")
+        race(board, "distilbert, int8 weights, resident", model, feeds.tokens_of(1, 16), _ALL, 1.3)
+        dlrm = Dlrm()
+        onnxopt.optimize(dlrm.export(folder / "dlrm.onnx"), model := folder / "optimized.onnx")
+        race(board, "DLRM, one sample, resident", model, dlrm.feed(1), _ALL, 1.6)
+
+
+def _with_int8_weights(path: Path) -> onnx.ModelProto:
+    """Put a DequantizeLinear in front of each MatMul's weight, as weight-only quantizers do."""
+    model = onnx.load(path)
+    weights = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
+    for proto in [proto for proto in model.graph.initializer if proto.name in weights]:
+        name, weight = proto.name, numpy_helper.to_array(proto)
+        scale, inputs = np.abs(weight).max(0) / 127, [f"{name}/codes", f"{name}/scale"]
+        proto.CopyFrom(numpy_helper.from_array(np.rint(weight / scale).astype("i1"), inputs[0]))
+        model.graph.initializer.append(numpy_helper.from_array(scale, inputs[1]))
+        model.graph.node.insert(0, helper.make_node("DequantizeLinear", inputs, [name], axis=1))
+    return model
+
+
+def race(
+    board: Scoreboard, name: str, model: Path, feed: feeds.Feed, budget: str | None, most: float
+) -> None:
+    """Time the runner beside A, with what each takes to get started."""
+    for threads in (1, 2):
+        label, start = f"{name}, {threads} thread{'s' * (threads > 1)}", time.perf_counter()
+        theirs = load("A", model, threads)
+        theirs.run(None, feed)
+        middle, ours = time.perf_counter(), onnxopt.Runner(model, None, budget, threads=threads)
+        ours.run(None, feed)
+        starts = {"A": middle - start, "Runner": time.perf_counter() - middle}
+        starts["its second run"] = _seconds(ours.run, None, feed)
+        board.note(f"{label}, to the first result", "s", starts)
+        board.note(label, "MiB", {"packed on disk": ours.cache_info().packed_bytes / MIB})
+        our_time, their_time, ratio = _latency(ours, theirs, feed)
+        board.note(label, "ms", {"Runner": 1000 * our_time, "A": 1000 * their_time})
+        board.at_most(f"{label}: runner's latency over A's", ratio, most)
 
 
 def _seconds(call: Callable[..., Any], *arguments: Any) -> float:
@@ -80,11 +144,12 @@ def _latency(ours: Any, theirs: Any, feed: feeds.Feed) -> tuple[float, float, fl
     for loaded in (ours, theirs) * 2:
         loaded.run(None, feed)
     times: tuple[list[float], list[float]] = [], []
+    repeats = math.ceil(_TURN_SECONDS / _seconds(theirs.run, None, feed))
     deadline = time.monotonic() + _SECONDS
     while len(times[0]) < _LEAST_ROUNDS or time.monotonic() < deadline:
         for loaded, found in zip((ours, theirs), times, strict=True):
             time.sleep(_SETTLE_SECONDS)
-            found.append(_seconds(loaded.run, None, feed))
+            found.append(statistics.mean(_seconds(loaded.run, None, feed) for _ in range(repeats)))
     ratio = statistics.median(a / b for a, b in zip(*times, strict=True))
     return statistics.median(times[0]), statistics.median(times[1]), ratio
 

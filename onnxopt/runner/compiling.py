@@ -12,7 +12,6 @@ from pathlib import Path
 from onnx import ModelProto, TypeProto
 
 from onnxopt.common.errors import OutputError, RunError
-from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.runner import piecewise, weights
@@ -27,8 +26,6 @@ from onnxopt.runtime.segments import LoadOptions, SegmentSession, SessionFactory
 from onnxopt.storage.reader import read_skeleton
 from onnxopt.storage.writer import Serialized, write_pieces
 
-# A session would hold a mask or a fill for good. Past this size, it is computed in each run.
-_MAX_FOLDED = MIB // 4
 # Packed segments cannot share sessions, and each session has its own threads.
 _MAX_PACKED_THREADS = 2048
 
@@ -122,7 +119,7 @@ class Compiler:
         model = SegmentModel(self.program, spec, types, constant, whole or weights.convolves(spec))
         fed = {model.name(v): t for v in spec.weights if v not in constant and (t := weight_of(v))}
         inputs, outputs = [*map(model.name, spec.inputs)], [*map(model.name, spec.outputs)]
-        folds = whole or weights.folded_bytes(spec, ()) <= _MAX_FOLDED
+        folds = weights.may_fold(spec, constant, holds_fills=whole)
         options, paged = LoadOptions(model.has_our_ops, folds, alone=whole), None
         serialized = Serialized(model.skeleton, self.program.model.vault)
         try:

@@ -85,9 +85,7 @@ class Trace:
             if self._is_open_if(spec):
                 yield from self._branch(spec, held, outside)
             else:
-                self._claim(spec, held, outside)
-                self._recent.append(executor.compile(spec, held))
-                executor.compute(spec, self._recent[-1], held, None)
+                self._compute(executor, spec, held, outside)
                 for task in spec.tasks:
                     writes = tuple(value for value in task.writes if value not in executor.plan.fed)
                     yield Step(task.node, task.reads, writes, held)
@@ -99,10 +97,18 @@ class Trace:
             if spec.piecewise:
                 trim_heap()
 
-    def _claim(self, spec: SegmentSpec, held: Held, outside: int) -> None:
-        if (ledger := self._runner._ledger) is not None:
-            need = segment_need(spec, self._sizes, outside + held_bytes(held.values()), held)
-            ledger.check(need, final=False)
+    def _compute(self, executor: Executor, spec: SegmentSpec, held: Held, outside: int) -> None:
+        if (ledger := self._runner._ledger) is None:
+            self._recent.append(compiled := executor.compile(spec, held))
+            executor.compute(spec, compiled, held, None)
+            return
+        need = segment_need(spec, self._sizes, outside + held_bytes(held.values()), held)
+        ledger.check(need, final=False)
+        self._recent.append(compiled := executor.compile(spec, held))
+        if refusal := executor.compute_within(
+            ledger.room - need.outside, spec, compiled, held, None
+        ):
+            ledger.check(need._replace(size=need.outside + refusal.wanted), final=False)
 
     def _is_open_if(self, spec: SegmentSpec) -> bool:
         """Return whether a segment is an If whose branches can run as graphs of their own."""

@@ -27,7 +27,7 @@ _PACKING = groups.ops(f"""
     com.microsoft::FusedGemm com.microsoft::FusedMatMul com.microsoft::MatMulIntegerToFloat
     com.microsoft::QAttention com.microsoft::QGemm""")
 _PREPARING = _PACKING | _CONVOLUTIONS | groups.DEQUANTIZING | groups.RELABELING | {"Transpose"}
-_MIN_TABLE = MIB
+_MIN_TABLE, _MAX_FILLS = MIB, MIB // 4
 # Below, packing gains nothing. Above, it would take several times the memory that a run does.
 _WORTH_PACKING = range(256 * KIB, 40 * MIB)
 
@@ -98,9 +98,16 @@ def _folded(spec: SegmentSpec, weights: Collection[Value]) -> Iterator[Value]:
             varying.update(task.writes)
 
 
-def folded_bytes(spec: SegmentSpec, weights: Collection[Value]) -> int:
-    """Return the bytes that onnxruntime computes on loading if these weights are constants."""
-    return sum(map(Sizes(), _folded(spec, weights)))
+def may_fold(spec: SegmentSpec, weights: Collection[Value], holds_fills: bool) -> bool:
+    """Return whether onnxruntime may fold constants on loading, if these weights are among them.
+
+    It must be known what that takes. Unless the session `holds_fills`, a large mask or fill is
+    better computed in each run.
+    """
+    sizes = Sizes()
+    if any(sizes.known(value) is None for value in _folded(spec, weights)):
+        return False
+    return holds_fills or sum(map(sizes, _folded(spec, ()))) <= _MAX_FILLS
 
 
 def loaded_bytes(spec: SegmentSpec, weights: Collection[Value]) -> int:
