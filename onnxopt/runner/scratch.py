@@ -219,9 +219,12 @@ def _roi_align(c: Call) -> int:
 def _resize(c: Call) -> int:
     """Each axis has a table of sources and weights. Antialiasing resizes one axis at a time."""
     shape, result = c.shape(), c.result
-    tables = {"cubic": 340, "linear": 40}.get(c.node.get("mode"), 16) * sum(map(max, shape, result))
-    if not c.node.get("antialias"):
-        return tables
+    tables = {"cubic": 250, "linear": 40}.get(c.node.get("mode"), 16) * sum(map(max, shape, result))
+    is_cubic = c.node.get("mode") == "cubic"
+    has_channels_last = len(shape) == 4 and shape[1] != result[1]
+    if not (c.node.get("antialias") or (is_cubic and has_channels_last)):
+        # A cubic one keeps the resized rows of a plane in hash maps.
+        return tables + (48 * min(shape[-2], 4 * result[-2]) * result[-1] if is_cubic else 0)
     stages = sorted(prod(shape[:axis] + result[axis:]) for axis in range(2, len(shape)))
     return tables + c.item * sum(stages[-1 - (len(shape) > 4) :] or [shape[0] * result[-1]])
 

@@ -41,6 +41,8 @@ TYPICAL = [
     call("MatMul", [200_000, 2, 2], [200_000, 2, 2]),
     call("Det", [1000, 1000]),
     call("Resize", [1, 1, 2, 30_000], None, f32([1, 1, 2, 2]), mode="cubic"),
+    call("Resize", [1, 1, 512, 512], None, f32([1, 1, 0.5, 2]), mode="cubic"),
+    call("Resize", [1, 512, 512, 3], None, f32([1, 2, 2, 1]), mode="cubic"),
     call("DFT", [1, 100_000, 1]),
     call("Resize", [1, 8, 512, 512], None, f32([1, 1, 0.5, 0.5]), mode="linear", antialias=1),
 ]  # fmt: skip
