@@ -2,11 +2,12 @@
 
 import sys
 
-from models.catalogue import ALL_MODELS, FOLDERS, folder
+from models.catalogue import ALL_MODELS, EDGE_MODELS, FOLDERS, folder
 
-known = [*ALL_MODELS, *FOLDERS]
+entries = ALL_MODELS | EDGE_MODELS
+known = [*entries, *FOLDERS]
 names = sys.argv[1:] or known
 if unknown := [name for name in names if name not in known]:
     sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(known)}")
 for name in names:
-    print(folder(name) if name in FOLDERS else ALL_MODELS[name].path(), flush=True)
+    print(folder(name) if name in FOLDERS else entries[name].path(), flush=True)

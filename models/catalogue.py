@@ -12,6 +12,7 @@ from models.sources import (
     export_folder,
     export_image,
     export_text,
+    export_untrained,
     from_hub,
     from_wheel,
     fuse_encoder,
@@ -96,6 +97,11 @@ CONTRIB_MODELS = {
     )
 }
 ALL_MODELS |= CONTRIB_MODELS
+# Two whose batch of 1 is baked in, to be fitted to a device.
+EDGE_MODELS = {
+    name.lower(): Entry(name.lower(), partial(export_untrained, name), feeds.photos)
+    for name in ("Swin", "ConvNext")
+}
 # The models that come as a folder of several files, each with its repository and its task.
 FOLDERS = {
     "whisper_tiny": ("openai/whisper-tiny", "automatic-speech-recognition"),

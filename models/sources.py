@@ -72,6 +72,23 @@ def export_image(repository: str, auto_class: str, target: Path, *, dynamo: bool
     _export_first_output(network, inputs, axes, axes, target, dynamo=dynamo)
 
 
+def export_untrained(architecture: str, target: Path) -> None:
+    """Export a small image classifier with random weights, a batch of 1 and torch's defaults."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{architecture}Config")(depths=[2, 2, 2, 2], num_labels=100)
+    classifier = transformers.AutoModelForImageClassification
+    network = classifier.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in network.parameters():  # biases and layer scales start at or near 0
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.02)
+    pixels = (torch.zeros(1, 3, 224, 224),)
+    names = {"input_names": ["pixel_values"], "output_names": ["logits"]}
+    torch.onnx.export(network, pixels, target, external_data=False, **names)
+
+
 def export_cross_encoder(repository: str, target: Path) -> None:
     """Export a model that gives one score for each pair of texts."""
     network, inputs = _pretrained(repository, "AutoModelForSequenceClassification"), _tokens()
