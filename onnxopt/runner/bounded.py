@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from onnxopt.common.units import MIB
 from onnxopt.runner import budget
 from onnxopt.runner.budget import Footprint, Forecast, Need, held_bytes
 from onnxopt.runner.compiled import Compiled
@@ -56,7 +57,8 @@ class BoundedExecutor(Executor):
         self._attempt(held, run_options, alone=True)
 
     def _attempt(self, held: Held, run_options: Any, alone: bool) -> None:
-        sizes, ledger, fed_bytes = Sizes(), self._ledger, held_bytes(held.values())
+        sizes = Sizes(threads=self._compiler.factory.threads)
+        ledger, fed_bytes = self._ledger, held_bytes(held.values())
         for value, content in held.items():
             sizes.learn(value, content)
         key, last = (dict(sizes.symbols), fed_bytes), self._forecast
@@ -77,8 +79,9 @@ class BoundedExecutor(Executor):
                     sizes.learn(value, held[value])
                 for value in segment.releases:
                     del held[value]
-                if index and self.plan.segments[index - 1].spec.piecewise:
-                    trim_heap()  # a piecewise result came from the heap
+                after_pieces = index and self.plan.segments[index - 1].spec.piecewise
+                if after_pieces or need.heap > MIB:
+                    trim_heap()  # a piecewise result and a kernel's table come from the heap
                 if not certain:
                     self._claim(ticket, Need(held_bytes(held.values()), spec.tasks[-1].node))
         finally:
@@ -90,7 +93,6 @@ class BoundedExecutor(Executor):
     ) -> None:
         spec, ledger, may_keep = self.plan.segments[index].spec, self._ledger, True
         planned = 0 if spec.piecewise else weight_bytes(spec.weights)  # of `need.outside`
-        share = 2 if any(value.container for value in spec.outputs) else 1  # those are copied out
         for following in self.plan.segments[index + 1 : index + 2]:
             if packed := ledger.kept((following.spec, Form.PACKED)):
                 packed.read_ahead()
@@ -101,11 +103,13 @@ class BoundedExecutor(Executor):
             # Packed weights may be larger than the plan has them.
             outside = need.outside + max(compiled.paged_bytes - planned, 0)
             allowance = ticket.size + (ledger.free if ticket.alone else 0) - outside
-            refusal = self.compute_within(allowance // share, spec, compiled, held, run_options)
+            refusal = self.compute_within(
+                allowance // need.share, spec, compiled, held, run_options
+            )
             if refusal is None:
                 return
             del compiled  # so that it can be evicted
-            wanted, may_keep = share * refusal.wanted, False
+            wanted, may_keep = need.share * refusal.wanted, False
             if outside > need.outside and outside + wanted > ledger.room:
                 ledger.discard((spec, Form.PACKED))
                 self._unpacked.discard(index)

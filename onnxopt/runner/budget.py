@@ -12,6 +12,7 @@ from onnxopt.ir.tensor import is_foreign_dtype
 from onnxopt.runner import piecewise, weights
 from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import Program
+from onnxopt.runner.scratch import ON_HEAP
 from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runner.tasks import Task
 from onnxopt.runner.weights import weight_bytes
@@ -26,6 +27,8 @@ _SCRATCH = 0.25
 _SMALL_TENSORS = MIB  # each takes more than its elements
 # While onnxruntime rewrites a weight, it holds the old one, the new one and one in between.
 _REWRITING = 3
+# A kernel may take several times its operands from malloc, where the allocator does not see it.
+_UNPLANNED_HEAP = 4
 _PACKED = 1.1  # what a resident weight takes, over its size in the file
 
 
@@ -34,6 +37,8 @@ class Need(NamedTuple):
     node: Node | None  # where the peak is; None for the end of the run
     outside: int = 0  # the part that no kernel allocates: what is held already, and the weights
     results: int = 0  # the part that the pool's free pages are sure to serve
+    heap: int = 0  # the part of `outside` that kernels take from malloc
+    share: int = 1  # of the rest, the allocator gives out one part in this many
 
 
 class Forecast(NamedTuple):
@@ -109,7 +114,15 @@ def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
     # A dtype that numpy lacks is copied twice on its way out.
     copied = sum(2 * sizes(value) for value in spec.outputs if is_foreign_dtype(value.dtype))
     size = held + widened + copied + int(results * (1 + _SCRATCH)) + _SMALL_TENSORS
-    return Need(size, task.node if task else None, held, sum(map(sizes, spec.outputs)))
+    heap, outputs = sizes.heap_bytes(spec.tasks), sum(map(sizes, spec.outputs))
+    return Need(size, task.node if task else None, held + heap, outputs, heap, _share(spec, sizes))
+
+
+def _share(spec: SegmentSpec, sizes: Sizes) -> int:
+    operands = (task.reads[0] for task in spec.tasks if task.node.op in ON_HEAP and task.reads)
+    if any(sizes.known(value) is None for value in operands):
+        return _UNPLANNED_HEAP
+    return 2 if any(value.container for value in spec.outputs) else 1  # those are copied out
 
 
 def segment_need(
@@ -126,7 +139,8 @@ def segment_need(
     if need.size - held - _SMALL_TENSORS < mapped:
         heaviest = max(spec.weights, key=sizes)
         node = next(task.node for task in spec.tasks if heaviest in task.reads)
-    return Need(max(need.size + mapped, held + loading), node, held + mapped, need.results)
+    size = max(need.size + mapped, held + loading)
+    return need._replace(size=size, node=node, outside=need.outside + mapped)
 
 
 def forecast(plan: Plan, sizes: Sizes, fed_bytes: int) -> Forecast:
@@ -136,7 +150,7 @@ def forecast(plan: Plan, sizes: Sizes, fed_bytes: int) -> Forecast:
         needs.append(segment_need(segment.spec, sizes, held))
         held += sum(map(sizes, segment.spec.outputs)) - sum(map(sizes, segment.releases))
     peak = max([*needs, Need(held + copied_bytes(plan, sizes), None)], key=lambda need: need.size)
-    return Forecast(peak, needs, is_certain(plan, sizes))
+    return Forecast(peak, needs, _is_certain(plan, sizes))
 
 
 def copied_bytes(plan: Plan, sizes: Sizes) -> int:
@@ -144,7 +158,7 @@ def copied_bytes(plan: Plan, sizes: Sizes) -> int:
     return sum(sizes(v) for v in plan.fetched if v in plan.fed or v.producer is None)
 
 
-def is_certain(plan: Plan, sizes: Sizes) -> bool:
+def _is_certain(plan: Plan, sizes: Sizes) -> bool:
     results = (value for step in plan.steps() for value in step.task.writes)
     known = all(sizes.known(value) is not None for value in results)
     return known and all(segment.spec.shapes_hold for segment in plan.segments)

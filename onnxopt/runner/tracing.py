@@ -46,7 +46,7 @@ class Trace:
         self.program = program = runner._program
         self.fetched = [program.value(name, "fetch") for name in names]
         self.held = runner._accept(feeds)
-        self._runner, self._sizes = runner, Sizes()
+        self._runner, self._sizes = runner, Sizes(threads=runner._factory.threads)
         self._shapes_hold = set(program.inputs).issuperset(self.held)
         self._recent = deque[Compiled](maxlen=_KEPT_STEPS)
         request = frozenset(self.fetched), frozenset(self.held), self._outline(program.tasks)

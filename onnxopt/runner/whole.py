@@ -23,11 +23,8 @@ from onnxopt.runner.executor import Executor, Held, Request
 from onnxopt.runner.ledger import BudgetLedger, Ticket
 from onnxopt.runner.plan import Outline, Plan, make_plan
 from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runtime.memory import close_account, open_account, trim_pool
+from onnxopt.runtime.memory import close_account, open_account, trim_heap, trim_pool
 
-# A kernel may take several times its operands from the heap, where the allocator does not see it.
-# Where those operands' sizes are not planned, the allocator gives out only this part of the room.
-_UNPLANNED = 4
 _shape_of = attrgetter("shape")
 
 
@@ -37,11 +34,10 @@ class _Reservation(NamedTuple):
     fed: tuple[object, ...] = ()  # in the order of the extent
     extent: tuple[int, ...] = ()
     need: Need = Need(0, None)
-    share: int = 1  # the allocator gives out one part in this many
 
     @property
     def allowance(self) -> int:
-        return (self.need.size - self.need.outside) // self.share
+        return (self.need.size - self.need.outside) // self.need.share
 
 
 class _Shortcut(NamedTuple):
@@ -88,7 +84,7 @@ class WholeExecutor(Executor):
             try:
                 if (compiled := self._load(held)) is None:
                     return False
-                trim_pool(ledger.free + reservation.need.results)
+                _trim(ledger, reservation.need)
                 refusal = self.compute_within(
                     reservation.allowance, self._spec, compiled, held, run_options
                 )
@@ -98,7 +94,7 @@ class WholeExecutor(Executor):
                 self._reservation = reservation
                 return True
             need = reservation.need
-            least = need.outside + reservation.share * refusal.wanted
+            least = need.outside + need.share * refusal.wanted
             size = max(least, min(2 * least - need.outside, most))
             reservation = reservation._replace(need=need._replace(size=size))
         return False
@@ -121,7 +117,7 @@ class WholeExecutor(Executor):
         try:
             if not isinstance(loaded := self._loaded and self._loaded(), Loaded):
                 return None
-            trim_pool(ledger.free + reservation.need.results)
+            _trim(ledger, reservation.need)
             open_account(reservation.allowance)
             feed = dict(zip(shortcut.inputs, arrays))  # noqa: B905 (it is slower with `strict`)
             return loaded.session.run_plainly(shortcut.outputs, feed, run_options)
@@ -161,7 +157,8 @@ class WholeExecutor(Executor):
             last = _Reservation(tuple(held), tuple(extent))
         elif all(map(le, extent, last.extent)):
             return last
-        largest, sizes, fed_bytes = tuple(map(max, extent, last.extent)), Sizes(), 0
+        largest, fed_bytes = tuple(map(max, extent, last.extent)), 0
+        sizes = Sizes(threads=self._compiler.factory.threads)
         remaining = iter(largest)
         for value, content in held.items():
             if _is_plain(content):
@@ -172,10 +169,16 @@ class WholeExecutor(Executor):
         # Twice, since onnxruntime copies a feed that is not in C's order.
         outside = 2 * fed_bytes + budget.copied_bytes(self.plan, sizes)
         need = budget.kernels_need(self._spec, sizes, 0)
-        share = 1 if budget.is_certain(self.plan, sizes) else _UNPLANNED
-        inside = max(share * need.size, last.need.size - last.need.outside)
-        need = need._replace(size=outside + inside, outside=outside)
-        return _Reservation(last.fed, largest, need, share)
+        inside = max(need.share * need.size, last.need.size - last.need.outside + need.heap)
+        need = need._replace(size=outside + inside, outside=outside + need.heap)
+        return _Reservation(last.fed, largest, need)
+
+
+def _trim(ledger: BudgetLedger, need: Need) -> None:
+    """Give back what earlier runs have freed, where this one might not fit beside it."""
+    trim_pool(ledger.free + need.results)
+    if need.heap > ledger.free:
+        trim_heap()
 
 
 def _is_plain(content: Any) -> bool:
