@@ -72,6 +72,9 @@ def optimize(
     avoid_ops: Annotated[
         Repeated, target(metavar="OPS", help="Leave none of these: Gemm,HardSwish.")
     ] = None,
+    max_rank: Annotated[
+        int | None, target(metavar="N", help="Leave no tensor with more axes than this.")
+    ] = None,
     require_static: Annotated[
         bool, target("--require-static", help="Write nothing unless every shape is fixed.")
     ] = False,

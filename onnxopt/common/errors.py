@@ -36,7 +36,7 @@ class RuleError(InputError):
 
 
 class TargetError(OnnxoptError):
-    """The result would break --avoid-ops or --require-static. `offenders` describes each place."""
+    """The result would not meet a flag such as --avoid-ops. `offenders` describes each place."""
 
     def __init__(self, message: str, offenders: Iterable[str] = ()) -> None:
         super().__init__(message)

@@ -122,6 +122,12 @@ def parse_opset(opset: object) -> int | None:
     return None if opset is None else int(opset)
 
 
+def parse_rank(rank: object) -> int | None:
+    if rank is not None and not (isinstance(rank, numbers.Integral) and int(rank) >= 1):
+        raise InputError(f"--max-rank must be a whole number from 1 on, not {rank!r}")
+    return None if rank is None else int(rank)
+
+
 def _size(size: object, name: str) -> Size:
     if size in (None, "?", "-1", -1):
         return None

@@ -88,7 +88,13 @@ def inline_for_target(model: Model, context: Context) -> int:
         inlined |= functions_running(model, lambda node: avoids(node.op, node.graph.opset))
     target = context.target
     # Dtypes, shapes and weights vary by call.
-    if target.float16 or target.quantize or target.require_static or target.unpad:
+    if (
+        target.float16
+        or target.quantize
+        or target.require_static
+        or target.unpad
+        or target.max_rank
+    ):
         inlined = set(model.functions.values())
     return inline_calls(model, inlined) + drop_uncalled_functions(model) if inlined else 0
 

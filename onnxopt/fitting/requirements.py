@@ -1,4 +1,4 @@
-"""Check that a result meets --avoid-ops and --require-static."""
+"""Check that a result meets --avoid-ops, --max-rank and --require-static."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,6 +10,7 @@ from onnxopt.analysis.shape_errors import shape_text
 from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.text import listed, suggestion
 from onnxopt.fitting.legalization import avoided_nodes, definition
+from onnxopt.fitting.rank import step as rank
 from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.importer import node_protos, standard_domain
 from onnxopt.ir.schemas import MICROSOFT, domain_of, standard_ops
@@ -38,10 +39,14 @@ def check_names(target: Target, model: Model) -> None:
 
 
 def enforce(target: Target, model: Model, exported: ModelProto) -> None:
-    """Raise TargetError for an avoided op or a dynamic shape. Inference must be up to date."""
+    """Raise TargetError if a requirement is not met. Inference must be up to date."""
     avoided = list(_avoided_nodes(target, exported, model.graph.opset)) if target.avoid_ops else []
     dynamic = list(_dynamic_places(model)) if target.require_static else []
-    reasons = []
+    high = []
+    if target.max_rank is not None:
+        _fill_in_declared_shapes(model.graph)
+        high = list(rank.high_places(model.graph, target.max_rank))
+    reasons = [rank.refusal(high)] if high else []
     if avoided:
         reasons.append(f"--avoid-ops cannot be met by {listed(avoided, _MOST_LISTED)}")
         reasons += islice(_obstacles(target, model), _MOST_LISTED)
@@ -50,7 +55,7 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
         if not all(map(_is_fixed, model.graph.inputs)):
             reasons.append("--input-shape or --dim fixes an input")
     if reasons:
-        raise TargetError(f"nothing was written: {'; '.join(reasons)}", avoided + dynamic)
+        raise TargetError(f"nothing was written: {'; '.join(reasons)}", high + avoided + dynamic)
 
 
 def _avoided_nodes(target: Target, model: ModelProto, opset: int) -> Iterator[str]:

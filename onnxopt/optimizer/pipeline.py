@@ -79,6 +79,7 @@ def optimize(
     opset: int | None = None,
     custom_ops: bool = False,
     avoid_ops: options.Names | None = None,
+    max_rank: int | None = None,
     require_static: bool = False,
     quantize: str | None = None,
     float16: bool = False,
@@ -156,6 +157,7 @@ def optimize(
         float16_io,
         quantize,
         frozenset(options.split_names(keep_int8)),
+        max_rank=options.parse_rank(max_rank),
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, None, interface, target, growth, rule_set, chosen)

@@ -10,6 +10,7 @@ from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
 from onnxopt.fitting.kept import original_names
 from onnxopt.fitting.quantize import step as quantizing
+from onnxopt.fitting.rank.step import limit_rank
 from onnxopt.fitting.unpad.step import unpad
 from onnxopt.optimizer.steps import Contract, Fixpoint, Rewrite, Schedule, Step
 from onnxopt.passes import (
@@ -76,6 +77,7 @@ _EXPANSION = Step(
     needs_facts=True,
     contract=Contract("the op's definition in ONNX is not what onnxruntime computes"),
 )
+_RANK = Step("--max-rank", limit_rank, needs_facts=True, contract=_OUR_FAULT)
 _SAVINGS = Step("looking for savings", note_savings, needs_facts=True, always=True)
 _UNPAD = Step(
     "--unpad",
@@ -147,6 +149,7 @@ def build_schedule(
     late *= target.quantize in (None, "float16")  # integer products read a tied weight as it is
     rules = [rule for rule in rules if rule is not tied_weight_into_gemm]
     simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in Stage)
+    rank = [_RANK] * (target.max_rank is not None)
     expand = [_EXPANSION] * bool(target.avoid_ops)
     tiers: list[Sequence[Step | Rewrite]]
     tiers = [[*only(_CLEANUP), *simplify], expand, recompose, fuse, only([_SLICES])]
@@ -159,9 +162,9 @@ def build_schedule(
         _SAVINGS,
         *[_UNPAD] * (target.unpad is not None),
         *[_QUANTIZE_OPSET, *only(_FIRST)] * (target.quantize is not None),
-        Fixpoint([*tiers, late, [BARRIERS]]),
+        Fixpoint([*tiers, late, rank, [BARRIERS]]),
         *lossy_steps(target) * rounds,
-        *[_OUTPUTS] * (new_interface or target.require_static),
+        *[_OUTPUTS] * (new_interface or target.require_static or bool(rank)),
         *only(_LAST),
     ]
 

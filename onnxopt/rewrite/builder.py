@@ -93,6 +93,11 @@ class Builder:
         if reason is not None:
             self.refusal, self.is_allowed = Refusal(node.op, reason), False
 
+    def _mind_rank(self, node: Node) -> None:
+        """Only a root that has too many axes already may be rewritten with too many."""
+        if (limit := self.target.max_rank) is not None and _rank(node) > limit >= _rank(self.root):
+            self.refusal, self.is_allowed = Refusal(node.op, "passes --max-rank"), False
+
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
             raise AttributeError(f"the builder has no {op!r}")
@@ -141,6 +146,7 @@ class Builder:
             _check_against_schema(node, given)
         self._admit(node, like)
         Inference(supposing=True).node(node)
+        self._mind_rank(node)
         if like is not None:
             node.inherit_notes(like)
         return node
@@ -161,6 +167,7 @@ class Builder:
             Inference(supposing=True).node(node)
         for node in every:
             self._admit(node)
+            self._mind_rank(node)
         return result
 
     def inline(self, branch: Graph) -> list[Value]:
@@ -207,6 +214,10 @@ class Builder:
         """Make the rewrite that is called `name`. Returns the values that have lost a use."""
         nodes = [*self.nodes, *self.moved]
         return replace_values(replacements, self.root, nodes, self._constants, self.discard, name)
+
+
+def _rank(node: Node) -> int:
+    return max((len(v.shape or ()) for v in (*node.operands(), *node.results())), default=0)
 
 
 def _check_against_schema(node: Node, arguments: Mapping[str, Any]) -> None:

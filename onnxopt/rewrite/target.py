@@ -25,6 +25,7 @@ class Target:
     float16_io: bool = False  # whether float32 inputs and outputs become float16
     quantize: str | None = None  # the kind of numbers that weights are stored in
     keep_int8: frozenset[str] = frozenset()
+    max_rank: int | None = None
 
     def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain, or that domain."""

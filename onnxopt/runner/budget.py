@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnxopt.common.units import KIB, MIB
 from onnxopt.ir import Node, Value
 from onnxopt.ir.tensor import is_foreign_dtype
+from onnxopt.ops import groups
 from onnxopt.runner import piecewise, weights
 from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import Program
@@ -28,7 +29,7 @@ _SMALL_TENSORS = MIB  # each takes more than its elements
 # While onnxruntime rewrites a weight, it holds the old one, the new one and one in between.
 _REWRITING = 3
 # A kernel may take several times its operands from malloc, where the allocator does not see it.
-_UNPLANNED_HEAP = 4
+_UNPLANNED_HEAP, _HEAP_HUNGRY = 4, ON_HEAP.keys() - groups.REDUCTIONS
 _PACKED = 1.1  # what a resident weight takes, over its size in the file
 
 
@@ -119,7 +120,7 @@ def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
 
 
 def _share(spec: SegmentSpec, sizes: Sizes) -> int:
-    operands = (task.reads[0] for task in spec.tasks if task.node.op in ON_HEAP and task.reads)
+    operands = (task.reads[0] for task in spec.tasks if task.node.op in _HEAP_HUNGRY)
     if any(sizes.known(value) is None for value in operands):
         return _UNPLANNED_HEAP
     return 2 if any(value.container for value in spec.outputs) else 1  # those are copied out

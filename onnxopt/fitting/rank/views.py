@@ -1,0 +1,174 @@
+"""Reshape, transpose and broadcast tensors whose own shape has too many axes to be built."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import reduce
+from itertools import groupby
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from onnxopt.ir import Graph, Value, dims
+from onnxopt.ir.dims import Atom, Dim, Shape
+from onnxopt.ops.facts import is_static
+from onnxopt.ops.forms import NoFormError
+from onnxopt.passes.shape_folding import constant_target
+from onnxopt.rewrite.builder import Builder
+
+Groups = list[list[int]]
+_ALLOWZERO = 14
+
+
+class Flat(NamedTuple):
+    """This is a tensor of `shape`, whose elements `value` has in order under some other shape."""
+
+    value: Value
+    shape: Shape
+
+
+def runs(labels: Iterable[Hashable]) -> Groups:
+    """Group neighbouring axes that have equal labels. An axis labelled None is left out."""
+    kept = [(label, axis) for axis, label in enumerate(labels) if label is not None]
+    return [[axis for _, axis in run] for _, run in groupby(kept, key=lambda pair: pair[0])]
+
+
+def merged(shape: Shape, groups: Groups) -> Shape:
+    return tuple(dims.product(shape[axis] for axis in group) for group in groups)
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def broadcast_runs(shapes: Sequence[Shape], result: Shape) -> Groups:
+    """Group the axes along which the same operands are repeated. All shapes have one rank."""
+
+    def label(axis: int) -> Hashable:
+        sizes = [shape[axis] for shape in shapes]
+        if any(size not in (1, result[axis]) for size in sizes):
+            return axis  # only a run can tell who is repeated
+        return None if result[axis] == 1 else tuple(size == 1 for size in sizes)
+
+    return runs(map(label, range(len(result))))
+
+
+class SizeSources:
+    """This knows where in the graph each symbolic size can be read."""
+
+    def __init__(self) -> None:
+        self._found = defaultdict[Dim, dict[Graph, tuple[Value, int, bool]]](dict)
+
+    def add(self, value: Value) -> None:
+        is_sizes = value.items is not None and value.dtype == TensorProto.INT64
+        items = tuple(value.items.flat) if value.items is not None and is_sizes else ()
+        for sizes, is_item in ((value.shape or (), False), (items, True)):
+            for index, size in enumerate(sizes):
+                if not isinstance(size, int):
+                    self._found[size].setdefault(value.graph, (value, index, is_item))
+
+    def vector(self, graph: Builder, shape: Sequence[Dim]) -> Value:
+        if is_static(shape):
+            return graph.integers(shape)
+        parts = [self._size(graph, size) for size in shape]
+        return parts[0] if len(parts) == 1 else graph.Concat(*parts, axis=0)
+
+    def _size(self, graph: Builder, size: Dim) -> Value:
+        """Return a size as a vector of one element."""
+        if isinstance(size, int):
+            return graph.integers([size])
+        for value, index, is_item in self._found[size].values():
+            if graph.root.can_read(value):
+                sizes = graph.Reshape(value, shape=[-1]) if is_item else graph.Shape(value)
+                return graph.Gather(sizes, graph.integers([index]))
+        if (atom := dims.atom_of(size)) is not None:
+            return self._atom(graph, atom)
+        terms = []
+        for atoms, factor in size.terms.items():
+            factors: list[Dim] = [dims.Polynomial({(atom,): 1}) for atom in atoms]
+            factors += [factor] * (factor != 1 or not atoms)
+            terms.append(reduce(graph.Mul, (self._size(graph, part) for part in factors)))
+        return reduce(graph.Add, terms)
+
+    def _atom(self, graph: Builder, atom: Atom) -> Value:
+        op = {"floordiv": "Div", "min": "Min", "max": "Max"}.get(atom.kind)
+        rounds_down = op != "Div" or all(map(dims.is_nonnegative, atom.arguments))
+        if op is None or not rounds_down or not graph.can_emit(op, TensorProto.INT64):
+            raise NoFormError("has a size that cannot be read elsewhere; --input-shape may fix it")
+        return graph.node(op, *(self._size(graph, size) for size in atom.arguments)).output
+
+
+class Views:
+    """This builds nodes of at most `limit` axes in front of one node, or raises NoFormError."""
+
+    def __init__(self, graph: Builder, limit: int, sources: SizeSources) -> None:
+        self.graph, self.limit, self._sources = graph, limit, sources
+
+    def sizes(self, shape: Sequence[Dim]) -> Value:
+        return self._sources.vector(self.graph, shape)
+
+    def view(self, x: Flat, groups: Groups) -> Value:
+        return self.reshaped(x.value, merged(x.shape, groups))
+
+    def reshaped(self, value: Value, shape: Shape) -> Value:
+        graph, before = self.graph, value.shape
+        if len(shape) > self.limit:
+            raise NoFormError(f"needs {len(shape)} axes")
+        if before == shape:
+            return value
+        if value.const is not None and is_static(shape):
+            return graph.store(value.const.reshaped(tuple(shape)), value.name)
+        if (target := constant_target(before, shape)) is not None:
+            return graph.Reshape(value, shape=target)
+        if graph.opset >= _ALLOWZERO:
+            return graph.Reshape(value, self.sizes(shape), allowzero=1)
+        # A size of 0 would mean the operand's size at that axis.
+        copied = (*(before or ()), *(1,) * len(shape))
+        if any(dims.nonzero_or(size, copied[axis]) != size for axis, size in enumerate(shape)):
+            raise NoFormError(f"has several dynamic sizes, which needs opset {_ALLOWZERO}")
+        return graph.Reshape(value, self.sizes(shape))
+
+    def transposed(self, x: Flat, perm: Sequence[int]) -> Flat:
+        """Transpose in one step if the runs of axes that stay together are few enough."""
+        result = tuple(x.shape[axis] for axis in perm)
+        order = [axis for axis in range(len(perm)) if x.shape[axis] != 1]  # as they stand now
+        wanted, value = [axis for axis in perm if axis in order], x.value
+        while order != wanted:
+            step = (
+                wanted if len(_blocks(order, wanted)) <= self.limit else self._toward(order, wanted)
+            )
+            blocks = _blocks(order, step)
+            before = sorted(blocks, key=lambda block: order.index(block[0]))
+            value = self.view(Flat(value, x.shape), before)
+            value, order = self.graph.Transpose(value, perm=[*map(before.index, blocks)]), step
+        return Flat(value, result)
+
+    def _toward(self, order: list[int], wanted: list[int]) -> list[int]:
+        """Return an order in which the first misplaced run of axes is in its place."""
+        place = next(i for i, (a, b) in enumerate(zip(order, wanted, strict=True)) if a != b)
+        block = _blocks(order, wanted[place:])[0]
+        start, stop = order.index(block[0]), order.index(block[-1]) + 1
+        if self.limit < 4:  # rotating the rest takes one axis fewer than swapping two parts of it
+            return order[:place] + order[start:] + order[place:start]
+        return order[:place] + block + order[place:start] + order[stop:]
+
+    def expanded(self, x: Flat, result: Shape) -> Flat:
+        """Broadcast to a shape, along as many axes at a time as the limit allows."""
+        value, shape = x.value, padded(x.shape, len(result))
+        while shape != result:
+            step = shape
+            for axis in (axis for axis, size in enumerate(result) if shape[axis] != size):
+                more = (*result[: axis + 1], *shape[axis + 1 :])
+                if step != shape and len(broadcast_runs([shape], more)) > self.limit:
+                    break
+                step = more
+            groups = broadcast_runs([shape], step)
+            pairs = zip(merged(shape, groups), merged(step, groups), strict=True)
+            target = self.sizes([1 if old == new else new for old, new in pairs])
+            value, shape = self.graph.Expand(self.view(Flat(value, shape), groups), target), step
+        return Flat(value, result)
+
+
+def _blocks(order: list[int], wanted: list[int]) -> Groups:
+    """Split the `wanted` axes into the runs that also stand together in `order`."""
+    shifts = [order.index(axis) - place for place, axis in enumerate(wanted)]
+    return [[wanted[place] for place in run] for run in runs(shifts)]
