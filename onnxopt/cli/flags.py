@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from onnxopt.common.errors import InputError
+from onnxopt.common.options import RUNTIMES
 
 Repeated = list[str] | None
 
@@ -35,6 +36,12 @@ checking = partial(Option, rich_help_panel="Checking")
 _report = partial(Option, parser=destination, metavar="FILE", rich_help_panel="Reports")
 op_library_option = partial(Option, metavar="FILE", help="A library of custom ops for onnxruntime.")
 trust_option = partial(Option, "--trust-dim-names", help="Take input dims of one name to be equal.")
+runtime_option = partial(
+    Option,
+    metavar="NAME",
+    help="Who runs it: onnxruntime, openvino or portable.",
+    autocompletion=lambda: list(RUNTIMES),
+)
 
 ModelPath = Annotated[Path, model_argument(metavar="MODEL")]
 JsonPath = Annotated[Path | None, _report("--json", help="Write the report as JSON; - is stdout.")]

@@ -63,6 +63,7 @@ def optimize(
     trust_dim_names: Annotated[
         bool, flags.trust_option(rich_help_panel="Inputs and outputs")
     ] = False,
+    runtime: Annotated[str | None, flags.runtime_option(rich_help_panel="Fitting a target")] = None,
     opset: Annotated[
         int | None, target(metavar="N", help="Raise the opset first, to use its newer ops.")
     ] = None,

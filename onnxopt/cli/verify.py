@@ -23,6 +23,7 @@ def verify(
     op_library: flags.CheckLibrary = None,
     timeout: flags.Timeout = None,
     trust_dim_names: Annotated[bool, flags.trust_option(rich_help_panel="Checking")] = False,
+    runtime: Annotated[str | None, flags.runtime_option(rich_help_panel="Checking")] = None,
     json_path: flags.JsonPath = None,
 ) -> None:
     """Tell whether B computes what A does. The exit status is 0 only if they agree.

@@ -18,6 +18,8 @@ Shapes = Names | Mapping[str, Sequence[Size]]
 Values = Names | Mapping[str, Any]
 Dims = Names | Mapping[str, int]
 
+RUNTIMES = ONNXRUNTIME, OPENVINO, PORTABLE = "onnxruntime", "openvino", "portable"
+
 _INT64_MAX = 2**63 - 1
 
 

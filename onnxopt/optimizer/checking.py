@@ -15,13 +15,13 @@ from onnxopt.jagged.linking import has_kernels
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import declared_dims, fixed_sizes
 from onnxopt.optimizer.transform import Input, Output, Transform
-from onnxopt.verification.comparison import Candidate, Comparison
+from onnxopt.verification.comparison import Comparison
 from onnxopt.verification.inputs.generate import Feed
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.isolation import Worker
 from onnxopt.verification.model_spec import is_large
 from onnxopt.verification.padding import Padding
-from onnxopt.verification.reference import Reference
+from onnxopt.verification.reference import Candidate, Reference
 from onnxopt.verification.verdict import Settings
 
 

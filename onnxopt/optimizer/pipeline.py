@@ -14,6 +14,8 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.indices import Indices, parse_indices
 from onnxopt.common.units import parse_size
 from onnxopt.fitting.interface import InterfaceOptions
+from onnxopt.ir.schemas import MICROSOFT
+from onnxopt.jagged.schemas import DOMAIN
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import FileDestination
 from onnxopt.optimizer.job import Job
@@ -21,6 +23,7 @@ from onnxopt.optimizer.transform import Transform
 from onnxopt.quirks import kernels
 from onnxopt.rewrite.rules import RuleSources
 from onnxopt.rewrite.target import Target
+from onnxopt.runtime.openvino import require_openvino
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, read_skeleton
@@ -76,6 +79,7 @@ def optimize(
     outputs: options.Names | None = None,
     slice_output: Indices | None = None,
     unpad: str | None = None,
+    runtime: str | None = None,
     opset: int | None = None,
     custom_ops: bool = False,
     avoid_ops: options.Names | None = None,
@@ -106,6 +110,7 @@ def optimize(
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
     arguments = dict(locals())
+    runtime = options.ONNXRUNTIME if runtime is None else runtime
     float16 = float16 or float16_io
     tell = progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
@@ -113,7 +118,15 @@ def optimize(
         rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
     libraries = options.library_paths(op_library)
-    settings = Settings(feed, rtol, atol, libraries, timeout, check_shape, min_cosine, search_time)
+    settings = Settings(
+        feed, rtol, atol, libraries, timeout, check_shape, min_cosine, search_time, runtime
+    )
+    if verify and runtime == options.OPENVINO:
+        require_openvino()
+    if custom_ops and runtime != options.ONNXRUNTIME:
+        raise InputError(
+            f"only onnxruntime has kernels for --custom-ops, and --runtime is {runtime}"
+        )
     if not verify and (require_verified or (feed and not float16)):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
     if check_shape and not (verify or float16):
@@ -143,6 +156,8 @@ def optimize(
     )
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
+    if runtime == options.PORTABLE:
+        avoided |= {MICROSOFT, DOMAIN}
     target = Target(
         options.parse_opset(opset),
         custom_ops,
@@ -158,6 +173,7 @@ def optimize(
         quantize,
         frozenset(options.split_names(keep_int8)),
         max_rank=options.parse_rank(max_rank),
+        runtime=runtime,
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, None, interface, target, growth, rule_set, chosen)

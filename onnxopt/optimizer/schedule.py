@@ -59,12 +59,13 @@ _OUR_FAULT = Contract("this is a fault in onnxopt or in onnxruntime")
 _INLINING = Step("inlining", legalization.inline_for_target, contract=_OUR_FAULT)
 BARRIERS = Step(
     "barriers",
-    barriers.insert_barriers,
+    lambda model, context, usual: barriers.insert_barriers(model, context.target, usual),
     needs_facts=True,
     contract=_OUR_FAULT,
     prepare=barriers.usual_fusions,
     always=True,
 )
+_OLD_BARRIERS = Step("lifting barriers", barriers.lift_barriers, contract=_OUR_FAULT)
 _OUTPUTS = Step("output types", annotation.declare_outputs, contract=_OUR_FAULT, always=True)
 _OPSET = Step(
     "--opset",
@@ -155,6 +156,7 @@ def build_schedule(
     tiers = [[*only(_CLEANUP), *simplify], expand, recompose, fuse, only([_SLICES])]
     return [
         _INLINING,
+        *[_OLD_BARRIERS] * (not target.is_for_onnxruntime),
         *only(_FIRST),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),

@@ -27,5 +27,6 @@ def annotate_shapes(model: Model, context: Context) -> int:
     unstated = misleading_values(nodes, context.facts.reads_doubtful_rank)
     residuals = [value for value in new_residuals(nodes) if value not in unstated]
     annotate_values(model, unstated)
-    respell(residuals)
+    if context.target.is_for_onnxruntime:
+        respell(residuals)
     return 0

@@ -3,6 +3,9 @@
 Any rewrite may bring such a form about, if only by removing a node that stood in its way. So they
 are looked for once the rules are done. A barrier is a Reshape that changes nothing. It copies no
 data, onnxruntime fuses nothing across it, and its note keeps our own rules away from it.
+
+Two of the faults lie in ONNX's own inference, on which the checker and other runtimes rely too.
+Only their barriers go into a result that is not for onnxruntime.
 """
 
 from collections.abc import Collection, Iterator
@@ -44,25 +47,39 @@ def usual_fusions(model: Model) -> dict[str, set[Node]]:
     return {"usual": {node for node in nodes if any(form(node) for form in forms)}}
 
 
-def insert_barriers(model: Model, _context: object, usual: Collection[Node]) -> int:
+def insert_barriers(model: Model, target: Target, usual: Collection[Node]) -> int:
     """Add a barrier wherever onnxruntime would go wrong. The facts must be fresh."""
-    inserted = 0
+    inserted, fuses = 0, target.is_for_onnxruntime
     for graph in (graph for graph in model.scopes() if graph.opset >= FIRST_OPSET):
         splits: dict[Value, dict[int, Value]] = {}
         for node in graph.nodes():
-            for position in _misread_operands(node):
-                inserted += _shield(node, position)
-            if node.op == "Div" and is_false_norm(node, node in usual):
-                inserted += _shield(node, 1)
-            elif node.op in _USUAL_ROOTS and node not in usual and _would_be_harmed(node):
-                inserted += _shield(node, 0)
-            elif node.op == "If" and graph.opset < _UNION_OPSET and len(node.subgraphs) == 2:
+            if fuses:
+                inserted += _stop_fusions(node, node in usual, splits)
+            if node.op == "If" and graph.opset < _UNION_OPSET and len(node.subgraphs) == 2:
                 inserted += _hide_branch_shapes(node)
-            elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
-                inserted += _part_splits(node, splits.setdefault(node.operand(0), {}))
-            if node.op in _DISPUTED:
+            elif node.op in _DISPUTED:
                 inserted += _restate_size(node)
     return inserted
+
+
+def _stop_fusions(node: Node, is_usual: bool, splits: dict[Value, dict[int, Value]]) -> int:
+    inserted = sum(_shield(node, position) for position in _misread_operands(node))
+    if node.op == "Div" and is_false_norm(node, is_usual):
+        inserted += _shield(node, 1)
+    elif node.op in _USUAL_ROOTS and not is_usual and _would_be_harmed(node):
+        inserted += _shield(node, 0)
+    elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
+        inserted += _part_splits(node, splits.setdefault(node.operand(0), {}))
+    return inserted
+
+
+def lift_barriers(model: Model, _context: object) -> int:
+    """Make an Identity of each barrier of an earlier run. Those that are needed come back."""
+    found = [node for node in model.all_nodes() if node.is_barrier]
+    for node in found:
+        builder = Builder(node, Target())
+        builder.commit({node.output: builder.Identity(node.operand(0))}, "barriers")
+    return len(found)
 
 
 def _barrier(builder: Builder, x: Value, target: Value | list[Dim] | None = None) -> Value:

@@ -11,6 +11,7 @@ from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.indices import index_text
+from onnxopt.common.options import PORTABLE
 from onnxopt.common.text import counted, listed
 from onnxopt.fitting.float16.layers import PRODUCTS
 from onnxopt.fitting.interface import InterfaceChange, overridable_inputs
@@ -183,6 +184,11 @@ def warnings(
     ]
     if verification["verdict"] == "not_checked":
         notes.append(f"the result could not be checked: {verification['detail']}")
+    if context.target.runtime == PORTABLE and (fault := verification["onnxruntime_fault"]):
+        notes.append(
+            f"onnxruntime's own optimizer gets this result wrong ({fault}); run it there with "
+            "graph optimizations off, or make a file for it with --runtime onnxruntime"
+        )
     ends = (*(value.info for value in model.graph.inputs), *model.graph.declared) if is_cut else ()
     if vague := [info.name for info in ends if info and _lacks_rank(info)]:
         notes.append(

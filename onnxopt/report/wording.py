@@ -67,8 +67,9 @@ def conditions(report: Data) -> list[str]:
     if latency is None:
         words.append(f"Latency and memory were not measured: {workload['not_timed']}.")
     else:
+        runtime = latency["runtime"].replace("openvino", "OpenVINO")
         words.append(
-            f"Medians of {latency['runs']} runs in onnxruntime on one thread, ± their noise."
+            f"Medians of {latency['runs']} runs in {runtime} on one thread, ± their noise."
         )
         if latency["before"]["median"] < _BRIEF_SECONDS:
             words.append("Runs this short say little.")

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from onnxopt.common.options import ONNXRUNTIME
 from onnxopt.ir.schemas import MICROSOFT, NEWEST_OPSET, is_onnxruntimes_own
 
 
@@ -26,6 +27,12 @@ class Target:
     quantize: str | None = None  # the kind of numbers that weights are stored in
     keep_int8: frozenset[str] = frozenset()
     max_rank: int | None = None
+    runtime: str = ONNXRUNTIME  # that will run the result
+
+    @property
+    def is_for_onnxruntime(self) -> bool:
+        """Return whether the result may take forms that serve only that runtime."""
+        return self.runtime == ONNXRUNTIME
 
     def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain, or that domain."""

@@ -55,13 +55,23 @@ def recompose_hard_sigmoid(node: Node, graph: Builder) -> dict[Value, Value] | N
     # A bare Relu6 is left for runtimes to fuse, and a large shift would cancel differently.
     if x is node.operand(0) or not 1e-3 < abs(alpha) < 1e3 or abs(beta) > 16:
         return None
+    # OpenVINO fuses the written-out form and HardSwish into a convolution, but no HardSigmoid.
+    is_wanted = graph.target.is_for_onnxruntime
+    is_swish = _is_standard(alpha, beta, dtype) and graph.can_emit("HardSwish", dtype)
     for result in downstream(clipped):
         terms = multiplied_out(result)
-        if equals(terms, {(clipped,): 1 / high}, dtype):
+        if is_wanted and equals(terms, {(clipped,): 1 / high}, dtype):
             return {result: graph.HardSigmoid(x, alpha=alpha, beta=beta)}
         if equals(terms, {product(x, clipped): 1 / high}, dtype):
-            return {result: graph.Mul(x, graph.HardSigmoid(x, alpha=alpha, beta=beta))}
-    return {clipped: graph.HardSigmoid(x, alpha=alpha, beta=beta)} if high == 1 else None
+            if is_wanted:
+                return {result: graph.Mul(x, graph.HardSigmoid(x, alpha=alpha, beta=beta))}
+            return {result: graph.HardSwish(x)} if is_swish else None
+    is_bare = is_wanted and high == 1
+    return {clipped: graph.HardSigmoid(x, alpha=alpha, beta=beta)} if is_bare else None
+
+
+def _is_standard(alpha: float, beta: float, dtype: int) -> bool:
+    return is_rounded(alpha, 1 / 6, dtype) and is_rounded(beta, 0.5, dtype)
 
 
 @rule("HardSigmoid", exact=False, stage=Stage.RECOMPOSE)
@@ -70,7 +80,7 @@ def recompose_hard_swish(node: Node, graph: Builder) -> dict[Value, Value] | Non
     x, times = node.operand(0), sole_user(node.output, "Mul")
     if times is None or not x.dtype or not graph.can_emit("HardSwish", x.dtype):
         return None
-    standard = is_rounded(node.get("alpha", 0.2), 1 / 6, x.dtype) and node.get("beta", 0.5) == 0.5
+    standard = _is_standard(node.get("alpha", 0.2), node.get("beta", 0.5), x.dtype)
     if not standard or other_operand(times, node.output) is not x:
         return None
     return {times.output: graph.HardSwish(x)}

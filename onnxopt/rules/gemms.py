@@ -18,7 +18,7 @@ from onnxopt.rewrite.matching import (
 from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.reshapes import has_literal_target, reshape_to, reshaped_from
 
-# A runtime that folds the Transpose at load holds one more copy of the weight meanwhile.
+# onnxruntime folds the Transpose at load, and holds one more copy of the weight meanwhile.
 _SMALLEST_WORTH_A_GEMM = MIB
 
 
@@ -62,6 +62,8 @@ def transpose_into_gemm(node: Node, graph: Builder) -> Value | None:
 @rule("MatMul", exact=False, stage=Stage.FUSE, behind=["Transpose"])
 def tied_weight_into_gemm(node: Node, graph: Builder) -> Value | None:
     """MatMul(x, Transpose(w)) = Reshape(Gemm(Flatten(x), w, transB=1)) for a large shared weight"""
+    if not graph.target.is_for_onnxruntime:
+        return None
     x, dtype = node.operand(0), node.output.dtype
     inner = source(node.operand(1), "Transpose")
     if inner is None or permutation(inner) != [1, 0] or x.shape is None or len(x.shape) < 3:

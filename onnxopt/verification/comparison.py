@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from onnxopt.common import text
 from onnxopt.common.errors import OnnxoptError, RunError
 from onnxopt.common.text import listed
 from onnxopt.runtime.library import find_library
-from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import noise
 from onnxopt.verification.compare import Errors, difference, errors, is_informative, kind_of
 from onnxopt.verification.first_mismatch import first_mismatch
 from onnxopt.verification.inputs.caches import Decoder
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
-from onnxopt.verification.padding import Padding
-from onnxopt.verification.reference import Reference, Results
+from onnxopt.verification.openvino import BY_ELEMENT
+from onnxopt.verification.reference import Candidate, Reference, Results
+from onnxopt.verification.runtimes import for_runtime
 from onnxopt.verification.sensitivity import check_insensitive_outputs
 from onnxopt.verification.tensor_store import StoredTensors, TensorStore
 from onnxopt.verification.trial import Trial
@@ -31,15 +32,6 @@ class _Difference(NamedTuple):
     trial: Trial
     output: str
     seeded: bool
-
-
-class Candidate(NamedTuple):
-    """A candidate is a model that should compute what the original does."""
-
-    source: ModelSource
-    same_draws: bool = True  # whether it has the original's random ops
-    has_our_ops: bool = False  # so that it must agree on their kernels, not just on their functions
-    padding: Padding | None = None
 
 
 def run_trials(
@@ -76,7 +68,7 @@ class Comparison:
         self._errors: dict[str, list[Errors]] = {}
         self._found: Results = {}
         self._difference: _Difference | None = None
-        self.verdict = self._compare(result.same_draws, result.has_our_ops, traced)
+        self.verdict = for_runtime(reference, result, partial(self._compare, traced), BY_ELEMENT)
 
     def located(self) -> Verdict:
         """Return the verdict, with the first tensor at which the models differ."""
@@ -96,17 +88,18 @@ class Comparison:
         detail = f"{verdict.detail}; the first tensor to differ is {place[0]!r}, from {place[1]}"
         return replace(verdict, detail=detail, tensor=place[0], node=place[1])
 
-    def _compare(self, same_draws: bool, has_our_ops: bool, traced: bool) -> Verdict:
-        reference = self._reference
+    def _compare(self, traced: bool, result: Candidate) -> Verdict:
+        reference, self._errors, self._found = self._reference, {}, {}
         try:
             search, model = reference.search, reference.spec_of(self._result)
         except RunError as error:
             return Verdict("not_checked", f"onnxruntime cannot load a model: {error}")
         if not search.loads:
             return Verdict("not_checked", search.failure)
-        seeded = same_draws and any(trial.seeded for trial in search.trials)
+        model = replace(model, literal=result.literal)
+        seeded = result.same_draws and any(trial.seeded for trial in search.trials)
         ways = [model, *[replace(model, seeded=True)] * seeded]
-        if has_our_ops and not (model.our_ops or model.large) and find_library():
+        if result.has_our_ops and not (model.our_ops or model.large) and find_library():
             ways.append(replace(model, our_ops=True))
         try:
             if fault := next(filter(None, map(self._fault, ways)), None):

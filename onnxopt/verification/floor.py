@@ -1,9 +1,10 @@
 """Measure the accuracy of a result on the original's trials, and hold it against a floor."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,10 +15,12 @@ from onnxopt.common.text import cosine_text, counted
 from onnxopt.runtime.library import find_library
 from onnxopt.verification.accuracy import Meter
 from onnxopt.verification.compare import is_float, is_informative
-from onnxopt.verification.comparison import Candidate, run_trials
+from onnxopt.verification.comparison import run_trials
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import unload
-from onnxopt.verification.reference import Reference
+from onnxopt.verification.openvino import DoubtError, Judge
+from onnxopt.verification.reference import Candidate, Reference, Results
+from onnxopt.verification.runtimes import for_runtime
 from onnxopt.verification.trial import Trial
 from onnxopt.verification.verdict import Accuracy, Verdict
 
@@ -30,6 +33,34 @@ def against_floor(reference: Reference, result: Candidate, floor: float = math.i
     The result runs as it is written. If it reaches the floor on the ordinary trials, it must also
     run on the others, and give no other shapes and no new NaN.
     """
+    in_onnxruntime = partial(_in_onnxruntime, reference, floor)
+    if floor == math.inf:  # only the figures are wanted
+        return in_onnxruntime(result)
+    judge = Judge(lambda each: each.ordinary_trials, partial(_shortfall, result, floor), True)
+    return for_runtime(reference, result, in_onnxruntime, judge)
+
+
+def _shortfall(
+    result: Candidate,
+    floor: float,
+    reference: Reference,
+    found: Results,
+    original: Callable[[], Results],
+) -> str | None:
+    """Return how the outputs in OpenVINO miss the floor, if the original's there reach it."""
+
+    def judged(outputs: Results, model: Candidate) -> Verdict:
+        runs: Runs = ((trial, dict(outputs[trial])) for trial in outputs)
+        return _on_ordinary(reference, runs, model, False, floor)
+
+    if (verdict := judged(found, result)).verdict != "differ":
+        return None
+    if not judged(original(), result._replace(padding=None)):
+        raise DoubtError(f"it does not get the original right, and {verdict.detail}")
+    return verdict.detail
+
+
+def _in_onnxruntime(reference: Reference, floor: float, result: Candidate) -> Verdict:
     try:
         if not reference.search.loads:
             return Verdict("not_checked", reference.search.failure)
@@ -39,7 +70,7 @@ def against_floor(reference: Reference, result: Candidate, floor: float = math.i
         return Verdict("not_checked", f"onnxruntime cannot load a model: {error}")
     seeded = result.same_draws and any(trial.seeded for trial in ordinary)
     our_ops = model.our_ops or (result.has_our_ops and find_library() is not None)
-    model = replace(model, seeded=seeded, our_ops=our_ops)
+    model = replace(model, seeded=seeded, our_ops=our_ops, literal=result.literal)
     measured = [t for t in ordinary if not (t.is_discarded or t.is_shape_probe)]
     others = [t for t in reference.trials if not (t.is_discarded or t in measured)]
     runs = run_trials(reference, model, [*measured, *others])

@@ -22,6 +22,7 @@ from onnxopt.ir.payload import Vault
 from onnxopt.ops import groups
 from onnxopt.runner.runner import Runner
 from onnxopt.runtime.memory import resident_bytes, scramble_heap, trim_heap, trim_pool
+from onnxopt.runtime.openvino import OpenVinoSession
 from onnxopt.runtime.session import Session
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
@@ -45,6 +46,7 @@ class ModelSpec:
     literal: bool = False  # without onnxruntime's own rewrites
     scrambled: bool = False  # with other contents in the memory that a kernel leaves unwritten
     timed: bool = False
+    openvino: bool = False  # in place of onnxruntime, to which the options above mostly belong
     slices: Mapping[str, Index] = field(default_factory=dict)  # which numpy takes of the outputs
     # The float32 ports that this model may have in float16. Callers only ever see float32 there.
     narrowed: Collection[str] = ()
@@ -151,7 +153,7 @@ class RemoteModel:
 
 
 # The rest of this file runs in the worker.
-_loaded: list[Session | Runner] = []  # only one model is in memory at a time, but in both forms
+_loaded: list[Session | OpenVinoSession | Runner] = []  # one model at a time, but in two forms
 
 
 def unload() -> None:
@@ -159,11 +161,11 @@ def unload() -> None:
     scramble_heap(False)
 
 
-def load_session(spec: ModelSpec) -> Session:
+def load_session(spec: ModelSpec) -> Session | OpenVinoSession:
     """Load a model in place of the last one, and hand its session over."""
     _load(spec)
     session = _loaded.pop()
-    assert isinstance(session, Session)
+    assert not isinstance(session, Runner)
     return session
 
 
@@ -172,7 +174,7 @@ def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
     _loaded.clear()
     scramble_heap(spec.scrambled)
     source, folder, branches = spec.source, None, []
-    if spec.large:
+    if spec.large and not spec.openvino:
         _loaded.append(runner := Runner(source, op_library=spec.op_libraries, pack=False))
         ports = runner.get_inputs() + runner.get_overridable_initializers()
         return [], {port.name: port.type for port in ports}
@@ -204,6 +206,9 @@ def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
             branches = edits.trace_branches(model)
         source = model.SerializeToString()
         del model
+    if spec.openvino:
+        _loaded.append(other := OpenVinoSession(source, spec.timed, folder))
+        return branches, other.inputs
     _loaded.append(
         session := Session(
             source,

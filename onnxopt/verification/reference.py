@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxopt.common.errors import InputError, RunError
-from onnxopt.common.options import library_paths
+from onnxopt.common.options import ONNXRUNTIME, OPENVINO, library_paths
 from onnxopt.common.units import GIB
 from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import edits, timing
@@ -30,6 +30,7 @@ from onnxopt.verification.model_spec import (
     is_large,
     unload,
 )
+from onnxopt.verification.padding import Padding
 from onnxopt.verification.search import Search
 from onnxopt.verification.tensor_store import StoredTensors, TensorStore
 from onnxopt.verification.trial import Trial
@@ -39,6 +40,16 @@ from onnxopt.verification.verdict import Settings
 Results = dict[Trial, StoredTensors]
 
 _SECONDS, _SECONDS_PER_GIB = 120, 120
+
+
+class Candidate(NamedTuple):
+    """A candidate is a model that should compute what the original does."""
+
+    source: ModelSource
+    same_draws: bool = True  # whether it has the original's random ops
+    has_our_ops: bool = False  # so that it must agree on their kernels, not just on their functions
+    padding: Padding | None = None
+    literal: bool = False  # whether onnxruntime runs it without its own rewrites
 
 
 @dataclass(eq=False)
@@ -53,6 +64,7 @@ class Reference:
     portable: bool = True  # whether it runs without our op library
     retargeted: bool = False  # whether the signature has other sizes or outputs than the source
     cut: bool = False  # whether only the part from the signature's inputs on is run
+    openvino: bool = False  # whether OpenVINO runs it in place of onnxruntime
 
     def __post_init__(self) -> None:
         settings, signature = self.settings, self.signature
@@ -74,8 +86,13 @@ class Reference:
         spec = ModelSpec(binary(model), is_large(self.size), not self.portable, libraries)
         is_swayed = self.signature.measures_ranges and self.signature.hints.unpadded is not None
         is_swayed |= self.signature.narrows_factors
-        narrowed = self.signature.narrowed
-        return replace(spec, unrounded=is_swayed and not spec.large, narrowed=narrowed)
+        spec = replace(spec, narrowed=self.signature.narrowed, openvino=self.openvino)
+        return replace(spec, unrounded=is_swayed and not spec.large)
+
+    @cached_property
+    def in_openvino(self) -> "Reference":
+        """Return a reference to fall back on where onnxruntime cannot run the original."""
+        return replace(self, openvino=True)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -129,6 +146,10 @@ class Reference:
         self._floor = max(self._floor, self.signature.later_rounding)
         self.tolerance = replace(self.tolerance, min_rtol=max(self.tolerance.min_rtol, self._floor))
         vars(self).pop("perturbed_by_tolerance", None)
+        if self.settings.runtime == OPENVINO and not self.openvino:
+            with suppress(RunError):
+                if not self.trials:
+                    self.in_openvino.allow_rounding()
         with suppress(RunError):
             for trial in (trial for trial in self.trials if trial.is_shape_probe):
                 trial.expected = StoredTensors({})
@@ -172,10 +193,13 @@ class Reference:
 
         def turn(model: ModelSource, runs: int | None) -> list[timing.Sample]:
             spec = replace(self.spec_of(model), our_ops=our_ops or not self.portable, timed=True)
-            arguments = replace(spec, unrounded=False), dict(trial.feed), runs, seconds
+            spec = replace(spec, unrounded=False, openvino=self.settings.runtime == OPENVINO)
+            arguments = spec, dict(trial.feed), runs, seconds
             return self.worker.call(4 * self.timeout, timing.take_turn, *arguments)
 
-        return timing.measure(partial(turn, self.source), partial(turn, result))
+        found = timing.measure(partial(turn, self.source), partial(turn, result))
+        found["latency"]["runtime"] = OPENVINO if self.settings.runtime == OPENVINO else ONNXRUNTIME
+        return found
 
     def _new_search(self, signature: Signature | None = None) -> Search:
         remote = RemoteModel(self.worker, self.spec, self.timeout)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxopt.common.errors import InputError
-from onnxopt.common.options import Feeds, Paths, Shapes
+from onnxopt.common.options import ONNXRUNTIME, RUNTIMES, Feeds, Paths, Shapes
 from onnxopt.common.units import MIB
 
 _SMALL = 16 * MIB
@@ -43,6 +43,8 @@ class Verdict:
     accuracy: dict[str, Accuracy] = field(default_factory=dict)
     inputs: Literal["given", "generated"] | None = None  # on which the accuracy was measured
     min_cosine: float | None = None  # the floor that it was held against
+    # How they differ with onnxruntime's own rewrites, where those do not count for the verdict.
+    onnxruntime_fault: str | None = None
 
     def __bool__(self) -> bool:
         return self.verdict == "agree"
@@ -65,8 +67,13 @@ class Settings:
     check_shape: Shapes | None = None
     min_cosine: float | None = None
     search_time: float | None = None  # in seconds, for the layers to keep in float32
+    runtime: str = ONNXRUNTIME
 
     def __post_init__(self) -> None:
+        if self.runtime not in RUNTIMES:
+            raise InputError(
+                f"--runtime takes onnxruntime, openvino or portable, not {self.runtime!r}"
+            )
         for name in ("rtol", "atol", "timeout", "min_cosine", "search_time"):
             number = getattr(self, name)
             if number is not None and not (

@@ -5,21 +5,22 @@ from dataclasses import replace
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import InputError
-from onnxopt.common.options import Feeds, Paths, Shapes
+from onnxopt.common.options import ONNXRUNTIME, OPENVINO, Feeds, Paths, Shapes
 from onnxopt.common.text import listed
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
 from onnxopt.ops.standard import declared_dims
+from onnxopt.runtime.openvino import require_openvino
 from onnxopt.runtime.values import type_name
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
-from onnxopt.verification.comparison import Candidate, Comparison
+from onnxopt.verification.comparison import Comparison
 from onnxopt.verification.floor import against_floor
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.inputs.sizes import fix_dims
 from onnxopt.verification.inputs.tables import rows_that_differ
 from onnxopt.verification.isolation import worker
-from onnxopt.verification.reference import Reference
+from onnxopt.verification.reference import Candidate, Reference
 from onnxopt.verification.verdict import Settings, Verdict
 
 
@@ -35,12 +36,18 @@ def verify(
     min_cosine: float | None = None,
     op_library: Paths | None = None,
     timeout: float | None = None,
+    runtime: str | None = None,
 ) -> Verdict:
     """Check whether `b` computes what the original `a` does. Each is a path or a ModelProto.
 
     The keywords are the flags of `onnxopt verify`. Raises InputError for a file that is no model.
     """
-    settings = Settings(feed, rtol, atol, op_library, timeout, check_shape, min_cosine)
+    runtime = ONNXRUNTIME if runtime is None else runtime
+    settings = Settings(
+        feed, rtol, atol, op_library, timeout, check_shape, min_cosine, runtime=runtime
+    )
+    if runtime == OPENVINO:
+        require_openvino()
     if min_cosine is not None and (rtol, atol) != (None, None):
         raise InputError("--min-cosine judges by the cosine alone, so it takes no --rtol or --atol")
     with collector_paused():
@@ -62,7 +69,9 @@ def verify(
         result = Candidate(b, ours.draws == theirs.draws, has_kernels(second))
         if min_cosine is None:
             verdict = Comparison(reference, result).located()
-            measured = against_floor(reference, result)
+            measured = against_floor(
+                reference, result._replace(literal=bool(verdict.onnxruntime_fault))
+            )
             verdict = replace(verdict.with_accuracy_of(measured), min_cosine=None)
         else:
             verdict = against_floor(reference, result, min_cosine)

@@ -185,7 +185,7 @@ def _activation(graph: Builder, x: Value) -> Activation:
     scale, zero = graph.constant(1 / 127, FLOAT), graph.constant(128, TensorProto.UINT8)
     codes = graph.QuantizeLinear(graph.Div(x, peaks), scale, zero)
     # onnxruntime fuses a product only if it cannot fold the scale, and it never folds this op.
-    if graph.can_emit("DequantizeLinear"):
+    if graph.target.is_for_onnxruntime and graph.can_emit("DequantizeLinear"):
         scale = graph.DequantizeLinear(graph.constant(1, TensorProto.UINT8), scale)
     return Activation(codes, scale, zero, peaks)
 

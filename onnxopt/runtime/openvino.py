@@ -1,0 +1,77 @@
+"""Run a model in OpenVINO, an optional extra, behind the interface of our other sessions."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from contextlib import chdir, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxopt.common.errors import InputError, RunError
+from onnxopt.runtime.session import run_errors
+
+# Importing the first sends a usage event through the second. OpenVINO does without both.
+_REPORTING = ("openvino.tools.ovc", "openvino_telemetry")
+# By default it computes in bfloat16 or float16 where the CPU can, and quantizes activations.
+_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
+_ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+_DTYPES = {"f16": "float16", "f32": "float", "f64": "double"}
+
+
+def require_openvino() -> None:
+    """Raise InputError unless the package is installed. It is not imported."""
+    if find_spec("openvino") is None:
+        raise InputError(
+            "the check in OpenVINO needs the package openvino, which the extra `openvino` installs"
+        )
+
+
+def import_openvino() -> Any:
+    """Return the package, imported without the model converter and so without its telemetry."""
+    hidden = [name for name in _REPORTING if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+class OpenVinoSession:
+    """This session runs on the CPU in full precision. A `timed` one has one thread."""
+
+    def __init__(
+        self, model: Path | bytes, timed: bool = False, data_folder: Path | None = None
+    ) -> None:
+        """`data_folder` holds the external data of a model that is given as bytes.
+
+        OpenVINO looks for that in the working directory, so give it only in a process of ours.
+        """
+        with run_errors(), chdir(data_folder) if data_folder else nullcontext():
+            core = import_openvino().Core()
+            read = core.read_model(model)
+            compiled = core.compile_model(read, "CPU", _EXACT | (_ONE_THREAD if timed else {}))
+            self._request = compiled.create_infer_request()
+        self._inputs, self._outputs = (
+            {name: port for port in ports for name in port.get_names()}
+            for ports in (compiled.inputs, compiled.outputs)
+        )
+        self.inputs, self.types = (
+            {name: _type_name(port) for name, port in ports.items()}
+            for ports in (self._inputs, self._outputs)
+        )
+
+    def run(self, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
+        if missing := [name for name in names if name not in self._outputs]:
+            raise RunError(f"OpenVINO has lost the output {missing[0]!r}")
+        with run_errors():
+            found = self._request.infer({self._inputs[n]: np.array(x) for n, x in feed.items()})
+            return [found[self._outputs[name]] for name in names]
+
+
+def _type_name(port: Any) -> str:
+    name = port.get_element_type().get_type_name()
+    return f"tensor({_DTYPES.get(name, name)})"
