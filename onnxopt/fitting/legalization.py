@@ -11,6 +11,7 @@ from onnxopt.ir.schemas import NEWEST_OPSET, find_schema, is_onnxruntimes_own, v
 from onnxopt.jagged.linking import functions_to_inline
 from onnxopt.jagged.schemas import JAGGED_OPS, is_jagged
 from onnxopt.ops.forms import NoFormError
+from onnxopt.ops.info import Avoids
 from onnxopt.ops.table import find_info
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.constants import lift_constants
@@ -28,7 +29,7 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
     expanded = 0
     for node in avoided_nodes(model.graph, context.target):
         try:
-            function = definition(node)
+            function = definition(node, context.target.avoids)
         except NoFormError:
             continue  # `requirements.enforce` says why, unless a later round can do better
         # A definition has all the op's outputs, but makes only those that the node has.
@@ -52,7 +53,7 @@ def dequantized_bytes(model: Model, target: Target) -> int:
     return sum(4 * each["K"].i * each["N"].i for each in products if "K" in each and "N" in each)
 
 
-def definition(node: Node) -> FunctionProto:
+def definition(node: Node, avoids: Avoids = lambda _: False) -> FunctionProto:
     """Return the node in simpler ops, or raise NoFormError with the reason why that cannot be."""
     is_own = is_onnxruntimes_own(node.op, node.graph.opset)
     # One of onnxruntime's own ops may be frozen only because ONNX has no schema for it.
@@ -60,7 +61,7 @@ def definition(node: Node) -> FunctionProto:
         raise NoFormError("must not be rewritten")
     if (expand := find_info(node.op, version_of(node)).expand) is None:
         raise NoFormError("has no definition")
-    function = None if departs_from_definition(node) else expand(node)
+    function = None if departs_from_definition(node) else expand(node, avoids)
     if function is not None:
         function = _with_tensor_constants(instance(function, node))
         if is_own or is_jagged(node) or _keeps_its_kernels(node, function):

@@ -74,7 +74,7 @@ def _obstacles(target: Target, model: Model) -> Iterable[str]:
     found: dict[tuple[str, str], str] = {}
     for node in avoided_nodes(model.graph, target):
         try:
-            definition(node)
+            definition(node, target.avoids)
         except NoFormError as error:
             found.setdefault((node.op, str(error)), f"{node} {error}")
     return found.values()

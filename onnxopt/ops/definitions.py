@@ -10,7 +10,7 @@ from onnxopt.ops import groups
 from onnxopt.ops.standard import type_of
 
 
-def standard_definition(node: Node) -> FunctionProto | None:
+def standard_definition(node: Node, _avoids: object) -> FunctionProto | None:
     schema, opset = schema_of(node), node.graph.opset
     if schema is None or schema.domain or node.subgraphs:
         return None

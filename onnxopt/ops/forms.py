@@ -3,12 +3,16 @@
 A form takes a `Body`, then the names of the operands, with "" for one that is left out, and then
 the attributes as keywords. Its signature thus lists all that it handles. It returns the names of
 the results, with "" for one that it does not make.
+
+A form under `@expands` may write avoided ops, which are replaced in their turn. One under `@spells`
+never does: it chooses among ways with `Body.first_of`, or is refused. So no expansion can loop.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import ml_dtypes
 from onnx import (
     IR_VERSION,
     FunctionProto,
@@ -20,14 +24,20 @@ from onnx import (
 )
 
 from onnxopt.common.text import one_line
-from onnxopt.ir import Node, Value
+from onnxopt.ir import Array, Node, Value
+from onnxopt.ir.arguments import operand_names
 from onnxopt.ir.dims import Shape
-from onnxopt.ir.schemas import NEWEST_OPSET
-from onnxopt.jagged.writing import END, Writer
-from onnxopt.ops.info import OpInfo
+from onnxopt.ir.schemas import NEWEST_OPSET, find_schema
+from onnxopt.ir.tensor import dtype_name, numpy_dtype
+from onnxopt.jagged.writing import END, Operand, Writer
+from onnxopt.ops.info import Avoids, OpInfo
 from onnxopt.ops.standard import type_of
 
 Form = Callable[..., str | Sequence[str]]
+
+
+def is_float(dtype: int) -> bool:
+    return dtype == TensorProto.DOUBLE or "float" in dtype_name(dtype).lower()
 
 
 class NoFormError(Exception):
@@ -38,13 +48,89 @@ class _LowOpsetError(Exception):
     """The form may exist at a higher opset."""
 
 
-class Body(Writer):
-    """This writer knows the node that it replaces. An operand named "" is absent."""
+class _AvoidedError(NoFormError):
+    def __init__(self, ops: Iterable[str]) -> None:
+        self.ops = list(dict.fromkeys(ops))
+        super().__init__(f"needs {' or '.join(self.ops)}, which the target lacks too")
 
-    def __init__(self, node: Node, opset: int) -> None:
+
+class Body(Writer):
+    """This writer knows the node that it replaces. An operand named "" is absent.
+
+    An operand that is a Python float becomes a constant of the dtype `working`. An argument such
+    as `starts` is a keyword in every opset.
+    """
+
+    def __init__(self, node: Node, opset: int, avoids: Avoids | None = None) -> None:
         super().__init__(opset)
-        self.node = node
+        self.node, self._avoids = node, avoids
         self.operands = {f"i{k}": value for k, value in enumerate(node.inputs) if value}
+        self.working: int = TensorProto.FLOAT
+
+    def _add(self, op: str, *operands: Operand | float, **attributes: Any) -> str:
+        if self._avoids is not None and op != "Constant":
+            if find_schema(op, self.opset) is None:
+                raise _LowOpsetError
+            if op != "Identity" and (op == self.node.op or self._avoids(op)):
+                raise _AvoidedError([op])
+        given = [attributes.pop(name, "") for name in operand_names(op, self.opset)]
+        while given and given[-1] == "":
+            given.pop()
+        every = (*operands, *given)
+        return super()._add(
+            op, *(self.literal(x) if isinstance(x, float) else x for x in every), **attributes
+        )
+
+    def literal(self, number: float) -> str:
+        return self.constant(number if self.is_float else int(number), self.working)
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.working)
+
+    @property
+    def largest(self) -> float:
+        """Return the largest finite number of the working dtype, which must be a float."""
+        return float(ml_dtypes.finfo(numpy_dtype(self.working)).max)  # type: ignore[no-untyped-call]
+
+    def first_of(self, *ways: Callable[[], str] | None) -> str:
+        """Write the first way that the target and the opset allow. None stands for no way."""
+        errors: list[Exception] = []
+        for way in filter(None, ways):
+            count, constants, working = len(self.nodes), dict(self._constants), self.working
+            try:
+                return way()
+            except (NoFormError, _LowOpsetError) as error:
+                errors.append(error)
+                del self.nodes[count:]
+                self._constants, self.working = constants, working
+        lacking = [op for error in errors if isinstance(error, _AvoidedError) for op in error.ops]
+        others = [error for error in errors if not isinstance(error, _AvoidedError)]
+        low = [error for error in errors if isinstance(error, _LowOpsetError)]
+        raise [*low, *reversed(others), _AvoidedError(lacking)][0]
+
+    def cast(self, name: str, source: int, to: int) -> str:
+        return name if source == to else self.Cast(name, to=to)
+
+    def widened(self, operand: str) -> str:
+        """Return a float operand in float32 or float64, which becomes the working dtype."""
+        if not is_float(self.dtype(operand)):
+            raise NoFormError(f"has no form for {dtype_name(self.dtype(operand))}")
+        self.working = self.wide_dtype(operand)
+        return self.worked(operand)
+
+    def worked(self, operand: str) -> str:
+        """Return an operand in the working dtype."""
+        return operand and self.cast(operand, self.dtype(operand), self.working)
+
+    def narrowed(self, name: str, like: str) -> str:
+        """Take a value from the working dtype to that of an operand."""
+        return self.cast(name, self.working, self.dtype(like))
+
+    def known(self, operand: str) -> Array | None:
+        """Return the content of an operand, if it is a constant."""
+        const = self.operands[operand].const
+        return const.numpy() if const is not None and const.is_real else None
 
     def needs(self, opset: int) -> None:
         if self.opset < opset:
@@ -62,6 +148,8 @@ class Body(Writer):
 
     def shape(self, operand: str) -> Shape:
         if (value := self.operands[operand]).shape is None:
+            if value.single:  # it is declared a scalar
+                return ()
             raise NoFormError(f"needs the rank of {value.name!r}, which is not known")
         return value.shape
 
@@ -105,37 +193,50 @@ class Body(Writer):
 
 
 def expands(
-    *ops: str, since: int = 11, passes: Collection[str] = (), **settled: Any
+    *ops: str, since: int = 11, passes: Collection[str] = (), closed: bool = False, **settled: Any
 ) -> Callable[[Form], OpInfo]:
     """Make a form the definition of these ops, from opset `since` on.
 
     `passes` names the attributes that the form takes as `**keywords`. A node may also have the
-    `settled` attributes, but only with the values given here.
+    `settled` attributes, but only with the values given here. A `closed` form writes no avoided op.
     """
 
     def describe(form: Form) -> OpInfo:
-        def expand(node: Node) -> FunctionProto:
+        def expand(node: Node, avoids: Avoids) -> FunctionProto:
             operands, attributes = _arguments(node, form, passes, settled)
-            return _written(node, lambda body: form(body, *operands, **attributes), since)
+            return _written(
+                node,
+                lambda body: form(body, *operands, **attributes),
+                since,
+                avoids if closed else None,
+            )
 
         return OpInfo(ops, expand=expand)
 
     return describe
 
 
-def _written(node: Node, form: Form, since: int) -> FunctionProto:
+def spells(*ops: str, **settled: Any) -> Callable[[Form], OpInfo]:
+    """Make a form the definition of these ops from opset 7 on, in only ops that the target has."""
+    return expands(*ops, since=7, closed=True, **settled)
+
+
+def _written(node: Node, form: Form, since: int, avoids: Avoids | None) -> FunctionProto:
     """Write the form at the node's opset, or else find the lowest opset that would do."""
     fault = ""
     for opset in range(max(node.graph.opset, since), NEWEST_OPSET + 1):
         try:
-            results = form(body := Body(node, opset))
+            results = form(body := Body(node, opset, avoids))
+            outputs = [results] if isinstance(results, str) else list(results)
+            for position, name in enumerate(outputs):
+                if name in body.operands or (name and name in outputs[:position]):
+                    outputs[position] = body.Identity(name)
             _check(body)
         except (_LowOpsetError, checker.ValidationError, shape_inference.InferenceError) as error:
             fault = one_line(error)
             continue
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise NoFormError(f"is not valid: {one_line(error)}") from error
-        outputs = [results] if isinstance(results, str) else list(results)
         for position, value in enumerate(node.outputs):
             if value is not None and value.uses and not any(outputs[position : position + 1]):
                 raise NoFormError(f"has no form for its result {value.name!r}")
@@ -172,8 +273,13 @@ def _check(body: Body) -> None:
     ]
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = IR_VERSION, {"": body.opset}
-    for proto in (proto for proto in body.nodes if proto.op_type != "Constant"):
-        checker.check_node(proto, context)
-    graph = helper.make_graph(body.nodes, "form", inputs, [])
+    graph = helper.make_graph([], "form", inputs, [])
+    for proto in body.nodes:
+        if proto.op_type == "Constant":  # which takes only floats before opset 9, but is lifted
+            graph.initializer.append(proto.attribute[0].t)
+            graph.initializer[-1].name = proto.output[0]
+        else:
+            checker.check_node(proto, context)
+            graph.node.append(proto)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", body.opset)])
     shape_inference.infer_shapes(model, check_type=True, strict_mode=True)

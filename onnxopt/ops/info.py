@@ -14,7 +14,8 @@ from onnxopt.ops.facts import Deduction, Fact
 # A shape rule returns a fact for each result that it knows, or None to leave the node to ONNX's
 # own inference. It may raise IndexError or ValueError on a node that makes no sense.
 ShapeRule = Callable[[Node, Deduction], Fact | list[Fact] | None]
-Definition = Callable[[Node], FunctionProto | None]
+Avoids = Callable[[str], bool]  # says whether the target lacks an op
+Definition = Callable[[Node, Avoids], FunctionProto | None]
 Cost = Callable[[Node], Dim | None]
 
 

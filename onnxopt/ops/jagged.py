@@ -23,7 +23,7 @@ from onnxopt.ops.facts import Deduction, Fact, known_items
 from onnxopt.ops.info import OpInfo, infers
 
 
-def _body(node: Node) -> FunctionProto | None:
+def _body(node: Node, _avoids: object) -> FunctionProto | None:
     if node.graph.opset < bodies.FIRST_OPSET:
         return None
     return bodies.function(OPS[node.proto.op_type], variant_of(node), node.graph.opset)

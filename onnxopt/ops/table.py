@@ -16,7 +16,6 @@ from onnxopt.ops import (
     layout,
     ml,
     random,
-    stable_forms,
 )
 from onnxopt.ops.definitions import standard_definition
 from onnxopt.ops.info import OpInfo
@@ -31,13 +30,15 @@ from onnxopt.ops.microsoft import (
     quantized_forms,
     signatures,
 )
+from onnxopt.ops.simpler import activations, contractions, moves, powers, statistics
 
-_TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random, stable_forms)
+_TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random)
 _MICROSOFT = (attention, normalizations, products, quantized, signatures)
 _FORMS = (attention_forms, normalization_forms, product_forms, quantized_forms)
+_SIMPLER = (activations, contractions, moves, powers, statistics)
 _RECORDS = [
     x
-    for topic in (*_TOPICS, *_MICROSOFT, *_FORMS)
+    for topic in (*_TOPICS, *_MICROSOFT, *_FORMS, *_SIMPLER)
     for x in vars(topic).values()
     if isinstance(x, OpInfo)
 ]

@@ -81,13 +81,13 @@ def test_an_avoided_op_may_still_be_optimized_away():
 
 def test_what_cannot_be_met_is_listed_and_nothing_is_written(tmp_path):
     onnx.save(
-        typed(parse(X, "[a] t = Tanh(x)  [b] u = Tanh(t)  y = NonZero(u)")), tmp_path / "in.onnx"
+        typed(parse(X, "[a] t = Atan(x)  [b] u = Atan(t)  y = NonZero(u)")), tmp_path / "in.onnx"
     )
-    flags = ["--avoid-ops", "Tanh", "--require-static", "--dim", "N=2"]
+    flags = ["--avoid-ops", "Atan", "--require-static", "--dim", "N=2"]
     command = [sys.executable, "-m", "onnxopt", "optimize", "in.onnx", "out.onnx", *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (1, ["in.onnx"])
-    assert "Tanh node 'a', Tanh node 'b'" in done.stderr
+    assert "Atan node 'a', Atan node 'b'" in done.stderr
     assert "NonZero node 'y', which makes 'y' [2, ?]" in done.stderr
 
 
