@@ -65,7 +65,7 @@ def optimize(
     ] = False,
     runtime: Annotated[str | None, flags.runtime_option(rich_help_panel="Fitting a target")] = None,
     opset: Annotated[
-        int | None, target(metavar="N", help="Raise the opset first, to use its newer ops.")
+        int | None, target(metavar="N", help="Convert to this opset, higher or lower.")
     ] = None,
     custom_ops: Annotated[
         bool, target("--custom-ops", help="Use onnxopt's ops for bags and jagged permutes.")

@@ -11,6 +11,14 @@ class InputError(OnnxoptError):
     """The model or an option cannot be used. Nothing was written."""
 
 
+class OpsetError(InputError):
+    """The opset cannot be raised as far as was asked, but only to `highest`."""
+
+    def __init__(self, reason: str, highest: int = 0) -> None:
+        super().__init__(f"{reason}; the highest opset that works is {highest}")
+        self.reason, self.highest = reason, highest
+
+
 class OutputError(OnnxoptError):
     """The result could not be stored. Any earlier output is still whole."""
 

@@ -1,4 +1,4 @@
-"""Raise the standard opset.
+"""Raise the standard opset, or hand the model to `lowering` if it is to go down.
 
 ONNX's converter knows how each op changed, but given a whole model it drops local functions,
 rewrites output dims and leaves the IR version behind. So it is shown one node at a time, and
@@ -10,7 +10,8 @@ from collections.abc import Hashable, Mapping
 from onnx import FunctionProto, NodeProto, defs, helper
 
 from onnxopt.analysis.inference import infer_model
-from onnxopt.common.errors import InputError
+from onnxopt.common.errors import InputError, OpsetError
+from onnxopt.fitting.lowering.step import LOWEST_OPSET, lower_opset, lowers
 from onnxopt.fitting.node_conversion import (
     ConversionError,
     convert_node,
@@ -27,31 +28,29 @@ from onnxopt.passes.inlining import inline_calls
 from onnxopt.runtime.session import empty_model, loads
 
 
+def convert_opset(model: Model, context: Context) -> int:
+    """Convert the model to the opset of --opset, which may be above or below its own."""
+    return (lower_opset if lowers(model, context.target) else raise_opset)(model, context)
+
+
 def raise_opset(model: Model, context: Context) -> int:
     """Convert the model to the opset of --opset, and count the nodes whose op has changed.
 
-    Raises InputError if a node cannot be converted, or onnxruntime could no longer run it.
+    Raises OpsetError if a node cannot be converted, or onnxruntime could no longer run it.
     """
     current, target = model.graph.opset, context.target.opset
     assert target is not None
-    if not max(current, 1) <= target <= NEWEST_OPSET:
-        raise InputError(
-            f"--opset can only raise the model's opset, {current}, and onnxopt knows none above "
-            f"{NEWEST_OPSET}; {target} was given"
-        )
-    if model.proto.training_info and target != current:
-        raise InputError("--opset cannot convert a model that has training graphs")
+    if target < max(current, 1):
+        raise InputError(f"--opset lowers no further than {LOWEST_OPSET}; {target} was given")
     # What a function's attribute becomes, an operand for instance, depends on its value.
-    if any(_needs_inlining(node, target) for node in _changed_nodes(model, target)):
+    known = min(target, NEWEST_OPSET)
+    if any(_needs_inlining(node, known) for node in _changed_nodes(model, known)):
         inline_calls(model)
         drop_uncalled_functions(model)
-        for node in _changed_nodes(model, target):
-            if _needs_inlining(node, target):
-                raise InputError(f"--opset cannot convert {node} in a function that must stay")
     infer_model(model, for_rewriting=True)
+    check_kernels(model, target)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
     samples = {signature: node for node, signature in nodes.items()}
-    check_kernels(model, target)
     bodies = {signature: _replacement(node, target) for signature, node in samples.items()}
     for root in model.roots():
         root.opsets[""] = target
@@ -72,8 +71,6 @@ def _changed_nodes(model: Model, target: int) -> list[Node]:
         old, new = schema_of(node), find_schema(node.op, target)
         if old is None or new is None or old.domain or node.op == "Constant":
             continue
-        if node.op == "Scan" and old.since_version == 8 and target > 8:
-            raise InputError(f"--opset cannot convert {node}: at opset 8 it has a batch axis")
         if old.since_version != new.since_version and not node.subgraphs:
             changed.append(node)
     return changed
@@ -165,8 +162,8 @@ def check_kernels(model: Model, target: int) -> None:
     nodes = {_signature(node): node for node in standard if not node.subgraphs}.values()
 
     def why_not(opset: int) -> str | None:
-        if not loads(empty_model(opset)):
-            return f"this onnxruntime does not support opset {opset}"
+        if reason := _model_objection(model, opset):
+            return reason
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
                 if not loads(convert_node(node, opset)) and loads(single_node_model(node)):
@@ -176,6 +173,23 @@ def check_kernels(model: Model, target: int) -> None:
         return None
 
     if target > model.graph.opset and (reason := why_not(target)):
-        lower = range(target - 1, model.graph.opset, -1)
+        lower = range(min(target - 1, NEWEST_OPSET), model.graph.opset, -1)
         highest = next((opset for opset in lower if not why_not(opset)), model.graph.opset)
-        raise InputError(f"{reason.rstrip('.')}; the highest opset that works is {highest}")
+        raise OpsetError(reason.rstrip("."), highest)
+
+
+def _model_objection(model: Model, opset: int) -> str | None:
+    """Return what keeps the model from a higher opset, other than the conversion of a node."""
+    if opset > NEWEST_OPSET:
+        return f"onnxopt knows no opset above {NEWEST_OPSET}"
+    if model.proto.training_info:
+        return "--opset cannot convert a model that has training graphs"
+    if not loads(empty_model(opset)):
+        return f"this onnxruntime does not support opset {opset}"
+    for node in model.all_nodes():
+        if node.op == "Scan" and node.graph.opset == 8:
+            return f"--opset cannot convert {node}: at opset 8 it has a batch axis"
+    for node in _changed_nodes(model, opset):
+        if _needs_inlining(node, opset):
+            return f"--opset cannot convert {node} in a function that must stay"
+    return None

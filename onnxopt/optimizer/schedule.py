@@ -9,6 +9,7 @@ from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
 from onnxopt.fitting.kept import original_names
+from onnxopt.fitting.lowering.step import finish_lowering, lowers
 from onnxopt.fitting.quantize import step as quantizing
 from onnxopt.fitting.rank.step import limit_rank
 from onnxopt.fitting.unpad.step import unpad
@@ -69,9 +70,10 @@ _OLD_BARRIERS = Step("lifting barriers", barriers.lift_barriers, contract=_OUR_F
 _OUTPUTS = Step("output types", annotation.declare_outputs, contract=_OUR_FAULT, always=True)
 _OPSET = Step(
     "--opset",
-    opsets.raise_opset,
-    contract=Contract("onnxruntime computes an op otherwise at that opset; try a lower one"),
+    opsets.convert_opset,
+    contract=Contract("onnxruntime computes an op otherwise at that opset; try a nearer one"),
 )
+_LOWERED = Step("the lower opset", finish_lowering, needs_facts=True, contract=_OUR_FAULT)
 _EXPANSION = Step(
     "--avoid-ops",
     legalization.expand_avoided_ops,
@@ -158,6 +160,8 @@ def build_schedule(
         _INLINING,
         *[_OLD_BARRIERS] * (not target.is_for_onnxruntime),
         *only(_FIRST),
+        # Older ops take as attributes what only folding makes constant.
+        Fixpoint(tiers[:2], applies=lowers),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),
         Fixpoint([*tiers, [BARRIERS]]),
@@ -166,6 +170,7 @@ def build_schedule(
         *[_QUANTIZE_OPSET, *only(_FIRST)] * (target.quantize is not None),
         Fixpoint([*tiers, late, rank, [BARRIERS]]),
         *lossy_steps(target) * rounds,
+        *[_LOWERED] * (target.opset is not None),
         *[_OUTPUTS] * (new_interface or target.require_static or bool(rank)),
         *only(_LAST),
     ]

@@ -10,6 +10,7 @@ from onnxopt.ir import Model
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.driver import Driver
 from onnxopt.rewrite.rules import Apply, Rule, Stage
+from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
 
 _PLAIN_ROUNDS = 6
@@ -62,6 +63,7 @@ class Fixpoint:
     """Runs a tier only once those before it change nothing, and ends when the last does not."""
 
     tiers: Sequence[Sequence[Step | Rewrite]]
+    applies: Callable[[Model, Target], bool] = lambda _model, _target: True
 
 
 Schedule = Sequence[Step | Fixpoint]
@@ -80,7 +82,8 @@ def run_schedule(
     run = _Run(schedule, model, context, trace, tell)
     for item in schedule:
         if isinstance(item, Fixpoint):
-            while any(sum(map(run.unless_settled, tier)) for tier in item.tiers):
+            applies = item.applies(model, context.target)
+            while applies and any(sum(map(run.unless_settled, tier)) for tier in item.tiers):
                 pass
         else:  # it may alter what its count leaves out, such as the declared shapes
             run.step(item, traced=True)

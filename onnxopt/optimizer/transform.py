@@ -3,11 +3,12 @@
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onnxopt.analysis.measurement import Measure
+from onnxopt.common.errors import OpsetError
 from onnxopt.fitting import requirements
 from onnxopt.fitting.cutting import drop_unused_inputs
 from onnxopt.fitting.interface import (
@@ -24,7 +25,7 @@ from onnxopt.jagged import linking
 from onnxopt.optimizer.schedule import build_schedule
 from onnxopt.optimizer.steps import Contract, Schedule, run_schedule, steps_of
 from onnxopt.passes.context import Budget, Context
-from onnxopt.quirks.quantization import check_quantized
+from onnxopt.quirks.quantization import check_quantized, may_not_load
 from onnxopt.report.summary import count_ops
 from onnxopt.rewrite.rules import RuleSet
 from onnxopt.rewrite.target import Target
@@ -96,7 +97,16 @@ class Transform:
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
         context.stored, context.memo = self.stored, self.memo
-        run_schedule(self.schedule, ir, context, trace, tell)
+        try:
+            run_schedule(self.schedule, ir, context, trace, tell)
+        except OpsetError as error:
+            if may_not_load(ir, old_opset, error.highest):  # which only the result can show
+                try:
+                    lower = replace(self, target=replace(self.target, opset=error.highest))
+                    lower.run(lower.read(), tell)
+                except OpsetError as further:
+                    raise OpsetError(error.reason, further.highest) from None
+            raise
         # Folding has made more shapes known. After a user's rule, the check says who is at fault.
         is_excused = source.change.had_shape_errors or any(
             name in self.rules and name not in BUILT_IN for name in set(trace.steps)

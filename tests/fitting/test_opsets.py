@@ -87,9 +87,9 @@ def test_an_opset_without_a_kernel_is_refused_with_the_highest_that_works(monkey
         optimized(original, opset=23)
 
 
-@pytest.mark.parametrize("opset", [17, 999])
-def test_an_opset_out_of_reach_is_refused(opset):
-    with pytest.raises(onnxopt.InputError, match="can only raise"):
+@pytest.mark.parametrize(("opset", "message"), [(6, "no further than 7"), (999, r"works is 2\d")])
+def test_an_opset_out_of_reach_is_refused(opset, message):
+    with pytest.raises(onnxopt.InputError, match=message):
         optimized(model("(float x) => (float y) { y = Neg(x) }"), opset=opset)
 
 

@@ -1,0 +1,1 @@
+"""Lower the opset, one version at a time."""
