@@ -21,7 +21,8 @@ set_target_properties(onnxopt_ops PROPERTIES
   CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
   CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_sources(onnxopt_ops PRIVATE src/allocator/guard.cc src/allocator/page_pool.cc src/ort/allocator.cc)
+  target_sources(onnxopt_ops PRIVATE src/allocator/guard.cc src/allocator/page_pool.cc
+                 src/allocator/workers.cc src/ort/allocator.cc)
   # Our cudart stays apart from onnxruntime's, and our one op domain is never unloaded.
   target_link_options(onnxopt_ops PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-z,nodelete")
 endif()

@@ -63,8 +63,8 @@ $(OUT)/gpu_check_arm $(OUT)/variants_arm.o: CXX := aarch64-linux-gnu-g++
 $(OUT)/gpu_check_%: $(OUT)/variants_%.o $(EMULATED) check/gpu_check.cu $(HEADERS) | $(OUT)
 	$(EMULATE) -O1 $(FLAGS_$*) $< -x c++ $(EMULATED) check/gpu_check.cu -o $@
 
-$(OUT)/page_pool: check/page_pool.cc src/allocator/page_pool.cc $(HEADERS) | $(OUT)
-	$(CXX) -std=c++17 -O2 -pthread $(WARNINGS) -Isrc $< src/allocator/page_pool.cc -o $@
+$(OUT)/page_pool: check/page_pool.cc src/allocator/page_pool.cc src/allocator/workers.cc $(HEADERS) | $(OUT)
+	$(CXX) -std=c++17 -O2 -pthread $(WARNINGS) -Isrc $(filter %.cc,$^) -o $@
 
 $(OUT)/libonnxopt_emulated.so: $(OUT)/variants_plain.o $(EMULATED) $(BINDINGS) $(HEADERS) | $(OUT)
 	$(EMULATE) -O2 -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete -DONNXOPT_EMULATED= \

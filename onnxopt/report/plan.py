@@ -45,7 +45,7 @@ def describe_plan(
     return {
         "steps": steps,
         "peak": peak,
-        "least_budget": budget.least_budget(need, budget.overhead(program)),
+        "least_budget": budget.least_budget(need, budget.overhead(program, os.cpu_count() or 1)),
         "unknown_sizes": unknown,
         "notes": notes,
         "path": os.fspath(model) if isinstance(model, str | os.PathLike) else None,

@@ -4,6 +4,7 @@ The plan says what a run reserves, and the allocator holds the kernels to that. 
 the reservation grows and the segment runs again, until the budget has no more to give.
 """
 
+import weakref
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 from onnxopt.common.units import MIB
 from onnxopt.runner import budget
 from onnxopt.runner.budget import Footprint, Forecast, Need, held_bytes
+from onnxopt.runner.cache import ExecutorCache
 from onnxopt.runner.compiled import Compiled
 from onnxopt.runner.compiling import Compiler, Form
 from onnxopt.runner.executor import Executor, Held, Request
@@ -30,12 +32,15 @@ class _CrowdedError(Exception):
 class BoundedExecutor(Executor):
     """This executor keeps as many segments resident as fit beside a run, and packs the others."""
 
-    def __init__(self, plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> None:
+    def __init__(
+        self, plan: Plan, compiler: Compiler, ledger: BudgetLedger, cache: ExecutorCache
+    ) -> None:
         super().__init__(plan, compiler)
-        self._ledger = ledger
+        self._ledger, self._cache = ledger, weakref.proxy(cache)
+        self._per_request = budget.request_bytes(compiler.program, compiler.factory.threads)
         self._observed = 0  # a reservation that the plan did not foresee
         self._forecast: tuple[object, Forecast] | None = None  # for the last sizes of the feeds
-        self._footprints: dict[tuple[int, Form], Footprint] = {}
+        self._footprints: dict[tuple[int, Form], Footprint | None] = {}
         self._whole = whole_executor(plan, compiler, ledger)
 
     def try_shortcut(
@@ -61,14 +66,18 @@ class BoundedExecutor(Executor):
         ledger, fed_bytes = self._ledger, held_bytes(held.values())
         for value, content in held.items():
             sizes.learn(value, content)
-        key, last = (dict(sizes.symbols), fed_bytes), self._forecast
+        key, last = (dict(sizes.symbols), dict(sizes.seen), fed_bytes), self._forecast
         if last is None or last[0] != key:
             last = self._forecast = key, budget.forecast(self.plan, sizes, fed_bytes)
             self._observed = 0
         peak, needs, certain = last[1]
         ledger.check(peak, certain)
-        ledger.enter(ticket := Ticket(max(peak.size, self._observed), alone or not certain))
+        ticket = Ticket(max(peak.size, self._observed), alone or not certain)
+        # Other requests have plans and sessions of their own.
+        self._cache.shrink(1 + (ledger.room - ticket.size) // self._per_request)
+        ledger.cached = max(len(self._cache) - 1, 0) * self._per_request
         try:
+            ledger.enter(ticket)
             for index, segment in enumerate(self.plan.segments):
                 spec, need = segment.spec, needs[index]
                 if not certain:
@@ -79,9 +88,8 @@ class BoundedExecutor(Executor):
                     sizes.learn(value, held[value])
                 for value in segment.releases:
                     del held[value]
-                after_pieces = index and self.plan.segments[index - 1].spec.piecewise
-                if after_pieces or need.heap > MIB:
-                    trim_heap()  # a piecewise result and a kernel's table come from the heap
+                if need.heap > MIB or spec.piecewise:
+                    trim_heap()  # a kernel's tables and numpy's copies come from the heap
                 if not certain:
                     self._claim(ticket, Need(held_bytes(held.values()), spec.tasks[-1].node))
         finally:
@@ -112,7 +120,7 @@ class BoundedExecutor(Executor):
             wanted, may_keep = need.share * refusal.wanted, False
             if outside > need.outside and outside + wanted > ledger.room:
                 ledger.discard((spec, Form.PACKED))
-                self._unpacked.discard(index)
+                self._footprints[index, Form.PACKED] = None
                 continue
             ledger.check(Need(outside + wanted, need.node), False, refusal.place)
             self._observed = min(outside + 2 * wanted, ledger.room)
@@ -120,40 +128,45 @@ class BoundedExecutor(Executor):
 
     def _claim(self, ticket: Ticket, need: Need) -> None:
         self._ledger.check(need, final=False)
+        if need.size + self._ledger.cached > self._ledger.room:
+            self._cache.shrink(1)
+            self._ledger.cached = 0
         if not self._ledger.grow(ticket, need.size):
             raise _CrowdedError
 
     def _choose(self, index: int, held: Held, idle: int, may_keep: bool) -> Compiled:
         """Return the fastest form that fits. `idle` bytes of the reservation can serve loading."""
         spec, ledger = self.plan.segments[index].spec, self._ledger
-        if not spec.weights:
-            return self._streaming(index, held)
-        found = ledger.kept((spec, Form.RESIDENT))
-        if found is None and may_keep and weight_bytes(spec.weights) <= ledger.free:
-            build = partial(self.compile, spec, held, Form.RESIDENT)
-            found = ledger.keep(
-                (spec, Form.RESIDENT), self._footprint(index, Form.RESIDENT, idle), build
-            )
-        found = found or ledger.kept((spec, Form.PACKED))
-        if found is None and may_keep and self._runs_to_packing <= 0 and index in self._unpacked:
-            if not self._compiler.can_pack(spec):
-                self._unpacked.discard(index)
-                return self._streaming(index, held)
-            footprint = self._footprint(index, Form.PACKED, idle)
-            found = ledger.keep((spec, Form.PACKED), footprint, partial(self._pack_at, index, held))
-        return found or self._streaming(index, held)
+        is_due = {Form.RESIDENT: weight_bytes(spec.weights) <= ledger.free}
+        is_due[Form.PACKED] = self._runs_to_packing <= 0
+        for form in is_due if spec.weights else ():
+            found = ledger.kept((spec, form))
+            if (
+                found is None
+                and may_keep
+                and is_due[form]
+                and (size := self._footprint(index, form))
+            ):
+                footprint = Footprint(size.kept, max(size.loading - idle, 0))
+                found = ledger.keep(
+                    (spec, form), footprint, partial(self._build, index, held, form)
+                )
+            if found is not None:
+                return found
+        return self._streaming(index, held)
 
-    def _pack_at(self, index: int, held: Held) -> Compiled | None:
-        if (packed := self._pack(self.plan.segments[index].spec, held)) is None:
-            self._unpacked.discard(index)
-        return packed
+    def _build(self, index: int, held: Held, form: Form) -> Compiled | None:
+        if (compiled := self._try(self.plan.segments[index].spec, held, form)) is None:
+            self._footprints[index, form] = None
+        return compiled
 
-    def _footprint(self, index: int, form: Form, idle: int) -> Footprint:
-        spec = self.plan.segments[index].spec
-        if (found := self._footprints.get((index, form))) is None:
-            if form is Form.RESIDENT:
-                found = budget.resident_footprint(spec, self._compiler.program.temporary.on_disk)
-            else:
-                found = budget.packed_footprint(spec)
+    def _footprint(self, index: int, form: Form) -> Footprint | None:
+        """Return what a segment takes in a form, or None if it cannot have that form."""
+        if (index, form) not in self._footprints:
+            spec, compiler, found = self.plan.segments[index].spec, self._compiler, None
+            if form is Form.PACKED and compiler.can_pack(spec):
+                found = budget.packed_footprint(spec, compiler.factory.threads)
+            elif form is Form.RESIDENT and not compiler.keeps_state(spec):
+                found = budget.resident_footprint(spec, compiler.program, compiler.factory.threads)
             self._footprints[index, form] = found
-        return Footprint(found.kept, max(found.loading - idle, 0))
+        return self._footprints[index, form]

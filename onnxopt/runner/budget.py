@@ -1,6 +1,7 @@
 """Work out what a run needs of its memory budget."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,14 @@ from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import Program
 from onnxopt.runner.scratch import ON_HEAP
 from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runner.tasks import Task
+from onnxopt.runner.tasks import Task, stored_tensor, weight_of
 from onnxopt.runner.weights import weight_bytes
 
 # What no plan shows, as measured on the benchmark's models: onnxruntime's own tables and code, the
 # graph in our form and in its, and a session's threads.
 _FIXED, _PER_NODE, _PER_SEGMENT = 23 * MIB, 8 * KIB, 64 * KIB
-_PER_PACKED = 256 * KIB  # a session that is not shared, beside its nodes
+_PER_SESSION, _PER_THREAD = 256 * KIB, 64 * KIB  # of a session that is not shared
+_PER_STEP = 256  # of a plan
 _NOT_PAGED = 64 * KIB  # a smaller weight stays on the heap
 # Kernels take scratch space and change layouts, in proportion to their results.
 _SCRATCH = 0.25
@@ -29,7 +31,7 @@ _SMALL_TENSORS = MIB  # each takes more than its elements
 # While onnxruntime rewrites a weight, it holds the old one, the new one and one in between.
 _REWRITING = 3
 # A kernel may take several times its operands from malloc, where the allocator does not see it.
-_UNPLANNED_HEAP, _HEAP_HUNGRY = 4, ON_HEAP.keys() - groups.REDUCTIONS
+_HEAP_SHARES = dict.fromkeys(ON_HEAP.keys() - groups.REDUCTIONS, 4) | {"Unique": 32}
 _PACKED = 1.1  # what a resident weight takes, over its size in the file
 
 
@@ -57,9 +59,33 @@ class Footprint(NamedTuple):
     loading: int  # beyond that, while it is made
 
 
-def overhead(program: Program) -> int:
+def overhead(program: Program, threads: int) -> int:
     graph = _PER_NODE * len(program.model.all_nodes()) + _PER_SEGMENT * len(program.segments)
-    return _FIXED + graph + program.copied_bytes
+    pools = len(set(map(partial(_likeness, program), program.segments))) if threads > 1 else 0
+    return _FIXED + graph + pools * (threads - 1) * _PER_THREAD + program.copied_bytes
+
+
+def _likeness(program: Program, segment: range) -> Hashable:
+    """Return something that is equal for the segments that will share a session."""
+
+    def operand(value: Value) -> Hashable:
+        if (tensor := stored_tensor(value)) is None or not tensor.is_numeric:
+            return None
+        return tensor.shape if weight_of(value) else bytes(tensor.payload.read(0, tensor.nbytes))
+
+    tasks = program.tasks[segment.start : segment.stop]
+    if any(task.node.op in weights.CONVOLUTIONS for task in tasks):
+        return segment
+    return tuple((task.node.op, *map(operand, task.reads)) for task in tasks)
+
+
+def _session_bytes(threads: int) -> int:
+    return _PER_SESSION + (threads - 1) * _PER_THREAD
+
+
+def request_bytes(program: Program, threads: int) -> int:
+    """Return what one more request in the cache takes: its plan, and the segments that it cuts."""
+    return _PER_STEP * len(program.tasks) + 2 * _session_bytes(threads)
 
 
 def least_budget(need: Need, overhead: int) -> int:
@@ -83,21 +109,22 @@ def _widened_bytes(task: Task, sizes: Sizes) -> int:
     return sum(2 * sizes(v) for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
 
 
-def resident_footprint(spec: SegmentSpec, on_disk: bool) -> Footprint:
-    """Unless the temporary files are `on_disk`, the one with the weights is memory too."""
+def resident_footprint(spec: SegmentSpec, program: Program, threads: int) -> Footprint:
+    """On a tmpfs, the temporary file with the weights is memory too."""
     stored, loaded = weight_bytes(spec.weights), weights.loaded_bytes(spec, spec.weights)
     # Until a weight is packed, it is there as it is stored, or as a fusion has copied it.
     loading = max(loaded, rewriting_bytes(spec) - loaded)
-    return Footprint(int(loaded * _PACKED) + (0 if on_disk else stored), loading)
+    kept = int(loaded * _PACKED) + (threads - 1) * _PER_THREAD
+    return Footprint(kept + (0 if program.temporary.on_disk else stored), loading)
 
 
-def packed_footprint(spec: SegmentSpec) -> Footprint:
+def packed_footprint(spec: SegmentSpec, threads: int) -> Footprint:
     if spec.piecewise:
         sessions = len(piecewise.bands(spec.piecewise))
-        return Footprint(sessions * _PER_PACKED, _REWRITING * piecewise.BAND)
+        return Footprint(sessions * _session_bytes(threads), _REWRITING * piecewise.BAND)
     constant = weights.packed_weights(spec)
     small = sum(size for value in constant if (size := weight_bytes([value])) < _NOT_PAGED)
-    kept = _PER_PACKED + _PER_NODE // 2 * len(spec.tasks) + small
+    kept = _session_bytes(threads) + _PER_NODE // 2 * len(spec.tasks) + small
     return Footprint(kept, _REWRITING * weights.loaded_bytes(spec, constant))
 
 
@@ -120,10 +147,9 @@ def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
 
 
 def _share(spec: SegmentSpec, sizes: Sizes) -> int:
-    operands = (task.reads[0] for task in spec.tasks if task.node.op in _HEAP_HUNGRY)
-    if any(sizes.known(value) is None for value in operands):
-        return _UNPLANNED_HEAP
-    return 2 if any(value.container for value in spec.outputs) else 1  # those are copied out
+    hungry = (task for task in weights.all_tasks(spec) if task.node.op in _HEAP_SHARES)
+    shares = [_HEAP_SHARES[t.node.op] for t in hungry if sizes.known(t.node.operand(0)) is None]
+    return max([*shares, 1 + any(value.container for value in spec.outputs)])  # those are copied
 
 
 def segment_need(

@@ -14,6 +14,7 @@ from onnx import ModelProto, TypeProto
 from onnxopt.common.errors import OutputError, RunError
 from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.payload import Vault
+from onnxopt.ops import groups
 from onnxopt.runner import piecewise, weights
 from onnxopt.runner.compiled import Compiled, Loaded, PackedColumns, Piecewise, Reloaded
 from onnxopt.runner.plan import SegmentSpec
@@ -46,6 +47,7 @@ class Compiler:
         self.builds = 0  # of sessions
         self.program, self.factory = program, factory
         self._packs = packs and factory.on_cpu and factory.pooled and program.temporary.on_disk
+        self._can_write = True
         self._lock = threading.Lock()
         self._compiled = weakref.WeakValueDictionary[tuple[SegmentSpec, Form], Compiled]()
         self._sessions = weakref.WeakValueDictionary[tuple[bytes, object], SegmentSession]()
@@ -72,8 +74,7 @@ class Compiler:
         return self._compiled.get((spec, Form.PACKED)) if self._paged else None
 
     def can_pack(self, spec: SegmentSpec) -> bool:
-        # A random op would start its sequence again.
-        if not self._packs or self._impure(spec):
+        if not (self._packs and self._can_write) or self.keeps_state(spec):
             return False
         if spec.piecewise:
             sessions = len(piecewise.bands(spec.piecewise))
@@ -82,15 +83,21 @@ class Compiler:
         threads = (len(self._paged) + sessions) * (self.factory.threads - 1)
         return sessions > 0 and threads <= _MAX_PACKED_THREADS
 
-    def pack(self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto]) -> Compiled | None:
-        """Return the segment packed, or None if that fails, since it can run without."""
+    def try_get(
+        self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto], form: Form
+    ) -> Compiled | None:
+        """Return a faster form than the plain one, or None if that cannot be made."""
         try:
-            return self.get(spec, type_of, Form.PACKED)
+            return self.get(spec, type_of, form) if self._can_write else None
         except OutputError:  # the disk is full
-            self._packs = False
+            self._can_write = False
         except RunError:
             pass
         return None
+
+    def keeps_state(self, spec: SegmentSpec) -> bool:
+        """Return whether a segment must stay one session, as for a seeded random sequence."""
+        return any(n.op not in groups.RANDOM or "seed" in n.attributes for n in self._impure(spec))
 
     def _impure(self, spec: SegmentSpec) -> tuple[Node, ...]:
         return tuple(task.node for task in spec.tasks if task.node in self.program.impure)
@@ -105,11 +112,15 @@ class Compiler:
             return Piecewise(task, spec.inputs, self._shared(gemm, LoadOptions()) if gemm else None)
         if form is Form.PACKED:
             return self._load(spec, types, weights.packed_weights(spec), form)
-        if self.factory.on_cpu and weights.is_quantized(spec) and not self._impure(spec):
+        if self.factory.on_cpu and weights.is_quantized(spec) and not self.keeps_state(spec):
             constant = weights.packed_weights(spec)
             return Reloaded(partial(self._load, spec, types, constant, Form.RESIDENT))
-        rewrites = self.factory.on_cpu and self.program.temporary.on_disk
-        return self._load(spec, types, weights.rewritten_weights(spec) if rewrites else (), form)
+        if self.factory.on_cpu and self.program.temporary.on_disk and self._can_write:
+            try:
+                return self._load(spec, types, weights.rewritten_weights(spec), form)
+            except OutputError:
+                self._can_write = False
+        return self._load(spec, types, (), form)
 
     def _load(
         self, spec: SegmentSpec, types: Types, constant: Collection[Value], form: Form

@@ -99,14 +99,14 @@ class Executor:
     def compile(self, spec: SegmentSpec, held: Held, form: Form = Form.PLAIN) -> Compiled:
         return self._compiler.get(spec, partial(self._type, held), form)
 
-    def _pack(self, spec: SegmentSpec, held: Held) -> Compiled | None:
-        return self._compiler.pack(spec, partial(self._type, held))
+    def _try(self, spec: SegmentSpec, held: Held, form: Form) -> Compiled | None:
+        return self._compiler.try_get(spec, partial(self._type, held), form)
 
     def _try_packing(self, index: int, held: Held) -> None:
         spec, due = self.plan.segments[index].spec, self._runs_to_packing <= 0
         packed = self._compiler.already_packed(spec)
         if packed is None and due and self._compiler.can_pack(spec):
-            packed = self._pack(spec, held)
+            packed = self._try(spec, held, Form.PACKED)
         if packed is not None:
             self._compiled[index] = packed
         if packed is not None or due:

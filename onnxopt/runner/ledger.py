@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from onnxopt.common.errors import BudgetError
@@ -13,6 +14,9 @@ from onnxopt.runner.compiled import Compiled
 from onnxopt.runner.compiling import Form
 from onnxopt.runner.plan import SegmentSpec
 from onnxopt.runtime.memory import trim_heap, trim_pool
+
+_RECENT_RUNS = 16
+_size_of = attrgetter("size")
 
 Key = tuple[SegmentSpec, Form]
 
@@ -33,10 +37,16 @@ class _Kept(NamedTuple):
 class BudgetLedger:
     def __init__(self, budget: int, overhead: int) -> None:
         self._budget, self._overhead = budget, overhead
-        self.room = self.free = budget - overhead
+        self.room = self._unkept = budget - overhead
+        self.cached = 0  # what the plans and plain sessions of earlier requests take
         self._changed = threading.Condition(threading.Lock())
         self._waiting, self._running = deque[Ticket](), list[Ticket]()
         self._kept: dict[Key, _Kept] = {}  # the oldest first
+        self._recent = deque([0], _RECENT_RUNS)  # the sizes of reservations
+
+    @property
+    def free(self) -> int:
+        return self._unkept - sum(map(_size_of, self._running)) - self.cached
 
     def resident_bytes(self) -> int:
         with self._changed:
@@ -55,7 +65,10 @@ class BudgetLedger:
             )
 
     def enter(self, ticket: Ticket) -> None:
-        """Reserve a ticket's bytes, once all the runs that came earlier have theirs."""
+        """Reserve a ticket's bytes, once all the runs that came earlier have theirs.
+
+        Call `leave` even if this is interrupted.
+        """
         with self._changed:
             if self._running or self._waiting:
                 self._waiting.append(ticket)
@@ -65,14 +78,13 @@ class BudgetLedger:
                     self._waiting.remove(ticket)
                     self._changed.notify_all()
             self._running.append(ticket)
-            self.free -= ticket.size
-            if self.free < 0:
-                self._evict(0)
+            self._evict(0)
 
     def leave(self, ticket: Ticket) -> None:
         with self._changed:
-            self._running.remove(ticket)
-            self.free += ticket.size
+            if ticket in self._running:
+                self._running.remove(ticket)
+                self._recent.append(ticket.size)
             if self._waiting:
                 self._changed.notify_all()
 
@@ -82,7 +94,7 @@ class BudgetLedger:
             if (more := size - ticket.size) > 0:
                 if more > self.free and len(self._running) > 1:
                     return False
-                ticket.size, self.free = size, self.free - more
+                ticket.size = size
                 self._evict(0)
             return True
 
@@ -93,7 +105,7 @@ class BudgetLedger:
     def keep(
         self, key: Key, footprint: Footprint, build: Callable[[], Compiled | None]
     ) -> Compiled | None:
-        """Build a session and keep it, if there is room.
+        """Build a session and keep it, if there is room for it and for the recent runs.
 
         A packed one takes far less than a resident one, so it may evict those.
         """
@@ -101,18 +113,21 @@ class BudgetLedger:
             if (found := self.kept(key)) is not None:
                 return found
             evictable = self._resident_bytes(Form.RESIDENT) if key[1] is Form.PACKED else 0
-            if sum(footprint) > self.free + evictable:
+            # Or else runs of two sizes would load and evict it in turns.
+            awaited = max(max(self._recent) - sum(map(_size_of, self._running)), 0)
+            wanted = footprint.kept + max(footprint.loading, awaited)
+            if wanted > self.free + evictable:
                 return None
-            self._evict(sum(footprint))
+            self._evict(wanted)
             if (compiled := build()) is not None:
                 self._kept[key] = _Kept(compiled, footprint.kept)
-                self.free -= footprint.kept
+                self._unkept -= footprint.kept
             return compiled
 
     def discard(self, key: Key) -> None:
         with self._changed:
             if (entry := self._kept.pop(key, None)) is not None:
-                self.free += entry.size
+                self._unkept += entry.size
 
     def _may_start(self, ticket: Ticket) -> bool:
         if self._waiting[0] is not ticket:
@@ -126,10 +141,10 @@ class BudgetLedger:
 
     def _evict(self, free: int) -> None:
         """Make this much free. What is the cheapest to load again, for its size, goes first."""
-        if self.free < free:
+        if self.free < free and self._kept:
             order = (Form.RESIDENT, Form.WHOLE, Form.PACKED)
             for key in sorted(self._kept, key=lambda key: order.index(key[1])):
                 if self.free < free:
-                    self.free += self._kept.pop(key).size
+                    self._unkept += self._kept.pop(key).size
             trim_pool()
             trim_heap()

@@ -14,6 +14,7 @@ from onnxopt.ir.payload import Strided, Vault
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runner.tasks import Task, mapped, stored_tensor, weight_of
+from onnxopt.runtime.memory import empty
 
 _MIN_TABLE, _MIN_MATRIX = 8 * MIB, 32 * MIB
 # Touching one byte of a mapping can bring in megabytes around it, so a table is never mapped whole.
@@ -21,6 +22,7 @@ _WINDOW = 2 * MIB
 _PIECE = 16 * MIB
 BAND = 8 * MIB  # of a packed matrix
 _PANEL = 16  # columns, which the kernel packs together
+_FLOAT = np.dtype(np.float32)
 _PER_INDEX = 32  # bytes, to sort the indices
 
 # Runs the `multiplier` on a feed, into the given array.
@@ -69,7 +71,7 @@ def look_up(task: Task, arrays: Mapping[Value, Array]) -> Array:
     if (outside := wanted[(wanted < -count) | (wanted >= count)]).size:
         raise RunError(f"index {outside[0]} is out of range for {count} rows")
     wanted %= count
-    rows = np.empty((wanted.size, *table.shape[1:]), numpy_dtype(table.dtype))
+    rows = empty((wanted.size, *table.shape[1:]), numpy_dtype(table.dtype))
     order = np.argsort(wanted)
     ascending, step, start = wanted[order], max(1, _WINDOW * count // table.nbytes), 0
     while start < len(order):
@@ -131,7 +133,7 @@ def multiply(
     if x.shape[-1:] != (depth,) or (node.op == "Gemm" and x.ndim != 2):
         raise RunError(f"cannot multiply {list(x.shape)} by {[depth, columns]}")
     matrix = x.reshape(-1, depth)
-    result = np.empty((len(matrix), columns), np.float32)
+    result = empty((len(matrix), columns), _FLOAT)
     if result.size:
         fill(matrix, result)
     if (bias := node.input(2)) is not None and (beta := node.get("beta", 1.0)) != 0:
@@ -146,7 +148,7 @@ def multiply_by_rows(task: Task, gemm: Gemm, matrix: Array, result: Array) -> No
     for rows in _pieces(task, result.nbytes):
         span = slice(rows.start, rows.stop)
         if _is_transposed(task, 1):
-            part = np.empty((len(matrix), len(rows)), np.float32)
+            part = empty((len(matrix), len(rows)), _FLOAT)
             gemm({"x": matrix, "w": mapped(weight, rows), "c": zero}, part)
             result[:, span] = part
         else:  # Gemm starts from a copy of c, so it may add to its own output

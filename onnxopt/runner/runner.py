@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -19,6 +18,7 @@ from onnxopt.ir import Value
 from onnxopt.ops.standard import type_of
 from onnxopt.runner import budget
 from onnxopt.runner.bounded import BoundedExecutor
+from onnxopt.runner.cache import ExecutorCache
 from onnxopt.runner.compiling import Compiler
 from onnxopt.runner.executor import Executor, Held, Request
 from onnxopt.runner.feeds import accept
@@ -90,11 +90,15 @@ class Runner:
         """Begin with no sessions and no runs, as a forked child must too."""
         self._compiler, self._ledger = Compiler(self._program, self._factory, self._pack), None
         if self._budget is not None:
-            self._ledger = BudgetLedger(self._budget, budget.overhead(self._program))
-        # No bound method goes into the cache, whose cycle would keep a dropped runner's memory.
-        make = partial(_executor_for, self._compiler, self._ledger)
-        self._executor = lru_cache(self._cache_size)(make)
-        self._lock = threading.Lock()  # so that two threads do not plan the same request
+            overhead = budget.overhead(self._program, self._factory.threads)
+            self._ledger = BudgetLedger(self._budget, overhead)
+        self._cache = ExecutorCache(self._cache_size)
+
+    def _executor(self, request: Request) -> Executor:
+        plan = plan_for(self._program, request.fetched, request.fed)
+        if self._ledger is None:
+            return Executor(plan, self._compiler)
+        return BoundedExecutor(plan, self._compiler, self._ledger, self._cache)
 
     def run(
         self,
@@ -111,8 +115,7 @@ class Runner:
         """
         feeds = _mapping(input_feed if feeds is None else feeds)
         request = self._request(tuple(as_list(output_names)), tuple(feeds))
-        with self._lock:
-            executor = self._executor(request.fetched, request.fed)
+        executor = self._cache.get(request, self._executor)
         if (found := executor.try_shortcut(request, feeds.values(), run_options)) is not None:
             return found
         held = self._accept(feeds)
@@ -141,7 +144,7 @@ class Runner:
         return list(self._factory.names)
 
     def cache_info(self) -> CacheInfo:
-        counts = self._executor.cache_info()
+        counts = self._cache.hits, self._cache.misses, self._cache.size, len(self._cache)
         resident = 0 if self._ledger is None else self._ledger.resident_bytes()
         compiler = self._compiler
         return CacheInfo(*counts, len(compiler), compiler.builds, resident, compiler.packed_bytes())
@@ -187,16 +190,6 @@ def _request(program: Program, fetches: tuple[str, ...], feeds: tuple[str, ...])
     fetched = tuple(program.value(name, "fetch") for name in fetches or program.output_names)
     fed = tuple(program.value(name, "feed") for name in feeds)
     return Request(fetched, fed, frozenset(fetched), frozenset(fed))
-
-
-def _executor_for(
-    compiler: Compiler,
-    ledger: BudgetLedger | None,
-    fetched: frozenset[Value],
-    fed: frozenset[Value],
-) -> Executor:
-    plan = plan_for(compiler.program, fetched, fed)
-    return Executor(plan, compiler) if ledger is None else BoundedExecutor(plan, compiler, ledger)
 
 
 def plan_for(

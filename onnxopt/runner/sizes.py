@@ -25,6 +25,7 @@ class Sizes:
 
     def __init__(self, default: int | None = None, threads: int | None = None) -> None:
         self.symbols: dict[Atom, int | None] = {}
+        self.seen: dict[Value, tuple[int, ...]] = {}  # shapes of which nothing was inferred
         self._default, self._threads = default, threads or _CORES
         self._atoms: dict[Atom, int | None] = {}
         self._shapes: dict[Shape, tuple[int, ...] | None] = {}
@@ -48,6 +49,8 @@ class Sizes:
     def learn(self, value: Value, content: Any) -> None:
         if isinstance(content, np.ndarray):
             self.bind(value.shape or (), content.shape)
+            if value.shape is None:
+                self.seen[value] = content.shape
             if value.items is not None and value.items.size == content.size:
                 self.bind(value.items.flat, map(int, content.flat))
         elif is_ort_value(content) and content.is_tensor():
@@ -55,7 +58,7 @@ class Sizes:
 
     def shape(self, value: Value) -> tuple[int, ...] | None:
         if value.shape is None:
-            return None
+            return self.seen.get(value)
         if value.shape not in self._shapes:
             sizes = [dims.evaluate(dim, self._symbol, self._atoms) for dim in value.shape]
             known = tuple([max(size, 0) for size in sizes if size is not None])

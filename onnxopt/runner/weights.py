@@ -16,7 +16,7 @@ from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import Task, task_of, weight_of
 
 # If their weights are constant, onnxruntime folds their neighbours in and picks a faster layout.
-_CONVOLUTIONS = groups.ops("Conv ConvTranspose")
+CONVOLUTIONS = groups.ops("Conv ConvTranspose")
 # It leaves the weights of these as they are.
 _AS_STORED = groups.ops("Gather Gemm MatMul MatMulInteger")
 _N_BITS = "com.microsoft::MatMulNBits"
@@ -26,13 +26,13 @@ _PACKING = groups.ops(f"""
     com.microsoft::Attention com.microsoft::DynamicQuantizeLSTM com.microsoft::DynamicQuantizeMatMul
     com.microsoft::FusedGemm com.microsoft::FusedMatMul com.microsoft::MatMulIntegerToFloat
     com.microsoft::QAttention com.microsoft::QGemm""")
-_PREPARING = _PACKING | _CONVOLUTIONS | groups.DEQUANTIZING | groups.RELABELING | {"Transpose"}
+_PREPARING = _PACKING | CONVOLUTIONS | groups.DEQUANTIZING | groups.RELABELING | {"Transpose"}
 _MIN_TABLE, _MAX_FILLS = MIB, MIB // 4
 # Below, packing gains nothing. Above, it would take several times the memory that a run does.
 _WORTH_PACKING = range(256 * KIB, 40 * MIB)
 
 
-def _tasks(spec: SegmentSpec) -> Iterator[Task]:
+def all_tasks(spec: SegmentSpec) -> Iterator[Task]:
     """Yield a segment's tasks, with those of each subgraph in place of the node that has it."""
 
     def inside(node: Node) -> Iterator[Task]:
@@ -48,7 +48,7 @@ def weight_bytes(weights: Collection[Value]) -> int:
 
 
 def convolves(spec: SegmentSpec) -> bool:
-    return any(task.node.op in _CONVOLUTIONS for task in spec.tasks)
+    return any(task.node.op in CONVOLUTIONS for task in spec.tasks)
 
 
 def rewritten_weights(spec: SegmentSpec) -> set[Value]:
@@ -65,7 +65,7 @@ def is_quantized(spec: SegmentSpec) -> bool:
     Its kernels for constant quantized weights quantize the activations as well.
     """
     weights, dequantized = set(spec.weights), set[Value]()
-    for task in _tasks(spec) if weights else ():
+    for task in all_tasks(spec) if weights else ():
         op, stored = task.node.op, not weights.isdisjoint(task.reads)
         behind = not dequantized.isdisjoint(task.reads)
         if (op == _N_BITS and stored) or (op in groups.PRODUCTS and behind):
@@ -77,14 +77,14 @@ def is_quantized(spec: SegmentSpec) -> bool:
 
 def packed_weights(spec: SegmentSpec) -> set[Value]:
     """Return all weights but the large tables, of which a run reads only some rows."""
-    prepared = {v for task in _tasks(spec) if task.node.op in _PREPARING for v in task.reads}
+    prepared = {v for task in all_tasks(spec) if task.node.op in _PREPARING for v in task.reads}
     return {v for v in spec.weights if v in prepared or weight_bytes([v]) < _MIN_TABLE}
 
 
 def is_worth_packing(spec: SegmentSpec) -> bool:
     """Return whether a segment runs faster if packed. The CPU widens float16 in every run."""
     constants = {*spec.weights, *_folded(spec, spec.weights)}
-    operands = {v for task in _tasks(spec) if task.node.op in _PACKING for v in task.reads}
+    operands = {v for task in all_tasks(spec) if task.node.op in _PACKING for v in task.reads}
     packed = sum(map(Sizes(), (v for v in operands & constants if v.dtype != TensorProto.FLOAT16)))
     return packed in _WORTH_PACKING and weight_bytes(packed_weights(spec)) in _WORTH_PACKING
 
@@ -113,7 +113,7 @@ def may_fold(spec: SegmentSpec, weights: Collection[Value], holds_fills: bool) -
 def loaded_bytes(spec: SegmentSpec, weights: Collection[Value]) -> int:
     """Return what a session holds if these weights are constants. Each kernel packs a copy."""
     sizes, copies, unpacked = Sizes(), Counter[Value](), set[Value]()
-    for task in _tasks(spec):
+    for task in all_tasks(spec):
         (copies if task.node.op in _PACKING else unpacked).update(task.reads)
     stored = sum(sizes(value) * (copies[value] + (value in unpacked)) for value in weights)
     folded = sum(sizes(value) * max(copies[value], 1) for value in _folded(spec, weights))

@@ -7,14 +7,13 @@ as any before, and the allocator holds later runs to the same reservation.
 import math
 import weakref
 from collections.abc import Collection
-from functools import partial
 from itertools import chain, islice
 from operator import attrgetter, le
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxopt.common.errors import OutputError, RunError
+from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.runner import budget
 from onnxopt.runner.budget import Need
 from onnxopt.runner.compiled import Compiled, Loaded
@@ -25,7 +24,7 @@ from onnxopt.runner.plan import Outline, Plan, make_plan
 from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runtime.memory import close_account, open_account, trim_heap, trim_pool
 
-_shape_of = attrgetter("shape")
+_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 
 class _Reservation(NamedTuple):
@@ -44,6 +43,7 @@ class _Shortcut(NamedTuple):
     request: Request
     inputs: list[str]  # the session's names, in the request's order
     outputs: list[str]
+    dtypes: list[np.dtype[Any]]
 
 
 def whole_executor(plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> "WholeExecutor | None":
@@ -54,6 +54,8 @@ def whole_executor(plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> "Who
         return None
     outline = Outline(program.tasks, [range(len(program.tasks))], (), shapes_hold=True)
     whole = WholeExecutor(make_plan(program, plan.fetched, plan.fed, outline), compiler, ledger)
+    if compiler.keeps_state(whole.plan.segments[0].spec):
+        return None
     return whole if sum(whole.footprint) < ledger.room else None
 
 
@@ -64,7 +66,7 @@ class WholeExecutor(Executor):
         # With the feeds that it does not read, the session can check all of them.
         inputs = (v for v in compiler.program.inputs if v in plan.fed or v in spec.inputs)
         self._spec, self._ledger = spec._replace(inputs=tuple(inputs)), ledger
-        self.footprint = budget.resident_footprint(spec, compiler.program.temporary.on_disk)
+        self.footprint = budget.resident_footprint(spec, compiler.program, compiler.factory.threads)
         self._loaded: weakref.ref[Compiled] | None = None  # the ledger owns it
         self._failed = False
         self._reservation = _Reservation()
@@ -80,8 +82,9 @@ class WholeExecutor(Executor):
         if reservation.need.size > most:  # a long run and a wide one need not fit as one
             reservation = self._reserve(held, _Reservation())
         while reservation.need.size <= most:
-            ledger.enter(ticket := Ticket(reservation.need.size, alone=False))
+            ticket = Ticket(reservation.need.size, alone=False)
             try:
+                ledger.enter(ticket)
                 if (compiled := self._load(held)) is None:
                     return False
                 _trim(ledger, reservation.need)
@@ -110,11 +113,14 @@ class WholeExecutor(Executor):
             self._shortcut = shortcut
         if reservation.fed != request.feeds or {*map(type, arrays)} != {np.ndarray}:
             return None
+        if [*map(_dtype_of, arrays)] != shortcut.dtypes:  # onnxruntime overlooks the byte order
+            return None
         extent = [*chain.from_iterable(map(_shape_of, arrays))]
         if len(extent) != len(reservation.extent) or not all(map(le, extent, reservation.extent)):
             return None
-        ledger.enter(ticket := Ticket(reservation.need.size, alone=False))
+        ticket = Ticket(reservation.need.size, alone=False)
         try:
+            ledger.enter(ticket)
             if not isinstance(loaded := self._loaded and self._loaded(), Loaded):
                 return None
             _trim(ledger, reservation.need)
@@ -132,19 +138,19 @@ class WholeExecutor(Executor):
         if len(request.fetches) != len(spec.outputs) or request.fetched != {*spec.outputs}:
             return None  # some are copies
         names = dict(zip(spec.inputs + spec.outputs, loaded.inputs + loaded.outputs, strict=True))
-        return _Shortcut(
-            request, [names[v] for v in request.feeds], [names[v] for v in request.fetches]
-        )
+        inputs, outputs = ([names[v] for v in side] for side in (request.feeds, request.fetches))
+        return _Shortcut(request, inputs, outputs, [numpy_dtype(v.dtype) for v in request.feeds])
 
     def _load(self, held: Held) -> Compiled | None:
         if self._loaded is not None:
             return self._loaded()
-        try:
-            build = partial(self.compile, self._spec, held, Form.WHOLE)
-            compiled = self._ledger.keep((self._spec, Form.WHOLE), self.footprint, build)
-        except (RunError, OutputError):  # a segment's error can name the node
-            self._failed = True
-            return None
+
+        def build() -> Compiled | None:
+            compiled = self._try(self._spec, held, Form.WHOLE)
+            self._failed = compiled is None
+            return compiled
+
+        compiled = self._ledger.keep((self._spec, Form.WHOLE), self.footprint, build)
         self._loaded = None if compiled is None else weakref.ref(compiled)
         return compiled
 

@@ -1,21 +1,27 @@
 """Manage the allocator that a runner's sessions share, and measure the process's memory."""
 
 import ctypes
+import math
+import mmap
 import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxopt.common.units import MIB
+from onnxopt.ir import Array
 from onnxopt.runtime import library
 
 _SAME_AS_REQUESTED = 1
 _M_PERTURB = -6
+_THREAD_HEAP = 64 * MIB
 _lock = threading.Lock()
 _pooled: bool | None = None  # whether it is our library's page pool; None until one is registered
 
@@ -54,6 +60,7 @@ def native() -> ctypes.PyDLL:
         (functions.OnnxoptOpenAccount, None, size),
         (functions.OnnxoptCloseAccount, size),
         (functions.OnnxoptDetach, address, ctypes.POINTER(size)),
+        (functions.OnnxoptStartWorkers, None, ctypes.c_bool),
         (functions.OnnxoptFree, None, address),
         (functions.OnnxoptGuard, ctypes.c_int, address, size),
         (functions.OnnxoptUnguard, None, ctypes.c_int),
@@ -101,6 +108,27 @@ def close_account() -> int:
     return int(native().OnnxoptCloseAccount()) if _pooled else 0
 
 
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Mark the threads that a session starts, since the pool waits for them before it refuses."""
+    mark = native().OnnxoptStartWorkers if _pooled else bool
+    try:
+        mark(True)
+        yield
+    finally:
+        mark(False)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return a new array. A large one avoids the heap, of which glibc keeps one for each thread."""
+    if sys.platform != "linux" or (size := math.prod(shape) * dtype.itemsize) < MIB:
+        return np.empty(shape, dtype)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # only a hint, which makes fresh pages far cheaper
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype).reshape(shape)
+
+
 def guard(mapping: memoryview) -> bool:
     """Return whether a mapping is now safe to read even if its file is cut short.
 
@@ -116,6 +144,10 @@ def guard(mapping: memoryview) -> bool:
 
 def trim_heap() -> None:
     """Give back what onnxruntime freed after loading a model, which glibc would otherwise keep."""
+    # It leaves the free end of another thread's heap alone, unless a block is put behind it.
+    count = 0 if threading.current_thread() is threading.main_thread() else _THREAD_HEAP // MIB
+    blocks = [np.empty(MIB, np.uint8) for _ in range(count)]
+    del blocks[:-1]
     _call_glibc("malloc_trim", 0)
 
 

@@ -13,7 +13,7 @@ from onnxopt.common.errors import InputError
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Array
 from onnxopt.runtime.cuda import DEVICES, preload_for
-from onnxopt.runtime.memory import share_allocator
+from onnxopt.runtime.memory import share_allocator, starting_workers
 from onnxopt.runtime.session import (
     CPU,
     BaseSession,
@@ -118,7 +118,8 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
 
 class SegmentSession(BaseSession):
     def __init__(self, model: Path | bytes, options: Any, providers: Sequence[Provider]) -> None:
-        super().__init__(model, options, providers)
+        with starting_workers():
+            super().__init__(model, options, providers)
         _alive.add(self)
         first = self._session.get_providers()[0]  # one that could not start is not listed
         native = all(is_plain(kind) and not is_foreign(kind) for kind in self.types.values())

@@ -2,10 +2,12 @@
 
 import json
 import re
+import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -41,6 +43,9 @@ def test_a_refusal_gives_the_least_that_would_do(folder):
         short.run(None, feed)
     assert short.cache_info().builds == 0
     assert_same(session(path).run(None, feed), runner(path, memory_budget=least).run(None, feed))
+    with pytest.raises(onnxopt.BudgetError) as refusal:
+        onnxopt.Runner(path, memory_budget=1).run(None, feed)  # `plan` counts a thread a core
+    least = refusal.value.least
     assert (
         json.loads(cli(folder, "plan", "model.onnx", "--dim", "n=8", "--json", "-").stdout)[
             "least_budget"
@@ -52,12 +57,13 @@ def test_a_refusal_gives_the_least_that_would_do(folder):
 def test_weights_stay_resident_as_far_as_the_budget_allows(folder):
     path, small, large = folder / "model.onnx", {"t0": rand(8, WIDTH)}, {"t0": rand(1024, WIDTH)}
     loaded, resident = runner(path, memory_budget=least_for(path, small) + 40 * MIB, pack=False), []
-    for feed in (small, small, large, small):
+    for feed in (small, small, large, small, large, *[small] * 18):
         assert_same(session(path).run(None, feed), loaded.run(None, feed))
         resident.append((loaded.cache_info().resident_bytes / MIB, loaded.cache_info().builds))
     assert 30 < resident[0][0] <= 40
     assert resident[1] == resident[0]
-    assert resident[2][0] < resident[0][0] == resident[3][0]
+    assert resident[2][0] < resident[0][0] == resident[-1][0]
+    assert resident[2] == resident[3] == resident[4]  # nothing is loaded only to be evicted
     everything = runner(path, memory_budget="1GiB")
     everything.run(None, small)
     assert everything.cache_info().resident_bytes >= LAYERS * 4 * MIB
@@ -223,6 +229,61 @@ def test_waiting_runs_take_turns_in_order():
     for thread in threads:
         thread.join()
     assert (started, ledger.free) == ([100, 1], 100)
+
+
+def test_an_interrupted_run_gives_back_its_reservation(folder, monkeypatch):
+    loaded = runner(folder / "model.onnx", memory_budget="80MiB")
+    loaded.run(None, {"t0": rand(8, WIDTH)})
+    monkeypatch.setattr("onnxopt.runner.ledger.trim_heap", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        loaded.run(None, {"t0": rand(2048, WIDTH)})
+    assert loaded._ledger.free + loaded.cache_info().resident_bytes == loaded._ledger.room
+
+
+def test_threads_and_other_requests_count(folder):
+    path, feed = folder / "model.onnx", {"t0": rand(8, WIDTH)}
+    loaded = runner(path, memory_budget=(least := least_for(path, feed)))
+    for layer in range(1, 9):
+        loaded.run([f"t{layer}"], feed)
+    assert loaded.cache_info().currsize < 4
+    with pytest.raises(onnxopt.BudgetError):
+        runner(path, memory_budget=least, threads=64).run(None, feed)
+
+
+def hidden(nodes, **weights):
+    """The nodes make y from x, whose sizes no plan can see."""
+    text = f"""(bool c, float[N] flat, int64[3] s) => (out) {{ out = If(c) <
+        then_branch = a () => (float[] y) {{ x = Reshape(flat, s)  {nodes} }},
+        else_branch = b () => (float[] z) {{ z = Identity(flat) }}> }}"""
+    feed = {"c": np.array(True), "flat": rand(512_000), "s": i64([1, 1000, 512])}
+    return model(text, domains={"com.microsoft": 1}, **weights), feed
+
+
+@needs_pool
+def test_what_malloc_gives_a_kernel_of_unknown_size_counts():
+    source, feed = hidden("y = Unique(x)")
+    with pytest.raises(onnxopt.BudgetError):
+        runner(source, memory_budget="40MiB").run(None, feed)
+
+
+@needs_pool
+def test_a_refusal_inside_a_parallel_loop_is_no_crash(tmp_path):
+    source, feed = hidden(
+        """h = Cast<to=10>(x)  o, k, v = com.microsoft.GroupQueryAttention<num_heads=4,
+        kv_num_heads=4>(h, h, h, "", "", last, total)  y = Cast<to=1>(o)""",
+        last=np.array([999], np.int32),
+        total=np.array(1000, np.int32),
+    )
+    onnx.save(source, tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **feed)
+    code = """import numpy as np, onnxopt
+for size in range(44, 56):
+    try:
+        onnxopt.Runner("m.onnx", None, size << 20, threads=2).run(None, dict(np.load("in.npz")))
+    except onnxopt.BudgetError:
+        print("refused")"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0 and b"refused" in done.stdout
 
 
 def test_dims_of_one_name_may_differ():

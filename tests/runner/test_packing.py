@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -107,14 +108,25 @@ def test_quantized_weights_give_what_a_default_session_gives(body, weights, opti
         assert_same(plain_session(source).run(None, inputs), loaded.run(None, inputs), exact=True)
 
 
-def test_a_seeded_sequence_goes_on_through_the_second_run():
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_a_seeded_sequence_stays_in_one_session(budget):
     source = model(
         "() => (y) { r = RandomNormal<shape=[1,512], seed=1.0>()  y = MatMul(r, w) }",
         w=rand(512, 512) / 16,
     )
-    ours, theirs = runner(source), session(source)
+    ours, theirs = runner(source, memory_budget=budget), session(source)
     for _ in range(3):
         assert_same(theirs.run(None, {}), ours.run(None, {}))
+    assert ours.cache_info().resident_bytes == 0  # which could be evicted
+
+
+@pytest.mark.parametrize("budget", [None, "50MiB", "1GiB"])
+def test_a_full_disk_only_costs_speed(budget, monkeypatch):
+    monkeypatch.setattr(compiling, "write_pieces", mock.Mock(side_effect=OSError(28, "full")))
+    source = model("(float[1,16,8,8] x) => (y) { y = Conv(x, w) }", w=rand(16, 16, 3, 3))
+    loaded, inputs = runner(source, memory_budget=budget), {"x": rand(1, 16, 8, 8)}
+    for _ in range(2):
+        assert_same(session(source).run(None, inputs), loaded.run(None, inputs))
 
 
 class TestWhole:
@@ -144,6 +156,7 @@ class TestWhole:
         loaded.run(None, {"x": X, "z": Z})
         for x, error, message in (
             (X.astype(np.int32), onnxopt.InputError, "is int32"),
+            (X.astype(">f4"), onnxopt.InputError, "is >f4"),
             (X[:, :5], onnxopt.InputError, "has shape"),
             (X[:2], onnxopt.RunError, "Add node 'c' failed"),
             (np.zeros((2**19, 32), "f4"), onnxopt.BudgetError, "too small"),

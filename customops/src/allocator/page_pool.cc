@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "allocator/workers.h"
+
 namespace onnxopt {
 namespace {
 
@@ -25,9 +27,10 @@ struct Account {
   int64_t allowance = 0, taken = 0, wanted = 0;
 
   void charge(size_t bytes) {
-    if (!open) return;
+    if (!open) return note_allocation();
     if (const int64_t total = taken + static_cast<int64_t>(bytes); total > allowance) {
       wanted = std::max(wanted, total);
+      wait_for_workers();
       throw std::bad_alloc();
     }
     taken += bytes;

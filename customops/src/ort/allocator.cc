@@ -5,6 +5,7 @@
 
 #include "allocator/guard.h"
 #include "allocator/page_pool.h"
+#include "allocator/workers.h"
 #include "ort/call.h"
 #include "ort/library.h"
 
@@ -57,3 +58,4 @@ ONNXOPT_EXPORT void* OnnxoptDetach(size_t* bytes) { return onnxopt::pool().detac
 ONNXOPT_EXPORT void OnnxoptFree(void* address) { onnxopt::pool().free(address); }
 ONNXOPT_EXPORT int OnnxoptGuard(void* at, size_t bytes) { return onnxopt::guard(at, bytes); }
 ONNXOPT_EXPORT void OnnxoptUnguard(int slot) { onnxopt::unguard(slot); }
+ONNXOPT_EXPORT void OnnxoptStartWorkers(bool on) { onnxopt::start_workers(on); }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from onnxopt.common.errors import TargetError
+from onnxopt.common.text import listed
 from onnxopt.fitting.rank.nodes import REBUILDS, known
 from onnxopt.fitting.rank.views import Flat, SizeSources, Views
 from onnxopt.ir import Graph, Model, Node, Value
