@@ -53,6 +53,7 @@ class InterfaceChange:
     fixed_dims: dict[str, int]  # the size of each named dim that is fixed now
     freed_dims: list[tuple[str, int, int]]  # each as an input, an axis and its former size
     had_shape_errors: bool
+    notes: list[str] = field(default_factory=list)  # for the report
 
 
 def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:

@@ -36,11 +36,15 @@ class ResultCheck:
         self._size = source.origin.size + dequantized_bytes(source.ir, transform.target)
         interface, part = transform.interface, read_signature(source.ir)
         self._part = self._adjusted(part)
-        signature = self._adjusted(self._fed_as_a_whole(part)) if interface.cuts else self._part
+        # What the cut has left out may not take the new batch.
+        alone = interface.cuts and source.batch is not None
+        is_fed_whole = interface.cuts and not alone
+        signature = self._adjusted(self._fed_as_a_whole(part)) if is_fed_whole else self._part
         shapes = (fixed_sizes(info) for info in signature.inputs)
         self._is_fixed = interface.sets_sizes and not interface.cuts and all(map(is_static, shapes))
         self._may_cut = bool(signature.inner) and not is_large(self._size)
-        self._reference = self._reference_for(signature, interface.sets_sizes or interface.cuts)
+        retargeted = interface.sets_sizes or interface.cuts
+        self._reference = self._reference_for(signature, retargeted, cut=alone)
 
     @property
     def reference(self) -> Reference:
@@ -96,6 +100,7 @@ class ResultCheck:
         if rounding := max(contract.rounding for contract in self._transform.contracts.values()):
             signature.later_rounding = rounding
             signature.hints.takes_large_numbers = False
+        signature.batch = self._source.batch
         signature.hints.unpadded = self._transform.target.unpad
         if self._transform.target.float16_io:  # an output at a cut has no type yet
             signature.narrowed = signature.ports_of(TensorProto.FLOAT, TensorProto.UNDEFINED)

@@ -95,6 +95,7 @@ class Job:
             "seconds": time.perf_counter() - start,
             "warnings": warnings(model, made.context, verification, transform.interface.cuts),
         }
+        report["notes"] += made.source.change.notes
         report["notes"] += float16_speed(model, made.context, report["latency"], self.arguments)
         return Done(report, made.serialized, files, [*float32_ports(model.graph)])
 

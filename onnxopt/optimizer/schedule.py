@@ -176,6 +176,12 @@ def build_schedule(
     ]
 
 
+def unfolding_schedule() -> Schedule:
+    """Return the steps that make sizes known, and take apart what would hide a batch's way."""
+    sequences = Rewrite(Stage.SIMPLIFY, [rule for rule in BUILT_IN if rule.topic == "sequences"])
+    return [*_FIRST, Fixpoint([[*_CLEANUP, sequences]])]
+
+
 @dataclass(frozen=True)
 class Description:
     name: str

@@ -10,11 +10,11 @@ from typing import Any
 from onnxopt.analysis.measurement import Measure
 from onnxopt.common.errors import OpsetError
 from onnxopt.fitting import requirements
+from onnxopt.fitting.batch.request import Batch
 from onnxopt.fitting.cutting import drop_unused_inputs
 from onnxopt.fitting.interface import (
     InterfaceChange,
     InterfaceOptions,
-    change_interface,
     refuse_shape_errors,
 )
 from onnxopt.fitting.unpad.step import mask_input
@@ -22,6 +22,7 @@ from onnxopt.ir import Model
 from onnxopt.ir.exporter import export_model
 from onnxopt.ir.tensor_index import TensorIndex
 from onnxopt.jagged import linking
+from onnxopt.optimizer.batching import change_interface_and_batch
 from onnxopt.optimizer.schedule import build_schedule
 from onnxopt.optimizer.steps import Contract, Schedule, run_schedule, steps_of
 from onnxopt.passes.context import Budget, Context
@@ -45,6 +46,7 @@ class Input:
     summary: dict[str, Any]
     change: InterfaceChange
     portable: bool  # whether it runs without our op library
+    batch: Batch | None  # if it takes another than the original
 
 
 @dataclass
@@ -87,10 +89,14 @@ class Transform:
         summary = {"path": origin.path and str(origin.path), "bytes": origin.size, **count_ops(ir)}
         requirements.check_names(self.target, ir)
         portable = linking.take_bodies(ir)
-        change = change_interface(ir, self.interface)
+        ir, change, batch = change_interface_and_batch(ir, self._read_again, self.interface)
         if self.target.unpad is not None:
             mask_input(ir, self.target.unpad)
-        return Input(ir, origin, summary, change, portable)
+        return Input(ir, origin, summary, change, portable, batch)
+
+    def _read_again(self) -> Model:
+        linking.take_bodies(ir := read_model(self.model, self.scratch)[0])
+        return ir
 
     def run(self, source: Input, tell: Callable[[str], None], limit: int | None = None) -> Output:
         """Run the schedule, or only `limit` steps of it. A full run may raise TargetError."""

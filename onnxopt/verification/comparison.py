@@ -12,6 +12,7 @@ from onnxopt.common.errors import OnnxoptError, RunError
 from onnxopt.common.text import listed
 from onnxopt.runtime.library import find_library
 from onnxopt.verification import noise
+from onnxopt.verification.batches import count_samples
 from onnxopt.verification.compare import Errors, difference, errors, is_informative, kind_of
 from onnxopt.verification.first_mismatch import first_mismatch
 from onnxopt.verification.inputs.caches import Decoder
@@ -76,7 +77,8 @@ class Comparison:
         if self._difference is None:
             return verdict
         trial, output, seeded = self._difference
-        if self._padding is not None:  # inner tensors differ at the padding, and rightly so
+        # Inner tensors differ at the padding, or in their batch, and rightly so.
+        if self._padding is not None or reference.signature.batch is not None:
             return replace(verdict, tensor=output)
         with suppress(OnnxoptError):
             result = replace(reference.spec_of(self._result), seeded=seeded)
@@ -234,6 +236,10 @@ class Comparison:
             parts += (f"with {trial.label}" for trial in counted if trial.is_large)
         if (decoder := reference.signature.hints.decoder) is not None:
             parts += _decoder_conditions(decoder, [t for t in counted if not t.is_shape_probe])
+        if (batch := reference.signature.batch) is not None:
+            sizes = sorted({count_samples(batch, trial.feed) for trial in counted})
+            found = ", ".join(map(str, sizes))
+            parts.append(f"in batches of {found} against runs of the original on {batch.old}")
         if reference.spec.large:
             parts.append("in the runner because of its size")
         if reference.spec.unrounded:

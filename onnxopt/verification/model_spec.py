@@ -18,6 +18,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from onnxopt.common.errors import RunError
 from onnxopt.common.indices import Index
 from onnxopt.common.units import GIB
+from onnxopt.fitting.batch.request import Batch
 from onnxopt.ir.payload import Vault
 from onnxopt.ops import groups
 from onnxopt.runner.runner import Runner
@@ -28,7 +29,7 @@ from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import data_files
 from onnxopt.storage.writer import Serialized
-from onnxopt.verification import edits
+from onnxopt.verification import batches, edits
 from onnxopt.verification.isolation import CrashError, Worker
 
 _MOST_PLAIN = GIB
@@ -48,6 +49,7 @@ class ModelSpec:
     timed: bool = False
     openvino: bool = False  # in place of onnxruntime, to which the options above mostly belong
     slices: Mapping[str, Index] = field(default_factory=dict)  # which numpy takes of the outputs
+    batch: Batch | None = None  # which this model takes in several runs
     # The float32 ports that this model may have in float16. Callers only ever see float32 there.
     narrowed: Collection[str] = ()
     # Each of these applies a function of `edits`.
@@ -118,6 +120,24 @@ class RemoteModel:
         most_bytes: int | None = None,
     ) -> dict[str, Any]:
         """Return the named outputs, ignoring spare inputs. Raise CrashError past a limit."""
+        if (batch := self._spec.batch) is None:
+            return self._run_once(names, feed, timeout, most_bytes)
+        runs, seconds = [], 0.0
+        for each in batches.split_feed(batch, feed):
+            if timeout is not None and seconds > timeout:
+                raise RunError("the runs of one batch take too long")
+            runs.append(self._run_once(names, each, timeout, most_bytes))
+            seconds += self.run_seconds
+        self.run_seconds = seconds
+        return batches.join_runs(batch, runs, batches.count_samples(batch, feed))
+
+    def _run_once(
+        self,
+        names: Sequence[str],
+        feed: Mapping[str, Any],
+        timeout: float | None,
+        most_bytes: int | None,
+    ) -> dict[str, Any]:
         own = own_feed(self._spec, self._inputs, feed)
         seconds = min(timeout or self._timeout, self._timeout)
         found = self._call(seconds, _run, list(names), own, most_bytes)
@@ -135,7 +155,13 @@ class RemoteModel:
 
     def fetch(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
         """Return any tensors of the main graph, running only the nodes that they need."""
-        return self._call(self._timeout, _fetch, self._spec, list(names), dict(feed))
+        return self._call(
+            self._timeout,
+            _fetch,
+            self._spec,
+            list(names),
+            batches.first_run(self._spec.batch, feed),
+        )
 
     def _call(
         self, timeout: float, function: Callable[..., list[Any]], *arguments: Any

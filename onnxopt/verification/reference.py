@@ -13,6 +13,7 @@ from onnxopt.common.options import ONNXRUNTIME, OPENVINO, library_paths
 from onnxopt.common.units import GIB
 from onnxopt.storage.reader import ModelSource
 from onnxopt.verification import edits, timing
+from onnxopt.verification.batches import count_samples
 from onnxopt.verification.compare import (
     QUANTIZED,
     Tolerance,
@@ -97,7 +98,7 @@ class Reference:
     @cached_property
     def spec(self) -> ModelSpec:
         signature = self.signature
-        spec = replace(self.spec_of(self.source), slices=signature.slices)
+        spec = replace(self.spec_of(self.source), slices=signature.slices, batch=signature.batch)
         if self.retargeted:
             spec = replace(spec, outputs=[*signature.outputs, *(i.name for i in signature.inner)])
         if self.cut:
@@ -185,6 +186,8 @@ class Reference:
             raise RunError("the model is so large that the check runs it in pieces")
         if self.signature.inner or self.cut:
             raise RunError("--inputs gives the result other inputs than the original's")
+        if (batch := self.signature.batch) and count_samples(batch, trial.feed) != batch.old:
+            raise RunError(f"the original takes only a batch of {batch.old}")
         if trial.seconds > timing.SLOWEST_SECONDS:
             raise RunError(timing.TOO_SLOW)
 

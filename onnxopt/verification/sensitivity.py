@@ -14,6 +14,7 @@ from onnxopt.common.errors import OnnxoptError
 from onnxopt.ir import Value
 from onnxopt.runner.runner import Runner
 from onnxopt.verification import model_spec
+from onnxopt.verification.batches import first_run
 from onnxopt.verification.compare import RESPONSE, Tolerance, difference, distance, responds
 from onnxopt.verification.first_mismatch import comparable
 from onnxopt.verification.inputs.signature import data_operands, varying_values
@@ -57,6 +58,7 @@ def check_insensitive_outputs(
         lead = "output {!r} hardly depends on the inputs, and "
         try:
             feeds = [dict(trial.feed), dict(trial.resampled_feed or {})]
+            feeds = [first_run(reference.signature.batch, feed) for feed in feeds]
             arguments = reference.spec, model, tolerance, names, feeds
             mismatch = reference.worker.call(4 * reference.timeout, _inner_mismatch, *arguments)
         except OnnxoptError as error:

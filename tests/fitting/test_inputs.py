@@ -234,9 +234,9 @@ def test_a_dim_becomes_dynamic_only_if_the_model_lets_it():
     assert inputs(checked(typed(parse("float[1,4] x", "y = Neg(x)")), input_shape="x:n,4")) == {
         "x": ["n", 4]
     }
-    with pytest.raises(InputError, match=r"axis 0 of 'x' can only be 1: .*fold"):
+    with pytest.raises(InputError, match=r"axis 1 of 'x' can only be 4: .*fold"):
         onnxopt.optimize(
-            parse("float[1,4] x", "[fold] y = Reshape(x, [1, 2, 2])"), input_shape="x:n,4"
+            parse("float[1,4] x", "[fold] y = Reshape(x, [1, 2, 2])"), input_shape="x:1,n"
         )
 
 

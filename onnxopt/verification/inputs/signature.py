@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, ValueInfoProto
 from onnxopt.analysis.effects import Effects
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.indices import Index
+from onnxopt.fitting.batch.request import Batch
 from onnxopt.ir import Array, Graph, Model, Node, Value
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.schemas import domain_of
@@ -80,6 +81,7 @@ class Signature:
     inner: Sequence[ValueInfoProto] = ()  # the original's tensors that the result is fed
     slices: Mapping[str, Index] = field(default_factory=dict)  # that it has of the outputs
     narrowed: Collection[str] = ()  # the float32 ports that it may have in float16
+    batch: Batch | None = None  # that it takes in place of the original's
     later_rounding: float = 0.0  # that of a step which is checked after the others
 
     @property

@@ -1,0 +1,173 @@
+"""Build the nodes that measure a batched tensor, repeat one for each sample, or move its batch."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from onnx import helper
+
+from onnxopt.fitting.batch.places import NEW_AXIS, BatchError, Place, shape_of
+from onnxopt.ir import Node, Value
+from onnxopt.ir.arguments import operand_names
+from onnxopt.ir.dims import Dim, Shape
+from onnxopt.ops.facts import known_items
+from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.target import Target
+
+Size = int | Value  # a value has the shape [1]
+
+
+class Layout:
+    """It adds nodes in front of `node`. All shapes and sizes are those of the original."""
+
+    def __init__(self, node: Node, batch: int, source: Value, axis: int) -> None:
+        """The new size of the batch is that of `source` along `axis`."""
+        self.graph, self._node = Builder(node, Target()), node
+        self._batch, self._source, self._axis = batch, source, axis
+
+    def count(self) -> Value:
+        """Return the number of samples."""
+        return self.entry(self.graph.Shape(self._source), self._axis)
+
+    def entry(self, vector: Value, index: int) -> Value:
+        return self.graph.Gather(vector, self.graph.integers([index]))
+
+    def entries(self, vector: Value) -> list[Size]:
+        """Return the entries of a vector of the original, as numbers where those are known."""
+        (length,), items = shape_of(vector), known_items(vector)
+        assert isinstance(length, int)
+        known = [None] * length if items is None else items.tolist()
+        return [x if isinstance(x, int) else self.entry(vector, i) for i, x in enumerate(known)]
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        parts: list[Value] = []
+        for is_number, group in groupby(sizes, lambda size: isinstance(size, int)):
+            run = list(group)
+            parts += [self.graph.integers(run)] if is_number else map(self._value, run)
+        if len(parts) > 1:
+            return self.graph.Concat(*parts, axis=0)
+        return parts[0] if parts else self.graph.integers([])
+
+    def _value(self, size: Size) -> Value:
+        return self.graph.integers([size]) if isinstance(size, int) else size
+
+    def product(self, sizes: Sequence[Size]) -> Size:
+        total: Size = 1
+        for size in sizes:
+            if isinstance(total, int) and isinstance(size, int):
+                total *= size
+            elif size != 1:
+                total = size if total == 1 else self.graph.Mul(*map(self._value, (total, size)))
+        return total
+
+    def _quotient(self, a: Size, b: Size) -> Size:
+        if isinstance(a, int) and isinstance(b, int):
+            return a // b
+        return a if b == 1 else self.graph.Div(self._value(a), self._value(b))
+
+    def scaled(self, size: Size) -> Size:
+        """Return the new size of an axis that holds the batch."""
+        return self.product([self.count(), self._quotient(size, self._batch)])
+
+    def sizes(self, x: Value, shape: Shape, place: Place | None) -> list[Size]:
+        """Return the sizes that `x` has in the original. It has its batch at `place`, if any."""
+        sizes: list[Size] = []
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, int):
+                sizes.append(dim)
+                continue
+            size: Size = self.entry(self.graph.Shape(x), axis + (place == NEW_AXIS))
+            if place is not None and axis == place.axis:
+                size = self.product([self._quotient(size, self.count()), self._batch])
+            sizes.append(size)
+        return sizes
+
+    def target(self, sizes: Sequence[Size], place: Place) -> Value:
+        """Return a Reshape's target with the batch at `place`. One of the sizes may be -1."""
+        sizes, axis = [1, *sizes] if place == NEW_AXIS else list(sizes), max(place.axis, 0)
+        is_taken = -1 in sizes[:axis] + sizes[axis + 1 :]
+        sizes[axis] = self.scaled(sizes[axis]) if is_taken else -1
+        return self.vector(sizes)
+
+    def _factors(self, shape: Shape, sizes: Sequence[Size], place: Place) -> tuple[Size, Size]:
+        """Return the sizes in front of the batch and behind it, within its axis."""
+        each, inner = sizes[place.axis], place.inner(shape, self._batch)
+        if isinstance(place.outer, int):
+            return place.outer, self._quotient(each, place.outer * self._batch)
+        if isinstance(inner, int):
+            return self._quotient(each, inner * self._batch), inner
+        raise BatchError(f"at {self._node}, the batch lies between two dynamic sizes in one axis")
+
+    def _unmerged(
+        self, shape: Shape, sizes: Sequence[Size], place: Place
+    ) -> tuple[list[Size], int]:
+        """Return sizes in which the batch has an axis of its own, and that axis."""
+        if place == NEW_AXIS:
+            return [1, *sizes], 0
+        outer, inner = ([size] * (size != 1) for size in self._factors(shape, sizes, place))
+        head = [*sizes[: place.axis], *outer]
+        return [*head, self._batch, *inner, *sizes[place.axis + 1 :]], len(head)
+
+    def moved(self, x: Value, shape: Shape, old: Place, new: Place) -> Value:
+        """Return a tensor whose batch, of 1 in the original, lies at another place."""
+        if old == new:
+            return x
+        sizes = self.sizes(x, shape, old)
+        if old.offset(shape) != new.offset(shape):
+            # Both ways go by the front, since one split of the axes may not show both places.
+            for place, is_source in ((old, True), (new, False)):
+                if place.offset(shape) != 1:
+                    split, axis = self._unmerged(shape, sizes, place)
+                    order = [axis, *range(axis), *range(axis + 1, len(split))]
+                    if not is_source:
+                        split, axis = [split[i] for i in order], 0
+                        order = [order.index(i) for i in range(len(order))]
+                    x = self.graph.Reshape(x, self.target(split, Place(axis)))
+                    x = self.graph.Transpose(x, perm=order)
+        return self.graph.Reshape(x, self.target(sizes, new))
+
+    def repeated(self, x: Value, shape: Shape, place: Place) -> Value:
+        """Return a tensor without a batch, repeated for each sample."""
+        if place != NEW_AXIS and shape[place.axis] in (1, self._batch):
+            split, axis, sizes = None, place.axis, []
+        else:
+            sizes = self.sizes(x, shape, None)
+            split, axis = self._unmerged(shape, sizes, place)
+            x = self.graph.Reshape(x, self.vector(split))
+        if self._batch > 1 and shape[place.axis] != 1:  # all its samples are equal
+            x = self.graph.Gather(x, self.graph.integers([0]), axis=axis)
+        x = self._expanded(x, len(split or shape), axis, self.count())
+        return x if split is None else self.graph.Reshape(x, self.target(sizes, place))
+
+    def widened(
+        self, x: Value, shape: Shape, has_batch: bool, dim: Dim, size: Size, new: Place
+    ) -> Value:
+        """Return a tensor whose axis of size 1 is broadcast to `dim`, which `size` computes."""
+        axis = new.axis
+        wide = (*shape[:axis], dim, *shape[axis + 1 :])
+        if not has_batch:
+            return self._expanded(x, len(shape), axis, self.scaled(size))
+        sizes = self.sizes(x, shape, Place(axis))
+        sizes[axis] = size
+        rank = len(shape)
+        for spare, copies in zip((axis, axis + 1), self._factors(wide, sizes, new), strict=True):
+            if copies != 1:  # in front of the batch, and then behind it
+                spare, rank = spare + rank - len(shape), rank + 1
+                x = self._expanded(self.graph.Unsqueeze(x, axes=[spare]), rank, spare, copies)
+        return self.graph.Reshape(x, self.target(sizes, new))
+
+    def _expanded(self, x: Value, rank: int, axis: int, size: Size) -> Value:
+        counts = self.vector([size if own == axis else 1 for own in range(rank)])
+        return (self.graph.Expand if self.graph.opset >= 8 else self.graph.Tile)(x, counts)
+
+    def set_argument(self, name: str, given: int | Sequence[Size]) -> None:
+        """Give the node another argument, as an attribute or an operand."""
+        node, names = self._node, operand_names(self._node.op, self.graph.opset)
+        if name in names:
+            assert not isinstance(given, int)
+            operands = [*node.inputs, *[None] * (names.index(name) + 2 - len(node.inputs))]
+            operands[names.index(name) + 1] = self.vector(given)
+            node.graph.set_inputs(node, operands)
+        elif isinstance(given, int) or all(isinstance(size, int) for size in given):
+            node.set_attribute(helper.make_attribute(name, given))
+        else:
+            raise BatchError(f"{node} holds the batch in an attribute; raise --opset first")

@@ -1,0 +1,227 @@
+"""Change each node that the batch passes through, so that it takes any number of samples."""
+
+from collections.abc import Mapping
+
+from onnx import TensorShapeProto
+
+from onnxopt.analysis.inference import infer_model
+from onnxopt.fitting.batch.lanes import has_sizes, kept_axes, resized_axes
+from onnxopt.fitting.batch.layout import Layout, Size
+from onnxopt.fitting.batch.lifting import lift
+from onnxopt.fitting.batch.places import NEW_AXIS, BatchError, Place, shape_of
+from onnxopt.fitting.batch.planning import MEASURING, plan
+from onnxopt.fitting.batch.request import Batch, Port
+from onnxopt.fitting.batch.ways import Kind, Way
+from onnxopt.ir import Model, Node, Value
+from onnxopt.ir.arguments import argument, from_front, operand_for
+from onnxopt.ops.facts import fact_of, known_items, record
+from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments
+from onnxopt.ops.standard import type_of
+
+
+def change_batch(model: Model, batch: Batch) -> dict[str, Port]:
+    """Give a model with the old batch the new one. Return where each output has it.
+
+    Raise BatchError if a node may mix the samples.
+    """
+    graph = model.graph
+    if 0 < graph.opset < 7:
+        raise BatchError(f"opset {graph.opset} is too old; raise it with --opset first")
+    infer_model(model)
+    inputs = {v: Place(batch.inputs[v.name].axis) for v in graph.inputs if v.name in batch.inputs}
+    if not inputs:
+        return {}
+    ways, places = plan(graph, inputs, batch.old)
+    mender = _Mender(inputs, places, batch.old)
+    outputs = mender.declare_outputs(model, batch)
+    for node in graph.nodes():
+        if node in ways:
+            mender.mend(node, ways[node])
+        elif node.op in MEASURING and node.operand(0) in places:
+            mender.restore_measure(node)
+    mender.return_outputs(model)
+    for value in places.keys() - inputs.keys():
+        value.info = None
+    for value, place in inputs.items():
+        assert value.info is not None
+        batch.declare(value.info.type.tensor_type.shape.dim[place.axis], 1)
+    return outputs
+
+
+class _Mender:
+    """The facts of the old values stay those of the original throughout."""
+
+    def __init__(
+        self, inputs: Mapping[Value, Place], places: Mapping[Value, Place], batch: int
+    ) -> None:
+        self._source, self._places, self._batch = next(iter(inputs.items())), places, batch
+        # What stands for each tensor with a batch. It is moved only when a reader wants that.
+        self._held = {value: (value, place) for value, place in inputs.items()}
+
+    def _layout(self, node: Node) -> Layout:
+        return Layout(node, self._batch, self._source[0], self._source[1].axis)
+
+    def _at(self, value: Value, place: Place, layout: Layout) -> Value:
+        held, own = self._held[value]
+        return layout.moved(held, shape_of(value), own, place)
+
+    def _sizes(self, value: Value, layout: Layout) -> list[Size]:
+        held, place = self._held.get(value, (value, None))
+        return layout.sizes(held, shape_of(value), place)
+
+    def restore_measure(self, node: Node) -> None:
+        """Make a Shape or a Size give what it does in the original."""
+        if node.operand(0).shape is None:
+            raise BatchError(f"the shape that {node} reads is not known")
+        layout = self._layout(node)
+        sizes = self._sizes(node.operand(0), layout)
+        if node.op == "Shape":
+            found = layout.vector(sizes[node.get("start", 0) : node.get("end")])
+        else:
+            found = layout.graph.Squeeze(layout.vector([layout.product(sizes)]), axes=[0])
+        record(found, fact_of(node.output))
+        node.graph.replace(node.output, found)
+
+    def mend(self, node: Node, way: Way) -> None:
+        layout, new = self._layout(node), None
+        places = dict.fromkeys(way.results, NEW_AXIS) if way.kind is Kind.LIFTED else way.results
+        if node.op in ("Flatten", "Reshape"):
+            x = self._at(
+                node.operand(0), NEW_AXIS if way.kind is Kind.LIFTED else way.operands[0], layout
+            )
+            target = layout.target(self._result_sizes(node, layout), places[0])
+            new = layout.graph.Reshape(x, target)
+            assert new.producer is not None
+            new.producer.inherit_notes(node)
+        elif way.kind is Kind.LIFTED:
+            new = lift(
+                node, {p: self._at(node.operand(p), NEW_AXIS, layout) for p in way.operands}, layout
+            )
+        else:
+            operands = {p: self._operand(node, way, p, layout) for p in way.operands}
+            self._mend_arguments(node, way, layout)
+            for position, value in operands.items():
+                node.graph.set_input(node, position, value)
+        for index, result in enumerate(node.outputs):
+            if result is not None and index in places:
+                self._held[result] = new or result, places[index]
+                if new is not None and new.producer is not None and new not in self._held:
+                    new.name, result.name = result.name, new.name
+
+    def _operand(self, node: Node, way: Way, position: int, layout: Layout) -> Value:
+        """Return an operand with all samples, at the size that the results have along the way."""
+        value, place = node.operand(position), way.operands[position]
+        shape, has_batch = shape_of(value), value in self._held
+        x = self._at(value, place, layout) if has_batch else value
+        index, after = next(iter(way.results.items()))
+        dim = shape_of(node.outputs[index] or node.output)[after.axis]
+        if way.kind is Kind.STACKED or dim == shape[place.axis]:
+            return x if has_batch else layout.repeated(x, shape, place)
+        size: Size
+        if isinstance(dim, int):
+            size = dim
+        elif node.op == "Expand":
+            size = layout.entries(node.operand(1))[after.axis - len(shape_of(node.output))]
+        else:
+            wide = next(v for v in node.operands() if dim in shape_of(v))
+            size = self._sizes(wide, layout)[shape_of(wide).index(dim)]
+        return layout.widened(x, shape, has_batch, dim, size, place._replace(outer=after.outer))
+
+    def _result_sizes(self, node: Node, layout: Layout) -> list[Size]:
+        """Return the sizes that a Reshape or a Flatten gives in the original. One may be -1."""
+        after, before = shape_of(node.output), self._sizes(node.operand(0), layout)
+        if all(isinstance(dim, int) for dim in after):
+            return [dim for dim in after if isinstance(dim, int)]
+        if node.op == "Flatten":
+            axis = node.get("axis", 1)
+            return [layout.product(before[:axis]), layout.product(before[axis:])]
+        entries = layout.entries(node.operand(1))
+        return [
+            dim if isinstance(dim, int) else before[axis] if entry == 0 else entry
+            for axis, (dim, entry) in enumerate(zip(after, entries, strict=True))
+        ]
+
+    def _mend_arguments(self, node: Node, way: Way, layout: Layout) -> None:
+        """Take the old batch out of the node's sizes and bounds."""
+        axis, rank = next(iter(way.results.values())).axis, len(shape_of(node.operand(0)))
+        if node.op == "Expand":
+            sizes, from_back = layout.entries(node.operand(1)), axis - len(shape_of(node.output))
+            if -from_back <= len(sizes):
+                sizes[from_back] = 1  # which keeps the operand's size
+                layout.set_argument("shape", sizes)
+        elif node.op == "Resize" and has_sizes(node) and axis in (axes := resized_axes(node)):
+            sizes, index = layout.entries(node.operand(3)), axes.index(axis)
+            sizes[index] = layout.scaled(sizes[index])
+            node.graph.set_input(node, 3, layout.vector(sizes))
+        elif node.op == "Slice":
+            cut = [from_front(own[0], rank) for own in slice_arguments(node) or ()]
+            for name, bound in (("starts", 0), ("ends", OPEN_ENDS[0])) if axis in cut else ():
+                _set_entry(node, name, cut.index(axis), bound, layout)
+        elif node.op == "Squeeze" and not argument(node, "axes"):
+            if axes := sorted(set(range(rank)) - set(kept_axes(node))):
+                layout.set_argument("axes", axes)
+            else:  # it would drop the batch whenever that is 1
+                node.op = node.proto.op_type = "Identity"
+                node.graph.set_inputs(node, node.inputs[:1])
+        elif node.op == "Split" and way.kind is Kind.STACKED:
+            parts = [shape_of(value)[axis] for value in node.results()]
+            if argument(node, "split") != () or len(set(parts)) > 1:
+                if "num_outputs" in node.attributes:
+                    raise BatchError(f"{node} cuts its batches into unequal parts")
+                layout.set_argument(
+                    "split", [layout.scaled(n) for n in parts if isinstance(n, int)]
+                )
+
+    def declare_outputs(self, model: Model, batch: Batch) -> dict[str, Port]:
+        ports = {}
+        for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):
+            if (place := self._places.get(value)) is None:
+                continue
+            shape, old = shape_of(value), info.type.tensor_type.shape.dim
+            kind = type_of(value, lambda _: None)
+            assert kind is not None
+            dims = kind.tensor_type.shape.dim
+            for dim, declared in zip(dims, old, strict=False) if len(dims) == len(old) else ():
+                if declared.dim_param and not dim.HasField("dim_value"):
+                    dim.dim_param = declared.dim_param
+            if place == NEW_AXIS:
+                dims.insert(0, TensorShapeProto.Dimension())
+                ports[info.name] = Port(0, is_new=True)
+                batch.declare(dims[0], 1)
+            elif isinstance(place.outer, int):
+                ports[info.name], size = Port(place.axis, place.outer), shape[place.axis]
+                batch.declare(
+                    dims[place.axis], size // batch.old if isinstance(size, int) else None
+                )
+            else:
+                raise BatchError(
+                    f"output {info.name!r} has the batch behind a dynamic size in one axis"
+                )
+            info.type.CopyFrom(kind)
+        return ports
+
+    def return_outputs(self, model: Model) -> None:
+        graph = model.graph
+        for position, value in enumerate(graph.outputs):
+            if value in self._places:
+                anchor = graph.add_node(
+                    "Identity", [self._held[value][0]], [value.name], graph.sink
+                )
+                result = self._at(value, self._places[value], self._layout(anchor))
+                graph.set_input(graph.sink, position, result)
+
+
+def _set_entry(node: Node, name: str, index: int, number: int, layout: Layout) -> None:
+    """Change one of a Slice's bounds, which may be int32 or be computed at run time."""
+    given, graph = operand_for(node, name), layout.graph
+    if given is None:
+        layout.set_argument(
+            name, [number if i == index else x for i, x in enumerate(node.get(name))]
+        )
+        return
+    items = known_items(given)
+    assert items is not None
+    keep = [i != index for i in range(items.size)]
+    others = graph.Mul(given, graph.constant(keep, given.dtype))
+    new = graph.Add(others, graph.constant([number * (not kept) for kept in keep], given.dtype))
+    node.graph.set_input(node, 1 if name == "starts" else 2, new)
