@@ -15,6 +15,7 @@ from benchmarks import (
     folders,
     jagged,
     latency,
+    openvino,
     quantize,
     real_models,
     recommenders,
@@ -39,6 +40,7 @@ SECTIONS = (
     "contrib",
     "folders",
     "quantize",
+    "openvino",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -76,6 +78,8 @@ if "folders" in arguments.only:
     folders.bench(board)
 if "quantize" in arguments.only:
     quantize.bench(board)
+if "openvino" in arguments.only:
+    openvino.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
