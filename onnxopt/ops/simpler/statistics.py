@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from onnxopt.ir import dims
 from onnxopt.ir.arguments import argument, from_front
 from onnxopt.jagged.writing import END
 from onnxopt.ops.forms import Body, NoFormError, spells
-from onnxopt.ops.simpler.choices import less, mask
+from onnxopt.ops.simpler.choices import gathered, less, mask
 from onnxopt.ops.simpler.powers import fixed_power, whole_power
 from onnxopt.ops.simpler.sizes import (
     axes_from,
@@ -248,10 +249,12 @@ def log_sum_exp(
     wide = body.widened(x)
     most = body.ReduceMax(wide, **along)
     finite = less(body, body.Abs(most), math.inf)
-    shift = body.first_of(
-        lambda: body.Where(finite, most, 0.0),
-        lambda: body.Mul(body.Clip(most, min=-body.largest, max=body.largest), mask(body, finite)),
-    )
+
+    def without_where() -> str:
+        shape = tuple(dims.symbol() for _ in body.shape(x))
+        return gathered(body, finite, (most, shape), (body.literal(0.0), ()))
+
+    shift = body.first_of(lambda: body.Where(finite, most, 0.0), without_where)
     y = body.Add(shift, body.Log(body.ReduceSum(body.Exp(body.Sub(wide, shift)), **along)))
     if not keepdims:  # unlike Squeeze, this takes empty axes as the op does
         y = body.ReduceSum(y, keepdims=0, **along)
