@@ -158,7 +158,7 @@ def _replacements(node: Node, version: int) -> Iterator[FunctionProto]:
     forms = [form.expand for form in FORMS if node.op in form.ops and form.expand]
     for expand in (*forms, definition):
         with suppress(NoFormError):
-            if function := expand(node):
+            if function := expand(node, lambda _: False):
                 yield function
 
 
