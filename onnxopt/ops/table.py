@@ -35,10 +35,10 @@ from onnxopt.ops.simpler import activations, contractions, moves, powers, statis
 _TOPICS = (axes, costs, elementwise, indexing, jagged, layers, layout, ml, random)
 _MICROSOFT = (attention, normalizations, products, quantized, signatures)
 _FORMS = (attention_forms, normalization_forms, product_forms, quantized_forms)
-_SIMPLER = (activations, contractions, moves, powers, statistics)
+SIMPLER = (activations, contractions, moves, powers, statistics)
 _RECORDS = [
     x
-    for topic in (*_TOPICS, *_MICROSOFT, *_FORMS, *_SIMPLER)
+    for topic in (*_TOPICS, *_MICROSOFT, *_FORMS, *SIMPLER)
     for x in vars(topic).values()
     if isinstance(x, OpInfo)
 ]

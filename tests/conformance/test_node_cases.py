@@ -10,8 +10,10 @@ import pytest
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.text import one_line
+from onnxopt.ops.info import OpInfo
+from onnxopt.ops.table import SIMPLER
 from tests.conformance.cases import all_cases, assert_close, run, with_constants
-from tests.support import optimized, runner
+from tests.support import ops, optimized, runner
 
 # Where onnxruntime misses the expected output, its own result is what must be kept.
 ONNXRUNTIMES_OWN = {
@@ -86,6 +88,20 @@ def test_optimized_with_constant_inputs(cases):
         return run(optimized(subject), feed)
 
     assert_all_agree(cases, compute)
+
+
+def test_without_the_ops_that_have_simpler_forms(cases):
+    """All are avoided at once. A power of integers has a form only for a constant exponent."""
+    records = [x for topic in SIMPLER for x in vars(topic).values() if isinstance(x, OpInfo)]
+    avoided = sorted(op for record in records for op in record.ops)
+    chosen = [
+        case
+        for case in cases
+        if set(avoided) & set(ops(case.model))
+        and not re.search("expanded|pow_types_int", case.name)
+    ]
+    assert len(chosen) > 150
+    assert_all_agree(chosen, lambda case: run(optimized(case.model, avoid_ops=avoided), case.feed))
 
 
 def test_runner(cases):

@@ -313,3 +313,45 @@ def test_a_refusal_names_the_node_and_the_reason(inputs, call, opset, also, reas
     results = "y, z" if call.startswith("Split") else "y"
     with pytest.raises(TargetError, match=f"node 'y' .*{reason}"):
         written(inputs, f"{results} = {call}", opset, also, results)
+
+
+BLOCK = """n = LayerNormalization(x, w)  g = Gelu(n)  p = Gemm<transB=1>(g, m, w)  h = HardSwish(p)
+    a, b = Split<axis=1, num_outputs=2>(h)  c = Less(a, b)  k = Where(c, a, low)  q = Pow(b, two)
+    e = Einsum<equation="ij,kj->ik">(q, a)  t = Tanh(e)  f = Mish(k)  u = MatMul(t, f)  y = Softmax(u)"""
+USUAL = "LayerNormalization,Gelu,Gemm,HardSwish,Split,Where,Pow,Einsum,Mish,Tanh"
+
+
+@pytest.mark.parametrize("also", ["", "Erf,HardSigmoid,Sigmoid,Clip,Relu,Min,Expand,ReduceMean"])
+@pytest.mark.parametrize("opset", [None, 7, 11])
+def test_many_ops_at_once_and_at_a_lower_opset(opset, also):
+    weights = {"w": rand(4), "m": rand(4, 4), "low": f32(-9), "two": f32(2)}
+    original = model(f"(float[3,4] x) => (float[3,2] y) {{ {BLOCK} }}", 20, **weights)
+    avoided = f"Softmax,{USUAL},{also}".rstrip(",")
+    result = optimized(original, avoid_ops=avoided, opset=opset)
+    assert not set(avoided.split(",")) & set(ops(result))
+    assert result.opset_import[0].version == (opset or 20)
+    onnx.checker.check_model(result, full_check=True)
+    assert_agree((original, result), [{"x": rand(3, 4)}])
+
+
+@pytest.mark.parametrize(("op", "also"), [("Tanh", ""), ("Erf", ""), ("Erf", "Tanh,Sigmoid")])
+def test_odd_curves_keep_small_numbers_and_the_sign_of_zero(op, also):
+    x = f32([0.0, -0.0, *np.geomspace(1e-30, 10, 500), *-np.geomspace(1e-3, 10, 500)])
+    assert_agree(written("float[N] x", f"y = {op}(x)", 13, also), [{"x": x}], 1e-5, 0, signs=True)
+
+
+def test_a_batch_normalization_for_each_position():
+    weights = {"s": rand(2, 3), "v": rand(2, 3, seed=1) ** 2}
+    pair = written(
+        "float[N,2,3] x", "y = BatchNormalization<spatial=0>(x, s, v, s, v)", 7, **weights
+    )
+    assert_agree(pair, [{"x": rand(4, 2, 3)}], atol=1e-5)
+
+
+def test_a_group_normalization_with_a_scale_for_each_group():
+    call = "y = GroupNormalization<num_groups=2>(x, s, b)"
+    pair = written("float[N,6,W] x", call, 18, s=f32([2, -3]), b=f32([1, 5]))
+    x = rand(2, 2, 15)
+    normal = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + f32(1e-5))
+    wanted = (normal * f32([[2], [-3]]) + f32([[1], [5]])).reshape(2, 6, 5)
+    assert_same([wanted], session(pair[1]).run(None, {"x": x.reshape(2, 6, 5)}))
