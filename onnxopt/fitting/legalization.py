@@ -12,6 +12,7 @@ from onnxopt.jagged.linking import functions_to_inline
 from onnxopt.jagged.schemas import JAGGED_OPS, is_jagged
 from onnxopt.ops.forms import NoFormError
 from onnxopt.ops.info import Avoids
+from onnxopt.ops.simpler.choices import BROADCASTING_MAX_OPSET
 from onnxopt.ops.table import find_info
 from onnxopt.passes.cleanup import drop_uncalled_functions
 from onnxopt.passes.constants import lift_constants
@@ -29,7 +30,7 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
     expanded = 0
     for node in avoided_nodes(model.graph, context.target):
         try:
-            function = definition(node, context.target.avoids)
+            function = definition(node, lacking(context.target, node))
         except NoFormError:
             continue  # `requirements.enforce` says why, unless a later round can do better
         # A definition has all the op's outputs, but makes only those that the node has.
@@ -40,6 +41,15 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
     if expanded:
         lift_constants(model, context)
     return expanded
+
+
+def lacking(target: Target, node: Node) -> Avoids:
+    """Return the test for what a node's form should not use, as avoided or too new for --opset."""
+    opset = target.opset
+    if opset is None or opset >= node.graph.opset:
+        return target.avoids
+    too_new = ("Max", "Min") if opset < BROADCASTING_MAX_OPSET else ()
+    return lambda op: target.avoids(op) or op in too_new or find_schema(op, opset) is None
 
 
 def avoided_nodes(graph: Graph, target: Target) -> list[Node]:

@@ -104,7 +104,8 @@ class Body(Writer):
                 errors.append(error)
                 del self.nodes[count:]
                 self._constants, self.working = constants, working
-        lacking = [op for error in errors if isinstance(error, _AvoidedError) for op in error.ops]
+        avoided = (op for error in errors if isinstance(error, _AvoidedError) for op in error.ops)
+        lacking = [op for op in avoided if op != self.node.op]
         others = [error for error in errors if not isinstance(error, _AvoidedError)]
         low = [error for error in errors if isinstance(error, _LowOpsetError)]
         raise [*low, *reversed(others), _AvoidedError(lacking)][0]

@@ -302,7 +302,7 @@ def test_normalizations(call, opset, kind, also):
     ("inputs", "call", "opset", "also", "reason"),
     [
         ("float[2,3] x", "Softmax(x)", 13, "Exp", "needs Exp, which the target lacks too"),
-        ("float[2,3] x", "Sigmoid(x)", 13, "Exp,Tanh", "needs Sigmoid or Exp or Tanh"),
+        ("float[2,3] x", "Sigmoid(x)", 13, "Exp,Tanh", "needs Exp or Tanh"),
         ("double[2] x", "Gelu(x)", 20, "Erf", "as precise as float64"),
         ("int32[2] x", "Pow(x, x)", 15, "", "has no form for integers"),
         ("float[] x, bool[2] c", "Where(c, x, x)", 16, "Identity", "needs the rank of 'x'"),

@@ -6,12 +6,13 @@ then do all nodes get their older operands and attributes, and the model its low
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 
 from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TensorProto, TypeProto, helper
 
 from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.text import listed
-from onnxopt.fitting.legalization import definition
+from onnxopt.fitting.legalization import definition, lacking
 from onnxopt.fitting.lowering.calls import Call, InexpressibleError, require
 from onnxopt.fitting.lowering.dtypes import has_kernel, widened
 from onnxopt.fitting.lowering.forms import FORMS
@@ -136,7 +137,7 @@ def _convert(
         if not stuck:
             break
         # All are written before any is put in, since new values have no facts yet.
-        found = {node: next(_replacements(node, version), None) for node in stuck}
+        found = {node: next(_replacements(node, version, context.target), None) for node in stuck}
         if not rounds_left or not any(found.values()):
             return stuck
         for node, function in found.items():
@@ -149,16 +150,17 @@ def _convert(
     return {}
 
 
-def _replacements(node: Node, version: int) -> Iterator[FunctionProto]:
+def _replacements(node: Node, version: int, target: Target) -> Iterator[FunctionProto]:
     """Go through the ways to write a node in other nodes, best first."""
     if node.frozen or node.subgraphs or "::" in node.op:
         return
     if function := widened(node, version):
         yield function
     forms = [form.expand for form in FORMS if node.op in form.ops and form.expand]
-    for expand in (*forms, definition):
+    tests = lacking(target, node), lambda _: False  # a later round may replace what is lacking
+    for expand, avoids in product((*forms, definition), tests):
         with suppress(NoFormError):
-            if function := expand(node, lambda _: False):
+            if function := expand(node, avoids):
                 yield function
 
 

@@ -10,6 +10,8 @@ from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, vector, 
 
 Branch = str | float
 
+BROADCASTING_MAX_OPSET = 8  # from which Max and Min broadcast
+
 
 def mask(body: Body, condition: str) -> str:
     return body.Cast(condition, to=body.working)
@@ -86,7 +88,7 @@ def select(body: Body, condition: str, chosen: Branch, other: Branch, like: str 
 
 def _extreme(body: Body, op: str, x: str, bound: float) -> str:
     body.needs(7 if body.is_float else 12)
-    broadcasts = body.opset >= 8
+    broadcasts = body.opset >= BROADCASTING_MAX_OPSET
     return str(getattr(body, op)(x, bound if broadcasts else body.Mul(ones_like(body, x), bound)))
 
 
