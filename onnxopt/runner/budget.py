@@ -85,7 +85,8 @@ def _session_bytes(threads: int) -> int:
 
 def request_bytes(program: Program, threads: int) -> int:
     """Return what one more request in the cache takes: its plan, and the segments that it cuts."""
-    return _PER_STEP * len(program.tasks) + 2 * _session_bytes(threads)
+    nodes = _PER_NODE // 2 * max(map(len, program.segments), default=0)
+    return _PER_STEP * len(program.tasks) + nodes + 2 * _session_bytes(threads)
 
 
 def least_budget(need: Need, overhead: int) -> int:
@@ -142,14 +143,14 @@ def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
     # A dtype that numpy lacks is copied twice on its way out.
     copied = sum(2 * sizes(value) for value in spec.outputs if is_foreign_dtype(value.dtype))
     size = held + widened + copied + int(results * (1 + _SCRATCH)) + _SMALL_TENSORS
-    heap, outputs = sizes.heap_bytes(spec.tasks), sum(map(sizes, spec.outputs))
-    return Need(size, task.node if task else None, held + heap, outputs, heap, _share(spec, sizes))
-
-
-def _share(spec: SegmentSpec, sizes: Sizes) -> int:
-    hungry = (task for task in weights.all_tasks(spec) if task.node.op in _HEAP_SHARES)
-    shares = [_HEAP_SHARES[t.node.op] for t in hungry if sizes.known(t.node.operand(0)) is None]
-    return max([*shares, 1 + any(value.container for value in spec.outputs)])  # those are copied
+    hungry = (task.node for task in weights.all_tasks(spec) if task.node.op in _HEAP_SHARES)
+    shares = (_HEAP_SHARES[node.op] for node in hungry if sizes.known(node.operand(0)) is None)
+    share = max(shares, default=1)
+    # Such an operand may also be a view of an input, which the allocator has not seen either.
+    unplanned = (share - 1) * max(map(sizes, spec.inputs), default=0)
+    heap, outputs = sizes.heap_bytes(spec.tasks) + unplanned, sum(map(sizes, spec.outputs))
+    share = max(share, 1 + any(value.container for value in spec.outputs))  # those are copied out
+    return Need(size + unplanned, task.node if task else None, held + heap, outputs, heap, share)
 
 
 def segment_need(

@@ -262,8 +262,10 @@ def hidden(nodes, **weights):
 @needs_pool
 def test_what_malloc_gives_a_kernel_of_unknown_size_counts():
     source, feed = hidden("y = Unique(x)")
+    loaded = runner(source, memory_budget="40MiB")
     with pytest.raises(onnxopt.BudgetError):
-        runner(source, memory_budget="40MiB").run(None, feed)
+        loaded.run(None, feed)
+    assert loaded.cache_info().builds == 0
 
 
 @needs_pool

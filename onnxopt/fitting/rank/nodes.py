@@ -166,6 +166,18 @@ def _along_an_axis(node: Node, operands: list[Flat], views: Views) -> list[Value
     return _again(node, views, views.view(x, found), *rest, axis=axis)
 
 
+@_rebuilds("GatherND", "ScatterND")
+def _by_coordinates(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+    data, indices, *updates = operands
+    depth = indices.shape[-1]
+    if node.get("batch_dims", 0) or not isinstance(depth, int):
+        raise NoFormError("cannot do with fewer axes")
+    count, row = dims.product(indices.shape[:-1]), data.shape[depth:]
+    row = (dims.product(row),) if row else ()
+    shapes = [(*data.shape[:depth], *row), (count, depth), *[(count, *row)] * len(updates)]
+    return _again(node, views, *map(views.reshaped, (x.value for x in operands), shapes))
+
+
 @_rebuilds("CumSum")
 def _cumulative_sum(node: Node, operands: list[Flat], views: Views) -> list[Value]:
     x, given = operands[0], node.operand(1).const

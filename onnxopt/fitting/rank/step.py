@@ -19,7 +19,7 @@ from onnxopt.rewrite.target import Target
 _MOST_LISTED = 12
 # No result of these has more axes than one of their operands.
 _NOT_RISING = {*REBUILDS, *groups.POOLS, *groups.PRODUCTS, "ConvTranspose", "Resize", "Squeeze"} - {
-    *("ConstantOfShape", "Expand", "Flatten", "Gather", "Reshape", "Unsqueeze")
+    *("ConstantOfShape", "Expand", "Flatten", "Gather", "GatherND", "Reshape", "Unsqueeze")
 }
 
 

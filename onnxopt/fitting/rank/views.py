@@ -90,6 +90,9 @@ class SizeSources:
         return reduce(graph.Add, terms)
 
     def _atom(self, graph: Builder, atom: Atom) -> Value:
+        if atom.kind == "broadcast" and graph.can_emit("Equal", TensorProto.INT64):
+            sizes, one = [self._size(graph, size) for size in atom.arguments], graph.integers([1])
+            return reduce(lambda a, b: graph.Where(graph.Equal(a, one), b, a), sizes)
         op = {"floordiv": "Div", "min": "Min", "max": "Max"}.get(atom.kind)
         rounds_down = op != "Div" or all(map(dims.is_nonnegative, atom.arguments))
         if op is None or not rounds_down or not graph.can_emit(op, TensorProto.INT64):
