@@ -13,7 +13,8 @@ from onnxopt.fitting.batch.places import BatchError
 from onnxopt.fitting.batch.request import Batch, requested_batch
 from onnxopt.fitting.interface import InterfaceChange, InterfaceOptions, change_interface
 from onnxopt.ir import Model, dims
-from onnxopt.ops.facts import known_items
+from onnxopt.ops.facts import is_static, known_items
+from onnxopt.ops.standard import fixed_sizes
 from onnxopt.optimizer.schedule import unfolding_schedule
 from onnxopt.optimizer.steps import run_schedule
 from onnxopt.passes.cleanup import remove_dead_code
@@ -38,18 +39,23 @@ def change_interface_and_batch(
         change_interface(ported := read(), cuts)
     if (batch := requested_batch(ported, wanted)) is None:
         return model, change_interface(model, wanted), None
-    if not batch.is_certain and _may_be_a_sequence(read, wanted, batch):
-        return model, change_interface(model, wanted), None
-    change = change_interface(model, batch.sized(wanted, batch.old))
     axis = next(f"axis {port.axis} of {name!r}" for name, port in batch.inputs.items())
+    runs = not batch.is_certain and _runs(read(), wanted, batch)
+    if runs and _may_be_a_sequence(read(), wanted, batch):
+        return model, change_interface(model, wanted), None
     try:
+        change = change_interface(model, batch.sized(wanted, batch.old))
         batch = _rebatched(model, wanted, batch)
-    except BatchError as error:
-        if not batch.is_certain and _runs(read(), wanted, batch):
+    except InputError as error:
+        if runs:
             change = change_interface(model := read(), wanted)
             change.notes.append(f"{axis} was only declared anew, and not taken as a batch: {error}")
             return model, change, None
+        if not isinstance(error, BatchError):
+            raise
         raise InputError(f"{axis} can only be {batch.old}: {error}") from None
+    if not batch.is_certain:
+        change.notes.append(f"{axis} was taken as a batch, whose samples do not read each other")
     fed = (value for value in model.graph.inputs if value.stored is None and value.uses)
     if shared := [value.name for value in fed if value.name not in batch.inputs]:
         change.notes.append(
@@ -82,16 +88,15 @@ def _runs(model: Model, wanted: InterfaceOptions, batch: Batch) -> bool:
     return True
 
 
-def _may_be_a_sequence(read: Callable[[], Model], wanted: InterfaceOptions, batch: Batch) -> bool:
-    """Return whether the model takes the size as it is, and the size has a name or is counted."""
-    if not _runs(read(), wanted, batch):
-        return False
-    if isinstance(batch.new, str):
+def _may_be_a_sequence(model: Model, wanted: InterfaceOptions, batch: Batch) -> bool:
+    """Return whether the size has another name, may be that of another input, or is counted."""
+    others = (v for v in model.graph.inputs if v.name not in {*wanted.shapes, *wanted.values})
+    if isinstance(batch.new, str) or not all(is_static(fixed_sizes(v.info)) for v in others):
         return True
     shapes = {name: list(shape) for name, shape in wanted.shapes.items()}
     for name, port in batch.inputs.items():
         shapes[name][port.axis] = _MARK
-    change_interface(model := read(), replace(wanted, shapes=shapes))
+    change_interface(model, replace(wanted, shapes=shapes))
     infer_model(model)
     return any(
         atom.name == _MARK

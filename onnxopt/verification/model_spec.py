@@ -33,6 +33,7 @@ from onnxopt.verification import batches, edits
 from onnxopt.verification.isolation import CrashError, Worker
 
 _MOST_PLAIN = GIB
+_MOST_RUNS = 16  # of the original, for one generated batch
 _LOADING = 3  # times its size, what a session may take while it loads
 
 
@@ -122,14 +123,16 @@ class RemoteModel:
         """Return the named outputs, ignoring spare inputs. Raise CrashError past a limit."""
         if (batch := self._spec.batch) is None:
             return self._run_once(names, feed, timeout, most_bytes)
-        runs, seconds = [], 0.0
+        count, runs, seconds = batches.count_samples(batch, feed), [], 0.0
+        most = _MOST_RUNS * batch.old
         for each in batches.split_feed(batch, feed):
-            if timeout is not None and seconds > timeout:
+            # Only sizes that nobody has asked for come with a time limit.
+            if timeout and (seconds > timeout or (count > most and count != batch.new)):
                 raise RunError("the runs of one batch take too long")
             runs.append(self._run_once(names, each, timeout, most_bytes))
             seconds += self.run_seconds
         self.run_seconds = seconds
-        return batches.join_runs(batch, runs, batches.count_samples(batch, feed))
+        return batches.join_runs(batch, runs, count)
 
     def _run_once(
         self,

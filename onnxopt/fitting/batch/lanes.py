@@ -65,6 +65,8 @@ def _further_lanes(node: Node) -> Iterator[Lane]:
             yield from straight()
         case "DFT" if node.input(2) is None and node.graph.opset < 20:
             yield from straight(from_front(node.get("axis", 1), len(shape)), len(shape) - 1)
+        case "ReverseSequence":
+            yield lane({0: node.get("batch_axis", 1), 1: 0}, node.get("batch_axis", 1))
         case "OneHot":
             new = from_front(node.get("axis", -1), len(shape) + 1)
             yield from (lane({0: axis}, axis + (axis >= new)) for axis in range(len(shape)))
@@ -76,6 +78,9 @@ def _further_lanes(node: Node) -> Iterator[Lane]:
             shared, rank = node.get("batch_dims", 0), len(shape_of(node.operand(1)))
             yield from (lane({0: axis, 1: axis}, axis) for axis in range(shared))
             yield from (lane({1: axis}, axis) for axis in range(shared, rank - 1))
+            if isinstance(depth := shape_of(node.operand(1))[-1], int):
+                rest = enumerate(range(shared + depth, len(shape)), rank - 1)
+                yield from (lane({0: before}, after) for after, before in rest)
         case "Squeeze" | "Unsqueeze":
             for narrow, wide in enumerate(kept_axes(node)):
                 yield lane({0: wide}, narrow) if node.op == "Squeeze" else lane({0: narrow}, wide)
@@ -103,7 +108,7 @@ def _is_not_resized(node: Node, axis: int) -> bool:
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return False
     if has_sizes(node):  # the caller compares the sizes
-        return node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        return node.get("keep_aspect_ratio_policy") in (None, "stretch")
     given = node.input(1 if node.op == "Upsample" or node.graph.opset < 11 else 2)
     scales = given.const.numpy() if given and given.const else node.get("scales")
     return bool(scales is not None and scales[axes.index(axis)] == 1)

@@ -1,13 +1,13 @@
 """Build the nodes that measure a batched tensor, repeat one for each sample, or move its batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnxopt.fitting.batch.places import NEW_AXIS, BatchError, Place, shape_of
 from onnxopt.ir import Node, Value
-from onnxopt.ir.arguments import operand_names
+from onnxopt.ir.arguments import operand_for, operand_names
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import known_items
 from onnxopt.rewrite.builder import Builder
@@ -36,6 +36,8 @@ class Layout:
         (length,), items = shape_of(vector), known_items(vector)
         assert isinstance(length, int)
         known = [None] * length if items is None else items.tolist()
+        if vector.dtype != TensorProto.INT64:
+            vector = self.graph.Cast(vector, to=TensorProto.INT64)
         return [x if isinstance(x, int) else self.entry(vector, i) for i, x in enumerate(known)]
 
     def vector(self, sizes: Sequence[Size]) -> Value:
@@ -125,6 +127,10 @@ class Layout:
                     x = self.graph.Transpose(x, perm=order)
         return self.graph.Reshape(x, self.target(sizes, new))
 
+    def first_sample(self, x: Value, axis: int) -> Value:
+        """Return one sample of a tensor whose samples are all equal."""
+        return self.graph.Gather(x, self.graph.integers([0]), axis=axis)
+
     def repeated(self, x: Value, shape: Shape, place: Place) -> Value:
         """Return a tensor without a batch, repeated for each sample."""
         if place != NEW_AXIS and shape[place.axis] in (1, self._batch):
@@ -133,8 +139,8 @@ class Layout:
             sizes = self.sizes(x, shape, None)
             split, axis = self._unmerged(shape, sizes, place)
             x = self.graph.Reshape(x, self.vector(split))
-        if self._batch > 1 and shape[place.axis] != 1:  # all its samples are equal
-            x = self.graph.Gather(x, self.graph.integers([0]), axis=axis)
+        if self._batch > 1 and shape[place.axis] != 1:
+            x = self.first_sample(x, axis)
         x = self._expanded(x, len(split or shape), axis, self.count())
         return x if split is None else self.graph.Reshape(x, self.target(sizes, place))
 
@@ -158,6 +164,19 @@ class Layout:
     def _expanded(self, x: Value, rank: int, axis: int, size: Size) -> Value:
         counts = self.vector([size if own == axis else 1 for own in range(rank)])
         return (self.graph.Expand if self.graph.opset >= 8 else self.graph.Tile)(x, counts)
+
+    def cuts(self) -> dict[str, list[Size]]:
+        """Return all arguments of the node, which is a Slice. They must share one dtype."""
+        found: dict[str, list[Size]] = {}
+        for name in ("starts", "ends", "axes", "steps"):
+            operand = operand_for(self._node, name)
+            if entries := self.entries(operand) if operand else self._node.get(name):
+                found[name] = entries
+        return found
+
+    def set_arguments(self, arguments: Mapping[str, Sequence[Size]]) -> None:
+        for name, given in arguments.items():
+            self.set_argument(name, given)
 
     def set_argument(self, name: str, given: int | Sequence[Size]) -> None:
         """Give the node another argument, as an attribute or an operand."""

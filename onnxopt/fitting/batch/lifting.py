@@ -83,8 +83,8 @@ def lift(node: Node, given: dict[int, Value], layout: Layout) -> Value | None:
                 return given[0]
             layout.set_argument("axes", [axis + 1 for axis in range(wide) if axis not in kept])
         case "Slice":
-            axes = (from_front(cut[0], rank) + 1 for cut in slice_arguments(node) or ())
-            layout.set_argument("axes", list(axes))
+            axes = [from_front(cut[0], rank) + 1 for cut in slice_arguments(node) or ()]
+            layout.set_arguments({**layout.cuts(), "axes": axes})
         case op if op in groups.REDUCTIONS:
             layout.set_argument("axes", [axis + 1 for axis in reduced_axes(node) or ()])
         case op if op in _MIXING:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from onnx import TensorShapeProto
 
 from onnxopt.analysis.inference import infer_model
+from onnxopt.fitting.batch.indexing import gather_by_sample
 from onnxopt.fitting.batch.lanes import has_sizes, kept_axes, resized_axes
 from onnxopt.fitting.batch.layout import Layout, Size
 from onnxopt.fitting.batch.lifting import lift
@@ -13,9 +14,10 @@ from onnxopt.fitting.batch.planning import MEASURING, plan
 from onnxopt.fitting.batch.request import Batch, Port
 from onnxopt.fitting.batch.ways import Kind, Way
 from onnxopt.ir import Model, Node, Value
-from onnxopt.ir.arguments import argument, from_front, operand_for
-from onnxopt.ops.facts import fact_of, known_items, record
-from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments
+from onnxopt.ir.arguments import argument, from_front
+from onnxopt.ops import groups
+from onnxopt.ops.facts import fact_of, record
+from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
 from onnxopt.ops.standard import type_of
 
 
@@ -31,6 +33,8 @@ def change_batch(model: Model, batch: Batch) -> dict[str, Port]:
     inputs = {v: Place(batch.inputs[v.name].axis) for v in graph.inputs if v.name in batch.inputs}
     if not inputs:
         return {}
+    if batch.old > 1:
+        gather_by_sample(graph, inputs, batch.old)
     ways, places = plan(graph, inputs, batch.old)
     mender = _Mender(inputs, places, batch.old)
     outputs = mender.declare_outputs(model, batch)
@@ -84,19 +88,18 @@ class _Mender:
 
     def mend(self, node: Node, way: Way) -> None:
         layout, new = self._layout(node), None
-        places = dict.fromkeys(way.results, NEW_AXIS) if way.kind is Kind.LIFTED else way.results
+        wanted, places = way.operands, way.results
+        if way.kind is Kind.LIFTED:
+            wanted, places = dict.fromkeys(wanted, NEW_AXIS), dict.fromkeys(places, NEW_AXIS)
         if node.op in ("Flatten", "Reshape"):
-            x = self._at(
-                node.operand(0), NEW_AXIS if way.kind is Kind.LIFTED else way.operands[0], layout
-            )
+            x = self._at(node.operand(0), wanted[0], layout)
             target = layout.target(self._result_sizes(node, layout), places[0])
             new = layout.graph.Reshape(x, target)
             assert new.producer is not None
             new.producer.inherit_notes(node)
         elif way.kind is Kind.LIFTED:
-            new = lift(
-                node, {p: self._at(node.operand(p), NEW_AXIS, layout) for p in way.operands}, layout
-            )
+            given = {p: self._at(node.operand(p), place, layout) for p, place in wanted.items()}
+            new = lift(node, given, layout)
         else:
             operands = {p: self._operand(node, way, p, layout) for p in way.operands}
             self._mend_arguments(node, way, layout)
@@ -116,7 +119,11 @@ class _Mender:
         index, after = next(iter(way.results.items()))
         dim = shape_of(node.outputs[index] or node.output)[after.axis]
         if way.kind is Kind.STACKED or dim == shape[place.axis]:
-            return x if has_batch else layout.repeated(x, shape, place)
+            if has_batch:
+                return x
+            if node.op in groups.ELEMENTWISE and dim == self._batch:  # one sample broadcasts
+                return layout.first_sample(x, place.axis)
+            return layout.repeated(x, shape, place)
         size: Size
         if isinstance(dim, int):
             size = dim
@@ -154,9 +161,17 @@ class _Mender:
             sizes[index] = layout.scaled(sizes[index])
             node.graph.set_input(node, 3, layout.vector(sizes))
         elif node.op == "Slice":
-            cut = [from_front(own[0], rank) for own in slice_arguments(node) or ()]
-            for name, bound in (("starts", 0), ("ends", OPEN_ENDS[0])) if axis in cut else ():
-                _set_entry(node, name, cut.index(axis), bound, layout)
+            size = shape_of(node.operand(0))[axis]
+            for index, (own, start, end, step) in enumerate(slice_arguments(node) or ()):
+                if from_front(own, rank) == axis:
+                    first, count = slice_bounds(size, start, end, step)
+                    cuts = layout.cuts()
+                    cuts["starts"][index], cuts["ends"][index] = 0, OPEN_ENDS[1]
+                    if count != size:
+                        assert isinstance(first, int) and isinstance(count, int)
+                        cuts["starts"][index] = first and layout.scaled(first)
+                        cuts["ends"][index] = layout.scaled(first + count)
+                    layout.set_arguments(cuts)
         elif node.op == "Squeeze" and not argument(node, "axes"):
             if axes := sorted(set(range(rank)) - set(kept_axes(node))):
                 layout.set_argument("axes", axes)
@@ -209,19 +224,3 @@ class _Mender:
                 )
                 result = self._at(value, self._places[value], self._layout(anchor))
                 graph.set_input(graph.sink, position, result)
-
-
-def _set_entry(node: Node, name: str, index: int, number: int, layout: Layout) -> None:
-    """Change one of a Slice's bounds, which may be int32 or be computed at run time."""
-    given, graph = operand_for(node, name), layout.graph
-    if given is None:
-        layout.set_argument(
-            name, [number if i == index else x for i, x in enumerate(node.get(name))]
-        )
-        return
-    items = known_items(given)
-    assert items is not None
-    keep = [i != index for i in range(items.size)]
-    others = graph.Mul(given, graph.constant(keep, given.dtype))
-    new = graph.Add(others, graph.constant([number * (not kept) for kept in keep], given.dtype))
-    node.graph.set_input(node, 1 if name == "starts" else 2, new)

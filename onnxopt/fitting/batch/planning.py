@@ -16,37 +16,27 @@ from onnxopt.ir import Graph, Node, Value
 from onnxopt.ops import groups
 
 MEASURING = ("Shape", "Size")
+_UNKNOWN = "is not known to keep the samples apart"
+_Costs = dict[Value, dict[Place, int]]  # the possible places, and what each costs the later nodes
 
 
 def plan(
     graph: Graph, inputs: Mapping[Value, Place], batch: int
 ) -> tuple[dict[Node, Way], dict[Value, Place]]:
     """Return the way through each node that reads samples, and the place in each such tensor."""
-    places = {value: {place: 0} for value, place in inputs.items()}  # with their later costs
-    finder, options = Ways(places, batch), dict[Node, list[Way]]()
-    for node in graph.nodes():
-        if any(inner.op in groups.RANDOM for inner in (node, *_nodes_in(node))):
-            raise BatchError(f"{node} draws random numbers, which the samples would share")
-        if node.op not in MEASURING and any(value in places for value in node.reads()):
-            options[node] = _ways(node, finder, places)
-            for way in options[node]:
-                for index, place in way.results.items():
-                    places.setdefault(_result(node, index), {})[place] = 0
+    places = {value: {place: 0} for value, place in inputs.items()}
+    options = _options(graph, places, batch)
 
     def cost(node: Node, way: Way) -> int:
         return way.cost + sum(places[_result(node, i)][own] for i, own in way.results.items())
 
     for node, ways in reversed(options.items()):
-        costs = [cost(node, way) for way in ways]
+        # Only differences count, or the costs would double at each residual connection.
+        least = min(cost(node, way) for way in ways)
         for position, value in enumerate(node.inputs):
             for place in places.get(value, ()) if value else ():
-                fitting = (
-                    c for c, w in zip(costs, ways, strict=True) if w.operands[position] == place
-                )
-                # Only differences count, or the costs would double at each residual connection.
-                places[node.operand(position)][place] += min([min(costs) + MOVED, *fitting]) - min(
-                    costs
-                )
+                extras = (cost(node, w) - least for w in ways if w.operands[position] == place)
+                places[node.operand(position)][place] += min([MOVED, *extras])
 
     chosen, taken = dict(inputs), dict[Node, Way]()
     for node, ways in options.items():
@@ -60,6 +50,22 @@ def plan(
     return taken, chosen
 
 
+def _options(graph: Graph, places: _Costs, batch: int) -> dict[Node, list[Way]]:
+    """Return all ways through each node, and add the places that they lead to."""
+    finder, options = Ways(places, batch), {}
+    for node in graph.nodes():
+        if any(inner.op in groups.RANDOM for inner in (node, *_nodes_in(node))):
+            raise BatchError(f"{node} draws random numbers, which the samples would share")
+        if node.op in MEASURING or not any(value in places for value in node.reads()):
+            continue
+        options[node] = ways = _ways(node, finder)
+        if not ways:
+            raise BatchError(_objection(node, finder.obstacle, places))
+        for index, place in (result for way in ways for result in way.results.items()):
+            places.setdefault(_result(node, index), {})[place] = 0
+    return options
+
+
 def _nodes_in(node: Node) -> list[Node]:
     return [inner for graph in node.subgraphs for inner in graph.all_nodes()]
 
@@ -70,29 +76,27 @@ def _result(node: Node, index: int) -> Value:
     return value
 
 
-def _ways(node: Node, finder: Ways, places: Mapping[Value, object]) -> list[Way]:
-    """Return at least one way through the node, or raise BatchError."""
-    unknown = f"{node} is not known to keep the samples apart"
+def _ways(node: Node, finder: Ways) -> list[Way]:
     if node.subgraphs or node.frozen or not node.is_used:
-        raise BatchError(unknown)
+        raise BatchError(f"{node} {_UNKNOWN}")
     for value in (*node.operands(), *node.results()):
         if value.shape is None:
-            raise BatchError(f"{unknown}, since the shape of {value.name!r} is not known")
+            raise BatchError(f"{node} {_UNKNOWN}, since the shape of {value.name!r} is not known")
     try:
-        ways = finder.through(node)
-        is_known = node.op in groups.RESHAPING or is_described(node)
+        return finder.through(node)
     except (IndexError, ValueError):
         raise BatchError(f"{node} is not valid") from None
-    if ways:
-        return ways
-    if (other := finder.obstacle) is not None:
-        is_input = other in node.graph.inputs
-        hint = "; if it has the batch too, give it to --input-shape" if is_input else ""
-        raise BatchError(
-            f"{node} reads {other.name!r} {shape_text(other)}, which may hold something else "
-            f"for each sample{hint}"
+
+
+def _objection(node: Node, obstacle: Value | None, places: _Costs) -> str:
+    if obstacle is not None:
+        hint = "; if it has the batch too, give it to --input-shape"
+        return (
+            f"{node} reads {obstacle.name!r} {shape_text(obstacle)}, which may hold something else "
+            f"for each sample{hint * (obstacle in node.graph.inputs)}"
         )
-    if not is_known:
-        raise BatchError(unknown)
     batched = [f"{v.name!r} {shape_text(v)}" for v in dict.fromkeys(node.operands()) if v in places]
-    raise BatchError(f"{node} mixes the samples of {listed(batched)}")
+    is_known = node.op in ("Flatten", "Reshape") or is_described(node)
+    if is_known and not any("?" in shape_text(value) for value in node.results()):
+        return f"{node} mixes the samples of {listed(batched)}"
+    return f"{node} {_UNKNOWN}"

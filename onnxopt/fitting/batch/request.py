@@ -82,10 +82,13 @@ def requested_batch(model: Model, wanted: InterfaceOptions) -> Batch | None:
                 f"{first.old} as {first.new!r}, and {change.name!r} one of {change.old} as "
                 f"{change.new!r}"
             )
-    for name, info in declared.items() if isinstance(first.new, str) else ():
+    for name, info in declared.items():
         shape = wanted.shapes.get(name) or [dim.dim_param for dim in declared_dims(info.type)]
-        if first.new in shape:  # the exporter has left the batch of this input open
-            inputs.setdefault(name, Port(list(shape).index(first.new)))
+        pairs = zip(shape, fixed_sizes(info) or (), strict=False)
+        for axis, (new, old) in enumerate(pairs):  # the exporter may have left this batch open
+            is_like = isinstance(new, str) or (name in wanted.shapes and axis == first.axis)
+            if old is None and new == first.new and is_like:
+                inputs.setdefault(name, Port(axis))
     return Batch(first.old, first.new, inputs, bool(named))
 
 

@@ -10,8 +10,10 @@ from onnxopt.fitting.batch.places import NEW_AXIS, Place, places_at, shape_of
 from onnxopt.fitting.batch.uniformity import Uniformity
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front
+from onnxopt.ir.dims import Dim
 from onnxopt.ops import groups
-from onnxopt.ops.facts import is_static, known_items, static
+from onnxopt.ops.facts import is_static, known_items
+from onnxopt.ops.indexing import slice_arguments, slice_bounds
 from onnxopt.ops.info import Flow, Lane
 
 Places = Mapping[Value, Collection[Place]]  # where the batch may lie in each tensor that has it
@@ -27,7 +29,7 @@ _BROADCASTING = groups.ELEMENTWISE | groups.ops("""
 class Kind(Enum):
     LANE = auto()  # along an axis that the node leaves alone
     RESHAPED = auto()
-    STACKED = auto()  # along the axis that the node joins, splits or tiles, in whole batches
+    STACKED = auto()  # along the axis that the node joins, cuts or tiles, in whole batches
     LIFTED = auto()  # on a new first axis, in front of all that the node knows
 
 
@@ -50,6 +52,7 @@ class Ways:
         self.obstacle = None
         if node.op in ("Flatten", "Reshape"):
             is_plain = _has_plain_target(node) and node.input(1) not in self._places
+            is_plain &= 0 not in shape_of(node.output)  # beside which a -1 has no meaning
             return list(self._reshaped(node)) if is_plain else []
         found = [way for lane in lanes_of(node) for way in self._along(node, lane)]
         found += self._stacked(node)
@@ -100,7 +103,8 @@ class Ways:
         for place in self._places.get(node.operand(0), ()):
             found = list(places_at(place.offset(before), after, self._batch))
             for new in found:
-                cost = _MERGED * (after[new.axis] != self._batch) + (new.axis != place.axis)
+                is_merged = after[new.axis] != self._batch
+                cost = _MERGED if is_merged else _OTHER_AXIS * (new.axis != place.axis)
                 yield Way(Kind.RESHAPED, {0: place}, {0: new}, cost)
             if self._batch == 1 and all(after[new.axis] != 1 for new in found):
                 # The Reshape drops the batch's axis, or it stands for a Transpose of that axis.
@@ -111,31 +115,36 @@ class Ways:
 
     def _stacked(self, node: Node) -> Iterator[Way]:
         """Yield the ways on which whole batches are put behind each other, or taken apart again."""
-        source = next(value for value in node.operands() if value in self._places)
         parts = node.operands() if node.op == "Concat" else [node.operand(0)]
-        others = (value for value in node.operands() if value not in parts)
-        if node.op not in ("Concat", "Split", "Tile") or any(v in self._places for v in others):
+        if any((value in parts) != (value in self._places) for value in node.operands()):
             return
-        shape = shape_of(source)
-        for place in (place for place in self._places[source] if place != NEW_AXIS):
-            if node.op == "Tile":
-                if static(node, "repeats") is None:
-                    continue
-            elif place.axis != from_front(node.get("axis", 0), len(shape)):
+        for place in self._places[parts[0]]:
+            if place == NEW_AXIS or (start := _start_of_stack(node, place.axis)) is None:
                 continue
-            stride = (place.inner(shape, self._batch) or 0) * self._batch
+            stride = (place.inner(shape_of(parts[0]), self._batch) or 0) * self._batch
             sizes = [shape_of(value)[place.axis] for value in (*parts, *node.results())]
-            if not is_static([stride, *sizes]) or sizes[0] == sizes[-1] or 0 in sizes:
-                continue
-            outers = [dims.quotient(size, stride) for size in sizes]
-            found = [Place(place.axis, outer) for outer in outers if outer is not None]
-            if len(found) == len(sizes) and all(
-                own in self._places.get(value, ()) for value, own in zip(parts, found, strict=False)
+            numbers = [stride, start, *sizes]
+            if (
+                not is_static(numbers)
+                or 0 in (stride, *sizes)
+                or any(n % numbers[0] for n in numbers)
             ):
-                operands, results = found[: len(parts)], found[len(parts) :]
-                yield Way(
-                    Kind.STACKED, dict(enumerate(operands)), dict(enumerate(results)), _MERGED
-                )
+                continue
+            found = [Place(place.axis, size // numbers[0]) for size in numbers[2:]]
+            operands, results = dict(enumerate(found[: len(parts)])), found[len(parts) :]
+            if all(own in self._places[parts[p]] for p, own in operands.items()):
+                yield Way(Kind.STACKED, operands, dict(enumerate(results)), _MERGED)
+
+
+def _start_of_stack(node: Node, axis: int) -> Dim | None:
+    """Return the first index that a node reads, if it joins, cuts or tiles along this axis."""
+    shape = shape_of(node.operand(0))
+    if node.op == "Slice":
+        for own, start, end, step in slice_arguments(node) or ():
+            if from_front(own, len(shape)) == axis and step == 1:
+                return slice_bounds(shape[axis], start, end, step)[0]
+    is_cut = node.op in ("Concat", "Split") and from_front(node.get("axis", 0), len(shape)) == axis
+    return 0 if is_cut or node.op == "Tile" else None
 
 
 def _lifted(node: Node, operands: dict[int, Place]) -> Iterator[Way]:
