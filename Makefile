@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 # Stealing keeps neighbouring tests on one worker, so a module's fixtures are seldom made twice.
 PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+# Where the machine has no node, one from conda-forge is put here.
+WITH_NODE := PATH="$$PATH:$(CURDIR)/build/node/bin"
 
-.PHONY: demo test fuzz test-torch test-native test-install gpu-check docs models bench
+.PHONY: demo test fuzz test-torch test-native test-install test-elsewhere gpu-check docs models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -31,6 +33,10 @@ test-native:
 # The sdist, the wheel, a git URL and the oldest versions. One worker, since the tests share a build.
 test-install: $(VENV)/.with-dev
 	$(BIN)/pytest -q -m install
+
+# Results in onnxruntime-web under node, and in onnxruntime 1.18.
+test-elsewhere: $(VENV)/.with-dev build/onnxruntime-web/.ready build/onnxruntime-1.18/.ready
+	$(WITH_NODE) $(BIN)/pytest -q -m elsewhere tests/elsewhere
 
 # Stage one needs only nvcc and a GPU. Stage two installs CUDA and cuDNN for onnxruntime.
 gpu-check:
@@ -68,6 +74,21 @@ $(VENV)/.with-%: $(VENV)/.built
 # Their own requirements would bring the CUDA builds.
 $(VENV)/.fbgemm: $(VENV)/.with-torchrec
 	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	touch $@
+
+build/onnxruntime-web/.ready:
+	command -v npm >/dev/null || micromamba create --quiet --yes --prefix $(CURDIR)/build/node -c conda-forge nodejs
+	mkdir -p $(@D)
+	$(WITH_NODE) npm install --prefix $(@D) --no-audit --no-fund --ignore-scripts onnxruntime-web@1.31.1
+	touch $@
+
+# That release has wheels up to Python 3.12, and its sessions need only numpy.
+build/onnxruntime-1.18/.ready: | $(VENV)/.built
+	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; \
+		then $(BIN)/python -m venv --without-pip $(@D); \
+		else micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) -c conda-forge python=3.12; fi
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile \
+		onnxruntime==1.18.1 'numpy<2'
 	touch $@
 
 # optimum needs an older transformers than the extra `models` has.

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks import soundness, tools
 from benchmarks.scoreboard import Scoreboard
 from models.catalogue import ALL_MODELS, Entry
+from models.feeds import Feed
 from onnxopt.common.errors import RunError
 from onnxopt.runtime.openvino import OpenVinoSession
 
@@ -48,8 +49,10 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
             except RunError as error:
                 print(f"{entry.name}: OpenVINO does not load {path.name}: {str(error)[-120:]}")
                 return [inf] * len(_SIZES) if path == result else None
+        # An output also keeps the names of the tensors that OpenVINO has merged into it.
+        names = sorted(sessions[paths[0]].types.keys() & sessions[result].types.keys())
         for size, ratios in enumerate(found):
-            before, after = (_call(sessions[path], entry, size) for path in paths)
+            before, after = (_call(sessions[path], names, entry.feed(size)) for path in paths)
             if fault := soundness.disagreement(entry, before(), after()):
                 print(f"{entry.name}: the result is wrong in OpenVINO: {fault}")
                 return [inf] * len(_SIZES)
@@ -58,9 +61,10 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
     return [statistics.geometric_mean(ratios) for ratios in found]
 
 
-def _call(session: OpenVinoSession, entry: Entry, size: int) -> Callable[[], list[Any]]:
-    feed = {name: x for name, x in entry.feed(size).items() if name in session.inputs}
-    return partial(session.run, sorted(session.types), feed)
+def _call(session: OpenVinoSession, names: list[str], feed: Feed) -> Callable[[], list[Any]]:
+    return partial(
+        session.run, names, {name: feed[name] for name in feed if name in session.inputs}
+    )
 
 
 def _ratio(before: Callable[[], Any], after: Callable[[], Any]) -> float:

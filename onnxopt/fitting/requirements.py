@@ -8,6 +8,7 @@ from onnx import ModelProto
 from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.shape_errors import shape_text
 from onnxopt.common.errors import InputError, TargetError
+from onnxopt.common.options import PORTABLE
 from onnxopt.common.text import listed, suggestion
 from onnxopt.fitting.legalization import avoided_nodes, definition
 from onnxopt.fitting.rank import step as rank
@@ -48,7 +49,8 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
         high = list(rank.high_places(model.graph, target.max_rank))
     reasons = [rank.refusal(high)] if high else []
     if avoided:
-        reasons.append(f"--avoid-ops cannot be met by {listed(avoided, _MOST_LISTED)}")
+        flag = "--runtime portable or --avoid-ops" if target.runtime == PORTABLE else "--avoid-ops"
+        reasons.append(f"{flag} cannot be met by {listed(avoided, _MOST_LISTED)}")
         reasons += islice(_obstacles(target, model), _MOST_LISTED)
     if dynamic:
         reasons.append(f"--require-static cannot be met by {listed(dynamic, _MOST_LISTED)}")
