@@ -277,7 +277,7 @@ def test_einsum_broadcasts_what_it_sums_over():
         ("Softmax<axis=1>(x)", 13),
         ("LogSoftmax<axis=2>(x)", 7),
         ("LogSoftmax(x)", 13),
-        ("Hardmax(x)", 11),
+        ("Hardmax(x)", 9),
         ("Hardmax<axis=1>(x)", 13),
     ],
 )
@@ -338,6 +338,13 @@ def test_many_ops_at_once_and_at_a_lower_opset(opset, also):
 def test_odd_curves_keep_small_numbers_and_the_sign_of_zero(op, also):
     x = f32([0.0, -0.0, *np.geomspace(1e-30, 10, 500), *-np.geomspace(1e-3, 10, 500)])
     assert_agree(written("float[N] x", f"y = {op}(x)", 13, also), [{"x": x}], 1e-5, 0, signs=True)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax", "LpNormalization"])
+@pytest.mark.parametrize("opset", [11, 13])
+def test_rows_that_are_empty_masked_or_tied(op, opset):
+    rows = [rand(2, 0), rand(2, 1), f32([[-INF] * 3, [3e38, -3e38, 1], [1, 2, 2]])]
+    assert_agree(written("float[N,M] x", f"y = {op}(x)", opset), [{"x": x} for x in rows])
 
 
 def test_a_batch_normalization_for_each_position():

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from onnxopt.ir.dims import Shape
 from onnxopt.ops.forms import Body
-from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, vector, with_axes
+from onnxopt.ops.simpler.sizes import Size, flat_places
 
 Branch = str | float
 
@@ -45,7 +45,7 @@ def gathered(body: Body, condition: str, *branches: tuple[str, Shape]) -> str:
     start: Size = 0
     places, flat = [], []
     for name, shape in branches:
-        place, stride = _places(body, name, shape)
+        place, stride = flat_places(body, name, shape, range(len(shape)))
         offset = body.Reshape(start, body.constant([])) if isinstance(start, str) else start
         places.append(body.plus(place, "" if place and start == 0 else _named(body, offset)))
         flat.append(body.Reshape(name, [-1]))
@@ -57,19 +57,6 @@ def gathered(body: Body, condition: str, *branches: tuple[str, Shape]) -> str:
 
 def _named(body: Body, size: Size) -> str:
     return size if isinstance(size, str) else body.constant(size)
-
-
-def _places(body: Body, name: str, shape: Shape) -> tuple[str, Size]:
-    """Write the flat index of each element, and count them. A scalar has the index ""."""
-    place = ""
-    stride: Size = 1
-    for behind, axis in enumerate(reversed(range(len(shape)))):
-        size = size_of(body, name, shape, axis)
-        steps = counting(body, size)
-        steps = steps if stride == 1 else body.Mul(steps, vector(body, stride))
-        place = body.plus(place, with_axes(body, steps, 1, range(1, behind + 1)))
-        stride = product(body, stride, size)
-    return place, stride
 
 
 def select(body: Body, condition: str, chosen: Branch, other: Branch, like: str = "i0") -> str:

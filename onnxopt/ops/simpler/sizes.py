@@ -79,6 +79,19 @@ def with_axes(body: Body, name: str, rank: int, axes: Sequence[int]) -> str:
     )
 
 
+def flat_places(body: Body, name: str, shape: Shape, axes: Sequence[int]) -> tuple[str, Size]:
+    """Write the flat index of each element along these axes, and count them. No axes give ""."""
+    place = ""
+    stride: Size = 1
+    for axis in reversed(axes):
+        size, behind = size_of(body, name, shape, axis), len(shape) - from_front(axis, len(shape))
+        steps = counting(body, size)
+        steps = steps if stride == 1 else body.Mul(steps, vector(body, stride))
+        place = body.plus(place, with_axes(body, steps, 1, range(1, behind)))
+        stride = product(body, stride, size)
+    return place, stride
+
+
 def spelled_axes(body: Body, x: str, axes: Sequence[int]) -> list[int]:
     """Return axes of an operand as the opset takes them."""
     if body.opset >= _NEGATIVE_AXES_OPSET or min(axes, default=0) >= 0:

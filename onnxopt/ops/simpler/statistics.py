@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from onnxopt.ir import dims
-from onnxopt.ir.arguments import argument, from_front
+from onnxopt.ir.arguments import argument
 from onnxopt.jagged.writing import END
 from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.choices import gathered, less, mask
 from onnxopt.ops.simpler.powers import fixed_power, whole_power
 from onnxopt.ops.simpler.sizes import (
     axes_from,
-    counting,
+    flat_places,
     product,
     size_of,
     spelled_axes,
@@ -217,16 +217,13 @@ def log_softmax(body: Body, x: str, *, axis: int | None = None) -> str:
 
 @spells("Hardmax")
 def hardmax(body: Body, x: str, *, axis: int | None = None) -> str:
-    shape = body.shape(x)
-    first, *others = (from_front(each, len(shape)) for each in _softmax_axes(body, x, axis))
-    rows = body.Flatten(x, axis=first) if others else x
-    count = product(body, *(size_of(body, x, shape, each) for each in (first, *others)))
-    behind = 0 if others else len(shape) - 1 - first
-    places = with_axes(body, counting(body, count), 1, range(1, behind + 1))
-    y = body.Cast(
-        body.Equal(body.ArgMax(rows, axis=1 if others else first), places), to=body.dtype(x)
-    )
-    return body.Reshape(y, body.Shape(x)) if others else y
+    """Find the first place of the maximum without ArgMax, which refuses an empty axis."""
+    axes = _softmax_axes(body, x, axis)
+    places, count = flat_places(body, x, body.shape(x), axes)
+    wide = body.widened(x)
+    is_lower = body.Cast(less(body, wide, body.ReduceMax(wide, axes=axes)), to=TensorProto.INT64)
+    first = body.ReduceMin(body.Add(places, body.Mul(is_lower, vector(body, count))), axes=axes)
+    return body.Cast(body.Equal(places, first), to=body.dtype(x))
 
 
 @spells("ReduceLogSumExp")
