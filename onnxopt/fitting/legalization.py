@@ -33,10 +33,7 @@ def expand_avoided_ops(model: Model, context: Context) -> int:
             function = definition(node, lacking(context.target, node))
         except NoFormError:
             continue  # `requirements.enforce` says why, unless a later round can do better
-        # A definition has all the op's outputs, but makes only those that the node has.
-        made = [(n, v) for n, v in zip(function.output, node.outputs, strict=False) if n and v]
-        function.output[:], node.outputs = [n for n, _ in made], [v for _, v in made]
-        node.graph.splice(import_body(function, node), node)
+        write_out(node, function)
         expanded += 1
     if expanded:
         lift_constants(model, context)
@@ -50,6 +47,14 @@ def lacking(target: Target, node: Node) -> Avoids:
         return target.avoids
     too_new = ("Max", "Min") if opset < BROADCASTING_MAX_OPSET else ()
     return lambda op: target.avoids(op) or op in too_new or find_schema(op, opset) is None
+
+
+def write_out(node: Node, function: FunctionProto) -> None:
+    """Put a node's definition in its place."""
+    # A definition has all the op's outputs, but makes only those that the node has.
+    made = [(n, v) for n, v in zip(function.output, node.outputs, strict=False) if n and v]
+    function.output[:], node.outputs = [n for n, _ in made], [v for _, v in made]
+    node.graph.splice(import_body(function, node), node)
 
 
 def avoided_nodes(graph: Graph, target: Target) -> list[Node]:

@@ -161,7 +161,7 @@ def build_schedule(
         *[_OLD_BARRIERS] * (not target.is_for_onnxruntime),
         *only(_FIRST),
         # Older ops take as attributes what only folding makes constant.
-        Fixpoint(tiers[:2], applies=lowers),
+        Fixpoint([*tiers[:2], fuse], applies=lowers),
         # Converting a node needs its constant operands, and may bring new Constant nodes.
         *[_OPSET, *only(_FIRST)] * (target.opset is not None),
         Fixpoint([*tiers, [BARRIERS]]),

@@ -6,9 +6,10 @@ One test goes over all cases, since naming them would mean generating them at co
 import re
 from dataclasses import replace
 
+import onnx
 import pytest
 
-from onnxopt.common.errors import RunError
+from onnxopt.common.errors import RunError, TargetError
 from onnxopt.common.text import one_line
 from onnxopt.ops.info import OpInfo
 from onnxopt.ops.table import SIMPLER
@@ -102,6 +103,30 @@ def test_without_the_ops_that_have_simpler_forms(cases):
     ]
     assert len(chosen) > 150
     assert_all_agree(chosen, lambda case: run(optimized(case.model, avoid_ops=avoided), case.feed))
+
+
+@pytest.mark.parametrize(("opset", "share"), [(13, 0.7), (11, 0.65)])
+def test_lowered_or_refused(everything, cases, opset, share):
+    """A definition may give what ONNX expects, where onnxruntime's kernel does not."""
+    stated = {case.name: case for case in everything}
+    newer = [
+        c for c in cases if any(not e.domain and e.version > opset for e in c.model.opset_import)
+    ]
+    lowered = []
+    for case in newer:
+        try:
+            lowered.append(replace(case, model=optimized(case.model, opset=opset)))
+        except TargetError as error:
+            assert re.search(r" node .*; the lowest opset that works is \d+$", str(error))
+
+    def compute(case):
+        assert {e.domain: e.version for e in case.model.opset_import}[""] == opset
+        onnx.checker.check_model(case.model, full_check=True)
+        return run(case.model, case.feed)
+
+    differing = [case for case in lowered if difference(case, compute)]
+    assert_all_agree([replace(stated[case.name], model=case.model) for case in differing], compute)
+    assert len(lowered) >= share * len(newer)
 
 
 def test_runner(cases):

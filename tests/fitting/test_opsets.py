@@ -1,10 +1,11 @@
+import numpy as np
 import onnx
 import pytest
 
 import onnxopt
 from onnxopt.fitting import opsets
 from tests.rules.harness import parse, typed
-from tests.support import assert_holds, both_ways, f32, model, ops, optimized, rand, xs
+from tests.support import assert_holds, both_ways, f32, model, ops, optimized, rand, session, xs
 
 IMAGE = "float[N,4,5,6] x"
 
@@ -134,3 +135,26 @@ def test_in_a_function_they_follow_the_dtype_of_each_call():
 def test_a_node_without_an_equal_is_refused(opset, body, message):
     with pytest.raises(onnxopt.InputError, match=message):
         optimized(parse(IMAGE, body, opset), opset=19)
+
+
+def test_a_scan_with_a_batch_axis_names_its_own_opset():
+    text = """(float[1,2] s, float[1,3,2] x) => (float[1,2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] a, float[2] b) => (float[2] c) { c = Add(a, b) }>(, s, x) }"""
+    with pytest.raises(onnxopt.InputError, match=r"batch axis; .* works is 8$"):
+        optimized(model(text, opset=8), opset=13)
+
+
+def test_a_model_with_training_graphs_names_its_own_opset():
+    original = model("(float x) => (float y) { y = Neg(x) }", opset=13)
+    original.training_info.add()
+    with pytest.raises(onnxopt.InputError, match=r"training graphs; .* works is 13$"):
+        optimized(original, opset=18)
+
+
+def test_the_highest_opset_that_is_named_for_int8_activations_works():
+    body = """q = QuantizeLinear(x, 0.1, zero)  d = DequantizeLinear(q, 0.1, zero)
+        t = Transpose(d)  y = MaxPool<kernel_shape=[1,1]>(t)"""
+    original = parse(IMAGE, body, 13, zero=np.array(0, np.int8))
+    with pytest.raises(onnxopt.InputError) as caught:
+        optimized(original, opset=999)
+    session(optimized(original, opset=int(str(caught.value).split()[-1])))

@@ -29,9 +29,9 @@ SAME_MEANING: dict[int, Collection[str]] = {
     9: ops("BatchNormalization Cast Upsample"),
     10: ops("Dropout TopK"),
     11: groups.REDUCTIONS | _SOFTMAXES | groups.POOLS | ops("""
-        ArgMax ArgMin Clip Compress Concat Conv ConvTranspose DepthToSpace Flatten Loop MaxUnpool
-        NonMaxSuppression Pad Slice Split Squeeze Unsqueeze"""),
-    12: ops("ArgMax ArgMin GatherND MaxPool ReduceMax ReduceMin"),
+        ArgMax ArgMin Clip Compress Concat Constant Conv ConvTranspose DepthToSpace Flatten Loop
+        MaxUnpool NonMaxSuppression Pad Slice Split Squeeze Unsqueeze"""),
+    12: ops("ArgMax ArgMin Constant GatherND MaxPool ReduceMax ReduceMin"),
     13: groups.REDUCTIONS | ops("""
         Abs ArgMax ArgMin Cast Ceil Clip DepthToSpace Floor Gather GatherElements GatherND Gemm Loop
         LRN MeanVarianceNormalization Mod NegativeLogLikelihoodLoss Pad Pow Slice

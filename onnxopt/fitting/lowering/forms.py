@@ -12,6 +12,7 @@ from onnxopt.jagged.writing import END, INT64, tensor
 from onnxopt.ops import groups
 from onnxopt.ops.forms import Body, NoFormError, expands
 from onnxopt.ops.info import OpInfo
+from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, vector, with_axes
 
 _ANY = 7  # these forms are written at the opset that the node has
 
@@ -35,8 +36,7 @@ def _size(body: Body, x: str, axis: int) -> str:
     """Write the size of an axis as a vector."""
     if (shape := body.operands[x].shape) is None:
         return body.size(x, axis)
-    size = shape[axis]
-    return body.constant([size]) if isinstance(size, int) else body.size(x, axis % len(shape))
+    return vector(body, size_of(body, x, shape, axis))
 
 
 @expands("Shape", since=_ANY)
@@ -69,22 +69,6 @@ def reshape(body: Body, x: str, target: str, *, allowzero: int = 0) -> str:
     last = body.Sub(body.Mul(body.ReduceProd(body.joined(kept, [1])), [2]), [1])
     filled = body.Reshape(x, body.joined(body.Add(target, body.Sub([1], kept)), last))
     return body.Reshape(body.Expand(filled, body.joined(kept, [1])), target)
-
-
-@expands("Split", since=18)
-def split(body: Body, x: str, *, axis: int = 0, num_outputs: int = 0) -> list[str]:
-    _require(num_outputs)
-    each = body.Div(body.Add(_size(body, x, axis), [num_outputs - 1]), [num_outputs])
-    bounds = [body.Mul(each, [index]) for index in range(num_outputs + 1)]
-    return [body.Slice(x, bounds[k], bounds[k + 1], [axis]) for k in range(num_outputs)]
-
-
-@expands("Split", since=13)
-def split_by_sizes(body: Body, x: str, sizes: str = "", *, axis: int = 0) -> list[str]:
-    _require(sizes)
-    ends = body.offsets(sizes)
-    bounds = [body.Gather(ends, [index]) for index in range(len(body.node.outputs) + 1)]
-    return [body.Slice(x, bounds[k], bounds[k + 1], [axis]) for k in range(len(bounds) - 1)]
 
 
 @expands("Slice", since=10)
@@ -126,6 +110,22 @@ def scatter(body: Body, x: str, indices: str, updates: str, *, axis: int = 0) ->
     )
 
 
+@expands("GatherElements", since=11)
+def gather_elements(body: Body, x: str, indices: str, *, axis: int = 0) -> str:
+    """Gather from the flat data, at the flat position of each element."""
+    rank, places = body.rank(x), []
+    stride: Size = 1
+    for each in reversed(range(rank)):
+        if each == axis % rank:
+            steps = body.Cast(_wrapped(body, x, indices, axis), to=INT64)
+        else:
+            steps = counting(body, size_of(body, indices, body.shape(indices), each))
+            steps = with_axes(body, steps, 1, range(1, rank - each))
+        places.append(body.Mul(steps, vector(body, stride)))
+        stride = product(body, stride, size_of(body, x, body.shape(x), each))
+    return body.Gather(body.Reshape(x, [-1]), body.plus(*places), doc_string=WRAPPED)
+
+
 @expands("Trilu", since=14)
 def trilu(body: Body, x: str, k: str = "", *, upper: int = 1) -> str:
     rows, columns = (body.indices(_size(body, x, axis)) for axis in (-2, -1))
@@ -165,18 +165,6 @@ def integer_extreme(body: Body, first: str, *others: str) -> str:
     return first if others else body.Identity(first)
 
 
-@expands("Relu", since=14)
-def integer_relu(body: Body, x: str) -> str:
-    _require(_is_integer(body, x))
-    return body.Max(x, body.constant(0, body.dtype(x)))
-
-
-@expands("Clip", since=11)
-def clip(body: Body, x: str, low: str = "", high: str = "") -> str:
-    x = body.Max(x, low) if low else x
-    return body.Min(x, high) if high else body.Identity(x)
-
-
 @expands("Sum", since=_ANY)
 def total(body: Body, first: str, second: str, *others: str) -> str:
     return body.plus(first, second, *others)
@@ -187,6 +175,12 @@ def equal_floats(body: Body, a: str, b: str) -> str:
     _require(numpy_dtype(body.dtype(a)).kind == "f")
     differ = body.Or(body.Less(a, b), body.Greater(a, b))
     return body.Not(body.Or(differ, body.Or(body.IsNaN(a), body.IsNaN(b))))
+
+
+@expands("IsNaN", since=9)
+def is_nan(body: Body, x: str) -> str:
+    zero, one = (body.constant(number, body.dtype(x)) for number in (0.0, 1.0))
+    return body.Not(body.Or(body.Greater(x, zero), body.Less(x, one)))
 
 
 @expands("IsInf", since=10)

@@ -12,17 +12,17 @@ from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TensorProto, Type
 
 from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.text import listed
-from onnxopt.fitting.legalization import definition, lacking
+from onnxopt.fitting.legalization import definition, lacking, write_out
 from onnxopt.fitting.lowering.calls import Call, InexpressibleError, require
 from onnxopt.fitting.lowering.dtypes import has_kernel, widened
 from onnxopt.fitting.lowering.forms import FORMS
 from onnxopt.fitting.lowering.schemas import older_call
 from onnxopt.fitting.node_conversion import ir_version_for
 from onnxopt.ir import Model, Node
-from onnxopt.ir.importer import import_body
 from onnxopt.ir.schemas import NEWEST_OPSET, domain_of, schema_of
 from onnxopt.jagged import bodies
 from onnxopt.jagged.linking import our_nodes
+from onnxopt.ops import groups
 from onnxopt.ops.forms import NoFormError
 from onnxopt.ops.standard import type_of
 from onnxopt.passes.cleanup import drop_uncalled_functions, remove_dead_code
@@ -35,6 +35,7 @@ from onnxopt.runtime.session import empty_model, loads
 
 LOWEST_OPSET = 7
 _ML = "ai.onnx.ml"
+_EXACTLY_DEFINED = groups.MOVING | groups.PREDICATES | {"Clip", "Relu", "Where"}
 _MOST_ROUNDS, _MOST_LISTED = 8, 12
 # In `Context.memo`: the ops that had no kernel in onnxruntime before they were lowered.
 _EXCUSED = "ops without a kernel"
@@ -54,7 +55,7 @@ def lower_opset(model: Model, context: Context) -> int:
     inline_calls(model)  # how a node is written depends on the dtypes and shapes of each call
     drop_uncalled_functions(model)
     if calls := [node for node in model.graph.all_nodes() if model.callee(node)]:
-        raise _refusal(target, dict.fromkeys(calls, "cannot be inlined"), first)
+        raise _refusal(context.target, dict.fromkeys(calls, "cannot be inlined"), first)
     _settle(model, context)
     excused: set[str] | None = None
     for opset in range(first, target, -1):
@@ -67,7 +68,7 @@ def lower_opset(model: Model, context: Context) -> int:
         while not stuck and model.graph.opsets.get(_ML, 0) > _ml_version(opset - 1):
             stuck = _convert(model, context, _ML, model.graph.opsets[_ML] - 1, None)
         if stuck := stuck or _convert(model, context, "", opset - 1, excused):
-            raise _refusal(target, stuck, opset)
+            raise _refusal(context.target, stuck, opset)
     context.memo[_EXCUSED] = excused
     remove_dead_code(model, context)
     return 1
@@ -79,7 +80,7 @@ def finish_lowering(model: Model, context: Context) -> int:
         return 0
     opset = model.graph.opset
     if stuck := _convert(model, context, "", opset, context.memo[_EXCUSED]):
-        raise _refusal(opset, stuck, None)
+        raise _refusal(context.target, stuck, None)
     remove_dead_code(model, context)
     wanted = ir_version_for(opset)
     version, reason = max([(wanted, ""), *_ir_needs(model)], key=lambda need: need[0])
@@ -93,14 +94,17 @@ def finish_lowering(model: Model, context: Context) -> int:
     return 1
 
 
-def _refusal(target: int, stuck: Mapping[Node, str], lowest: int | None) -> TargetError:
+def _refusal(target: Target, stuck: Mapping[Node, str], lowest: int | None) -> TargetError:
     offenders = [str(node) for node in stuck]
-    reasons = {(node.op, reason): node for node, reason in reversed(list(stuck.items()))}
-    below = target if lowest is None else lowest - 1
-    parts = [f"--opset {target} cannot be met by {listed(offenders, _MOST_LISTED)}"]
+    reasons: dict[tuple[str, str], Node] = {}
+    for node, reason in stuck.items():
+        reasons.setdefault((node.op, reason), node)
+    below = target.opset if lowest is None else lowest - 1
+    parts = [f"--opset {target.opset} cannot be met by {listed(offenders, _MOST_LISTED)}"]
     parts += [f"at opset {below}, {node} {why}" for (_, why), node in reasons.items()][
         :_MOST_LISTED
     ]
+    parts += ["--exact rules out forms that round otherwise"] * target.exact
     parts += [f"the lowest opset that works is {lowest}"] * (lowest is not None)
     return TargetError(f"nothing was written: {'; '.join(parts)}", offenders)
 
@@ -142,7 +146,7 @@ def _convert(
             return stuck
         for node, function in found.items():
             if function is not None:
-                _replace(node, function)
+                write_out(node, function)
         _settle(model, context)
     for call in calls:
         call.apply()
@@ -157,17 +161,12 @@ def _replacements(node: Node, version: int, target: Target) -> Iterator[Function
     if function := widened(node, version):
         yield function
     forms = [form.expand for form in FORMS if node.op in form.ops and form.expand]
+    forms += [definition] * (not target.exact or node.op in _EXACTLY_DEFINED)
     tests = lacking(target, node), lambda _: False  # a later round may replace what is lacking
-    for expand, avoids in product((*forms, definition), tests):
+    for expand, avoids in product(forms, tests):
         with suppress(NoFormError):
             if function := expand(node, avoids):
                 yield function
-
-
-def _replace(node: Node, function: FunctionProto) -> None:
-    made = [(n, v) for n, v in zip(function.output, node.outputs, strict=False) if n and v]
-    function.output[:], node.outputs = [n for n, _ in made], [v for _, v in made]
-    node.graph.splice(import_body(function, node), node)
 
 
 def _settle(model: Model, context: Context) -> None:
