@@ -68,6 +68,9 @@ def folder(tmp_path, monkeypatch):
     for name in ("encoder", "decoder"):
         onnx.save(transformer, f"{name}.onnx")
     onnx.save(renamed(fused.layer(fused.RAW, fused.multi_head()), y="logits"), "model_q4.onnx")
+    baked = """(float[1,3,224,224] pixel_values) => (float[1,3] logits) {
+        pooled = GlobalMaxPool(pixel_values)  logits = Reshape(pooled, sizes) }"""
+    onnx.save(model(baked, sizes=np.array([1, 3])), "swin.onnx")
     Path("whisper").mkdir()
     onnx.save(example, "whisper/encoder_model.onnx")
     Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])

@@ -29,6 +29,7 @@ from onnxopt.report.savings import note_savings
 from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
+from onnxopt.rules.casts import resolve_cast_like
 from onnxopt.rules.gemms import tied_weight_into_gemm
 
 
@@ -178,8 +179,8 @@ def build_schedule(
 
 def unfolding_schedule() -> Schedule:
     """Return the steps that make sizes known, and take apart what would hide a batch's way."""
-    sequences = Rewrite(Stage.SIMPLIFY, [rule for rule in BUILT_IN if rule.topic == "sequences"])
-    return [*_FIRST, Fixpoint([[*_CLEANUP, sequences]])]
+    rules = [resolve_cast_like, *(rule for rule in BUILT_IN if rule.topic == "sequences")]
+    return [*_FIRST, Fixpoint([[*_CLEANUP, Rewrite(Stage.SIMPLIFY, rules)]])]
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ SIZED = "s = Shape(x)  n = Slice(s, [0], [1])  l = Slice(s, [1], [2])"
         ("float[#,2,3,3] x", 'y = Resize<mode="linear">(x, , , [#, 2, 5, 6])'),
         ("float[#,2,3,3] x", "r = Resize(x, , [1.0, 1.0, 2.0, 2.0])  y = ConvTranspose(r, W2x3x2x2)"),
         ("float[#,3,4] x", "y = Slice(x, [0, 1], [#, 3])"),
+        ("float[#,4] x", "c = CastLike(2, x)  s = SplitToSequence<axis=1>(x, 2)  a = SequenceAt(s, 1)  y = Mul(a, c)"),
+        ("float[#,3,4] x", "n = Neg(x)  y = com.microsoft.SkipLayerNormalization(x, n, W4, W4b)"),
         ("float[#,3,1] x", "s = Squeeze(x, [2])  y = Flatten(s)"),
         ("float[4,#,3] x", "h = Expand(W1x1x2, [1, #, 2])  y, y2 = LSTM<hidden_size=2>(x, W1x8x3, W1x8x2, , , h, h)"),
         ("float[#,3] x", "n = Neg(x)  c = Concat<axis=0>(x, n)  m = MatMul(c, W3x2)  a, b = Split(m, [#, #])  y = Sub(a, b)"),

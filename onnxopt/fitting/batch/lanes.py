@@ -65,6 +65,9 @@ def _further_lanes(node: Node) -> Iterator[Lane]:
             yield from straight()
         case "DFT" if node.input(2) is None and node.graph.opset < 20:
             yield from straight(from_front(node.get("axis", 1), len(shape)), len(shape) - 1)
+        case op if op.startswith("com.microsoft::Skip") and op_info(node).axes:
+            if len(shape) == len(shape_of(node.operand(1))) == 3:  # its map shares a skip of 1
+                yield lane({0: 0, 1: 0}, 0)
         case "ReverseSequence":
             yield lane({0: node.get("batch_axis", 1), 1: 0}, node.get("batch_axis", 1))
         case "OneHot":
