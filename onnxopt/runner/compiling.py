@@ -48,6 +48,8 @@ class Compiler:
         self.program, self.factory = program, factory
         self._packs = packs and factory.on_cpu and factory.pooled and program.temporary.on_disk
         self._can_write = True
+        # Fed quantized weights multiply unrounded activations, which suits a strict comparison.
+        self.feeds_quantized = not factory.on_cpu
         self._lock = threading.Lock()
         self._compiled = weakref.WeakValueDictionary[tuple[SegmentSpec, Form], Compiled]()
         self._sessions = weakref.WeakValueDictionary[tuple[bytes, object], SegmentSession]()
@@ -112,7 +114,7 @@ class Compiler:
             return Piecewise(task, spec.inputs, self._shared(gemm, LoadOptions()) if gemm else None)
         if form is Form.PACKED:
             return self._load(spec, types, weights.packed_weights(spec), form)
-        if self.factory.on_cpu and weights.is_quantized(spec) and not self.keeps_state(spec):
+        if not self.feeds_quantized and weights.is_quantized(spec) and not self.keeps_state(spec):
             constant = weights.packed_weights(spec)
             return Reloaded(partial(self._load, spec, types, constant, Form.RESIDENT))
         if self.factory.on_cpu and self.program.temporary.on_disk and self._can_write:

@@ -204,7 +204,7 @@ def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
     scramble_heap(spec.scrambled)
     source, folder, branches = spec.source, None, []
     if spec.large and not spec.openvino:
-        _loaded.append(runner := Runner(source, op_library=spec.op_libraries, pack=False))
+        _loaded.append(runner := _runner(spec))
         ports = runner.get_inputs() + runner.get_overridable_initializers()
         return [], {port.name: port.type for port in ports}
     files = {} if isinstance(source, bytes) else data_files(source)
@@ -275,9 +275,16 @@ def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> l
         trim_pool()
 
 
+def _runner(spec: ModelSpec, **options: Any) -> Runner:
+    """Return a runner that packs nothing, and leaves the activations of its products unrounded."""
+    runner = Runner(spec.source, op_library=spec.op_libraries, pack=False, **options)
+    runner._compiler.feeds_quantized = True
+    return runner
+
+
 def runner_for(spec: ModelSpec) -> Runner:
     """Load a model. Any seeds are set afterwards, so that its weights can stay on disk."""
-    runner = Runner(spec.source, op_library=spec.op_libraries, cache_size=1, pack=False)
+    runner = _runner(spec, cache_size=1)
     for node in runner._program.model.all_nodes() if spec.seeded else ():
         if node.op in groups.RANDOM and "seed" not in node.attributes:
             node.set_attribute(onnx.helper.make_attribute("seed", 1.0))
