@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxopt.common.errors import InputError
+from onnxopt.common.options import OPENVINO
 from onnxopt.common.text import suggestion
 from onnxopt.fitting import legalization, opsets
 from onnxopt.fitting.float16 import converting
@@ -25,6 +26,7 @@ from onnxopt.passes import (
 )
 from onnxopt.passes.slicing.moving import move_slices
 from onnxopt.quirks import barriers
+from onnxopt.quirks.openvino import compute_empty_constants
 from onnxopt.report.savings import note_savings
 from onnxopt.rewrite.rules import Rule, RuleSet, RuleSources, Stage, guarded
 from onnxopt.rewrite.target import Target
@@ -68,6 +70,12 @@ BARRIERS = Step(
     always=True,
 )
 _OLD_BARRIERS = Step("lifting barriers", barriers.lift_barriers, contract=_OUR_FAULT)
+_EMPTY_CONSTANTS = Step(
+    "empty constants",
+    lambda model, context: compute_empty_constants(model, context.target),
+    contract=_OUR_FAULT,
+    always=True,
+)
 _OUTPUTS = Step("output types", annotation.declare_outputs, contract=_OUR_FAULT, always=True)
 _OPSET = Step(
     "--opset",
@@ -172,6 +180,7 @@ def build_schedule(
         Fixpoint([*tiers, late, rank, [BARRIERS]]),
         *lossy_steps(target) * rounds,
         *[_LOWERED] * (target.opset is not None),
+        *[_EMPTY_CONSTANTS] * (target.runtime == OPENVINO),
         *[_OUTPUTS] * (new_interface or target.require_static or bool(rank)),
         *only(_LAST),
     ]

@@ -1,1 +1,1 @@
-"""What onnxruntime gets wrong or lacks, and how a result is kept clear of it."""
+"""What a runtime gets wrong or lacks, and how a result is kept clear of it."""

@@ -1,9 +1,10 @@
 """Run a model in OpenVINO, an optional extra, behind the interface of our other sessions."""
 
 import importlib
+import re
 import sys
-from collections.abc import Mapping
-from contextlib import chdir, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from onnxopt.common.errors import InputError, RunError
-from onnxopt.runtime.session import run_errors
+from onnxopt.common.text import one_line
 
 # Importing the first sends a usage event through the second. OpenVINO does without both.
 _REPORTING = ("openvino.tools.ovc", "openvino_telemetry")
 # By default it computes in bfloat16 or float16 where the CPU can, and quantizes activations.
 _EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
 _ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+_SOURCE_LINES = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 _DTYPES = {"f16": "float16", "f32": "float", "f64": "double"}
 
 
@@ -50,7 +52,7 @@ class OpenVinoSession:
 
         OpenVINO looks for that in the working directory, so give it only in a process of ours.
         """
-        with run_errors(), chdir(data_folder) if data_folder else nullcontext():
+        with _errors(), chdir(data_folder) if data_folder else nullcontext():
             core = import_openvino().Core()
             read = core.read_model(model)
             compiled = core.compile_model(read, "CPU", _EXACT | (_ONE_THREAD if timed else {}))
@@ -67,9 +69,17 @@ class OpenVinoSession:
     def run(self, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
         if missing := [name for name in names if name not in self._outputs]:
             raise RunError(f"OpenVINO has lost the output {missing[0]!r}")
-        with run_errors():
+        with _errors():
             found = self._request.infer({self._inputs[n]: np.array(x) for n, x in feed.items()})
             return [found[self._outputs[name]] for name in names]
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # OpenVINO's errors share no narrower base
+        raise RunError(one_line(RunError(_SOURCE_LINES.sub("", str(error))))) from error
 
 
 def _type_name(port: Any) -> str:

@@ -90,7 +90,7 @@ def _verdict(reference: Reference, result: Candidate, trials: list[Trial], judge
         return Verdict("differ", fault)
     detail = f"on {counted(len(runs.outputs), 'input')}"
     if failure:
-        detail += f" of {len(trials)}, since it {failure}, and so does the original"
+        detail += f" of {len(trials)}, since like the original it {failure}"
     return Verdict("agree", detail)
 
 

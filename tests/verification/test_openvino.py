@@ -9,10 +9,11 @@ import pytest
 
 import onnxopt
 from onnxopt import InputError, VerificationError
+from onnxopt.runtime.openvino import OpenVinoSession, import_openvino
 from tests.fitting.test_unpad import layer
 from tests.optimizer.test_faults import planted
 from tests.rules.harness import parse
-from tests.support import f32, i64, model, ops, rand
+from tests.support import f32, i64, model, ops, optimized, rand
 
 IN_OPENVINO = {"runtime": "openvino"}
 PLAIN = parse("float[N,4] x", "a = MatMul(x, W4x4)  i = Identity(a)  y = Tanh(i)")
@@ -122,8 +123,6 @@ def test_an_edited_original_finds_its_external_data(tmp_path):
 
 
 def test_a_hard_swish_is_fused_into_its_convolution():
-    from onnxopt.runtime.openvino import import_openvino
-
     def layers(subject):
         core = import_openvino().Core()
         config = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -138,6 +137,22 @@ def test_a_hard_swish_is_fused_into_its_convolution():
             result = onnxopt.optimize(original, runtime=runtime, verify=False).model
             assert fused in ops(result)
             assert layers(result) == {"Convolution"}
+
+
+@pytest.mark.parametrize("reader", ["Identity(e)", "Mul(e, x)"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_empty_tensor_stays_empty_once_it_is_folded(reader, nested):
+    body = f"e = Slice(w, z, z)  y = {reader}"
+    if nested:
+        body = f"""y = If(c) <then_branch = t () => (float[?] a) {{ {body.replace("y =", "a =")} }},
+            else_branch = f () => (float[?] b) {{ b = Sin(x) }}>"""
+    original = model(f"(float[1] x, bool c) => (float[?] y) {{ {body} }}", w=rand(3), z=i64([0]))
+    result = optimized(original, **IN_OPENVINO)
+    onnx.checker.check_model(result, full_check=True)
+    assert "Slice" not in ops(result)
+    loaded, feed = OpenVinoSession(result.SerializeToString()), {"x": rand(1), "c": np.array(True)}
+    (found,) = loaded.run(["y"], {name: feed[name] for name in feed if name in loaded.inputs})
+    assert found.shape == (0,)
 
 
 def test_a_missing_package_is_named_before_any_work(monkeypatch):
