@@ -1,4 +1,4 @@
-"""Recognize `x[arange(batch), i]`, in which each sample reads only its own part of `x`."""
+"""Recognize `x[arange(batch), i]`, in which each sample touches only its own part of `x`."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.analysis.effects import Effects
-from onnxopt.fitting.batch.places import shape_of
+from onnxopt.fitting.batch.places import Place, shape_of
+from onnxopt.fitting.batch.uniformity import Uniformity
 from onnxopt.ir import Array, Graph, Node, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
@@ -19,20 +20,40 @@ from onnxopt.rewrite.target import Target
 _BATCH_DIMS_OPSET = 12
 
 
-def gather_by_sample(graph: Graph, inputs: Iterable[Value], batch: int) -> None:
-    """Give each such Gather of what depends on `inputs` a form that does not count the samples."""
-    varying = set(inputs)
+def index_by_sample(graph: Graph, inputs: Iterable[Value], batch: int) -> None:
+    """Give each such node behind `inputs` a form that does not count the samples."""
+    varying, uniformity = set(inputs), Uniformity(batch)
     for node in graph.nodes():
         if node.op in ("Shape", "Size") or varying.isdisjoint(node.operands()):
             continue
         varying.update(node.results())
-        is_known = all(value.shape is not None for value in node.operands()) and not node.frozen
-        is_wanted = node.op in ("Gather", "GatherND") and is_known and node.operand(0) in varying
-        if is_wanted and (new := _with_batch_dims(node, batch, builder := Builder(node, Target()))):
+        if node.frozen or any(value.shape is None for value in node.operands()):
+            continue
+        builder, new = Builder(node, Target()), None
+        if node.op == "ScatterND":
+            new = _with_batch_last(node, batch, uniformity, builder)
+        elif node.op in ("Gather", "GatherND") and node.operand(0) in varying and batch > 1:
+            new = _with_batch_dims(node, batch, builder)
+        if new is not None:
             graph.replace(node.output, new)
-            builder.nodes[-1].inherit_notes(node)
             varying.add(new)
     sweep(graph, Effects().is_removable)
+
+
+def _with_batch_last(
+    node: Node, batch: int, uniformity: Uniformity, graph: Builder
+) -> Value | None:
+    """Return a ScatterND's result from one sample's indices, if all samples have the same."""
+    x, indices, updates = node.operands()
+    shape, picks = shape_of(x), shape_of(indices)
+    if len(picks) < 2 or picks[-1] == 1 or not shape[0] == picks[0] == batch:
+        return None
+    rest = _without_sample(indices, batch, graph)
+    if rest is None or rest.shape is None or not uniformity.holds(rest, Place(0)):
+        return None
+    x, updates = (graph.Transpose(v, perm=[*range(1, len(shape_of(v))), 0]) for v in (x, updates))
+    result = graph.node("ScatterND", x, graph.Gather(rest, graph.integers(0)), updates, like=node)
+    return graph.Transpose(result.output, perm=[len(shape) - 1, *range(len(shape) - 1)])
 
 
 def _with_batch_dims(node: Node, batch: int, graph: Builder) -> Value | None:
@@ -47,7 +68,7 @@ def _with_batch_dims(node: Node, batch: int, graph: Builder) -> Value | None:
         if node.get("batch_dims", 0) or shape[0] != batch or len(picks) < 2 or picks[-1] == 1:
             return None
         rest = _without_sample(indices, batch, graph)
-        return rest and graph.GatherND(x, rest, batch_dims=1)
+        return rest and graph.node("GatherND", x, rest, like=node, batch_dims=1).output
     rows = dims.quotient(shape[0], batch)
     if from_front(node.get("axis", 0), len(shape)) or rows is None or not is_static(shape[1:]):
         return None
@@ -63,7 +84,7 @@ def _numbers(batch: int, rank: int) -> Array:
 
 
 def _without_sample(indices: Value, batch: int, graph: Builder) -> Value | None:
-    """Return a GatherND's indices less their first column, if that counts the samples."""
+    """Return indices less their first column, if that counts the samples."""
     rank, joined = len(shape_of(indices)), indices.producer
     if indices.const is not None:
         array = indices.const.numpy()

@@ -77,6 +77,10 @@ def _further_lanes(node: Node) -> Iterator[Lane]:
             picked = from_front(node.get("axis", 0), len(shape))
             others = (axis for axis in range(len(shape)) if axis != picked)
             yield from (lane(dict.fromkeys(range(3), axis), axis) for axis in others)
+        case "ScatterND":
+            *lead, depth = shape_of(node.operand(1))
+            axes = range(depth, len(shape)) if isinstance(depth, int) else ()
+            yield from (lane({0: axis, 2: own}, axis) for own, axis in enumerate(axes, len(lead)))
         case "GatherND":
             shared, rank = node.get("batch_dims", 0), len(shape_of(node.operand(1)))
             yield from (lane({0: axis, 1: axis}, axis) for axis in range(shared))

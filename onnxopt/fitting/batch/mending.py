@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from onnx import TensorShapeProto
 
 from onnxopt.analysis.inference import infer_model
-from onnxopt.fitting.batch.indexing import gather_by_sample
+from onnxopt.fitting.batch.indexing import index_by_sample
 from onnxopt.fitting.batch.lanes import has_sizes, kept_axes, resized_axes
 from onnxopt.fitting.batch.layout import Layout, Size
 from onnxopt.fitting.batch.lifting import lift
@@ -33,8 +33,7 @@ def change_batch(model: Model, batch: Batch) -> dict[str, Port]:
     inputs = {v: Place(batch.inputs[v.name].axis) for v in graph.inputs if v.name in batch.inputs}
     if not inputs:
         return {}
-    if batch.old > 1:
-        gather_by_sample(graph, inputs, batch.old)
+    index_by_sample(graph, inputs, batch.old)
     ways, places = plan(graph, inputs, batch.old)
     mender = _Mender(inputs, places, batch.old)
     outputs = mender.declare_outputs(model, batch)
