@@ -155,6 +155,14 @@ def test_an_empty_tensor_stays_empty_once_it_is_folded(reader, nested):
     assert found.shape == (0,)
 
 
+def test_int8_weights_get_no_integer_product():
+    original = parse("float[N,128] x", "y = MatMul(x, w)", w=rand(128, 128))
+    result = onnxopt.optimize(original, **IN_OPENVINO, quantize="int8")
+    assert ops(result.model) == {"Cast": 1, "Mul": 1, "MatMul": 1}
+    assert result.model.ByteSize() < original.ByteSize() / 3
+    assert result.report["verification"]["detail"].count("also in OpenVINO") == 2
+
+
 def test_a_missing_package_is_named_before_any_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     for call in (onnxopt.optimize, onnxopt.verify):

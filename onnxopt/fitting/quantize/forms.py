@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.common.options import OPENVINO
 from onnxopt.fitting.float16.converting import halved
 from onnxopt.fitting.float16.ranges import FLOAT
 from onnxopt.fitting.quantize.codes import BLOCK, INT4_ROWS, INT8, Codes, packed, with_row_headers
@@ -166,6 +167,8 @@ class Int8(Coded):
 
     def _product(self, graph: Builder, x: Value) -> Value:
         weight = self._values if self._is_flipped else graph.Transpose(self._values, perm=[1, 0])
+        if graph.target.runtime == OPENVINO:  # which keeps the codes, and is slow on MatMulInteger
+            return graph.MatMul(x, graph.Mul(graph.Cast(weight, to=FLOAT), self._scales))
         shared = self._activations.get(key := (graph.graph, x))
         if shared is None or not graph.root.can_read(shared.codes):
             shared = self._activations[key] = _activation(graph, x)
