@@ -54,9 +54,9 @@ models: $(VENV)/.with-models .venv-optimum/.ready
 	$(BIN)/python -m models
 
 # ONLY takes some of these, or model names; PEERS takes a list such as onnxslim,onnxsim.
-ONLY ?= models latency scale jagged tables torchrec runner check fitting contrib folders quantize openvino
+ONLY ?= models latency scale jagged tables torchrec runner check fitting contrib folders quantize openvino edge
 bench: $(VENV)/.with-dev $(if $(filter jagged tables torchrec runner,$(ONLY)),$(VENV)/.fbgemm) \
-		$(if $(filter-out jagged tables torchrec,$(ONLY)),models) $(if $(filter-out jagged tables torchrec runner fitting folders quantize openvino,$(ONLY)),$(VENV)/.with-peers)
+		$(if $(filter-out jagged tables torchrec,$(ONLY)),models) $(if $(filter-out jagged tables torchrec runner fitting folders quantize openvino edge,$(ONLY)),$(VENV)/.with-peers)
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) --json build/bench.json
 
 $(BIN)/python:

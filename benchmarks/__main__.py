@@ -11,6 +11,7 @@ import onnxopt
 from benchmarks import (
     checking,
     contrib,
+    edge,
     fitting,
     folders,
     jagged,
@@ -41,6 +42,7 @@ SECTIONS = (
     "folders",
     "quantize",
     "openvino",
+    "edge",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -80,6 +82,8 @@ if "quantize" in arguments.only:
     quantize.bench(board)
 if "openvino" in arguments.only:
     openvino.bench(board)
+if "edge" in arguments.only:
+    edge.bench(board)
 met = board.show_targets()
 if arguments.json:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
