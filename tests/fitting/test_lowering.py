@@ -53,6 +53,10 @@ def negative_arguments(result):
         (10, "y, y2 = Split<axis=0, num_outputs=2>(x)"),
         (7, "y = Slice(x, [-1, 1], [-4, 9], [-1, 2], [-2, 1])"),
         (10, "y = Slice(x, [0], [9], [-4], [2])"),
+        (
+            9,
+            "s = Shape<end=1>(x)  n = Neg(s)  b = Concat<axis=0>(n, [1])  e = Concat<axis=0>([END], s)  y = Slice(x, b, e, [2, -1])",
+        ),
         (7, "y = Shape<start=-4, end=2>(x)"),
         (7, "y = Clip(x, -0.5)  y2 = Clip(x, , 0.25)"),
         (9, "m = ReduceMean<keepdims=0>(x)  y = Clip(x, m)"),

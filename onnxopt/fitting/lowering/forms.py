@@ -89,6 +89,23 @@ def strided_slice(
     return y
 
 
+@expands("Slice", since=10)
+def fed_slice(body: Body, x: str, starts: str, ends: str, axes: str = "", steps: str = "") -> str:
+    """Keep the positions between bounds that are only known at run time."""
+    _require(body.opset == 10 and (not steps or {*_constant(body, steps)} == {1}))
+    _require(any(known(body.operands[name]) is None for name in (starts, ends)))
+    along, y = _constant(body, axes) if axes else range(body.fixed(starts, 0)), x
+    for position, axis in enumerate(along):
+        places = counting(body, size_of(body, x, body.shape(x), axis))
+        start, end = (
+            body.Cast(body.Gather(_wrapped(body, x, name, axis), [position]), to=INT64)
+            for name in (starts, ends)
+        )
+        inside = body.And(body.Not(body.Less(places, start)), body.Less(places, end))
+        y = body.Compress(y, inside, axis=axis)
+    return y
+
+
 def _wrapped(body: Body, x: str, indices: str, axis: int) -> str:
     """Write indices that count from the front."""
     _require(body.opset <= 11 and body.node.proto.doc_string != WRAPPED)
