@@ -57,6 +57,7 @@ def negative_arguments(result):
             9,
             "s = Shape<end=1>(x)  n = Neg(s)  b = Concat<axis=0>(n, [1])  e = Concat<axis=0>([END], s)  y = Slice(x, b, e, [2, -1])",
         ),
+        (7, "y = Max(x, W6)  m = ReduceMean(x, [0, 1])  y2 = Min(m, x, 0.5)"),
         (7, "y = Shape<start=-4, end=2>(x)"),
         (7, "y = Clip(x, -0.5)  y2 = Clip(x, , 0.25)"),
         (9, "m = ReduceMean<keepdims=0>(x)  y = Clip(x, m)"),
@@ -227,3 +228,24 @@ def test_the_tables_cover_every_version_but_those_that_are_written_out():
         *("CausalConvWithState-29", "GroupNormalization-21", "HammingWindow-29"),
         *("LinearAttention-29", "MeanVarianceNormalization-29", "Scan-9"),
     }
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "left"),
+    [
+        (10, "q = QuantizeLinear(x, 0.1, zero)  y = DequantizeLinear<axis=2>(q, 0.1, zero)", 1),
+        (10, "q = QuantizeLinear<output_dtype=3>(x, 0.1)  y = DequantizeLinear(q, 0.1)", 1),
+        (13, "q = QuantizeLinear(x, P4, zeros)  y = DequantizeLinear(q, P4, zeros)", 1),
+        (11, "q = QuantizeLinear(x, 0.1, zero)  y = DequantizeLinear<axis=-3>(q, P4, zeros)", 0),
+    ],
+)
+def test_quantizations_keep_their_scales_and_dtypes(opset, body, left):
+    zeros = np.arange(4, dtype=np.uint8)
+    original = typed(parse(IMAGE, body, 21, zero=np.array(99, np.uint8), zeros=zeros))
+    assert ops(assert_lowers(original, opset))["DequantizeLinear"] == left
+
+
+def test_an_op_is_written_out_for_a_dtype_that_its_old_kernel_lacks():
+    original = typed(parse("double[N,3] x", "y = Clip(x, a, b)", a=np.array(0.0), b=np.array(0.5)))
+    assert "Clip" in ops(assert_lowers(original, 12))
+    assert "Clip" not in ops(assert_lowers(original, 9))

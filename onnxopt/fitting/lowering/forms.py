@@ -1,5 +1,6 @@
 """Write a node that an older opset cannot take as nodes that it can, still at the newer opset."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnxopt.jagged.writing import END, INT64, tensor
 from onnxopt.ops import groups
 from onnxopt.ops.forms import Body, NoFormError, expands
 from onnxopt.ops.info import OpInfo
+from onnxopt.ops.simpler.choices import ones_like
 from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, vector, with_axes
 
 _ANY = 7  # these forms are written at the opset that the node has
@@ -180,6 +182,15 @@ def integer_extreme(body: Body, first: str, *others: str) -> str:
     for other in others:
         first = (body.larger if body.node.op == "Max" else body.smaller)(first, other)
     return first if others else body.Identity(first)
+
+
+@expands("Max", "Mean", "Min", since=8)
+def broadcast(body: Body, *operands: str) -> str:
+    """Multiply each operand with ones of the result's shape."""
+    _require(body.opset == 8 and len({body.shape(x) for x in operands}) > 1)
+    body.working = body.dtype(operands[0])
+    ones = reduce(body.Mul, (ones_like(body, x) for x in operands))
+    return str(getattr(body, body.node.op)(*(body.Mul(x, ones) for x in operands)))
 
 
 @expands("Sum", since=_ANY)
