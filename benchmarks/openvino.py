@@ -19,8 +19,8 @@ from onnxopt.runtime.openvino import OpenVinoSession
 _LIMIT, _NO_SLOWER = 300, 1.05
 _SIZES = ("small input", "larger input")
 # Where a session's tensors happen to lie in memory is worth up to a tenth. So a model is loaded
-# again and again for this long, and each pair of sessions takes only a few turns.
-_SECONDS, _TURN_SECONDS, _FEWEST_TURNS = 8, 0.2, 3
+# again and again until the outcome is clear, and each pair of sessions takes only a few turns.
+_MOST_SECONDS, _FEWEST_PAIRS, _TURN_SECONDS, _FEWEST_TURNS = 16, 4, 0.15, 3
 
 
 def bench(board: Scoreboard, names: Collection[str] = ALL_MODELS) -> None:
@@ -37,10 +37,11 @@ def bench(board: Scoreboard, names: Collection[str] = ALL_MODELS) -> None:
 
 def _ratios(entry: Entry, result: Path) -> list[float] | None:
     """Return the ratio at each size, inf for a wrong result, or None if the original is refused."""
-    paths, deadline = (entry.path(), result), time.monotonic() + _SECONDS
+    paths, deadline = (entry.path(), result), time.monotonic() + _MOST_SECONDS
     found: list[list[float]] = [[] for _ in _SIZES]
     for number in count():
-        if number and number % 2 == 0 and time.monotonic() > deadline:
+        is_clear = number >= _FEWEST_PAIRS and all(map(_is_clear, found))
+        if number and number % 2 == 0 and (is_clear or time.monotonic() > deadline):
             break
         sessions = {}
         for path in paths[:: -1 if number % 2 else 1]:
@@ -59,6 +60,12 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
             ratios.append(_ratio(before, after))
             del before, after  # which hold the sessions
     return [statistics.geometric_mean(ratios) for ratios in found]
+
+
+def _is_clear(ratios: list[float]) -> bool:
+    """Return whether the mean is three standard errors from the target, on either side."""
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    return abs(statistics.mean(ratios) - _NO_SLOWER) > 3 * error
 
 
 def _call(session: OpenVinoSession, names: list[str], feed: Feed) -> Callable[[], list[Any]]:

@@ -2,6 +2,7 @@
 
 from onnxopt.analysis.costs import usual_size
 from onnxopt.analysis.demand import lanes
+from onnxopt.common.options import OPENVINO
 from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ops.facts import fits_into
@@ -86,6 +87,9 @@ def tied_weight_into_gemm(node: Node, graph: Builder) -> Value | None:
 @rule("Reshape", exact=False, stage=Stage.FUSE)
 def gemm_without_reshapes(node: Node, graph: Builder) -> Value | None:
     """Reshape(Gemm(Reshape(x), w, b)) = MatMul(x, w) + b where only leading axes are merged"""
+    # OpenVINO is a few percent faster on the matrix, but --unpad needs to see the sequence.
+    if graph.target.runtime == OPENVINO and graph.target.unpad is None:
+        return None
     inner = single_use_producer(node.operand(0), "Gemm", "MatMul")
     x = None if inner is None else reshaped_from(inner.operand(0))
     if inner is None or x is None or not x.shape or not inner.output.shape:

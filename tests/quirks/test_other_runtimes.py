@@ -57,6 +57,13 @@ def test_no_dim_is_respelled(runtime):
         assert b"1*(" not in optimized(source, runtime=runtime).SerializeToString()
 
 
+def test_openvino_keeps_a_product_of_matrices():
+    body = "f = Reshape(x, [6, 4])  g = Gemm(f, W4x5, W5)  y = Reshape(g, [2, 3, 5])"
+    original = parse("float[2,3,4] x", body)
+    assert "Gemm" not in ops(optimized(original, runtime="portable"))
+    assert "Gemm" in ops(optimized(original, runtime="openvino"))
+
+
 def test_products_keep_their_plain_forms():
     body = "e = Gather(table, ids)  h = Tanh(e)  y = MatMul(h, head)"
     tied = parse("int64[N,S] ids", body, table=rand(4200, 64), head=rand(4200, 64).T.copy())
