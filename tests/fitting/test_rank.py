@@ -49,6 +49,10 @@ BODIES = {
     "split and concat": ("a, b = Split<axis=4>(x, s)  n = Neg(b)  h = Concat<axis=-3>(n, a)", {"s": i64([2, 3])}),
     "gather": ("h = Gather<axis=4>(x, i)", {"i": i64([[[4, 0], [-1, 2]], [[1, 1], [3, 0]]])}),
     "coordinates": ("t = Transpose<perm=[1,0,2,3,4,5,6]>(x)  g = GatherND(t, i)  n = Neg(g)  s = ScatterND(t, i, n)  h = Transpose<perm=[1,0,2,3,4,5,6]>(s)", {"i": i64([[[[-1]]]])}),
+    "coordinates of six axes": ("t = Transpose<perm=[1,2,3,4,5,0,6]>(x)  g = GatherND(t, i)  n = Neg(g)  s = ScatterND(t, i, n)  h = Transpose<perm=[5,0,1,2,3,4,6]>(s)", {"i": i64([[1, -1, 0, 3, -2, -1], [0, 2, -2, 4, 1, 0]])}),
+    "elements": ("c = Greater(x, zero)  i = Cast<to=7>(c)  h = GatherElements<axis=-3>(x, i)", {"zero": f32(0)}),
+    "scattered elements": ("i = ArgMax<axis=4>(x)  u = ReduceMin(x, a)  h = ScatterElements<axis=4>(x, i, u)", {"a": i64([4])}),
+    "tile by a size": ("n = Shape<end=1>(x)  r = Concat<axis=0>(r0, n)  h = Tile(x, r)", {"r0": i64([1, 2, 1, 1, 1, 1])}),
     "top k": ("v, i = TopK<axis=4>(x, k)  c = Cast<to=1>(i)  h = Add(v, c)", {"k": i64([2])}),
     "argmax": ("i = ArgMax<axis=2, keepdims=0>(x)  h = Cast<to=1>(i)", {}),
     "reduction": ("h = ReduceL2<keepdims=0>(x, axes)", {"axes": i64([1, 3, -2])}),
@@ -104,6 +108,15 @@ def test_older_forms():
     assert_fits(around(body, 9), FEEDS)
 
 
+def test_opset_7_has_no_expand():
+    assert_fits(around("h = Add(x, w)", 7, w=rand(2, 1, 2, 1, 4, 1)), FEEDS)
+
+
+def test_elements_of_a_part_of_the_data():
+    picks = i64(np.arange(2 * 3 * 2 * 5 * 4 * 2).reshape(1, 2, 3, 2, 5, 4, 2) % 2)
+    assert_fits(around("h = GatherElements<axis=6>(x, i)", i=picks), FEEDS)
+
+
 REPEATED = """(float[B,2,4,S] k) => (y) { u = Unsqueeze(k, two)  e = Expand(u, three)
     t = Transpose<perm=[0,3,2,1,4]>(e)  y = Flatten<axis=2>(t) }"""
 
@@ -121,6 +134,8 @@ def test_several_dynamic_sizes_need_opset_14():
     [
         (model("(float[1,1,2,2,2] x) => (y) { y = Flatten(x) }"), "input 'x' of 5 axes"),
         (model("(float[2,2,2,2] x) => (y) { y = Unsqueeze(x, a) }", a=i64([0])), "output 'y' of 5 axes"),
+        (around("h = Neg(x)", 6), "needs --opset 7"),
+        (around("q = QuantizeLinear(x, s)  h = Cast<to=1>(q)", 11, s=f32([1, 2])), "needs opset 13"),
         (around("[pool] h = MaxPool<kernel_shape=[2,2,2,2,2]>(x)"), "MaxPool node 'pool'"),
         (model("(float[8] x, int64[K] s) => (y) { [lost] r = Reshape(x, s)  y = Softmax(r) }"), "'lost', which makes 'r' of unknown rank"),
     ],
@@ -128,7 +143,7 @@ def test_several_dynamic_sizes_need_opset_14():
 def test_what_cannot_fit_is_named(source, offender, tmp_path):
     with pytest.raises(onnxopt.TargetError, match="--max-rank") as refusal:
         onnxopt.optimize(source, tmp_path / "out.onnx", max_rank=4, verify=False)
-    assert [offender in text for text in refusal.value.offenders] == [True]
+    assert {offender in text for text in refusal.value.offenders} == {True}
     assert not list(tmp_path.iterdir())
 
 

@@ -1,6 +1,9 @@
 """Build a node anew with fewer axes. Each function returns a stand-in for each of its results."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
+
+from onnx import TensorProto
 
 from onnxopt.fitting.rank.views import Flat, Groups, Views, broadcast_runs, padded, runs
 from onnxopt.ir import Node, Value, dims
@@ -8,12 +11,14 @@ from onnxopt.ir.arguments import from_front, operand_for
 from onnxopt.ir.dims import Shape
 from onnxopt.ops import groups
 from onnxopt.ops.axes import mixed_axes
-from onnxopt.ops.facts import static
+from onnxopt.ops.facts import static, symbolic
 from onnxopt.ops.forms import NoFormError
 from onnxopt.ops.indexing import reduced_axes, slice_arguments
 
+_T = TypeVar("_T")
 Rebuild = Callable[[Node, list[Flat], Views], Sequence[Value]]
 REBUILDS: dict[str, Rebuild] = {}
+_PER_AXIS_OPSET = 13
 
 
 def _rebuilds(*ops: str) -> Callable[[Rebuild], Rebuild]:
@@ -30,7 +35,7 @@ def known(value: Value) -> Shape:
     return value.shape
 
 
-def _constant(found: list[int] | None, name: str) -> list[int]:
+def _constant(found: _T | None, name: str) -> _T:
     if found is None:
         raise NoFormError(f"has {name} that only a run can tell")
     return found
@@ -92,7 +97,7 @@ def _expand(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 @_rebuilds("Tile")
 def _tile(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    x, repeats = operands[0], _constant(static(node, "repeats"), "repeats")
+    x, repeats = operands[0], _constant(symbolic(node, "repeats", None), "repeats")
     spread = tuple(size for size in x.shape for size in (1, size))
     result = tuple(size for pair in zip(repeats, x.shape, strict=True) for size in pair)
     return [views.expanded(Flat(x.value, spread), result).value]
@@ -112,8 +117,6 @@ def _broadcast(operands: list[Flat], result: Shape, views: Views, own: int = 0) 
 
 @_rebuilds(*groups.ELEMENTWISE - {"Clip"}, "PRelu")
 def _elementwise(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    if "axis" in node.attributes:
-        raise NoFormError("broadcasts as before opset 7")
     return _again(node, views, *_broadcast(operands, known(node.output), views))
 
 
@@ -132,6 +135,8 @@ def _quantize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
         return _again(node, views, x.value, *node.inputs[1:])
     if len(scale.shape) > 1:
         raise NoFormError("is quantized in blocks")
+    if views.graph.opset < _PER_AXIS_OPSET:
+        raise NoFormError(f"has a scale for each channel, which needs opset {_PER_AXIS_OPSET}")
     found, (axis,) = _around(x.shape, [from_front(node.get("axis", 1), len(x.shape))])
     return _again(node, views, views.view(x, found), *node.inputs[1:], axis=axis)
 
@@ -174,8 +179,30 @@ def _by_coordinates(node: Node, operands: list[Flat], views: Views) -> list[Valu
         raise NoFormError("cannot do with fewer axes")
     count, row = dims.product(indices.shape[:-1]), data.shape[depth:]
     row = (dims.product(row),) if row else ()
-    shapes = [(*data.shape[:depth], *row), (count, depth), *[(count, *row)] * len(updates)]
-    return _again(node, views, *map(views.reshaped, (x.value for x in operands), shapes))
+    named, places = data.shape[:depth], views.reshaped(indices.value, (count, depth))
+    if depth + len(row) > views.limit:
+        named, places = (dims.product(named),), _flat_places(places, named, views)
+    rows = (views.reshaped(each.value, (count, *row)) for each in updates)
+    return _again(node, views, views.reshaped(data.value, (*named, *row)), places, *rows)
+
+
+def _flat_places(coordinates: Value, shape: Shape, views: Views) -> Value:
+    """Turn each row of coordinates into one index. A negative coordinate counts from the back."""
+    graph = views.graph
+    wraps = graph.Cast(graph.Less(coordinates, graph.integers(0)), to=TensorProto.INT64)
+    coordinates = graph.Add(coordinates, graph.Mul(wraps, views.sizes(shape)))
+    strides = views.sizes([dims.product(shape[axis + 1 :]) for axis in range(len(shape))])
+    return graph.ReduceSum(graph.Mul(coordinates, strides), axes=[1], keepdims=1)
+
+
+@_rebuilds("GatherElements", "ScatterElements")
+def _by_element(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+    """An axis along which the indices cover only a part of the data stays apart."""
+    shape, picks = operands[0].shape, operands[1].shape
+    given = from_front(node.get("axis", 0), len(shape))
+    cropped = [axis for axis, size in enumerate(shape) if axis != given and size != picks[axis]]
+    found, (axis, *_) = _around(shape, [given, *cropped])
+    return _again(node, views, *(views.view(x, found) for x in operands), axis=axis)
 
 
 @_rebuilds("CumSum")

@@ -17,6 +17,7 @@ from onnxopt.rewrite.replacing import prune
 from onnxopt.rewrite.target import Target
 
 _MOST_LISTED = 12
+_LOWEST_OPSET = 7  # before which ops broadcast in another way
 # No result of these has more axes than one of their operands.
 _NOT_RISING = {*REBUILDS, *groups.POOLS, *groups.PRODUCTS, "ConvTranspose", "Resize", "Squeeze"} - {
     *("ConstantOfShape", "Expand", "Flatten", "Gather", "GatherND", "Reshape", "Unsqueeze")
@@ -78,6 +79,8 @@ class _Limiter:
         """Return the results that take the place of the node's own."""
         if node.frozen or node.op not in REBUILDS:
             raise NoFormError("cannot do with fewer axes")
+        if node.graph.opset < _LOWEST_OPSET:
+            raise NoFormError(f"needs --opset {_LOWEST_OPSET}")
         views = Views(Builder(node, self._target), self._limit, self._sources)
         operands = [self._flat(value, node, views) for value in node.operands()]
         built = REBUILDS[node.op](node, operands, views)

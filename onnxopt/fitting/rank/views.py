@@ -16,7 +16,7 @@ from onnxopt.passes.shape_folding import constant_target
 from onnxopt.rewrite.builder import Builder
 
 Groups = list[list[int]]
-_ALLOWZERO = 14
+_EXPAND, _WHERE, _ALLOWZERO = 8, 9, 14  # the opsets that brought them
 
 
 class Flat(NamedTuple):
@@ -90,7 +90,7 @@ class SizeSources:
         return reduce(graph.Add, terms)
 
     def _atom(self, graph: Builder, atom: Atom) -> Value:
-        if atom.kind == "broadcast" and graph.can_emit("Equal", TensorProto.INT64):
+        if atom.kind == "broadcast" and graph.opset >= _WHERE:
             sizes, one = [self._size(graph, size) for size in atom.arguments], graph.integers([1])
             return reduce(lambda a, b: graph.Where(graph.Equal(a, one), b, a), sizes)
         op = {"floordiv": "Div", "min": "Min", "max": "Max"}.get(atom.kind)
@@ -165,9 +165,13 @@ class Views:
                     break
                 step = more
             groups = broadcast_runs([shape], step)
-            pairs = zip(merged(shape, groups), merged(step, groups), strict=True)
+            pairs = list(zip(merged(shape, groups), merged(step, groups), strict=True))
+            can_expand = self.graph.opset >= _EXPAND
+            if not (can_expand or all(old in (1, new) for old, new in pairs)):
+                raise NoFormError(f"broadcasts dynamic sizes, which needs opset {_EXPAND}")
+            repeat = self.graph.Expand if can_expand else self.graph.Tile
             target = self.sizes([1 if old == new else new for old, new in pairs])
-            value, shape = self.graph.Expand(self.view(Flat(value, shape), groups), target), step
+            value, shape = repeat(self.view(Flat(value, shape), groups), target), step
         return Flat(value, result)
 
 
