@@ -90,7 +90,11 @@ def _split(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
 
 
 def _reshape(node: Node, x: dims.Shape, *_: dims.Shape) -> bool:
-    target = static(node, "shape")
+    target, counts = static(node, "shape"), (x, node.output.shape or x)
+    before, after = (dims.if_nonempty(dims.product(shape)) for shape in counts)
+    for factor in (dims.quotient(before, after), dims.quotient(after, before)):
+        if isinstance(factor, int) and factor > 1:  # only an empty tensor would fit
+            return True
     if not target or -1 not in target or 0 in target or not is_static(x):
         return False
     return bool(math.prod(x) % math.prod(target))

@@ -192,7 +192,7 @@ def test_the_check_compares_with_runs_of_the_original(batch, options, size):
 
 def test_the_check_sees_samples_that_are_mixed_up(monkeypatch):
     def reshaped(self, x, shape, old, new):
-        return self.graph.Reshape(x, self.target(shape, new))
+        return self.reshaped(x, shape, new)
 
     monkeypatch.setattr(mending.Layout, "moved", reshaped)
     body = "t = Reshape(x, [3, 1, 4])  y = GRU<hidden_size=2>(t, W1x6x4, W1x6x2)"
@@ -255,3 +255,33 @@ def test_cuts_and_slices_come_first():
 def test_a_feed_has_the_new_batch():
     _, report = checked(exported("float[#,4] x", FOLDED, 2), input_shape="x:batch,4", feed={"x": rand(5, 4)})  # fmt: skip
     assert "on 1 given input, in batches of 5 " in report["verification"]["detail"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = Neg(x)  y = Flatten(n)",
+        "t = Transpose<perm=[0,2,1]>(x)  y = Flatten<axis=2>(t)",
+        f"{SIZED}  c = Concat<axis=0>(n, [2], l, [3])  y = Reshape<allowzero=1>(x, c)",
+        f"{SIZED}  c = Concat<axis=0>(n, l, [2, 3])  y = Reshape(x, c)",
+    ],
+)
+def test_a_sequence_may_still_be_empty(body):
+    original = exported("float[#,S,6] x", body, 1)
+    (one,) = session(original).run(None, {"x": rand(1, 0, 6)})
+    result = optimized(original, input_shape="x:batch,S,6")
+    assert session(result).run(None, {"x": rand(3, 0, 6)})[0].shape == (
+        3 * len(one),
+        *one.shape[1:],
+    )
+
+
+@pytest.mark.parametrize("size", [3, "rows"])
+def test_a_baked_size_beside_a_dynamic_one_is_not_just_declared_anew(size):
+    body = "r = Reshape(x, [1, 0, 2, 3])  y = "
+    result = optimized(
+        exported("float[1,S,6] x", body + "Softmax<axis=1>(r)", 1), input_shape=f"x:{size},S,6"
+    )
+    assert session(result).run(None, {"x": rand(3, 5, 6)})[0].shape == (3, 5, 2, 3)
+    with pytest.raises(InputError, match="mixes the samples"):
+        optimized(exported("float[1,S,6] x", body + "ReduceMax(r)", 1), input_shape=f"x:{size},S,6")

@@ -14,6 +14,7 @@ from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.target import Target
 
 Size = int | Value  # a value has the shape [1]
+_ALLOWZERO_OPSET = 14
 
 
 class Layout:
@@ -83,12 +84,16 @@ class Layout:
             sizes.append(size)
         return sizes
 
-    def target(self, sizes: Sequence[Size], place: Place) -> Value:
-        """Return a Reshape's target with the batch at `place`. One of the sizes may be -1."""
+    def reshaped(
+        self, x: Value, sizes: Sequence[Size], place: Place, copies: bool = False
+    ) -> Value:
+        """Reshape, with the batch at `place`. One size may be -1, and 0 is 0 unless it `copies`."""
         sizes, axis = [1, *sizes] if place == NEW_AXIS else list(sizes), max(place.axis, 0)
-        is_taken = -1 in sizes[:axis] + sizes[axis + 1 :]
-        sizes[axis] = self.scaled(sizes[axis]) if is_taken else -1
-        return self.vector(sizes)
+        # A -1 has no meaning beside another one, or beside a size that turns out to be 0.
+        is_free = all(isinstance(n, int) and n > 0 for n in sizes[:axis] + sizes[axis + 1 :])
+        sizes[axis] = -1 if is_free or sizes[axis] == -1 else self.scaled(sizes[axis])
+        has_zeros = not copies and -1 not in sizes and self.graph.opset >= _ALLOWZERO_OPSET
+        return self.graph.Reshape(x, self.vector(sizes), allowzero=1 if has_zeros else None)
 
     def _factors(self, shape: Shape, sizes: Sequence[Size], place: Place) -> tuple[Size, Size]:
         """Return the sizes in front of the batch and behind it, within its axis."""
@@ -123,9 +128,9 @@ class Layout:
                     if not is_source:
                         split, axis = [split[i] for i in order], 0
                         order = [order.index(i) for i in range(len(order))]
-                    x = self.graph.Reshape(x, self.target(split, Place(axis)))
+                    x = self.reshaped(x, split, Place(axis))
                     x = self.graph.Transpose(x, perm=order)
-        return self.graph.Reshape(x, self.target(sizes, new))
+        return self.reshaped(x, sizes, new)
 
     def first_sample(self, x: Value, axis: int) -> Value:
         """Return one sample of a tensor whose samples are all equal."""
@@ -142,7 +147,7 @@ class Layout:
         if self._batch > 1 and shape[place.axis] != 1:
             x = self.first_sample(x, axis)
         x = self._expanded(x, len(split or shape), axis, self.count())
-        return x if split is None else self.graph.Reshape(x, self.target(sizes, place))
+        return x if split is None else self.reshaped(x, sizes, place)
 
     def widened(
         self, x: Value, shape: Shape, has_batch: bool, dim: Dim, size: Size, new: Place
@@ -159,7 +164,7 @@ class Layout:
             if copies != 1:  # in front of the batch, and then behind it
                 spare, rank = spare + rank - len(shape), rank + 1
                 x = self._expanded(self.graph.Unsqueeze(x, axes=[spare]), rank, spare, copies)
-        return self.graph.Reshape(x, self.target(sizes, new))
+        return self.reshaped(x, sizes, new)
 
     def _expanded(self, x: Value, rank: int, axis: int, size: Size) -> Value:
         counts = self.vector([size if own == axis else 1 for own in range(rank)])

@@ -92,8 +92,8 @@ class _Mender:
             wanted, places = dict.fromkeys(wanted, NEW_AXIS), dict.fromkeys(places, NEW_AXIS)
         if node.op in ("Flatten", "Reshape"):
             x = self._at(node.operand(0), wanted[0], layout)
-            target = layout.target(self._result_sizes(node, layout), places[0])
-            new = layout.graph.Reshape(x, target)
+            copies = node.op == "Reshape" and not node.get("allowzero", 0)
+            new = layout.reshaped(x, self._result_sizes(node, layout), places[0], copies)
             assert new.producer is not None
             new.producer.inherit_notes(node)
         elif way.kind is Kind.LIFTED:
