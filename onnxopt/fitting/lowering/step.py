@@ -14,6 +14,7 @@ from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.text import listed
 from onnxopt.fitting.legalization import definition, lacking, write_out
 from onnxopt.fitting.lowering.calls import Call, InexpressibleError, require
+from onnxopt.fitting.lowering.changes import RESTRICTIONS
 from onnxopt.fitting.lowering.dtypes import has_kernel, widened
 from onnxopt.fitting.lowering.forms import FORMS
 from onnxopt.fitting.lowering.schemas import older_call
@@ -58,16 +59,18 @@ def lower_opset(model: Model, context: Context) -> int:
         raise _refusal(context.target, dict.fromkeys(calls, "cannot be inlined"), first)
     _settle(model, context)
     excused: set[str] | None = None
+    checked: set[Node] = set()
     for opset in range(first, target, -1):
         if excused is None and loads(empty_model(opset)):
             nodes = _nodes_of(model, "")
             excused = {node.op for node in nodes if not has_kernel(Call(node), opset)}
+            checked.clear()
         stuck = {}
         if opset == bodies.FIRST_OPSET:
             stuck = dict.fromkeys(our_nodes(model), "has no body in standard ops")
         while not stuck and model.graph.opsets.get(_ML, 0) > _ml_version(opset - 1):
-            stuck = _convert(model, context, _ML, model.graph.opsets[_ML] - 1, None)
-        if stuck := stuck or _convert(model, context, "", opset - 1, excused):
+            stuck = _convert(model, context, _ML, model.graph.opsets[_ML] - 1, None, set())
+        if stuck := stuck or _convert(model, context, "", opset - 1, excused, checked):
             raise _refusal(context.target, stuck, opset)
     context.memo[_EXCUSED] = excused
     remove_dead_code(model, context)
@@ -79,7 +82,7 @@ def finish_lowering(model: Model, context: Context) -> int:
     if _EXCUSED not in context.memo:
         return 0
     opset = model.graph.opset
-    if stuck := _convert(model, context, "", opset, context.memo[_EXCUSED]):
+    if stuck := _convert(model, context, "", opset, context.memo[_EXCUSED], set()):
         raise _refusal(context.target, stuck, None)
     remove_dead_code(model, context)
     wanted = ir_version_for(opset)
@@ -114,21 +117,34 @@ def _ml_version(opset: int) -> int:
     return max(int(row[3]) for row in helper.VERSION_TABLE if int(row[2]) <= opset)
 
 
+def _since(node: Node) -> int:
+    return schema.since_version if (schema := schema_of(node)) else 0
+
+
 def _nodes_of(model: Model, domain: str) -> list[Node]:
     nodes = model.graph.all_nodes()
     return [node for node in nodes if domain_of(node) == domain and schema_of(node)]
 
 
 def _convert(
-    model: Model, context: Context, domain: str, version: int, excused: Collection[str] | None
+    model: Model,
+    context: Context,
+    domain: str,
+    version: int,
+    excused: Collection[str] | None,
+    checked: set[Node],
 ) -> dict[Node, str]:
     """Bring a domain to `version`, or else return the nodes in the way, each with the reason.
 
     Unless `excused` is None, each node of an op outside it must have a kernel afterwards.
+    `checked` gathers the nodes that have passed, and need no second look until their op changes.
     """
+    is_stricter = any(until == version + 1 for until, _, _ in RESTRICTIONS)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         calls, stuck = [], {}
         for node in _nodes_of(model, domain):
+            if node in checked and not is_stricter and _since(node) <= version:
+                continue
             try:
                 call = older_call(node, version)
                 is_excused = excused is None or node.op in excused
@@ -150,6 +166,7 @@ def _convert(
         _settle(model, context)
     for call in calls:
         call.apply()
+        checked.add(call.node)
     model.graph.opsets[domain] = version
     return {}
 
