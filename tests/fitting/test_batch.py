@@ -285,3 +285,22 @@ def test_a_baked_size_beside_a_dynamic_one_is_not_just_declared_anew(size):
     assert session(result).run(None, {"x": rand(3, 5, 6)})[0].shape == (3, 5, 2, 3)
     with pytest.raises(InputError, match="mixes the samples"):
         optimized(exported("float[1,S,6] x", body + "ReduceMax(r)", 1), input_shape=f"x:{size},S,6")
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = Gemm(W1x3, W3x4, x)", 18),
+        ("y = LayerNormalization(W1x4, x, x)", 18),
+        ("y = RMSNormalization(W1x4, x)", 23),
+        ("y = Sum(x, W1x4)", 7),
+        ("c = Gather(x, 0)  y = Max(c, W4)", 7),
+    ],
+)
+def test_an_operand_that_cannot_broadcast_is_repeated(body, opset):
+    assert_batches("float[#,4] x", body, 1, opset)
+
+
+def test_a_bound_cannot_differ_between_samples():
+    with pytest.raises(InputError, match="Clip"):
+        optimized(exported("float[#] x", "n = Neg(x)  y = Clip(x, n)", 1), input_shape="x:batch")

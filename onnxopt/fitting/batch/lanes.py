@@ -23,10 +23,28 @@ _BATCH_FIRST: dict[str, tuple[tuple[int, ...], int]] = {
     "GridSample": ((0, 1), 3),
     "STFT": ((0,), 2),
 }
+# For ops that broadcast: the position of the first operand that may be smaller than the result.
+_FIRST_BROADCAST = {
+    **dict.fromkeys(
+        groups.ELEMENTWISE | groups.ops("Einsum MatMul MatMulInteger QLinearMatMul"), 0
+    ),
+    **dict.fromkeys(("DequantizeLinear", "LayerNormalization", "PRelu", "QuantizeLinear"), 1),
+    "RMSNormalization": 1,
+    "Gemm": 2,
+}
+
+
+def broadcasts(node: Node, position: int) -> bool:
+    """Return whether an operand of size 1 serves all samples, along a lane that broadcasts."""
+    if node.op in ("Max", "Mean", "Min", "Sum") and node.graph.opset < 8:
+        return False
+    return node.op in _FIRST_BROADCAST and position >= _FIRST_BROADCAST[node.op]
 
 
 def lanes_of(node: Node) -> list[Lane]:
     """Return the lanes on which each index of the results reads only that of the operands."""
+    if node.op == "Clip":  # a bound of the shape [1] stands for a scalar
+        return [Lane({0: axis}, {0: axis}) for axis in range(len(shape_of(node.output)))]
     mapped = axes(node) if (axes := op_info(node).axes) else ()
     flows = Flow.ROWS, Flow.BROADCAST, Flow.CROPPED
     return [lane for lane in (*mapped, *_further_lanes(node)) if lane.flow in flows]

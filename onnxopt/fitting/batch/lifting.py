@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from onnx import TensorProto
 
-from onnxopt.fitting.batch.lanes import kept_axes
+from onnxopt.fitting.batch.lanes import broadcasts, kept_axes
 from onnxopt.fitting.batch.layout import Layout
 from onnxopt.fitting.batch.places import NEW_AXIS, shape_of
 from onnxopt.ir import Node, Value
@@ -93,6 +93,10 @@ def lift(node: Node, given: dict[int, Value], layout: Layout) -> Value | None:
             given = {p: whole(p) for p in range(len(node.inputs))} if op in _JOINED else given
             layout.set_argument("axis", from_front(node.get("axis", _DEFAULT_AXES[op]), rank) + 1)
         case op if op in _ALIGNED:  # the new axis must be in front of the other operands' axes too
+            if op != "Expand":
+                given |= {
+                    p: whole(p) for p, v in enumerate(node.inputs) if v and not broadcasts(node, p)
+                }
             for position, value in given.items():
                 missing = len(shape_of(node.output)) - len(shape_of(node.operand(position)))
                 if missing > 0:

@@ -6,7 +6,7 @@ from onnx import TensorShapeProto
 
 from onnxopt.analysis.inference import infer_model
 from onnxopt.fitting.batch.indexing import index_by_sample
-from onnxopt.fitting.batch.lanes import has_sizes, kept_axes, resized_axes
+from onnxopt.fitting.batch.lanes import broadcasts, has_sizes, kept_axes, resized_axes
 from onnxopt.fitting.batch.layout import Layout, Size
 from onnxopt.fitting.batch.lifting import lift
 from onnxopt.fitting.batch.places import NEW_AXIS, BatchError, Place, shape_of
@@ -120,7 +120,7 @@ class _Mender:
         if way.kind is Kind.STACKED or dim == shape[place.axis]:
             if has_batch:
                 return x
-            if node.op in groups.ELEMENTWISE and dim == self._batch:  # one sample broadcasts
+            if node.op in groups.ELEMENTWISE and broadcasts(node, position) and dim == self._batch:
                 return layout.first_sample(x, place.axis)
             return layout.repeated(x, shape, place)
         size: Size

@@ -4,14 +4,13 @@ from collections.abc import Collection, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from onnxopt.fitting.batch.lanes import lanes_of
+from onnxopt.fitting.batch.lanes import broadcasts, lanes_of
 from onnxopt.fitting.batch.lifting import PICKING, can_lift
 from onnxopt.fitting.batch.places import NEW_AXIS, Place, places_at, shape_of
 from onnxopt.fitting.batch.uniformity import Uniformity
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
-from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, known_items
 from onnxopt.ops.indexing import slice_arguments, slice_bounds
 from onnxopt.ops.info import Flow, Lane
@@ -20,10 +19,6 @@ Places = Mapping[Value, Collection[Place]]  # where the batch may lie in each te
 
 # Any way is right. These costs prefer the one that a dynamic export would have taken.
 _OTHER_AXIS, _MERGED, _REPEATED, _ADDED_AXIS, MOVED = 1, 4, 8, 16, 64
-# An operand of these may keep a size of 1 along a lane that broadcasts.
-_BROADCASTING = groups.ELEMENTWISE | groups.ops("""
-    DequantizeLinear Einsum Gemm LayerNormalization MatMul MatMulInteger PRelu QLinearMatMul
-    QuantizeLinear RMSNormalization""")
 
 
 class Kind(Enum):
@@ -78,11 +73,12 @@ class Ways:
             for p, v in batched.items()
         }
         wide = [outers[p] for p in batched if p not in narrow] or [[1, size]]
+        shared = {p for p in sizes if lane.flow is Flow.BROADCAST and broadcasts(node, p)}
         for outer in dict.fromkeys(wide[0]) if all(outers.values()) else ():
             operands = {
                 p: Place(axis, 1 if p in narrow else outer)
                 for p, axis in lane.operands.items()
-                if p in batched or sizes[p] != 1 or not _broadcasts(node, lane)
+                if p in batched or sizes[p] != 1 or p not in shared
             }
             if all(outer in own for own in wide) and self._can_repeat(node, operands):
                 repeated = sum(p in narrow or p not in batched for p in operands)
@@ -155,10 +151,6 @@ def _lifted(node: Node, operands: dict[int, Place]) -> Iterator[Way]:
             is_merged = any(shape[place.axis] != 1 for shape in used.values())
             yield Way(Kind.LIFTED, operands, dict.fromkeys(used, place), _MERGED * is_merged)
     yield Way(Kind.LIFTED, operands, dict.fromkeys(used, NEW_AXIS), _OTHER_AXIS)
-
-
-def _broadcasts(node: Node, lane: Lane) -> bool:
-    return lane.flow is Flow.BROADCAST and node.op in _BROADCASTING
 
 
 def _has_plain_target(node: Node) -> bool:
