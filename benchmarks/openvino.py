@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import count
-from math import inf
+from math import inf, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
 
 def _is_clear(ratios: list[float]) -> bool:
     """Return whether the mean is three standard errors from the target, on either side."""
-    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    error = statistics.stdev(ratios) / sqrt(len(ratios))
     return abs(statistics.mean(ratios) - _NO_SLOWER) > 3 * error
 
 
