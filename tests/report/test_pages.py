@@ -80,7 +80,14 @@ def test_the_optimization_page_has_every_op_and_pass(report):
 
 def test_the_page_leads_with_the_gains(report):
     old, new = ({"median": x, "low": 0.975 * x, "high": x} for x in (0.25, 0.125))
-    latency = {"before": old, "after": new, "runs": 3, "least": 0.02, "change": "down"}
+    latency = {
+        "before": old,
+        "after": new,
+        "runtime": "onnxruntime",
+        "runs": 3,
+        "least": 0.02,
+        "change": "down",
+    }
     workload = {"shapes": {ODD: [2, 3]}, "source": "feed", "not_timed": None}
     text = Page(optimization_page({**report, "latency": latency, "workload": workload})).text
     assert "Latency125 ms ±3%from 250 ms ±3%down 50%" in text
