@@ -260,14 +260,14 @@ def test_a_feed_has_the_new_batch():
 @pytest.mark.parametrize(
     "body",
     [
-        "n = Neg(x)  y = Flatten(n)",
+        "t = Transpose<perm=[0,2,1]>(x)  y = Flatten(t)",
         "t = Transpose<perm=[0,2,1]>(x)  y = Flatten<axis=2>(t)",
         f"{SIZED}  c = Concat<axis=0>(n, [2], l, [3])  y = Reshape<allowzero=1>(x, c)",
         f"{SIZED}  c = Concat<axis=0>(n, l, [2, 3])  y = Reshape(x, c)",
     ],
 )
 def test_a_sequence_may_still_be_empty(body):
-    original = exported("float[#,S,6] x", body, 1)
+    original = exported("float[#,S,6] x", body, 1, 18 if "allowzero" in body else 11)
     (one,) = session(original).run(None, {"x": rand(1, 0, 6)})
     result = optimized(original, input_shape="x:batch,S,6")
     assert session(result).run(None, {"x": rand(3, 0, 6)})[0].shape == (

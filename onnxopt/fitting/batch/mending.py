@@ -51,6 +51,15 @@ def change_batch(model: Model, batch: Batch) -> dict[str, Port]:
     return outputs
 
 
+def _stays_flatten(node: Node, way: Way) -> bool:
+    """Return whether the node is a Flatten that leaves the batch on its side of the cut."""
+    if node.op != "Flatten" or way.kind is not Kind.RESHAPED or way.operands[0] == NEW_AXIS:
+        return False
+    axis = node.get("axis", 1)
+    cut = axis + len(shape_of(node.operand(0))) * (axis < 0)
+    return bool(way.results[0].axis == (way.operands[0].axis >= cut))
+
+
 class _Mender:
     """The facts of the old values stay those of the original throughout."""
 
@@ -92,8 +101,11 @@ class _Mender:
             wanted, places = dict.fromkeys(wanted, NEW_AXIS), dict.fromkeys(places, NEW_AXIS)
         if node.op in ("Flatten", "Reshape"):
             x = self._at(node.operand(0), wanted[0], layout)
-            copies = node.op == "Reshape" and not node.get("allowzero", 0)
-            new = layout.reshaped(x, self._result_sizes(node, layout), places[0], copies)
+            if _stays_flatten(node, way):
+                new = layout.graph.Flatten(x, axis=node.get("axis", 1))
+            else:
+                copies = node.op == "Reshape" and not node.get("allowzero", 0)
+                new = layout.reshaped(x, self._result_sizes(node, layout), places[0], copies)
             assert new.producer is not None
             new.producer.inherit_notes(node)
         elif way.kind is Kind.LIFTED:
