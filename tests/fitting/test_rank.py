@@ -60,6 +60,7 @@ BODIES = {
     "cumsum": ("h = CumSum<reverse=1>(x, a)", {"a": i64(-3)}),
     "layer norm": ("h = LayerNormalization<axis=-2>(x, g, b)", {"g": rand(4, 3), "b": rand(4, 3, seed=1)}),
     "instance norm": ("h = InstanceNormalization(x, g, g)", {"g": rand(2)}),
+    "mean and variance": ("h = MeanVarianceNormalization<axes=[2,4,5]>(x)", {}),
     "matrix": ("h = MatMul(x, w)", {"w": rand(3, 6)}),
     "vectors": ("a = MatMul(x, w)  h = MatMul(v, a)", {"w": rand(3), "v": rand(5)}),
     "stacked product": ("h = MatMul(x, w)", {"w": rand(2, 1, 2, 1, 3, 2)}),
@@ -106,6 +107,10 @@ def test_older_forms():
     body = """s = Slice<starts=[1,0,1], ends=[2,-1,3], axes=[1,4,6]>(x)  p = Pad<pads=[0,0,1,0,0,0,0,0,0,0,0,0,2,0], value=3.0>(s)
         m = Softmax<axis=3>(p)  h = ReduceMean<axes=[2,4]>(m)"""
     assert_fits(around(body, 9), FEEDS)
+
+
+def test_group_normalization():
+    assert_fits(around("h = GroupNormalization<num_groups=2>(x, g, g)", 21, g=rand(2)), FEEDS)
 
 
 def test_opset_7_has_no_expand():

@@ -307,3 +307,7 @@ def test_an_empty_batch_keeps_its_shape(shape):
     result = optimized(original, unpad="mask")
     assert "NonZero" in (node.op_type for node in result.graph.node)
     np.testing.assert_equal(session(result).run(None, feed), session(original).run(None, feed))
+
+
+def test_the_rank_is_limited_afterwards():
+    unpadded(layer(), max_rank=3)

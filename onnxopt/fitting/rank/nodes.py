@@ -230,7 +230,8 @@ def _normalize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
     return _again(node, views, views.view(x, found), *vectors, axis=int(axes.start > 0))
 
 
-@_rebuilds("BatchNormalization", "InstanceNormalization", "GlobalAveragePool", "GlobalMaxPool")
+@_rebuilds("BatchNormalization", "GroupNormalization", "InstanceNormalization")
+@_rebuilds("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 def _by_channel(node: Node, operands: list[Flat], views: Views) -> list[Value]:
     x = operands[0]
     if not node.get("spatial", 1):
@@ -238,6 +239,16 @@ def _by_channel(node: Node, operands: list[Flat], views: Views) -> list[Value]:
     return _again(
         node, views, views.view(x, [[0], [1], [*range(2, len(x.shape))]]), *node.inputs[1:]
     )
+
+
+@_rebuilds("MeanVarianceNormalization")
+def _standardize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+    x, rank = operands[0], len(operands[0].shape)
+    axes = sorted(from_front(axis, rank) for axis in node.get("axes", (0, 2, 3)) or range(rank))
+    order = [axis for axis in range(rank) if axis not in axes] + axes
+    x, kept = views.transposed(x, order), rank - len(axes)
+    (value,) = _again(node, views, views.view(x, [[*range(kept)], [*range(kept, rank)]]), axes=[1])
+    return [views.transposed(Flat(value, x.shape), [*map(order.index, range(rank))]).value]
 
 
 @_rebuilds("Trilu")

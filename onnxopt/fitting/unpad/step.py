@@ -1,6 +1,6 @@
 """Plan and apply --unpad, and say what came of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
@@ -150,7 +150,7 @@ class _Rewriter:
         self._plan, self._tokens = plan, plan.tokens
         nodes = plan.tokens.graph.nodes()
         first = next(node for node in nodes if not plan.tokens.late.isdisjoint(node.results()))
-        self._graph = Builder(first, context.target)
+        self._graph = Builder(first, replace(context.target, max_rank=None))  # that step is later
         self._flags = Flags(self._graph, plan.tokens, plan.readers)
         self._packer = Packer(self._graph, plan.tokens, self._flags, plan.nodes)
 
