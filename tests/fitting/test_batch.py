@@ -304,3 +304,11 @@ def test_an_operand_that_cannot_broadcast_is_repeated(body, opset):
 def test_a_bound_cannot_differ_between_samples():
     with pytest.raises(InputError, match="Clip"):
         optimized(exported("float[#] x", "n = Neg(x)  y = Clip(x, n)", 1), input_shape="x:batch")
+
+
+def test_a_sample_of_the_wrong_size_does_not_pass_for_several():
+    original = exported("float[#,2,4,4] x", "r = Relu(x)  y = Reshape(r, [#, 32])", 1)
+    result = session(optimized(original, input_shape="x:batch,2,H,W"))
+    assert result.run(None, {"x": rand(3, 2, 4, 4)})[0].shape == (3, 32)
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        result.run(None, {"x": rand(1, 2, 8, 4)})

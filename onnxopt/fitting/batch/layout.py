@@ -85,12 +85,22 @@ class Layout:
         return sizes
 
     def reshaped(
-        self, x: Value, sizes: Sequence[Size], place: Place, copies: bool = False
+        self,
+        x: Value,
+        sizes: Sequence[Size],
+        place: Place,
+        copies: bool = False,
+        counts: bool = False,
     ) -> Value:
-        """Reshape, with the batch at `place`. One size may be -1, and 0 is 0 unless it `copies`."""
+        """Reshape, with the batch at `place`. One size may be -1, and 0 is 0 unless it `copies`.
+
+        If it `counts` the samples, a sample of the wrong size fails and does not pass for several.
+        """
         sizes, axis = [1, *sizes] if place == NEW_AXIS else list(sizes), max(place.axis, 0)
         # A -1 has no meaning beside another one, or beside a size that turns out to be 0.
-        is_free = all(isinstance(n, int) and n > 0 for n in sizes[:axis] + sizes[axis + 1 :])
+        is_free = not counts and all(
+            isinstance(n, int) and n > 0 for n in sizes[:axis] + sizes[axis + 1 :]
+        )
         sizes[axis] = -1 if is_free or sizes[axis] == -1 else self.scaled(sizes[axis])
         has_zeros = not copies and -1 not in sizes and self.graph.opset >= _ALLOWZERO_OPSET
         return self.graph.Reshape(x, self.vector(sizes), allowzero=1 if has_zeros else None)

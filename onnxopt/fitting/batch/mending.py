@@ -16,7 +16,7 @@ from onnxopt.fitting.batch.ways import Kind, Way
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.arguments import argument, from_front
 from onnxopt.ops import groups
-from onnxopt.ops.facts import fact_of, record
+from onnxopt.ops.facts import fact_of, is_static, record
 from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
 from onnxopt.ops.standard import type_of
 
@@ -105,7 +105,11 @@ class _Mender:
                 new = layout.graph.Flatten(x, axis=node.get("axis", 1))
             else:
                 copies = node.op == "Reshape" and not node.get("allowzero", 0)
-                new = layout.reshaped(x, self._result_sizes(node, layout), places[0], copies)
+                sizes, counts = (
+                    self._result_sizes(node, layout),
+                    not is_static(node.operand(0).shape),
+                )
+                new = layout.reshaped(x, sizes, places[0], copies, counts)
             assert new.producer is not None
             new.producer.inherit_notes(node)
         elif way.kind is Kind.LIFTED:
