@@ -51,5 +51,13 @@ class TargetError(OnnxoptError):
         self.offenders = list(offenders)
 
 
+class LoweringError(TargetError):
+    """The opset cannot be lowered as far as was asked, but only to `lowest`."""
+
+    def __init__(self, reason: str, offenders: Iterable[str] = (), lowest: int = 0) -> None:
+        super().__init__(f"{reason}; the lowest opset that works is {lowest}", offenders)
+        self.reason, self.lowest = reason, lowest
+
+
 class VerificationError(OnnxoptError):
     """The result does not compute what the original does. Nothing was written."""

@@ -49,12 +49,15 @@ def lacking(target: Target, node: Node) -> Avoids:
     return lambda op: target.avoids(op) or op in too_new or find_schema(op, opset) is None
 
 
-def write_out(node: Node, function: FunctionProto) -> None:
-    """Put a node's definition in its place."""
+def write_out(node: Node, function: FunctionProto) -> list[Node]:
+    """Put a node's definition in its place, and return the new nodes."""
     # A definition has all the op's outputs, but makes only those that the node has.
     made = [(n, v) for n, v in zip(function.output, node.outputs, strict=False) if n and v]
     function.output[:], node.outputs = [n for n, _ in made], [v for _, v in made]
-    node.graph.splice(import_body(function, node), node)
+    body = import_body(function, node)
+    nodes = body.all_nodes()
+    node.graph.splice(body, node)
+    return nodes
 
 
 def avoided_nodes(graph: Graph, target: Target) -> list[Node]:

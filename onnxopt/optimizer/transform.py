@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.analysis.measurement import Measure
-from onnxopt.common.errors import OpsetError
+from onnxopt.common.errors import InputError, LoweringError, OpsetError, TargetError
 from onnxopt.fitting import requirements
 from onnxopt.fitting.batch.request import Batch
 from onnxopt.fitting.cutting import drop_unused_inputs
@@ -108,10 +108,20 @@ class Transform:
         except OpsetError as error:
             if may_not_load(ir, old_opset, error.highest):  # which only the result can show
                 try:
-                    lower = replace(self, target=replace(self.target, opset=error.highest))
-                    lower.run(lower.read(), tell)
+                    self._try_opset(error.highest, tell)
                 except OpsetError as further:
                     raise OpsetError(error.reason, further.highest) from None
+            raise
+        except LoweringError as error:
+            if self.target.may_be_refused:
+                try:
+                    self._try_opset(error.lowest, tell)
+                except LoweringError as further:
+                    raise LoweringError(error.reason, error.offenders, further.lowest) from None
+                except (InputError, TargetError) as other:
+                    why = str(other).removeprefix("nothing was written: ")
+                    text = f"{error.reason}; opset {error.lowest} would take the nodes, but {why}"
+                    raise TargetError(text, error.offenders) from None
             raise
         # Folding has made more shapes known. After a user's rule, the check says who is at fault.
         is_excused = source.change.had_shape_errors or any(
@@ -128,6 +138,11 @@ class Transform:
             requirements.enforce(self.target, ir, skeleton)
             check_quantized(ir, serialized, old_opset)
         return Output(source, serialized, context, trace)
+
+    def _try_opset(self, opset: int, tell: Callable[[str], None]) -> None:
+        """Raise what a run for that opset would."""
+        other = replace(self, target=replace(self.target, opset=opset), memo={})
+        other.run(other.read(), tell)
 
     @contextmanager
     def written_aside(self, model: Serialized) -> Iterator[Path]:

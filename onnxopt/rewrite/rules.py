@@ -61,7 +61,7 @@ class Rule:
     def file(self) -> str:
         return inspect.getfile(inspect.unwrap(self.apply))
 
-    @property
+    @functools.cached_property
     def topic(self) -> str:
         return Path(self.file).stem
 

@@ -34,6 +34,12 @@ class Target:
         """Return whether the result may take forms that serve only that runtime."""
         return self.runtime == ONNXRUNTIME
 
+    @property
+    def may_be_refused(self) -> bool:
+        """Return whether more than the opset is asked for that a result may fail to meet."""
+        limits = (self.avoid_ops, self.require_static, self.max_rank, self.quantize, self.unpad)
+        return any(limits) or not self.is_for_onnxruntime
+
     def avoids(self, op: str, opset: int = NEWEST_OPSET) -> bool:
         """Return whether --avoid-ops names the op, with or without its domain, or that domain."""
         if not self.avoid_ops:

@@ -249,3 +249,59 @@ def test_an_op_is_written_out_for_a_dtype_that_its_old_kernel_lacks():
     original = typed(parse("double[N,3] x", "y = Clip(x, a, b)", a=np.array(0.0), b=np.array(0.5)))
     assert "Clip" in ops(assert_lowers(original, 12))
     assert "Clip" not in ops(assert_lowers(original, 9))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "pads"),
+    [
+        ('auto_pad="SAME_UPPER"', [0, 0, 1, 0]),
+        ('auto_pad="SAME_LOWER", dilations=[1,2]', [1, 1, 0, 0]),
+        ("output_shape=[10,13]", [1, 0, 0, 0]),
+        ('output_shape=[10,9], auto_pad="SAME_UPPER"', [0, 1, 1, 2]),
+    ],
+)
+def test_a_transposed_convolution_says_at_which_end_its_odd_pad_is(attributes, pads):
+    """The formula of version 1 has the ends swapped, though onnxruntime does not follow it."""
+    body = f"y = ConvTranspose<strides=[2,2], {attributes}>(x, kernel)"
+    original = typed(parse(IMAGE, body, kernel=f32(np.arange(48).reshape(4, 2, 3, 2))))
+    (node,) = assert_lowers(original, 10).graph.node
+    found = {attribute.name: attribute.ints for attribute in node.attribute}
+    assert found["pads"] == pads
+    assert not found.keys() & {"auto_pad", "output_shape"}
+
+
+@pytest.mark.parametrize("opset", [7, 11])
+def test_a_bound_that_is_left_out_stays_the_limit_of_float16(opset):
+    original = typed(parse("float16[N] x", "y = Clip(x, low)", low=np.array(1, np.float16)))
+    assert_lowers(original, opset, [{"x": np.array([np.inf, -np.inf, 2], np.float16)}])
+
+
+def test_the_axes_of_a_scan_count_from_the_front():
+    text = """(float[3] h, float[3,N] x) => (float[3] y, float[3,N] z) {
+        y, z = Scan(h, x) <num_scan_inputs = 1, scan_input_axes = [-1], scan_output_axes = [-1],
+            body = b (float[3] a, float[3] e) => (float[3] s, float[3] o) {
+                s = Add(a, e)  o = Neg(s) }> }"""
+    feed = {"h": f32([1, 2, 3]), "x": f32(np.arange(6).reshape(3, 2))}
+    (node,) = assert_lowers(model(text), 9, [feed]).graph.node
+    assert [a.ints for a in node.attribute if a.name.endswith("_axes")] == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({"max_rank": 4}, "the lowest opset that works is 10"),
+        ({"quantize": "int8"}, "opset 10 would take the nodes, but --quantize int8 needs opset 11"),
+        ({"avoid_ops": ["Slice"]}, "opset 10 would take the nodes, but --avoid-ops cannot be met"),
+    ],
+)
+def test_no_opset_is_said_to_work_that_another_flag_rules_out(options, ending):
+    with pytest.raises(onnxopt.TargetError, match=f"has no steps; {ending}"):
+        optimized(parse(IMAGE, "y = Slice(x, [0], [9], [0], [2])"), opset=7, **options)
+
+
+def test_a_refusal_names_the_models_own_node_and_not_one_of_its_form():
+    original = parse(IMAGE, "t = Trilu(x)  y = Neg(t)", 21)
+    reason = r"Trilu node 't' would be written with \w+, which does not exist"
+    with pytest.raises(onnxopt.TargetError, match=reason) as caught:
+        optimized(original, opset=7)
+    assert caught.value.offenders == ["Trilu node 't'"]

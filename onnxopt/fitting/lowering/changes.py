@@ -29,8 +29,8 @@ SAME_MEANING: dict[int, Collection[str]] = {
     9: ops("BatchNormalization Cast Upsample"),
     10: ops("Dropout TopK"),
     11: groups.REDUCTIONS | _SOFTMAXES | groups.POOLS | ops("""
-        ArgMax ArgMin Clip Compress Concat Constant Conv ConvTranspose DepthToSpace Flatten Loop
-        MaxUnpool NonMaxSuppression Pad Slice Split Squeeze Unsqueeze"""),
+        ArgMax ArgMin Clip Compress Concat Constant Conv DepthToSpace Flatten Loop MaxUnpool
+        NonMaxSuppression Pad Slice Split Squeeze Unsqueeze"""),
     12: ops("ArgMax ArgMin Constant GatherND MaxPool ReduceMax ReduceMin"),
     13: groups.REDUCTIONS | ops("""
         Abs ArgMax ArgMin Cast Ceil Clip DepthToSpace Floor Gather GatherElements GatherND Gemm Loop
@@ -203,6 +203,16 @@ def _gemm_rank(call: Call) -> None:
     require(call.rank() == 2, "only takes matrices")
 
 
+@change(Clip=12)
+def _clip_bounds(call: Call) -> None:
+    """Older kernels and attributes take the limits of float32 for a bound that is left out."""
+    if (dtype := call.node.output.dtype) in (TensorProto.FLOAT16, TensorProto.DOUBLE):
+        limits = np.finfo(numpy_dtype(dtype))
+        for position, limit in ((1, limits.min), (2, limits.max)):
+            if call.input(position) is None:
+                call.give(position, np.array(limit))
+
+
 @change(TopK=11)
 def _top_k(call: Call) -> None:
     call.pop("sorted")  # any order will do without it
@@ -283,8 +293,11 @@ def _if(call: Call) -> None:
 
 @change(Scan=11)
 def _scan(call: Call) -> None:
-    axes = [*(call.get("scan_input_axes") or ()), *(call.get("scan_output_axes") or ())]
-    require(min(axes, default=0) >= 0, "takes no negative axes")
+    (body,) = call.node.subgraphs
+    for name, steps in (("scan_input_axes", body.inputs), ("scan_output_axes", body.outputs)):
+        if axes := call.get(name):
+            pairs = zip(axes, steps[-len(axes) :], strict=True)
+            call.set(name, [axis + call.rank(x) + 1 if axis < 0 else axis for axis, x in pairs])
 
 
 @change(DFT=20)

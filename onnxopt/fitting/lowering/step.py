@@ -4,13 +4,14 @@ At each opset, the nodes that the one below cannot take are first written out in
 then do all nodes get their older operands and attributes, and the model its lower opset.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import product
 
 from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TensorProto, TypeProto, helper
 
-from onnxopt.common.errors import InputError, TargetError
+from onnxopt.common.errors import InputError, LoweringError, TargetError
 from onnxopt.common.text import listed
 from onnxopt.fitting.legalization import definition, lacking, write_out
 from onnxopt.fitting.lowering.calls import Call, InexpressibleError, require
@@ -42,6 +43,21 @@ _MOST_ROUNDS, _MOST_LISTED = 8, 12
 _EXCUSED = "ops without a kernel"
 
 
+@dataclass
+class _Progress:
+    """What one opset hands on to the next."""
+
+    # Unless this is None, each node of an op outside it must keep a kernel.
+    excused: Collection[str] | None = None
+    # The nodes that have passed, and need no second look until their op changes.
+    checked: set[Node] = field(default_factory=set)
+    # For each node that was written in the place of another, the description of the model's own.
+    origins: dict[Node, str] = field(default_factory=dict)
+
+
+_Obstacle = tuple[str, str]  # a node in the way, as the model had it, and the reason
+
+
 def lowers(model: Model, target: Target) -> bool:
     return target.opset is not None and LOWEST_OPSET <= target.opset < model.graph.opset
 
@@ -56,23 +72,21 @@ def lower_opset(model: Model, context: Context) -> int:
     inline_calls(model)  # how a node is written depends on the dtypes and shapes of each call
     drop_uncalled_functions(model)
     if calls := [node for node in model.graph.all_nodes() if model.callee(node)]:
-        raise _refusal(context.target, dict.fromkeys(calls, "cannot be inlined"), first)
+        raise _refusal(context.target, [(str(x), "cannot be inlined") for x in calls], first)
     _settle(model, context)
-    excused: set[str] | None = None
-    checked: set[Node] = set()
+    progress = _Progress()
     for opset in range(first, target, -1):
-        if excused is None and loads(empty_model(opset)):
-            nodes = _nodes_of(model, "")
-            excused = {node.op for node in nodes if not has_kernel(Call(node), opset)}
-            checked.clear()
-        stuck = {}
+        if progress.excused is None and loads(empty_model(opset)):
+            progress.checked = set(nodes := _nodes_of(model, ""))
+            progress.excused = {node.op for node in nodes if not has_kernel(Call(node), opset)}
+        stuck = []
         if opset == bodies.FIRST_OPSET:
-            stuck = dict.fromkeys(our_nodes(model), "has no body in standard ops")
+            stuck = [(str(node), "has no body in standard ops") for node in our_nodes(model)]
         while not stuck and model.graph.opsets.get(_ML, 0) > _ml_version(opset - 1):
-            stuck = _convert(model, context, _ML, model.graph.opsets[_ML] - 1, None, set())
-        if stuck := stuck or _convert(model, context, "", opset - 1, excused, checked):
+            stuck = _convert(model, context, _ML, model.graph.opsets[_ML] - 1, _Progress())
+        if stuck := stuck or _convert(model, context, "", opset - 1, progress):
             raise _refusal(context.target, stuck, opset)
-    context.memo[_EXCUSED] = excused
+    context.memo[_EXCUSED] = progress.excused
     remove_dead_code(model, context)
     return 1
 
@@ -82,7 +96,7 @@ def finish_lowering(model: Model, context: Context) -> int:
     if _EXCUSED not in context.memo:
         return 0
     opset = model.graph.opset
-    if stuck := _convert(model, context, "", opset, context.memo[_EXCUSED], set()):
+    if stuck := _convert(model, context, "", opset, _Progress(context.memo[_EXCUSED])):
         raise _refusal(context.target, stuck, None)
     remove_dead_code(model, context)
     wanted = ir_version_for(opset)
@@ -97,19 +111,19 @@ def finish_lowering(model: Model, context: Context) -> int:
     return 1
 
 
-def _refusal(target: Target, stuck: Mapping[Node, str], lowest: int | None) -> TargetError:
-    offenders = [str(node) for node in stuck]
-    reasons: dict[tuple[str, str], Node] = {}
-    for node, reason in stuck.items():
-        reasons.setdefault((node.op, reason), node)
+def _refusal(target: Target, stuck: Sequence[_Obstacle], lowest: int | None) -> TargetError:
+    offenders = list(dict.fromkeys(node for node, _ in stuck))
+    reasons: dict[tuple[str, str], str] = {}  # one for each op and cause
+    for node, why in stuck:
+        reasons.setdefault((node.split()[0], why), f"{node} {why}")
     below = target.opset if lowest is None else lowest - 1
     parts = [f"--opset {target.opset} cannot be met by {listed(offenders, _MOST_LISTED)}"]
-    parts += [f"at opset {below}, {node} {why}" for (_, why), node in reasons.items()][
-        :_MOST_LISTED
-    ]
+    parts += [f"at opset {below}, {reason}" for reason in reasons.values()][:_MOST_LISTED]
     parts += ["--exact rules out forms that round otherwise"] * target.exact
-    parts += [f"the lowest opset that works is {lowest}"] * (lowest is not None)
-    return TargetError(f"nothing was written: {'; '.join(parts)}", offenders)
+    text = f"nothing was written: {'; '.join(parts)}"
+    if lowest is None:
+        return TargetError(text, offenders)
+    return LoweringError(text, offenders, lowest)
 
 
 def _ml_version(opset: int) -> int:
@@ -127,18 +141,10 @@ def _nodes_of(model: Model, domain: str) -> list[Node]:
 
 
 def _convert(
-    model: Model,
-    context: Context,
-    domain: str,
-    version: int,
-    excused: Collection[str] | None,
-    checked: set[Node],
-) -> dict[Node, str]:
-    """Bring a domain to `version`, or else return the nodes in the way, each with the reason.
-
-    Unless `excused` is None, each node of an op outside it must have a kernel afterwards.
-    `checked` gathers the nodes that have passed, and need no second look until their op changes.
-    """
+    model: Model, context: Context, domain: str, version: int, progress: _Progress
+) -> list[_Obstacle]:
+    """Bring a domain to `version`, or else return the nodes in the way."""
+    excused, checked, origins = progress.excused, progress.checked, progress.origins
     is_stricter = any(until == version + 1 for until, _, _ in RESTRICTIONS)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         calls, stuck = [], {}
@@ -159,16 +165,22 @@ def _convert(
         # All are written before any is put in, since new values have no facts yet.
         found = {node: next(_replacements(node, version, context.target), None) for node in stuck}
         if not rounds_left or not any(found.values()):
-            return stuck
+            return [
+                (origins[node], f"would be written with {node.op}, which {why}")
+                if node in origins
+                else (str(node), why)
+                for node, why in stuck.items()
+            ]
         for node, function in found.items():
             if function is not None:
-                write_out(node, function)
+                origin = origins.get(node, str(node))
+                origins.update(dict.fromkeys(write_out(node, function), origin))
         _settle(model, context)
     for call in calls:
         call.apply()
         checked.add(call.node)
     model.graph.opsets[domain] = version
-    return {}
+    return []
 
 
 def _replacements(node: Node, version: int, target: Target) -> Iterator[FunctionProto]:

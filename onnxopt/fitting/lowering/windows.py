@@ -1,4 +1,4 @@
-"""Take pools and Resize back to the versions that place their windows otherwise."""
+"""Take pools, ConvTranspose and Resize back to the versions that place their windows otherwise."""
 
 import numpy as np
 
@@ -52,6 +52,33 @@ def _pool(call: Call) -> None:
     ):
         require(not call.get("auto_pad").startswith("SAME"), "has no such ceil_mode")
         _round_down(call)
+
+
+@change(ConvTranspose=11)
+def _transposed_pads(call: Call) -> None:
+    """Spell out the pads, since the older op puts the odd one at the other end."""
+    mode, wanted = call.get("auto_pad"), call.get("output_shape")
+    if not wanted and not mode.startswith("SAME"):
+        return
+    kernel = call.get("kernel_shape") or (call.node.operand(1).shape or ())[2:]
+    require(kernel and all(isinstance(k, int) for k in kernel), "needs the size of its kernel")
+    count = len(kernel)
+    strides, dilations = (np.array(call.get(x) or [1] * count) for x in ("strides", "dilations"))
+    extra = np.array(call.get("output_padding") or [0] * count)
+    total = extra + (np.array(kernel) - 1) * dilations + 1 - strides
+    if wanted:
+        sizes = (call.node.operand(0).shape or ())[2:]
+        require(sizes and all(isinstance(n, int) for n in sizes), "needs fixed sizes for its pads")
+        total += strides * np.array(sizes) - wanted[-count:]
+        if (total < 0).any():  # the result is longer than the windows reach
+            extra, total = extra - np.minimum(total, 0), np.maximum(total, 0)
+            require((extra < strides).all(), "has no pads for its output_shape")
+            call.set("output_padding", extra.tolist())
+    require((total >= 0).all(), f"has no pads for {mode}")
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    call.set("pads", [*before.tolist(), *(total - before).tolist()])
+    call.pop("auto_pad")
+    call.pop("output_shape")
 
 
 @change(Resize=18)
