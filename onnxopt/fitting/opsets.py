@@ -48,7 +48,7 @@ def raise_opset(model: Model, context: Context) -> int:
         inline_calls(model)
         drop_uncalled_functions(model)
     infer_model(model, for_rewriting=True)
-    check_kernels(model, target)
+    check_kernels(model, target, context.target.quantize)
     nodes = {node: _signature(node) for node in _changed_nodes(model, target)}
     samples = {signature: node for node, signature in nodes.items()}
     bodies = {signature: _replacement(node, target) for signature, node in samples.items()}
@@ -153,7 +153,7 @@ def _place_like(old: Node, new: Node, values: Mapping[str, Value | None]) -> Non
             specs.remove(spec)
 
 
-def check_kernels(model: Model, target: int) -> None:
+def check_kernels(model: Model, target: int, quantize: str | None = None) -> None:
     """Refuse an opset that a node cannot reach, or at which onnxruntime loses its kernel.
 
     Even an op that has not changed may lose its kernel, and so may one that only onnxruntime knows.
@@ -162,7 +162,7 @@ def check_kernels(model: Model, target: int) -> None:
     nodes = {_signature(node): node for node in standard if not node.subgraphs}.values()
 
     def why_not(opset: int) -> str | None:
-        if reason := _model_objection(model, opset):
+        if reason := _model_objection(model, opset) or quantizing_objection(quantize, opset):
             return reason
         for node in (node for node in nodes if node.graph.opset < opset):
             try:
@@ -176,6 +176,20 @@ def check_kernels(model: Model, target: int) -> None:
         lower = range(min(target - 1, NEWEST_OPSET), model.graph.opset, -1)
         highest = next((opset for opset in lower if not why_not(opset)), model.graph.opset)
         raise OpsetError(reason.rstrip("."), highest)
+
+
+def quantizing_objection(kind: str | None, opset: int) -> str | None:
+    """Return why onnxruntime could not load what this --quantize writes at an opset that it has."""
+    if kind in (None, "float16") or not defs.has("QuantizeLinear", opset):
+        return None
+    if not loads(probe := empty_model(opset)):
+        return None
+    probe.graph.node.add(op_type="QuantizeLinear", input=["x", "x"], output=["codes"])
+    probe.graph.node.add(op_type="DequantizeLinear", input=["codes", "x"], output=["y"])
+    probe.graph.output[0].name = "y"
+    if loads(probe):
+        return None
+    return f"this onnxruntime has no kernels for --quantize {kind} at opset {opset}"
 
 
 def _model_objection(model: Model, opset: int) -> str | None:

@@ -9,6 +9,7 @@ import onnxopt
 from onnxopt.fitting.lowering import changes, schemas
 from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.rewrite.rules import rule
+from onnxopt.runtime.session import empty_model, loads
 from tests.rules.harness import parse, typed, valid_feeds
 from tests.support import assert_same, f32, graphs, model, ops, optimized, session
 
@@ -305,3 +306,18 @@ def test_a_refusal_names_the_models_own_node_and_not_one_of_its_form():
     with pytest.raises(onnxopt.TargetError, match=reason) as caught:
         optimized(original, opset=7)
     assert caught.value.offenders == ["Trilu node 't'"]
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_the_highest_opset_that_works_has_the_kernels_of_quantizing(kind):
+    weight = f32(np.random.default_rng(0).normal(size=(128, 128)))
+    original = typed(parse("float[N,128] x", "y = MatMul(x, weight)", 21, weight=weight))
+    with pytest.raises(onnxopt.InputError, match="highest opset that works") as caught:
+        optimized(original, opset=NEWEST_OPSET + 1, quantize=kind)
+    highest = int(str(caught.value).split()[-1])
+    result = optimized(original, opset=highest, quantize=kind)
+    assert "DequantizeLinear" in ops(result) or "MatMulInteger" in ops(result)
+    assert loads(result)
+    if loads(empty_model(highest + 1)):
+        with pytest.raises(onnxopt.InputError, match=r"no kernels for .* a lower one"):
+            optimized(optimized(original, opset=highest + 1), quantize=kind)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import counted
 from onnxopt.fitting.kept import Known, best_name, kept_names
-from onnxopt.fitting.opsets import check_kernels, raise_opset
+from onnxopt.fitting.opsets import check_kernels, quantizing_objection, raise_opset
 from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
 from onnxopt.fitting.quantize.weights import Weight, find_weights
@@ -37,6 +37,8 @@ def prepare_opset(model: Model, context: Context, known: Known) -> int:
             with suppress(InputError):
                 check_kernels(model, _BLOCKED_OPSET)
                 wanted = _BLOCKED_OPSET
+    if old >= wanted and (reason := quantizing_objection(target.quantize, old)):
+        raise InputError(f"{reason}; choose a lower one with --opset")
     if not 0 < old < wanted:
         return 0
     flag = f"--quantize {target.quantize}"
