@@ -148,6 +148,7 @@ def test_dequantize_weights():
         ),
         xs((1, 256), (2, 256)),
         keeps=["DequantizeLinear"],
+        fusions_hold=False,  # onnxruntime's fused product quantizes x as well
     )
 
 
