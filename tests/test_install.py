@@ -78,6 +78,9 @@ LEFT_OUT = [
     # The oldest onnxruntime reduces an empty tensor despite noop_with_empty_axes, so it is wrong
     # about the original.
     "remove_single_sum1",
+    # On an empty tensor it also overlooks a negative axis, and its TopK divides by zero.
+    "(test_a_lowered_op_computes_the_same and (ReduceMax or ReduceL1 or ArgMax or TopK))",
+    "(test_each_kind_of_op and (reduction or top))",
     # The oldest onnx converts these to opset 13 wrongly, which only the check then notices.
     "(test_ops_whose_form_changed and Hardmax)",
     "(test_a_node_without_an_equal and tf_half_pixel_for_nn)",
