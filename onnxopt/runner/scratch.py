@@ -95,7 +95,7 @@ _scratch, _heap = partial(_enter, POOLED), partial(_enter, ON_HEAP)
 
 # These take whole copies, most of them because onnxruntime runs the ops that define them.
 _scratch("Bernoulli HardSwish Mish Swish ms.BiasGelu")(lambda c: c.item * c.count())
-_scratch("GroupNormalization")(lambda c: 2 * c.item * c.count())
+_scratch("GroupNormalization")(lambda c: 3 * c.item * c.count())
 _scratch("SoftmaxCrossEntropyLoss")(lambda c: 3 * c.item * c.count() + 32 * c.count(1))
 _scratch("NegativeLogLikelihoodLoss")(lambda c: 32 * c.count(1))
 _scratch("Gelu ms.FastGelu ms.Gelu ms.QuickGelu")(
