@@ -17,6 +17,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return " ".join([", ".join(names[:most]), *abridged(names, most)[most:]])
 
 
+def unmet(flag: str, offenders: Sequence[str]) -> str:
+    """Return the phrase that names what keeps a model from meeting a flag."""
+    return f"{flag} cannot be met by {listed(offenders, 12)}"
+
+
 def counted(number: int, noun: str) -> str:
     """Return a phrase such as "1 step" or "2,000 steps"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -9,9 +9,9 @@ from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.shape_errors import shape_text
 from onnxopt.common.errors import InputError, TargetError
 from onnxopt.common.options import PORTABLE
-from onnxopt.common.text import listed, suggestion
+from onnxopt.common.text import suggestion, unmet
 from onnxopt.fitting.legalization import avoided_nodes, definition
-from onnxopt.fitting.rank import step as rank
+from onnxopt.fitting.rank.step import high_places
 from onnxopt.ir import Graph, Model, Value
 from onnxopt.ir.importer import node_protos, standard_domain
 from onnxopt.ir.schemas import MICROSOFT, domain_of, standard_ops
@@ -46,14 +46,14 @@ def enforce(target: Target, model: Model, exported: ModelProto) -> None:
     high = []
     if target.max_rank is not None:
         _fill_in_declared_shapes(model.graph)
-        high = list(rank.high_places(model.graph, target.max_rank))
-    reasons = [rank.refusal(high)] if high else []
+        high = list(high_places(model.graph, target.max_rank))
+    reasons = [unmet("--max-rank", high)] if high else []
     if avoided:
         flag = "--runtime portable or --avoid-ops" if target.runtime == PORTABLE else "--avoid-ops"
-        reasons.append(f"{flag} cannot be met by {listed(avoided, _MOST_LISTED)}")
+        reasons.append(unmet(flag, avoided))
         reasons += islice(_obstacles(target, model), _MOST_LISTED)
     if dynamic:
-        reasons.append(f"--require-static cannot be met by {listed(dynamic, _MOST_LISTED)}")
+        reasons.append(unmet("--require-static", dynamic))
         if not all(map(_is_fixed, model.graph.inputs)):
             reasons.append("--input-shape or --dim fixes an input")
     if reasons:

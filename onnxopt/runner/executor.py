@@ -49,8 +49,8 @@ class Executor:
         # Segments are compiled when first reached: only the one before knows some of their types.
         self._compiled: list[Compiled | None] = [None] * len(plan.segments)
         self._types: dict[Value, TypeProto] = {}
-        self._for_outputs = not plan.fetched.isdisjoint(compiler.program.model.graph.outputs)
-        self._runs_to_packing = _PACK_OUTPUTS_FROM if self._for_outputs else _PACK_INNER_FROM
+        for_outputs = not plan.fetched.isdisjoint(compiler.program.model.graph.outputs)
+        self._runs_to_packing = _PACK_OUTPUTS_FROM if for_outputs else _PACK_INNER_FROM
         self._unpacked = set(range(len(plan.segments)))  # those that packing has not been tried on
 
     def run(self, held: Held, run_options: Any) -> None:
@@ -96,8 +96,8 @@ class Executor:
         """Return the results if there is a way to them that is quicker than `run`."""
         return None
 
-    def compile(self, spec: SegmentSpec, held: Held, form: Form = Form.PLAIN) -> Compiled:
-        return self._compiler.get(spec, partial(self._type, held), form)
+    def compile(self, spec: SegmentSpec, held: Held) -> Compiled:
+        return self._compiler.get(spec, partial(self._type, held))
 
     def _try(self, spec: SegmentSpec, held: Held, form: Form) -> Compiled | None:
         return self._compiler.try_get(spec, partial(self._type, held), form)

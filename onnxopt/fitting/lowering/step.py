@@ -12,7 +12,7 @@ from itertools import product
 from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TensorProto, TypeProto, helper
 
 from onnxopt.common.errors import InputError, LoweringError, TargetError
-from onnxopt.common.text import listed
+from onnxopt.common.text import unmet
 from onnxopt.fitting.legalization import definition, lacking, write_out
 from onnxopt.fitting.lowering.calls import Call, InexpressibleError, require
 from onnxopt.fitting.lowering.changes import RESTRICTIONS
@@ -117,7 +117,7 @@ def _refusal(target: Target, stuck: Sequence[_Obstacle], lowest: int | None) -> 
     for node, why in stuck:
         reasons.setdefault((node.split()[0], why), f"{node} {why}")
     below = target.opset if lowest is None else lowest - 1
-    parts = [f"--opset {target.opset} cannot be met by {listed(offenders, _MOST_LISTED)}"]
+    parts = [unmet(f"--opset {target.opset}", offenders)]
     parts += [f"at opset {below}, {reason}" for reason in reasons.values()][:_MOST_LISTED]
     parts += ["--exact rules out forms that round otherwise"] * target.exact
     text = f"nothing was written: {'; '.join(parts)}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from onnxopt.common.errors import TargetError
-from onnxopt.common.text import listed
+from onnxopt.common.text import unmet
 from onnxopt.fitting.rank.nodes import REBUILDS, known
 from onnxopt.fitting.rank.views import Flat, SizeSources, Views
 from onnxopt.ir import Graph, Model, Node, Value
@@ -16,10 +16,9 @@ from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.replacing import prune
 from onnxopt.rewrite.target import Target
 
-_MOST_LISTED = 12
 _LOWEST_OPSET = 7  # before which ops broadcast in another way
 # No result of these has more axes than one of their operands.
-_NOT_RISING = {*REBUILDS, *groups.POOLS, *groups.PRODUCTS, "ConvTranspose", "Resize", "Squeeze"} - {
+_NOT_RISING = {*REBUILDS, *groups.POOLS, *groups.PRODUCTS, "ConvTranspose", "Resize"} - {
     *("ConstantOfShape", "Expand", "Flatten", "Gather", "GatherND", "Reshape", "Unsqueeze")
 }
 
@@ -29,15 +28,12 @@ def limit_rank(model: Model, context: Context) -> int:
     limiter = _Limiter(context.target)
     limiter.walk(model.graph)
     if limiter.offenders:
-        raise TargetError(f"nothing was written: {refusal(limiter.offenders)}", limiter.offenders)
+        reason = unmet("--max-rank", limiter.offenders)
+        raise TargetError(f"nothing was written: {reason}", limiter.offenders)
     prune([*limiter.stand_ins, *limiter.stand_ins.values()])
     for builder in reversed(limiter.builders):
         builder.discard()
     return len(limiter.builders)
-
-
-def refusal(offenders: list[str]) -> str:
-    return f"--max-rank cannot be met by {listed(offenders, _MOST_LISTED)}"
 
 
 class _Limiter:
