@@ -81,6 +81,9 @@ class Body(Writer):
             op, *(self.literal(x) if isinstance(x, float) else x for x in every), **attributes
         )
 
+    def integers(self, values: Any) -> str:
+        return self.constant(values)
+
     def literal(self, number: float) -> str:
         return self.constant(number if self.is_float else int(number), self.working)
 

@@ -276,6 +276,35 @@ def test_a_sequence_may_still_be_empty(body):
     )
 
 
+@pytest.mark.parametrize("opset", [7, 11, 18])
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float[#,6,S] x", "s = Gather(x, 0)  y = Reshape(s, [6, 0, 1])"),
+        ("float[#,6,S] x", "s = Gather(x, 0)  y = Flatten(s)"),
+        ("float[#,S,S] x", "s = Gather(x, 0)  y = Flatten(s)"),
+        ("float[#,2,S,S] x", "t = Transpose<perm=[1,0,2,3]>(x)  y = Gather<axis=1>(t, 0)"),
+        ("float[#,S,S] x", "s = Gather(x, 0)  h = Shape(s)  k = Tile(W1x1, h)  y = Concat<axis=0>(s, k)"),
+    ],
+)  # fmt: skip
+def test_a_batch_moves_within_an_empty_tensor(inputs, body, opset):
+    original = exported(inputs, body, 1, opset)
+    (declared,) = shapes(original.graph.input).values()
+    result = optimized(original, input_shape={"x": ["batch", *declared[1:]]})
+    for length in (0, 2):
+        x = rand(3, *[length if size == "S" else size for size in declared[1:]])
+        (actual,) = session(result).run(None, {"x": x})
+        runs = [session(original).run(None, {"x": sample[None]})[0] for sample in x]
+        join = np.stack if actual.ndim > runs[0].ndim else np.concatenate
+        np.testing.assert_array_equal(actual, join(runs), strict=True)
+
+
+def test_a_long_chain_of_nodes_is_the_same_for_all_samples():
+    chain = " ".join(f"c{i + 1} = Sin(c{i})" for i in range(400))
+    body = f"s = Shape(x)  c0 = ConstantOfShape(s)  {chain}  y = Add(x, c400)"
+    assert_batches("float[#,S] x", body, 2)
+
+
 @pytest.mark.parametrize("size", [3, "rows"])
 def test_a_baked_size_beside_a_dynamic_one_is_not_just_declared_anew(size):
     body = "r = Reshape(x, [1, 0, 2, 3])  y = "

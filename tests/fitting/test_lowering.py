@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.rewrite.rules import rule
 from onnxopt.runtime.session import empty_model, loads
 from tests.rules.harness import parse, typed, valid_feeds
-from tests.support import assert_same, f32, graphs, model, ops, optimized, session
+from tests.support import assert_same, f32, graphs, model, ops, optimized, rand, session
 
 IMAGE = "float[N,4,5,6] x"
 INTEGERS = "t = Mul(x, 9.0)  i = Cast<to=7>(t)"
@@ -97,6 +98,24 @@ def negative_arguments(result):
 def test_a_lowered_op_computes_the_same(opset, body):
     original = typed(parse(IMAGE, body, 22))
     assert assert_lowers(original, opset).ir_version == IR_VERSIONS[opset]
+
+
+@pytest.mark.parametrize("opset", [7, 11])
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize(("length", "keepdims"), [(1, 0), (4, 0), (4, 1)])
+def test_the_last_extreme_is_the_same_among_ties_and_nans(op, opset, length, keepdims):
+    body = f"y = {op}<axis=1, keepdims={keepdims}, select_last_index=1>(x)"
+    x = f32(list(itertools.product([np.nan, -np.inf, 1, np.inf], repeat=length)))
+    assert_lowers(typed(parse(f"float[N,{length}] x", body)), opset, [{"x": x}])
+
+
+@pytest.mark.parametrize("node", ["y, i = MaxPool<", "y = MaxPool<storage_order=1, "])
+def test_a_max_pool_keeps_the_kernel_that_decides_where_nans_go(node):
+    original = typed(parse(IMAGE, f"{node}kernel_shape=[2,2]>(x)"))
+    x = np.where(rand(2, 4, 5, 6) > 0.5, np.nan, rand(2, 4, 5, 6, seed=1))
+    assert_lowers(original, 8, [{"x": x}])
+    with pytest.raises(onnxopt.TargetError, match=r"MaxPool node 'y'.* works is 8"):
+        optimized(original, opset=7)
 
 
 def test_indices_that_are_fed_count_from_the_front():

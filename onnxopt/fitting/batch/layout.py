@@ -1,7 +1,6 @@
 """Build the nodes that measure a batched tensor, repeat one for each sample, or move its batch."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 
 from onnx import TensorProto, helper
 
@@ -10,15 +9,23 @@ from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import operand_for, operand_names
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import known_items
+from onnxopt.ops.sizes import (
+    ALLOWZERO_OPSET,
+    product,
+    quotient,
+    repeated,
+    reshaped_with_zeros,
+    size_along,
+    vector,
+)
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.target import Target
 
 Size = int | Value  # a value has the shape [1]
-_ALLOWZERO_OPSET = 14
 
 
 class Layout:
-    """It adds nodes in front of `node`. All shapes and sizes are those of the original."""
+    """A layout adds nodes in front of `node`. All shapes and sizes are those of the original."""
 
     def __init__(self, node: Node, batch: int, source: Value, axis: int) -> None:
         """The new size of the batch is that of `source` along `axis`."""
@@ -27,49 +34,22 @@ class Layout:
 
     def count(self) -> Value:
         """Return the number of samples."""
-        return self.entry(self.graph.Shape(self._source), self._axis)
+        return size_along(self.graph, self._source, self._axis)
 
-    def entry(self, vector: Value, index: int) -> Value:
-        return self.graph.Gather(vector, self.graph.integers([index]))
-
-    def entries(self, vector: Value) -> list[Size]:
+    def entries(self, sizes: Value) -> list[Size]:
         """Return the entries of a vector of the original, as numbers where those are known."""
-        (length,), items = shape_of(vector), known_items(vector)
+        graph, (length,), items = self.graph, shape_of(sizes), known_items(sizes)
         assert isinstance(length, int)
-        known = [None] * length if items is None else items.tolist()
-        if vector.dtype != TensorProto.INT64:
-            vector = self.graph.Cast(vector, to=TensorProto.INT64)
-        return [x if isinstance(x, int) else self.entry(vector, i) for i, x in enumerate(known)]
-
-    def vector(self, sizes: Sequence[Size]) -> Value:
-        parts: list[Value] = []
-        for is_number, group in groupby(sizes, lambda size: isinstance(size, int)):
-            run = list(group)
-            parts += [self.graph.integers(run)] if is_number else map(self._value, run)
-        if len(parts) > 1:
-            return self.graph.Concat(*parts, axis=0)
-        return parts[0] if parts else self.graph.integers([])
-
-    def _value(self, size: Size) -> Value:
-        return self.graph.integers([size]) if isinstance(size, int) else size
-
-    def product(self, sizes: Sequence[Size]) -> Size:
-        total: Size = 1
-        for size in sizes:
-            if isinstance(total, int) and isinstance(size, int):
-                total *= size
-            elif size != 1:
-                total = size if total == 1 else self.graph.Mul(*map(self._value, (total, size)))
-        return total
-
-    def _quotient(self, a: Size, b: Size) -> Size:
-        if isinstance(a, int) and isinstance(b, int):
-            return a // b
-        return a if b == 1 else self.graph.Div(self._value(a), self._value(b))
+        if sizes.dtype != TensorProto.INT64:
+            sizes = graph.Cast(sizes, to=TensorProto.INT64)
+        return [
+            item if isinstance(item, int) else graph.Gather(sizes, graph.integers([index]))
+            for index, item in enumerate([None] * length if items is None else items.tolist())
+        ]
 
     def scaled(self, size: Size) -> Size:
         """Return the new size of an axis that holds the batch."""
-        return self.product([self.count(), self._quotient(size, self._batch)])
+        return product(self.graph, self.count(), quotient(self.graph, size, self._batch))
 
     def sizes(self, x: Value, shape: Shape, place: Place | None) -> list[Size]:
         """Return the sizes that `x` has in the original. It has its batch at `place`, if any."""
@@ -78,9 +58,9 @@ class Layout:
             if isinstance(dim, int):
                 sizes.append(dim)
                 continue
-            size: Size = self.entry(self.graph.Shape(x), axis + (place == NEW_AXIS))
+            size: Size = size_along(self.graph, x, axis + (place == NEW_AXIS))
             if place is not None and axis == place.axis:
-                size = self.product([self._quotient(size, self.count()), self._batch])
+                size = product(self.graph, quotient(self.graph, size, self.count()), self._batch)
             sizes.append(size)
         return sizes
 
@@ -97,21 +77,31 @@ class Layout:
         If it `counts` the samples, a sample of the wrong size fails and does not pass for several.
         """
         sizes, axis = [1, *sizes] if place == NEW_AXIS else list(sizes), max(place.axis, 0)
+        unsure = _maybe_zero(sizes)
         # A -1 has no meaning beside another one, or beside a size that turns out to be 0.
-        is_free = not counts and all(
-            isinstance(n, int) and n > 0 for n in sizes[:axis] + sizes[axis + 1 :]
-        )
+        is_free = not counts and {*unsure} <= {axis}
         sizes[axis] = -1 if is_free or sizes[axis] == -1 else self.scaled(sizes[axis])
-        has_zeros = not copies and -1 not in sizes and self.graph.opset >= _ALLOWZERO_OPSET
-        return self.graph.Reshape(x, self.vector(sizes), allowzero=1 if has_zeros else None)
+        if copies:
+            return self.graph.Reshape(x, vector(self.graph, *sizes))
+        return self._reshaped_literally(x, sizes, unsure)
+
+    def _reshaped_literally(self, x: Value, sizes: Sequence[Size], unsure: list[int]) -> Value:
+        """Reshape so that a size of 0 stays 0. Only the `unsure` axes may have that size."""
+        graph = self.graph
+        if graph.opset >= ALLOWZERO_OPSET:
+            return graph.Reshape(x, vector(graph, *sizes), allowzero=None if -1 in sizes else 1)
+        if len(unsure) > 1:
+            return reshaped_with_zeros(graph, x, vector(graph, *sizes))
+        sizes = [-1 if axis in unsure else size for axis, size in enumerate(sizes)]
+        return graph.Reshape(x, vector(graph, *sizes))
 
     def _factors(self, shape: Shape, sizes: Sequence[Size], place: Place) -> tuple[Size, Size]:
         """Return the sizes in front of the batch and behind it, within its axis."""
         each, inner = sizes[place.axis], place.inner(shape, self._batch)
         if isinstance(place.outer, int):
-            return place.outer, self._quotient(each, place.outer * self._batch)
+            return place.outer, quotient(self.graph, each, place.outer * self._batch)
         if isinstance(inner, int):
-            return self._quotient(each, inner * self._batch), inner
+            return quotient(self.graph, each, inner * self._batch), inner
         raise BatchError(f"at {self._node}, the batch lies between two dynamic sizes in one axis")
 
     def _unmerged(
@@ -153,7 +143,7 @@ class Layout:
         else:
             sizes = self.sizes(x, shape, None)
             split, axis = self._unmerged(shape, sizes, place)
-            x = self.graph.Reshape(x, self.vector(split))
+            x = self._reshaped_literally(x, split, _maybe_zero(split))
         if self._batch > 1 and shape[place.axis] != 1:
             x = self.first_sample(x, axis)
         x = self._expanded(x, len(split or shape), axis, self.count())
@@ -177,8 +167,8 @@ class Layout:
         return self.reshaped(x, sizes, new)
 
     def _expanded(self, x: Value, rank: int, axis: int, size: Size) -> Value:
-        counts = self.vector([size if own == axis else 1 for own in range(rank)])
-        return (self.graph.Expand if self.graph.opset >= 8 else self.graph.Tile)(x, counts)
+        counts = (size if own == axis else 1 for own in range(rank))
+        return repeated(self.graph, x, vector(self.graph, *counts))
 
     def cuts(self) -> dict[str, list[Size]]:
         """Return all arguments of the node, which is a Slice. They must share one dtype."""
@@ -199,9 +189,14 @@ class Layout:
         if name in names:
             assert not isinstance(given, int)
             operands = [*node.inputs, *[None] * (names.index(name) + 2 - len(node.inputs))]
-            operands[names.index(name) + 1] = self.vector(given)
+            operands[names.index(name) + 1] = vector(self.graph, *given)
             node.graph.set_inputs(node, operands)
         elif isinstance(given, int) or all(isinstance(size, int) for size in given):
             node.set_attribute(helper.make_attribute(name, given))
         else:
             raise BatchError(f"{node} holds the batch in an attribute; raise --opset first")
+
+
+def _maybe_zero(sizes: Sequence[Size]) -> list[int]:
+    """Return the axes whose size is not known to be positive."""
+    return [axis for axis, size in enumerate(sizes) if not isinstance(size, int) or size <= 0]

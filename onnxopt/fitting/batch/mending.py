@@ -18,6 +18,7 @@ from onnxopt.ir.arguments import argument, from_front
 from onnxopt.ops import groups
 from onnxopt.ops.facts import fact_of, is_static, record
 from onnxopt.ops.indexing import OPEN_ENDS, slice_arguments, slice_bounds
+from onnxopt.ops.sizes import product, vector
 from onnxopt.ops.standard import type_of
 
 
@@ -60,6 +61,16 @@ def _stays_flatten(node: Node, way: Way) -> bool:
     return bool(way.results[0].axis == (way.operands[0].axis >= cut))
 
 
+def _copies_zeros(node: Node) -> bool:
+    """Return whether the node is a Reshape for which a 0 means the operand's size on that axis."""
+    return node.op == "Reshape" and not node.get("allowzero", 0)
+
+
+def _copies_behind_new_axis(node: Node, way: Way) -> bool:
+    """Return whether a Reshape must keep the new axis, or a 0 would copy another axis's size."""
+    return _copies_zeros(node) and way.operands[0] == NEW_AXIS and not is_static(node.output.shape)
+
+
 class _Mender:
     """The facts of the old values stay those of the original throughout."""
 
@@ -86,30 +97,21 @@ class _Mender:
         if node.operand(0).shape is None:
             raise BatchError(f"the shape that {node} reads is not known")
         layout = self._layout(node)
-        sizes = self._sizes(node.operand(0), layout)
+        graph, sizes = layout.graph, self._sizes(node.operand(0), layout)
         if node.op == "Shape":
-            found = layout.vector(sizes[node.get("start", 0) : node.get("end")])
+            found = vector(graph, *sizes[node.get("start", 0) : node.get("end")])
         else:
-            found = layout.graph.Squeeze(layout.vector([layout.product(sizes)]), axes=[0])
+            found = graph.Squeeze(vector(graph, product(graph, *sizes)), axes=[0])
         record(found, fact_of(node.output))
         node.graph.replace(node.output, found)
 
     def mend(self, node: Node, way: Way) -> None:
         layout, new = self._layout(node), None
         wanted, places = way.operands, way.results
-        if way.kind is Kind.LIFTED:
+        if way.kind is Kind.LIFTED or _copies_behind_new_axis(node, way):
             wanted, places = dict.fromkeys(wanted, NEW_AXIS), dict.fromkeys(places, NEW_AXIS)
         if node.op in ("Flatten", "Reshape"):
-            x = self._at(node.operand(0), wanted[0], layout)
-            if _stays_flatten(node, way):
-                new = layout.graph.Flatten(x, axis=node.get("axis", 1))
-            else:
-                copies = node.op == "Reshape" and not node.get("allowzero", 0)
-                sizes, counts = (
-                    self._result_sizes(node, layout),
-                    not is_static(node.operand(0).shape),
-                )
-                new = layout.reshaped(x, sizes, places[0], copies, counts)
+            new = self._reshaped(node, way, wanted[0], places[0], layout)
             assert new.producer is not None
             new.producer.inherit_notes(node)
         elif way.kind is Kind.LIFTED:
@@ -149,6 +151,14 @@ class _Mender:
             size = self._sizes(wide, layout)[shape_of(wide).index(dim)]
         return layout.widened(x, shape, has_batch, dim, size, place._replace(outer=after.outer))
 
+    def _reshaped(self, node: Node, way: Way, old: Place, new: Place, layout: Layout) -> Value:
+        """Return the result of a Reshape or a Flatten, which takes the batch to a `new` place."""
+        x = self._at(node.operand(0), old, layout)
+        if _stays_flatten(node, way):
+            return layout.graph.Flatten(x, axis=node.get("axis", 1))
+        sizes, counts = self._result_sizes(node, layout), not is_static(node.operand(0).shape)
+        return layout.reshaped(x, sizes, new, _copies_zeros(node), counts)
+
     def _result_sizes(self, node: Node, layout: Layout) -> list[Size]:
         """Return the sizes that a Reshape or a Flatten gives in the original. One may be -1."""
         after, before = shape_of(node.output), self._sizes(node.operand(0), layout)
@@ -156,7 +166,7 @@ class _Mender:
             return [dim for dim in after if isinstance(dim, int)]
         if node.op == "Flatten":
             axis = node.get("axis", 1)
-            return [layout.product(before[:axis]), layout.product(before[axis:])]
+            return [product(layout.graph, *part) for part in (before[:axis], before[axis:])]
         entries = layout.entries(node.operand(1))
         return [
             dim if isinstance(dim, int) else before[axis] if entry == 0 else entry
@@ -174,7 +184,7 @@ class _Mender:
         elif node.op == "Resize" and has_sizes(node) and axis in (axes := resized_axes(node)):
             sizes, index = layout.entries(node.operand(3)), axes.index(axis)
             sizes[index] = layout.scaled(sizes[index])
-            node.graph.set_input(node, 3, layout.vector(sizes))
+            node.graph.set_input(node, 3, vector(layout.graph, *sizes))
         elif node.op == "Slice":
             size = shape_of(node.operand(0))[axis]
             for index, (own, start, end, step) in enumerate(slice_arguments(node) or ()):

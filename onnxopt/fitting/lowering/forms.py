@@ -1,6 +1,6 @@
 """Write a node that an older opset cannot take as nodes that it can, still at the newer opset."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from onnxopt.ops import groups
 from onnxopt.ops.forms import Body, NoFormError, expands
 from onnxopt.ops.info import OpInfo
 from onnxopt.ops.simpler.choices import ones_like
-from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, vector, with_axes
+from onnxopt.ops.simpler.sizes import Size, counting, size_of, with_axes
+from onnxopt.ops.sizes import product, reshaped_with_zeros, vector
 
 _ANY = 7  # these forms are written at the opset that the node has
 
@@ -62,15 +63,8 @@ def softmax(body: Body, x: str, *, axis: int = -1) -> str:
 
 @expands("Reshape", since=14)
 def reshape(body: Body, x: str, target: str, *, allowzero: int = 0) -> str:
-    """Give `x` its axes of size 0 first, so that the target's zeros can copy them.
-
-    Those axes start at size 1, beside a last one that has size 0 only if `x` is empty.
-    """
     _require(allowzero)
-    kept = body.Cast(body.Cast(target, to=TensorProto.BOOL), to=INT64)
-    last = body.Sub(body.Mul(body.ReduceProd(body.joined(kept, [1])), [2]), [1])
-    filled = body.Reshape(x, body.joined(body.Add(target, body.Sub([1], kept)), last))
-    return body.Reshape(body.Expand(filled, body.joined(kept, [1])), target)
+    return reshaped_with_zeros(body, x, target)
 
 
 @expands("Slice", since=10)
@@ -245,10 +239,25 @@ def mixed_power(body: Body, x: str, y: str) -> str:
 def last_extreme(
     body: Body, x: str, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> str:
+    """Count the steps from the back to the first extreme of the flipped axis.
+
+    onnxruntime starts from the first element, which wins if it is NaN, and skips any later NaN.
+    So a search among floats starts there too, and the ties with that element are found apart.
+    """
     _require(select_last_index)
-    flipped = body.part(x, axis, -1, -END, -1)
-    first = getattr(body, body.node.op)(flipped, axis=axis, keepdims=keepdims)
-    return body.Sub(body.Sub(body.scalar(_size(body, x, axis)), 1), first)
+    search = partial(getattr(body, body.node.op), axis=axis, keepdims=keepdims)
+    if _is_integer(body, x):
+        steps = search(body.part(x, axis, -1, -END, -1))
+    else:
+        head, rest = body.part(x, axis, 0, 1), body.part(x, axis, -1, 0, -1)
+        beyond = search(body.Concat(head, rest, axis=axis))
+        ties = (body.Equal(rest, head), body.Not(body.Less(head, head)))
+        tied = body.ArgMax(
+            body.Concat(*map(body.floats, ties), axis=axis), axis=axis, keepdims=keepdims
+        )
+        is_beaten = body.Cast(beyond, to=TensorProto.BOOL)
+        steps = body.Where(is_beaten, body.Sub(beyond, 1), tied)
+    return body.Sub(body.Sub(body.scalar(_size(body, x, axis)), 1), steps)
 
 
 @expands(*groups.REDUCTIONS, since=13, passes=("keepdims",))

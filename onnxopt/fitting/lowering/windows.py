@@ -40,8 +40,8 @@ def _pool(call: Call) -> None:
     opset = call.node.graph.opset
     if {*(call.get("dilations") or ())} == {1}:
         call.pop("dilations")
-    if opset == 8:
-        call.pop("storage_order")  # of the indices, which came with it
+    if opset == 8:  # onnxruntime has another kernel for these, which treats a NaN otherwise
+        require(len(call.outputs) == 1, "has no indices")
     if not call.get("ceil_mode") or opset == 19:
         return
     # Before opset 22, a window could start in the padding at the end.

@@ -14,6 +14,7 @@ from onnxopt.fitting.quantize.codes import BLOCK, INT4_ROWS, INT8, Codes, packed
 from onnxopt.fitting.quantize.weights import Weight
 from onnxopt.fitting.tables import Narrow
 from onnxopt.ir import Graph, Node, Tensor, Value
+from onnxopt.ops.sizes import vector
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.replacing import prune
 from onnxopt.rewrite.target import Target
@@ -212,7 +213,7 @@ class Int4(Coded):
         padded = BLOCK * self._codes.scales.shape[1]
         rows = graph.Reshape(
             graph.Mul(graph.Gather(both_halves, pairs), scales),
-            graph.Concat(graph.Shape(indices), graph.integers([padded]), axis=0),
+            vector(graph, graph.Shape(indices), padded),
         )
         if padded == self._width:
             return rows

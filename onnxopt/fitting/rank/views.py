@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,11 +12,12 @@ from onnxopt.ir import Graph, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Shape
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.forms import NoFormError
+from onnxopt.ops.sizes import ALLOWZERO_OPSET, EXPAND_OPSET, evaluated, repeated, vector
 from onnxopt.passes.shape_folding import constant_target
 from onnxopt.rewrite.builder import Builder
 
 Groups = list[list[int]]
-_EXPAND, _WHERE, _ALLOWZERO = 8, 9, 14  # the opsets that brought them
+_WHERE_OPSET = 9
 
 
 class Flat(NamedTuple):
@@ -66,13 +67,7 @@ class SizeSources:
                 if not isinstance(size, int):
                     self._found[size].setdefault(value.graph, (value, index, is_item))
 
-    def vector(self, graph: Builder, shape: Sequence[Dim]) -> Value:
-        if is_static(shape):
-            return graph.integers(shape)
-        parts = [self._size(graph, size) for size in shape]
-        return parts[0] if len(parts) == 1 else graph.Concat(*parts, axis=0)
-
-    def _size(self, graph: Builder, size: Dim) -> Value:
+    def size(self, graph: Builder, size: Dim) -> Value:
         """Return a size as a vector of one element."""
         if isinstance(size, int):
             return graph.integers([size])
@@ -82,22 +77,17 @@ class SizeSources:
                 return graph.Gather(sizes, graph.integers([index]))
         if (atom := dims.atom_of(size)) is not None:
             return self._atom(graph, atom)
-        terms = []
-        for atoms, factor in size.terms.items():
-            factors: list[Dim] = [dims.Polynomial({(atom,): 1}) for atom in atoms]
-            factors += [factor] * (factor != 1 or not atoms)
-            terms.append(reduce(graph.Mul, (self._size(graph, part) for part in factors)))
-        return reduce(graph.Add, terms)
+        return evaluated(graph, size, partial(self.size, graph))
 
     def _atom(self, graph: Builder, atom: Atom) -> Value:
-        if atom.kind == "broadcast" and graph.opset >= _WHERE:
-            sizes, one = [self._size(graph, size) for size in atom.arguments], graph.integers([1])
+        if atom.kind == "broadcast" and graph.opset >= _WHERE_OPSET:
+            sizes, one = [self.size(graph, size) for size in atom.arguments], graph.integers([1])
             return reduce(lambda a, b: graph.Where(graph.Equal(a, one), b, a), sizes)
         op = {"floordiv": "Div", "min": "Min", "max": "Max"}.get(atom.kind)
         rounds_down = op != "Div" or all(map(dims.is_nonnegative, atom.arguments))
         if op is None or not rounds_down or not graph.can_emit(op, TensorProto.INT64):
             raise NoFormError("has a size that cannot be read elsewhere; --input-shape may fix it")
-        return graph.node(op, *(self._size(graph, size) for size in atom.arguments)).output
+        return graph.node(op, *(self.size(graph, size) for size in atom.arguments)).output
 
 
 class Views:
@@ -107,7 +97,8 @@ class Views:
         self.graph, self.limit, self._sources = graph, limit, sources
 
     def sizes(self, shape: Sequence[Dim]) -> Value:
-        return self._sources.vector(self.graph, shape)
+        sizes = (n if isinstance(n, int) else self._sources.size(self.graph, n) for n in shape)
+        return vector(self.graph, *sizes)
 
     def view(self, x: Flat, groups: Groups) -> Value:
         return self.reshaped(x.value, merged(x.shape, groups))
@@ -122,12 +113,12 @@ class Views:
             return graph.store(value.const.reshaped(tuple(shape)), value.name)
         if (target := constant_target(before, shape)) is not None:
             return graph.Reshape(value, shape=target)
-        if graph.opset >= _ALLOWZERO:
+        if graph.opset >= ALLOWZERO_OPSET:
             return graph.Reshape(value, self.sizes(shape), allowzero=1)
         # A size of 0 would mean the operand's size at that axis.
         copied = (*(before or ()), *(1,) * len(shape))
         if any(dims.nonzero_or(size, copied[axis]) != size for axis, size in enumerate(shape)):
-            raise NoFormError(f"has several dynamic sizes, which needs opset {_ALLOWZERO}")
+            raise NoFormError(f"has several dynamic sizes, which needs opset {ALLOWZERO_OPSET}")
         return graph.Reshape(value, self.sizes(shape))
 
     def transposed(self, x: Flat, perm: Sequence[int]) -> Flat:
@@ -166,12 +157,10 @@ class Views:
                 step = more
             groups = broadcast_runs([shape], step)
             pairs = list(zip(merged(shape, groups), merged(step, groups), strict=True))
-            can_expand = self.graph.opset >= _EXPAND
-            if not (can_expand or all(old in (1, new) for old, new in pairs)):
-                raise NoFormError(f"broadcasts dynamic sizes, which needs opset {_EXPAND}")
-            repeat = self.graph.Expand if can_expand else self.graph.Tile
-            target = self.sizes([1 if old == new else new for old, new in pairs])
-            value, shape = repeat(self.view(Flat(value, shape), groups), target), step
+            if self.graph.opset < EXPAND_OPSET and any(old not in (1, new) for old, new in pairs):
+                raise NoFormError(f"broadcasts dynamic sizes, which needs opset {EXPAND_OPSET}")
+            counts = self.sizes([1 if old == new else new for old, new in pairs])
+            value, shape = repeated(self.graph, self.view(Flat(value, shape), groups), counts), step
         return Flat(value, result)
 
 

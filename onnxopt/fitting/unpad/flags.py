@@ -3,7 +3,7 @@
 Flags are floats of 0 and 1 with the shape [batch, length], since all opsets have the ops for those.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import reduce
 
 from onnx import TensorProto
@@ -13,7 +13,8 @@ from onnxopt.fitting.unpad.polarity import HIDDEN
 from onnxopt.fitting.unpad.readers import Attending, Picking, Readers
 from onnxopt.fitting.unpad.tokens import Tokens, is_batch_first
 from onnxopt.ir import Value, dims
-from onnxopt.ir.dims import Dim, Polynomial, Shape
+from onnxopt.ir.dims import Dim, Shape
+from onnxopt.ops.sizes import evaluated, size_along, vector
 from onnxopt.rewrite.builder import Builder
 
 FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
@@ -43,23 +44,17 @@ class Flags:
         if size not in self._sizes and size in self._tokens.holders:
             self._sizes[size] = self._broadcast(self._tokens.holders[size])
         elif size not in self._sizes:
-            terms: Iterable[list[Dim]] = (
-                [factor, *(Polynomial({(atom,): 1}) for atom in atoms)]
-                for atoms, factor in size.terms.items()
-            )
-            self._sizes[size] = reduce(
-                graph.Add, (reduce(graph.Mul, map(self.size, x)) for x in terms)
-            )
+            self._sizes[size] = evaluated(graph, size, self.size)
         return self._sizes[size]
 
     def _broadcast(self, holders: dict[Dim, tuple[Value, int]]) -> Value:
         """Return the size that results from broadcasting the axes that a loose size stands for."""
         graph, ((total, first), *others) = self._graph, holders.items()
-        size = self._dim(*first)
+        size = size_along(graph, *first)
         for exact, holder in others:
             if (wider := dims.broadcast(total, exact)) != total:
                 is_one = graph.Equal(size, graph.integers([1]))
-                total, size = wider, graph.Where(is_one, self._dim(*holder), size)
+                total, size = wider, graph.Where(is_one, size_along(graph, *holder), size)
         return size
 
     def fitted(self, flags: Value, part: Part, fill: float = 1) -> Value:
@@ -67,7 +62,7 @@ class Flags:
         fitted = self._last(flags, self.size(part[-1].size), fill)
         if len(part) == 1:
             return fitted
-        return self._graph.Expand(fitted, self._vector(self.size(part[0].size), 1))
+        return self._graph.Expand(fitted, vector(self._graph, self.size(part[0].size), 1))
 
     def spread(self, flags: Value, part: Part, shape: Shape) -> Value:
         """Lay out a [batch, length] tensor so that it broadcasts against a part of that shape."""
@@ -94,7 +89,7 @@ class Flags:
         graph = self._graph
         if (times := dims.quotient(whole, site.size)) == 1:
             return flags
-        count = graph.Squeeze(self._dim(flags, axis), axes=[0])
+        count = graph.Squeeze(size_along(graph, flags, axis), axes=[0])
         indices = self._range(graph.Mul(count, graph.integers(times)))
         indices = graph.Mod(graph.Div(indices, graph.integers(site.inner)), count)
         return graph.Gather(flags, indices, axis=axis)
@@ -107,10 +102,10 @@ class Flags:
         for sizes in dict.fromkeys(tuple(site.size for site in part) for part in supposed):
             if not all(map(tokens.has_size, sizes)):
                 return graph.Max(real, self._number(1))
-            wanted = self._vector(*[1] * (2 - len(sizes)), *map(self.size, sizes))
+            wanted = vector(graph, *[1] * (2 - len(sizes)), *map(self.size, sizes))
             excess = graph.Sub(wanted, graph.Shape(real))
             misfit = graph.ReduceMax(graph.Cast(graph.Cast(excess, to=BOOL), to=FLOAT))
-            real = graph.Pad(graph.Max(real, misfit), pads=self._vector(0, 0, excess), value=1)
+            real = graph.Pad(graph.Max(real, misfit), pads=vector(graph, 0, 0, excess), value=1)
         return real
 
     def _picked(self, picking: Picking) -> Value:
@@ -121,12 +116,12 @@ class Flags:
         numbers = self.spread(places, part, shape)
         if others := {*axes} - {site.axis for site in part}:
             sizes = (self.size(size) if i in others else 1 for i, size in enumerate(shape))
-            numbers = graph.Expand(numbers, self._vector(*sizes))
+            numbers = graph.Expand(numbers, vector(graph, *sizes))
         picks = graph.node(node.op, numbers, *node.inputs[1:], like=node).output
         picks = graph.Reshape(picks, shape=[-1])
         ones = graph.Expand(self._number(1), graph.Shape(picks))
         marked = graph.ScatterElements(graph.Reshape(real, shape=[-1]), picks, ones)
-        return self._last(graph.Gather(marked, places), self._dim(self.real, 1), 0)
+        return self._last(graph.Gather(marked, places), size_along(graph, self.real, 1), 0)
 
     def _distinct(self) -> list[Attending]:
         """Return one of each kind of attention. The layers of a model mostly share their mask."""
@@ -196,15 +191,8 @@ class Flags:
     def _last(self, flags: Value, length: Value, fill: float) -> Value:
         """A negative pad cuts columns off."""
         graph = self._graph
-        pads = self._vector(0, graph.Sub(length, self._dim(flags, 1)), 0, 0)
+        pads = vector(graph, 0, graph.Sub(length, size_along(graph, flags, 1)), 0, 0)
         return graph.Pad(flags, pads=pads, value=fill)
-
-    def _dim(self, value: Value, axis: int) -> Value:
-        return self._graph.Gather(self._graph.Shape(value), self._graph.integers([axis]))
-
-    def _vector(self, *sizes: Value | int) -> Value:
-        parts = (self._graph.integers([x]) if isinstance(x, int) else x for x in sizes)
-        return self._graph.Concat(*parts, axis=0)
 
     def _range(self, count: Value) -> Value:
         return self._graph.Range(self._graph.integers(0), count, self._graph.integers(1))

@@ -20,6 +20,7 @@ from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.info import Flow
 from onnxopt.ops.microsoft.attention import MULTI_HEAD
+from onnxopt.ops.sizes import vector
 from onnxopt.quirks.kernels import can_move
 from onnxopt.rewrite.builder import Builder
 
@@ -220,7 +221,7 @@ class Packer:
         sizes = self._of(layout).shape
         if not is_batch_first(layout.part):
             sizes = graph.Gather(sizes, graph.integers([1, 0]))
-        whole = graph.Expand(value, graph.Concat(sizes, graph.integers([1] * len(row)), axis=0))
+        whole = graph.Expand(value, vector(graph, sizes, *[1] * len(row)))
         return self._pack(whole, layout._replace(row=row))  # type: ignore[arg-type]
 
     def _pack(self, value: Value, layout: Layout) -> Value:

@@ -6,7 +6,8 @@ from onnxopt.ir import dims
 from onnxopt.ir.dims import Dim
 from onnxopt.ops.forms import Body, NoFormError, is_float, spells
 from onnxopt.ops.simpler.moves import repeats
-from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, total, vector, with_axes
+from onnxopt.ops.simpler.sizes import Size, counting, size_of, with_axes
+from onnxopt.ops.sizes import product, total, vector
 
 
 @spells("Gemm")

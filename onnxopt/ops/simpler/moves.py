@@ -9,7 +9,8 @@ from onnxopt.ir.dims import Shape
 from onnxopt.jagged.writing import tensor
 from onnxopt.ops.forms import Body, NoFormError, is_float, spells
 from onnxopt.ops.simpler.choices import gathered
-from onnxopt.ops.simpler.sizes import Size, counting, product, size_of, total, vector, with_axes
+from onnxopt.ops.simpler.sizes import Size, counting, size_of, with_axes
+from onnxopt.ops.sizes import product, quotient, total, vector
 
 _FED_SLICE_OPSET = 10
 _MULTIPLIED = (TensorProto.INT32, TensorProto.INT64)
@@ -35,7 +36,7 @@ def _even_sizes(body: Body, x: str, axis: int, count: int) -> list[Size]:
     shape = body.operands[x].shape
     whole = body.size(x, axis) if shape is None else size_of(body, x, shape, axis)
     rounded = total(body, whole, count - 1)
-    part = rounded // count if isinstance(rounded, int) else body.Div(rounded, [count])
+    part = quotient(body, rounded, count)
     return [*[part] * (count - 1), total(body, whole, product(body, part, 1 - count))]
 
 

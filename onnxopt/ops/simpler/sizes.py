@@ -1,13 +1,13 @@
-"""Write sizes, counts and reshapes, as constants wherever the shapes are known."""
+"""Write the sizes, positions and axes of a form's operands, as constants where they are known."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from onnx import TensorProto
 
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Shape
 from onnxopt.ops.forms import Body
+from onnxopt.ops.sizes import product, vector
 
 Size = int | str  # a number, or the name of an int64 tensor with one element
 
@@ -18,28 +18,6 @@ _LONGEST_STORED = 512
 def size_of(body: Body, name: str, shape: Shape, axis: int) -> Size:
     size = shape[axis]
     return size if isinstance(size, int) else body.size(name, from_front(axis, len(shape)))
-
-
-def vector(body: Body, *sizes: Size) -> str:
-    if all(isinstance(size, int) for size in sizes):
-        return body.constant([int(size) for size in sizes])
-    parts = [size if isinstance(size, str) else body.constant([size]) for size in sizes]
-    return parts[0] if len(parts) == 1 else body.joined(*parts)
-
-
-def product(body: Body, *sizes: Size) -> Size:
-    def times(a: Size, b: Size) -> Size:
-        if isinstance(a, int) and isinstance(b, int):
-            return a * b
-        return a if b == 1 else b if a == 1 else body.Mul(vector(body, a), vector(body, b))
-
-    return reduce(times, sizes) if sizes else 1
-
-
-def total(body: Body, a: Size, b: Size) -> Size:
-    if isinstance(a, int) and isinstance(b, int):
-        return a + b
-    return a if b == 0 else b if a == 0 else body.Add(vector(body, a), vector(body, b))
 
 
 def counting(body: Body, size: Size) -> str:

@@ -14,15 +14,8 @@ from onnxopt.jagged.writing import END
 from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.choices import gathered, less, mask
 from onnxopt.ops.simpler.powers import fixed_power, whole_power
-from onnxopt.ops.simpler.sizes import (
-    axes_from,
-    flat_places,
-    product,
-    size_of,
-    spelled_axes,
-    vector,
-    with_axes,
-)
+from onnxopt.ops.simpler.sizes import axes_from, flat_places, size_of, spelled_axes, with_axes
+from onnxopt.ops.sizes import product, vector
 
 _ONE_AXIS_OPSET = 13  # before it, Softmax and its kin work on an axis and all behind it
 _CHANNEL_SCALES_OPSET = 21  # before it, GroupNormalization has a scale for each group
