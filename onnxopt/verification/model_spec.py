@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import EncodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.indices import Index
-from onnxopt.common.units import GIB
+from onnxopt.common.units import GIB, MIB
 from onnxopt.fitting.batch.request import Batch
 from onnxopt.ir.payload import Vault
 from onnxopt.ops import groups
@@ -30,9 +30,10 @@ from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import data_files
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification import batches, edits
+from onnxopt.verification.in_place import referring_to_itself
 from onnxopt.verification.isolation import CrashError, Worker
 
-_MOST_PLAIN = GIB
+_LEAST_IN_PLACE, _MOST_PLAIN = 16 * MIB, GIB
 _MOST_RUNS = 16  # of the original, for one generated batch
 _LOADING = 3  # times its size, what a session may take while it loads
 
@@ -61,6 +62,11 @@ class ModelSpec:
     traced: bool = False
     undeclared: bool = False
     unrounded: bool = False
+
+    @property
+    def is_edited(self) -> bool:
+        flags = self.seeded, self.perturbed, self.traced, self.undeclared, self.unrounded
+        return self.outputs is not None or any(flags)
 
 
 def binary(source: ModelSource) -> Path | bytes:
@@ -201,55 +207,73 @@ def load_session(spec: ModelSpec) -> Session | OpenVinoSession:
 def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
     """Load a model, and return the names of its traced branches and the types of its inputs."""
     _loaded.clear()
+    trim_heap()
     scramble_heap(spec.scrambled)
-    source, folder, branches = spec.source, None, []
     if spec.large and not spec.openvino:
         _loaded.append(runner := _runner(spec))
         ports = runner.get_inputs() + runner.get_overridable_initializers()
         return [], {port.name: port.type for port in ports}
-    files = {} if isinstance(source, bytes) else data_files(source)
+    session, branches = _session(spec)
+    _loaded.append(session)
+    trim_heap()
+    return branches, session.inputs
+
+
+def _session(spec: ModelSpec) -> tuple[Session | OpenVinoSession, list[str]]:
+    source, folder, branches = spec.source, None, list[str]()
+    if isinstance(source, bytes):
+        if spec.is_edited:
+            source, branches = _edited(spec, ModelProto.FromString(source))
+        return _opened(spec, source, None), branches
+    files = data_files(source)
+    is_weighty = not files and source.stat().st_size >= _LEAST_IN_PLACE
+    if is_weighty and not (spec.timed or spec.openvino):  # timing shows what users' sessions take
+        with suppress(RunError, DecodeError):  # only the file as it is decides that it cannot load
+            skeleton, branches = _edited(spec, referring_to_itself(real := source.resolve()))
+            return _opened(spec, skeleton, real.parent), branches
     # onnxruntime follows links to data only in part, and not at all for a model in memory.
-    linked = isinstance(source, Path) and any(not (source.parent / name).exists() for name in files)
-    is_edited = spec.seeded or spec.perturbed or spec.traced or spec.undeclared or spec.unrounded
-    if spec.outputs is not None or is_edited or linked:
-        if isinstance(source, bytes):
-            model = ModelProto.FromString(source)
-        else:
-            model = onnx.load(source, "protobuf", load_external_data=False)
+    if spec.is_edited or not all((source.parent / name).exists() for name in files):
+        model = onnx.load(source, "protobuf", load_external_data=False)
         if files:
             folder = Path(os.path.commonpath([path.parent for path in files.values()]))
             edits.relocate(model, {n: str(path.relative_to(folder)) for n, path in files.items()})
-        if spec.outputs is not None and spec.cut is not None:
-            edits.cut(model, *spec.cut, spec.outputs)
-        if spec.outputs is not None:
-            edits.retarget(model, spec.outputs)
-        if spec.undeclared:
-            edits.forget_declarations(model)
-        if spec.unrounded:
-            edits.unround(model)
-        if spec.seeded:
-            edits.seed(model)
-        if spec.perturbed:
-            edits.perturb_lookups(model)
-        if spec.traced:
-            branches = edits.trace_branches(model)
-        source = model.SerializeToString()
+        source, branches = _edited(spec, model)
         del model
+    return _opened(spec, source, folder), branches
+
+
+def _edited(spec: ModelSpec, model: ModelProto) -> tuple[bytes, list[str]]:
+    """Return the model after the spec's edits, and the names of its traced branches."""
+    if spec.outputs is not None and spec.cut is not None:
+        edits.cut(model, *spec.cut, spec.outputs)
+    if spec.outputs is not None:
+        edits.retarget(model, spec.outputs)
+    if spec.undeclared:
+        edits.forget_declarations(model)
+    if spec.unrounded:
+        edits.unround(model)
+    if spec.seeded:
+        edits.seed(model)
+    if spec.perturbed:
+        edits.perturb_lookups(model)
+    branches = edits.trace_branches(model) if spec.traced else []
+    return model.SerializeToString(), branches
+
+
+def _opened(
+    spec: ModelSpec, source: Path | bytes, data_folder: Path | None
+) -> Session | OpenVinoSession:
     if spec.openvino:
-        _loaded.append(other := OpenVinoSession(source, spec.timed, folder))
-        return branches, other.inputs
-    _loaded.append(
-        session := Session(
-            source,
-            literal=spec.literal,
-            fresh_memory=spec.scrambled or spec.literal,
-            timed=spec.timed,
-            data_folder=folder,
-            our_ops=spec.our_ops,
-            op_libraries=spec.op_libraries,
-        )
+        return OpenVinoSession(source, spec.timed, data_folder)
+    return Session(
+        source,
+        literal=spec.literal,
+        fresh_memory=spec.scrambled or spec.literal,
+        timed=spec.timed,
+        data_folder=data_folder,
+        our_ops=spec.our_ops,
+        op_libraries=spec.op_libraries,
     )
-    return branches, session.inputs
 
 
 def _run(names: list[str], feed: Mapping[str, Any], most_bytes: int | None = None) -> list[Any]:

@@ -93,7 +93,6 @@ def take_turn(
     model_spec.unload()
     trim_heap()
     base, session = resident_bytes(), model_spec.load_session(spec)
-    trim_heap()
     names, own = list(session.types), model_spec.own_feed(spec, session.inputs, feed)
 
     def sample() -> Sample:
