@@ -295,7 +295,8 @@ def _may_be_exact(layer: Node) -> bool:
     sample = np.frombuffer(
         weight.payload.read(0, min(weight.nbytes, MIB)), numpy_dtype(weight.dtype)
     )
-    long = np.count_nonzero(np.frexp(sample)[0] * 2**_SHORT_BITS % 1)
+    digits = np.frexp(sample)[0] * 2**_SHORT_BITS
+    long = np.count_nonzero(digits - np.rint(digits) != 0)
     return bool(long < 0.75 * np.count_nonzero(sample))
 
 
