@@ -74,7 +74,7 @@ def is_informative(result: Any) -> bool:
     return any(not (is_float(x.dtype) and np.isnan(x).all()) for (x,) in _chunks(result))
 
 
-def perturbed_by_step(content: Any, random: np.random.Generator) -> Any:
+def perturbed_by_step(content: Any, random: "np.random.Generator") -> Any:
     """Return a copy with each float moved to the next one above or below."""
     return _perturbed(content, random, lambda x, signs: np.nextafter(x, signs * np.inf))
 
@@ -90,7 +90,7 @@ def perturbed_by_tolerance(content: Any, sign: int, min_step: float = 0.0) -> An
 
 
 def _perturbed(
-    content: Any, random: np.random.Generator, move: Callable[[Array, Array], Array]
+    content: Any, random: "np.random.Generator", move: Callable[[Array, Array], Array]
 ) -> Any:
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f":
         return content

@@ -71,6 +71,16 @@ class Comparison:
         self._difference: _Difference | None = None
         self.verdict = for_runtime(reference, result, partial(self._compare, traced), BY_ELEMENT)
 
+    @property
+    def close_outputs(self) -> Results:
+        """The result's outputs on the trials, if as written it agrees there to a float's digits."""
+        reference = self._reference
+        if not self.verdict or reference.tolerance.is_wide or reference.tolerance.is_user_set:
+            return {}
+        if reference.signature.random_outputs or not self._found or reference.spec.unrounded:
+            return {}
+        return {t: x for t, x in self._found.items() if not (t.is_discarded or t.is_shape_probe)}
+
     def located(self) -> Verdict:
         """Return the verdict, with the first tensor at which the models differ."""
         reference, verdict, place = self._reference, self.verdict, None

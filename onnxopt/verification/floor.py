@@ -15,7 +15,7 @@ from onnxopt.common.text import cosine_text, counted
 from onnxopt.runtime.library import find_library
 from onnxopt.verification.accuracy import Meter
 from onnxopt.verification.compare import is_float, is_informative
-from onnxopt.verification.comparison import run_trials
+from onnxopt.verification.comparison import Comparison, run_trials
 from onnxopt.verification.isolation import CrashError
 from onnxopt.verification.model_spec import unload
 from onnxopt.verification.openvino import DoubtError, Judge
@@ -24,7 +24,7 @@ from onnxopt.verification.runtimes import for_runtime
 from onnxopt.verification.trial import Trial
 from onnxopt.verification.verdict import Accuracy, Verdict
 
-Runs = Iterator[tuple[Trial, dict[str, Any] | str]]
+Runs = Iterator[tuple[Trial, Mapping[str, Any] | str]]
 
 
 def against_floor(reference: Reference, result: Candidate, floor: float = math.inf) -> Verdict:
@@ -40,6 +40,18 @@ def against_floor(reference: Reference, result: Candidate, floor: float = math.i
     return for_runtime(reference, result, in_onnxruntime, judge)
 
 
+def accuracy_after(reference: Reference, result: Candidate, comparison: Comparison) -> Verdict:
+    """Return the accuracy of a result that has been compared, with no new runs if it is close."""
+    if found := comparison.close_outputs:
+        return _on_ordinary(reference, _as_runs(found), result, False, math.inf)
+    literal = bool(comparison.verdict.onnxruntime_fault)
+    return against_floor(reference, result._replace(literal=literal))
+
+
+def _as_runs(outputs: Results) -> Runs:
+    return ((trial, outputs[trial]) for trial in outputs)
+
+
 def _shortfall(
     result: Candidate,
     floor: float,
@@ -50,8 +62,7 @@ def _shortfall(
     """Return how the outputs in OpenVINO miss the floor, if the original's there reach it."""
 
     def judged(outputs: Results, model: Candidate) -> Verdict:
-        runs: Runs = ((trial, dict(outputs[trial])) for trial in outputs)
-        return _on_ordinary(reference, runs, model, False, floor)
+        return _on_ordinary(reference, _as_runs(outputs), model, False, floor)
 
     if (verdict := judged(found, result)).verdict != "differ":
         return None
@@ -102,7 +113,7 @@ def _on_ordinary(
         reason = "all outputs are random, empty or NaN" * bool(reference.trials)
         return Verdict("not_checked", f"the result loads, but {reason or reference.search.failure}")
     accuracy = {n: meters[n].accuracy() for n in reference.signature.outputs if n in meters}
-    return _verdict(accuracy, held_outputs(reference, accuracy), used, floor)
+    return _verdict(accuracy, held_outputs(reference, accuracy, used), used, floor)
 
 
 def _failures(runs: Runs, result: Candidate) -> Iterator[str]:
@@ -116,10 +127,18 @@ def _failures(runs: Runs, result: Candidate) -> Iterator[str]:
             yield from (f"on {trial.label}, output {n!r} {how}" for n, how in mismatches if how)
 
 
-def held_outputs(reference: Reference, accuracy: Mapping[str, Accuracy]) -> dict[str, Accuracy]:
-    """Leave out a cache that was fed back, since the later steps show what its errors do."""
-    caches = {name for trial in reference.ordinary_trials for _, name in trial.fed_back.values()}
-    held = {name: x for name, x in accuracy.items() if name not in caches or x.mismatch}
+def held_outputs(
+    reference: Reference, accuracy: Mapping[str, Accuracy], trials: list[Trial] | None = None
+) -> dict[str, Accuracy]:
+    """Return the outputs that must reach the floor, on the ordinary trials unless others are given.
+
+    A cache that was fed back need not, since the later steps show what its errors do. Nor need the
+    indices of scores that are held themselves, which flip at every near tie.
+    """
+    trials = reference.ordinary_trials if trials is None else trials
+    exempt = {name for trial in trials for _, name in trial.fed_back.values()}
+    exempt |= {x.indices for x in reference.signature.rankings if x.scores in accuracy}
+    held = {name: x for name, x in accuracy.items() if name not in exempt or x.mismatch}
     return held or dict(accuracy)
 
 

@@ -15,7 +15,7 @@ from onnxopt.runtime.values import type_name
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
 from onnxopt.verification.comparison import Comparison
-from onnxopt.verification.floor import against_floor
+from onnxopt.verification.floor import accuracy_after, against_floor
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.inputs.sizes import fix_dims
 from onnxopt.verification.inputs.tables import rows_that_differ
@@ -62,16 +62,15 @@ def verify(
     ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
     ours.hints.landmarks += theirs.hints.landmarks
     ours.roundings = {name: max(x, theirs.roundings[name]) for name, x in ours.roundings.items()}
+    ours.rankings &= theirs.rankings
     size = max(origin.size, other.size)
     files = [*origin, *other]
     with suspecting_changes(files), worker(settings.is_light(size)) as remote:
         reference = Reference(remote, a, size, ours, settings, portable)
         result = Candidate(b, ours.draws == theirs.draws, has_kernels(second))
         if min_cosine is None:
-            verdict = Comparison(reference, result).located()
-            measured = against_floor(
-                reference, result._replace(literal=bool(verdict.onnxruntime_fault))
-            )
+            comparison = Comparison(reference, result)
+            verdict, measured = comparison.located(), accuracy_after(reference, result, comparison)
             verdict = replace(verdict.with_accuracy_of(measured), min_cosine=None)
         else:
             verdict = against_floor(reference, result, min_cosine)

@@ -60,7 +60,7 @@ class JaggedInput:
         feed: dict[str, Any],
         filled: set[str],
         counters: set[str],
-        random: np.random.Generator,
+        random: "np.random.Generator",
     ) -> None:
         """Overwrite the feed with a valid tensor, but for inputs that are `filled` already."""
 

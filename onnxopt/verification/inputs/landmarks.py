@@ -153,7 +153,7 @@ def group_into_cases(
     return [case if kind == "range" else typical + case for (kind, _), case in cases.items()]
 
 
-def place(landmarks: Sequence[Landmark], content: Array, random: np.random.Generator) -> None:
+def place(landmarks: Sequence[Landmark], content: Array, random: "np.random.Generator") -> None:
     """Overwrite an input's `content` with numbers from its landmarks."""
     for landmark in (x for x in landmarks if x.kind == "range"):
         for start in range(0, content.size, _CHUNK):
@@ -166,7 +166,7 @@ def place(landmarks: Sequence[Landmark], content: Array, random: np.random.Gener
         _draw(landmark, content, chosen[index :: len(points)], random)
 
 
-def _draw(landmark: Landmark, content: Array, at: Array, random: np.random.Generator) -> None:
+def _draw(landmark: Landmark, content: Array, at: Array, random: "np.random.Generator") -> None:
     """Overwrite the elements at the flat positions `at`."""
     try:
         center, spread = (np.broadcast_to(x, content.shape).flat[at] for x in landmark[2:])

@@ -26,6 +26,7 @@ from onnxopt.verification.inputs.jagged import JaggedInput
 from onnxopt.verification.inputs.jagged_roles import find_jagged_inputs
 from onnxopt.verification.inputs.landmarks import Landmark, find_landmarks
 from onnxopt.verification.inputs.roles import Roles, find_roles
+from onnxopt.verification.rankings import Ranking, find_rankings
 from onnxopt.verification.rounding import output_roundings
 
 _SHAPE_KEEPERS = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
@@ -69,6 +70,7 @@ class Signature:
     draws: Mapping[str, int]  # standard random ops, by kind
     random_outputs: frozenset[str]  # outputs that depend on those
     varying: frozenset[str]  # outputs that depend on the contents of the inputs
+    rankings: frozenset[Ranking]
     has_unknown_ops: bool  # which may be random too
     has_branches: bool
     weights: int  # in bytes
@@ -121,6 +123,7 @@ def read_signature(model: Model) -> Signature:
         varying=frozenset(
             info.name for info, v in zip(graph.declared, graph.outputs, strict=True) if v in varying
         ),
+        rankings=frozenset(find_rankings(graph)),
         has_unknown_ops=any(n.op not in groups.RANDOM and not effects.is_pure(n) for n in leaves),
         has_branches=any(node.op == "If" for node in nodes),
         measures_ranges=any(node.op in _MEASURING for node in graph.nodes()),
