@@ -7,7 +7,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 # Where the machine has no node, one from conda-forge is put here.
 WITH_NODE := PATH="$$PATH:$(CURDIR)/build/node/bin"
 
-.PHONY: demo test fuzz test-torch test-native test-install test-elsewhere gpu-check docs models bench
+.PHONY: demo test test-slow test-models fuzz test-torch test-native test-install test-elsewhere gpu-check docs models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -18,9 +18,17 @@ test: $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -q $(PARALLEL)
 
+# The exhaustive sweeps, and the tests that need large models or many processes.
+test-slow: $(VENV)/.with-dev
+	$(BIN)/pytest -q $(PARALLEL) -m 'slow and not (elsewhere or gpu or install or models or torch)'
+
+# Five small real models, downloaded into models/cache, through the optimizer and the runner.
+test-models: $(VENV)/.with-dev
+	$(BIN)/pytest -q -m models
+
 # The property tests, on many more examples and with new ones each time.
 fuzz: $(VENV)/.with-dev
-	$(BIN)/pytest -q tests/properties --hypothesis-profile fuzz
+	$(BIN)/pytest -q -m '' tests/properties --hypothesis-profile fuzz
 
 # The jagged ops against FBGEMM and TorchRec.
 test-torch: $(VENV)/.with-dev $(VENV)/.fbgemm

@@ -1,13 +1,19 @@
+import compileall
+import sys
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+import onnxopt
+
 pytest.register_assert_rewrite(
     "tests.support",
     "tests.analysis.oracle",
     "tests.rules.harness",
+    "tests.fitting.quantize.cases",
     "tests.jagged.cases",
     "tests.runner.checker",
     "tests.conformance.cases",
@@ -30,6 +36,13 @@ settings.load_profile("ci")  # --hypothesis-profile is applied later
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=200, help="how many random graphs to try")
     parser.addoption("--require-gpu", action="store_true", help="fail if GPU tests cannot run")
+
+
+def pytest_configure(config):
+    """Containers often turn bytecode off, and each of hundreds of processes then compiles anew."""
+    sys.dont_write_bytecode = False
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(onnxopt.__file__).parent, quiet=2)
 
 
 @cache

@@ -72,7 +72,7 @@ def plain_session(source):
     """As users load it, with onnxruntime's own optimizations."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    data = source.SerializeToString()
+    data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 

@@ -1,9 +1,7 @@
 """Each case checks every fact against onnxruntime, and that the result's shape is really known."""
 
-import onnx
 import pytest
 
-from models.catalogue import CACHE, MODELS
 from onnxopt.testing import SIZES
 from tests.analysis.oracle import check_facts
 from tests.rules.harness import parse
@@ -103,12 +101,3 @@ def test_branches_loops_and_functions():
     assert runs == 6
     found = {name: text(values[name].shape) for name in ("a", "same", "grown", "wide", "y")}
     assert found == {"a": "N, ?", "same": "N, 3", "grown": "N, ?", "wide": "N, 6", "y": "2*N, 3"}
-
-
-@pytest.mark.parametrize("name", ["minilm_int8", "ocr_det", "piper", "silero_vad"])
-def test_real_models(name):
-    if not (CACHE / f"{name}.onnx").exists():
-        pytest.skip("needs `make models`")
-    entry = MODELS[name]
-    _, runs = check_facts(onnx.load(entry.path()), [entry.feed(0), entry.feed(1)])
-    assert runs == 2

@@ -16,6 +16,8 @@ from onnxopt.ops.table import SIMPLER
 from tests.conformance.cases import all_cases, assert_close, run, with_constants
 from tests.support import ops, optimized, runner
 
+pytestmark = pytest.mark.slow
+
 # Where onnxruntime misses the expected output, its own result is what must be kept.
 ONNXRUNTIMES_OWN = {
     r"attention_4d_with_past_and_present_qk_matmul_bias_[34]d_mask_causal": "the scores that it returns are masked with the lowest float instead of -inf",

@@ -12,7 +12,6 @@ import onnxruntime
 import pytest
 
 import onnxopt
-from models.catalogue import CACHE, MODELS
 from onnxopt.runner import compiled, piecewise
 from onnxopt.runner.plan import make_plan
 from onnxopt.runtime import segments
@@ -47,19 +46,6 @@ def test_any_tensors_of_a_random_graph(seed, segment_nodes, budget):
         except Exception:  # not a valid input
             continue
         assert_same(expected, ours.run(wanted, inputs))
-
-
-@pytest.mark.parametrize("name", ["minilm_int8", "ocr_det", "silero_vad", "piper"])
-def test_real_models(name):
-    if not (CACHE / f"{name}.onnx").exists():
-        pytest.skip("needs `make models`")
-    entry = MODELS[name]
-    theirs = onnxruntime.InferenceSession(entry.path(), providers=["CPUExecutionProvider"])
-    ours = onnxopt.Runner(entry.path())
-    for want, got in zip(
-        theirs.run(None, entry.feed(1)), ours.run(None, entry.feed(1)), strict=True
-    ):
-        np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
 
 
 @BOTH
