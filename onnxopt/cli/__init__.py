@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from onnxopt import __version__
+from onnxopt.cli.commands import Command, Group
 from onnxopt.cli.console import is_terminal, print_line, print_problem
 from onnxopt.cli.diff import diff
 from onnxopt.cli.doctor import doctor
-from onnxopt.cli.helptext import Command, Group
 from onnxopt.cli.inspect import inspect
 from onnxopt.cli.optimize import optimize
 from onnxopt.cli.plan import plan

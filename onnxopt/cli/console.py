@@ -89,9 +89,10 @@ def _print_fitted(cells: list[list[str]], right: list[bool], bold_rows: int) -> 
 
 
 @contextmanager
-def spinner() -> Iterator[Callable[[str], None] | None]:
+def spinner(is_quiet: bool) -> Iterator[Callable[[str], None] | None]:
     """Show a spinner on a terminal, and yield the function that names the current step."""
-    if not (is_terminal(sys.stderr) and is_terminal(sys.stdout)):  # it would draw over a pager
+    # If stdout is a pipe, the spinner would draw over a pager.
+    if is_quiet or not (is_terminal(sys.stderr) and is_terminal(sys.stdout)):
         yield None
         return
     from rich.console import Console

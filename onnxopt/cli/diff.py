@@ -1,11 +1,10 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Context, Exit
+from typer import Context
 
-import onnxopt
 from onnxopt.cli import flags
-from onnxopt.cli.output import check_report_paths, publish
+from onnxopt.cli.output import output_of
 
 
 def diff(
@@ -17,7 +16,8 @@ def diff(
     op_library: flags.CheckLibrary = None,
     timeout: flags.Timeout = None,
     json_path: flags.JsonPath = None,
-    page_path: flags.PagePath = None,
+    report: flags.PagePath = None,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Show the error of each tensor that A and B share, and where it first jumps.
 
@@ -26,16 +26,9 @@ def diff(
       onnxopt diff float.onnx int8.onnx --feed in.npz --report diff.html
     """
     from onnxopt.cli.debugging import show_diff
-    from onnxopt.storage.arrays import source_files
+    from onnxopt.report import rendering
+    from onnxopt.verification.diff import diff as compare
 
-    protected = [a, b, *source_files(feed or ()), *map(Path, op_library or ())]
-    check_report_paths(protected, json_path, page_path)
-    data = onnxopt.diff(a, b, **flags.api_keywords(ctx))
-    publish(data, json_path, show_diff, (page_path, _page) if page_path else None)
-    raise Exit(0 if data["verdict"] == "agree" else 1)
-
-
-def _page(data: dict[str, Any]) -> str:
-    from onnxopt.report.pages.diff import diff_page
-
-    return diff_page(data)
+    output = output_of(ctx)
+    data = compare(**output.options)
+    output.publish(data, show_diff, rendering.diff_page, failed=data["verdict"] != "agree")

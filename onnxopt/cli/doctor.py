@@ -1,10 +1,10 @@
-from typer import Exit
+from typer import Context
 
-from onnxopt.cli.flags import JsonPath
-from onnxopt.cli.output import check_report_paths, publish
+from onnxopt.cli.flags import JsonPath, Quiet
+from onnxopt.cli.output import output_of
 
 
-def doctor(json_path: JsonPath = None) -> None:
+def doctor(ctx: Context, json_path: JsonPath = None, quiet: Quiet = False) -> None:
     """Show and try this install's runtime, providers and kernels.
 
     Example: onnxopt doctor
@@ -12,8 +12,6 @@ def doctor(json_path: JsonPath = None) -> None:
     from onnxopt.cli.terminal import show_install
     from onnxopt.report.doctor import examine
 
-    check_report_paths([], json_path)
     data = examine()
-    publish(data, json_path, show_install)
-    if any(state.startswith("failed") for state in data["jagged_ops"].values()):
-        raise Exit(1)
+    failed = any(state.startswith("failed") for state in data["jagged_ops"].values())
+    output_of(ctx).publish(data, show_install, failed=failed)

@@ -1,38 +1,30 @@
-"""The arguments and options that several commands take."""
+"""Define the arguments and options that several commands take."""
 
 import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.options import RUNTIMES
 
 Repeated = list[str] | None
 
+STDOUT, CHECK = Path("-"), "The check"
+
 
 def destination(text: str) -> Path:
     """Parse the name of a file to write. `Path` alone would drop a final slash."""
     if text.endswith(("/", os.sep)):
         raise InputError(f"{text}: a folder; give a file name")
-    return Path("-" if text == "/dev/stdout" else text)
-
-
-def api_keywords(ctx: Context) -> dict[str, Any]:
-    """Return the command's options as keywords of the Python API, which has the same names."""
-    names = (p.name for p in ctx.command.params if p.name and p.param_type_name == "option")
-    return {
-        name: ctx.params[name]
-        for name in names
-        if name not in ("json_path", "page_path") and ctx.params[name] != ()
-    }
+    return STDOUT if text == "/dev/stdout" else Path(text)
 
 
 # The commands check their files themselves, so that the errors are those of the Python API.
 model_argument = partial(Argument, readable=False)
-checking = partial(Option, rich_help_panel="Checking")
+checking = partial(Option, rich_help_panel=CHECK)
 _report = partial(Option, parser=destination, metavar="FILE", rich_help_panel="Reports")
 op_library_option = partial(Option, metavar="FILE", help="A library of custom ops for onnxruntime.")
 trust_option = partial(Option, "--trust-dim-names", help="Take input dims of one name to be equal.")
@@ -45,7 +37,10 @@ runtime_option = partial(
 
 ModelPath = Annotated[Path, model_argument(metavar="MODEL")]
 JsonPath = Annotated[Path | None, _report("--json", help="Write the report as JSON; - is stdout.")]
-PagePath = Annotated[Path | None, _report("--report", help="Write it as an HTML page with charts.")]
+PagePath = Annotated[Path | None, _report("--report", help="Write it as an HTML page.")]
+Quiet = Annotated[
+    bool, Option("--quiet", "-q", help="Print nothing on success.", rich_help_panel="Reports")
+]
 InputShape = Annotated[Repeated, Option(metavar="NAME:SIZES", help="Size an input: x:1,3,224,224.")]
 
 Feed = Annotated[
@@ -56,4 +51,4 @@ CheckShape = Annotated[Repeated, checking(metavar="NAME:SIZES", help="Check at a
 Rtol = Annotated[float | None, checking(metavar="X", help="The check's relative tolerance.")]
 Atol = Annotated[float | None, checking(metavar="X", help="The check's absolute tolerance.")]
 Timeout = Annotated[float | None, checking(metavar="SECONDS", help="Limit each load and run.")]
-CheckLibrary = Annotated[Repeated, op_library_option(rich_help_panel="Checking")]
+CheckLibrary = Annotated[Repeated, op_library_option(rich_help_panel=CHECK)]

@@ -1,16 +1,18 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from onnxopt.cli.flags import InputShape, JsonPath, ModelPath, Repeated
-from onnxopt.cli.output import check_report_paths, publish
+from onnxopt.cli.flags import InputShape, JsonPath, ModelPath, Quiet, Repeated
+from onnxopt.cli.output import output_of
 
 
 def inspect(
+    ctx: Context,
     model: ModelPath,
     dim: Annotated[Repeated, Option(metavar="NAME=SIZE", help="Size a dim: batch=8.")] = None,
     input_shape: InputShape = None,
     json_path: JsonPath = None,
+    quiet: Quiet = False,
 ) -> None:
     """Show a model's interface, ops, weights, duplicates and arithmetic.
 
@@ -25,6 +27,5 @@ def inspect(
     from onnxopt.report import summary
     from onnxopt.storage.reader import read_model
 
-    check_report_paths([model], json_path)
     sizes = InterfaceOptions(parse_shapes(input_shape), parse_dims(dim))
-    publish(summary.inspect(*read_model(model), sizes), json_path, terminal.show_model)
+    output_of(ctx).publish(summary.inspect(*read_model(model), sizes), terminal.show_model)

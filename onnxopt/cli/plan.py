@@ -1,20 +1,22 @@
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from onnxopt.cli.flags import InputShape, JsonPath, ModelPath, PagePath, Repeated
-from onnxopt.cli.output import check_report_paths, publish
+from onnxopt.cli.flags import InputShape, JsonPath, ModelPath, PagePath, Quiet, Repeated
+from onnxopt.cli.output import output_of
 
 
 def plan(
+    ctx: Context,
     model: ModelPath,
     dim: Annotated[Repeated, Option(metavar="NAME=SIZE", help="Size a dim; 1 by default.")] = None,
     input_shape: InputShape = None,
     fetch: Annotated[
-        Repeated, Option(metavar="NAME", help="Plan for this tensor, not the outputs.")
+        Repeated, Option(metavar="NAMES", help="Plan for these tensors, not the outputs.")
     ] = None,
     json_path: JsonPath = None,
-    page_path: PagePath = None,
+    report: PagePath = None,
+    quiet: Quiet = False,
 ) -> None:
     """Show the runner's order and peak memory, without running.
 
@@ -25,14 +27,8 @@ def plan(
     """
     from onnxopt.cli.terminal import show_plan
     from onnxopt.common.options import parse_dims, parse_shapes
+    from onnxopt.report import rendering
     from onnxopt.report.plan import describe_plan
 
-    check_report_paths([model], json_path, page_path)
     data = describe_plan(model, fetch or (), parse_shapes(input_shape), parse_dims(dim))
-    publish(data, json_path, show_plan, (page_path, _page) if page_path else None)
-
-
-def _page(data: dict[str, Any]) -> str:
-    from onnxopt.report.pages.plan import plan_page
-
-    return plan_page(data)
+    output_of(ctx).publish(data, show_plan, rendering.plan_page)

@@ -3,18 +3,18 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Context, Option
 
-from onnxopt.cli.console import print_problem
-from onnxopt.cli.flags import JsonPath, ModelPath, Repeated, destination, op_library_option
-from onnxopt.cli.output import check_report_paths, check_writable, publish
+from onnxopt.cli.flags import JsonPath, ModelPath, Quiet, Repeated, destination, op_library_option
+from onnxopt.cli.output import output_of
 
 
 def run(
+    ctx: Context,
     model: ModelPath,
     feed: Annotated[Repeated, Option(metavar="FILE", help="Read in.npz, or NAME=file.npy.")] = None,
     fetch: Annotated[
-        Repeated, Option(metavar="NAME", help="Return this tensor, not the outputs.")
+        Repeated, Option(metavar="NAMES", help="Return these tensors, not the outputs.")
     ] = None,
     out: Annotated[
         Path | None, Option(parser=destination, metavar="FILE", help="Write the results as .npz.")
@@ -34,6 +34,7 @@ def run(
         Option("--find-nonfinite", help="Name the first node that makes a NaN or an infinity."),
     ] = False,
     json_path: JsonPath = None,
+    quiet: Quiet = False,
 ) -> None:
     """Run a model in little memory, and report the time and the peak.
 
@@ -43,6 +44,9 @@ def run(
       onnxopt run model.onnx --feed in.npz --find-nonfinite
     """
     from onnxopt.cli.terminal import show_run
+    from onnxopt.common.options import split_tensor_names
+    from onnxopt.report.destinations import check_writable
+    from onnxopt.report.provenance import files_named
     from onnxopt.report.summary import describe_result
     from onnxopt.runner.nonfinite import run_watched
     from onnxopt.runner.runner import Runner
@@ -51,11 +55,9 @@ def run(
     from onnxopt.storage import arrays
 
     feed, provider, op_library = feed or [], provider or [], op_library or []
-    protected = [model, *arrays.source_files(feed), *map(Path, op_library)]
+    output = output_of(ctx)
     if out is not None:
-        check_writable(out, "the results", protected)
-        protected.append(out)
-    check_report_paths(protected, json_path)
+        check_writable(out, "the results", files_named(output.options))
     silence()  # which imports onnxruntime, and that is not the run's memory
     gc.enable()  # a run makes garbage
     before, start = resident_bytes(), time.perf_counter()
@@ -63,8 +65,10 @@ def run(
     runner = Runner(model, provider, memory_budget, threads=threads, op_library=op_library)
     providers = runner.get_providers()
     for name in (name for name in provider if name not in providers):
-        print_problem("warning", f"{name} could not start, so {providers[0]} runs the model")
-    names = list(dict.fromkeys(fetch or (port.name for port in runner.get_outputs())))
+        output.warn(f"{name} could not start, so {providers[0]} runs the model")
+    names = list(dict.fromkeys(port.name for port in runner.get_outputs()))
+    if fetch:
+        names = split_tensor_names(fetch, runner.tensor_names(), "--fetch")
     loaded = time.perf_counter()
     found, nonfinite = (
         run_watched(runner, names, feeds) if find_nonfinite else (runner.run(names, feeds), None)
@@ -83,6 +87,4 @@ def run(
         "out": out and str(out),
         "nonfinite": nonfinite,
     }
-    publish(data, json_path, show_run)
-    if nonfinite and nonfinite["first"]:
-        raise Exit(1)
+    output.publish(data, show_run, failed=bool(nonfinite and nonfinite["first"]))

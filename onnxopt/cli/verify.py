@@ -2,11 +2,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Exit
+from typer import Context
 
 import onnxopt
 from onnxopt.cli import flags
-from onnxopt.cli.output import check_report_paths, publish
+from onnxopt.cli.output import output_of
 
 
 def verify(
@@ -22,9 +22,10 @@ def verify(
     ] = None,
     op_library: flags.CheckLibrary = None,
     timeout: flags.Timeout = None,
-    trust_dim_names: Annotated[bool, flags.trust_option(rich_help_panel="Checking")] = False,
-    runtime: Annotated[str | None, flags.runtime_option(rich_help_panel="Checking")] = None,
+    trust_dim_names: Annotated[bool, flags.trust_option(rich_help_panel=flags.CHECK)] = False,
+    runtime: Annotated[str | None, flags.runtime_option(rich_help_panel=flags.CHECK)] = None,
     json_path: flags.JsonPath = None,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Tell whether B computes what A does. The exit status is 0 only if they agree.
 
@@ -33,9 +34,7 @@ def verify(
       onnxopt verify original.onnx converted.onnx --feed in.npz
     """
     from onnxopt.cli.terminal import show_verdict
-    from onnxopt.storage.arrays import source_files
 
-    check_report_paths([a, b, *source_files(feed or ()), *map(Path, op_library or ())], json_path)
-    verdict = onnxopt.verify(a, b, **flags.api_keywords(ctx))
-    publish(asdict(verdict), json_path, show_verdict)
-    raise Exit(0 if verdict else 1)
+    output = output_of(ctx)
+    verdict = onnxopt.verify(**output.options)
+    output.publish(asdict(verdict), show_verdict, failed=not verdict)

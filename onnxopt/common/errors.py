@@ -60,4 +60,11 @@ class LoweringError(TargetError):
 
 
 class VerificationError(OnnxoptError):
-    """The result does not compute what the original does. Nothing was written."""
+    """The result does not compute what the original does. Nothing was written.
+
+    `offenders` names the tensors at which they were found to differ.
+    """
+
+    def __init__(self, message: str, offenders: Iterable[str | None] = ()) -> None:
+        super().__init__(message)
+        self.offenders = [name for name in offenders if name]

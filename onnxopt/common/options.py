@@ -4,7 +4,7 @@ import numbers
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxopt.common.errors import InputError
@@ -57,6 +57,14 @@ def library_paths(paths: Paths | None) -> tuple[str, ...]:
 def split_names(names: Names | None) -> list[str]:
     parts = (part.strip() for text in as_list(names) for part in text.split(","))
     return [part for part in parts if part]
+
+
+def split_tensor_names(texts: Iterable[str], known: Container[str], flag: str) -> list[str]:
+    """Split lists with commas into distinct names. A known name with a comma is taken whole."""
+    parts = [part for text in texts for part in ([text] if text in known else text.split(","))]
+    if not (names := [part if part in known else part.strip() for part in parts if part]):
+        raise InputError(f"{flag} needs at least one tensor name")
+    return list(dict.fromkeys(names))
 
 
 def parse_values(values: Values | None) -> dict[str, Any]:

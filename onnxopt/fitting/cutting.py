@@ -7,6 +7,7 @@ from onnx import GraphProto, ValueInfoProto
 from onnxopt.analysis.annotate import DimNames
 from onnxopt.analysis.inference import infer_model
 from onnxopt.common.errors import InputError
+from onnxopt.common.options import split_tensor_names
 from onnxopt.common.text import suggestion
 from onnxopt.ir import Graph, Model, Value, dims
 from onnxopt.ir.dims import Dim
@@ -20,11 +21,7 @@ from onnxopt.passes.context import Context
 def tensor_names(model: Model, texts: Sequence[str], flag: str) -> list[str]:
     """Split lists with commas into names, and raise InputError for one that the graph lacks."""
     known = {value.name for value in model.graph.values()}
-    # A name with a comma in it is taken whole.
-    names = [n for text in texts for n in ([text] if text in known else text.split(",")) if n]
-    names = list(dict.fromkeys(name if name in known else name.strip() for name in names))
-    if not names:
-        raise InputError(f"{flag} needs at least one tensor name")
+    names = split_tensor_names(texts, known, flag)
     for name in (name for name in names if name not in known):
         made = (n.results() for n in model.graph.nodes() if n.proto.name == name and n.results())
         hint = next((f"; the node of that name makes {found[0].name!r}" for found in made), None)

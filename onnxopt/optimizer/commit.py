@@ -159,11 +159,12 @@ class Committer:
         if rule is None:
             tried = ", ".join(fault["rule"] for fault in self.faults)
             lead = f", even without {tried}" if tried else ", and no rule is at fault"
-            raise VerificationError(f"nothing was written{lead}: {found.detail}")
+            raise VerificationError(f"nothing was written{lead}: {found.detail}", [found.tensor])
         if contract := transform.contracts.get(rule):
             raise VerificationError(
                 f"nothing was written, since {rule} changes the results: "
-                f"{found.detail}; {contract.advice}"
+                f"{found.detail}; {contract.advice}",
+                [found.tensor],
             )
         self.faults.append(
             {"rule": rule, "tensor": found.tensor, "node": found.node, "detail": found.detail}

@@ -43,8 +43,8 @@ class _Member:
 
 def optimize_folder(
     job: Job, source: Path, output: Path, protected: Collection[Path], tell: Tell
-) -> dict[str, Any]:
-    """Return the report. The files in `protected` are read, and must not be overwritten."""
+) -> tuple[dict[str, Any], None]:
+    """Return the report, and no model. The files in `protected` must not be overwritten."""
     start, kept = time.perf_counter(), set[str]()
     # Each model chooses the types of its own ports, so the first attempt may leave a mismatch.
     while isinstance(report := _attempt(job, source, output, protected, tell, kept), set):
@@ -54,7 +54,7 @@ def optimize_folder(
         report["notes"].append(
             f"--float16-io left these ports in float32, {reason}: {listed(sorted(kept), 8)}"
         )
-    return report | {"seconds": time.perf_counter() - start}
+    return report | {"seconds": time.perf_counter() - start}, None
 
 
 def _attempt(

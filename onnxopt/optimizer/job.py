@@ -14,7 +14,8 @@ from onnxopt.optimizer.commit import Committer, Destination
 from onnxopt.optimizer.gains import Gains
 from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
-from onnxopt.report.notes import Arguments, advice, float16_speed, warnings
+from onnxopt.report.notes import advice, float16_speed, warnings
+from onnxopt.report.provenance import Options
 from onnxopt.report.summary import count_ops
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, check_unchanged, suspecting_changes
@@ -43,7 +44,7 @@ class Job:
     verify: bool
     require_verified: bool
     external_data: bool | None
-    arguments: Arguments  # as they were given, for the commands in the report
+    given: Options  # for the commands in the report
 
     def run(self, destination: Destination, tell: Tell) -> Done:
         start, transform = time.perf_counter(), replace(self.transform, memo={})
@@ -91,12 +92,12 @@ class Job:
                 if x.name in chosen
             ],
             "verification": verification,
-            "notes": advice(model, made.context, made.trace, made.source.change, self.arguments),
+            "notes": advice(model, made.context, made.trace, made.source.change, self.given),
             "seconds": time.perf_counter() - start,
             "warnings": warnings(model, made.context, verification, transform.interface.cuts),
         }
         report["notes"] += made.source.change.notes
-        report["notes"] += float16_speed(model, made.context, report["latency"], self.arguments)
+        report["notes"] += float16_speed(model, made.context, report["latency"], self.given)
         return Done(report, made.serialized, files, [*float32_ports(model.graph)])
 
     def _check(self, stack: ExitStack, source: Input) -> "ResultCheck":

@@ -59,7 +59,8 @@ class LossyCheck:
         hint = "real inputs in --feed may fare better; " * (verdict.inputs == "generated")
         return VerificationError(
             f"nothing was written, since {self._flags} changes the results: {verdict.detail}; "
-            f"{outcome}; {hint}{self._advice}"
+            f"{outcome}; {hint}{self._advice}",
+            [verdict.tensor],
         )
 
     def mended(self, output: Output, verdict: Verdict, tell: Callable[[str], None]) -> Output:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,15 @@ from onnxopt.ir.schemas import MICROSOFT
 from onnxopt.jagged.schemas import DOMAIN
 from onnxopt.optimizer import schedule
 from onnxopt.optimizer.commit import FileDestination
-from onnxopt.optimizer.job import Job
+from onnxopt.optimizer.job import Job, Tell
 from onnxopt.optimizer.transform import Transform
 from onnxopt.quirks import kernels
+from onnxopt.report import rendering
+from onnxopt.report.destinations import check_writable, protected_files, write_report
+from onnxopt.report.provenance import Options, describe_files, files_read, given_options, provenance
 from onnxopt.rewrite.rules import RuleSources
 from onnxopt.rewrite.target import Target
+from onnxopt.rules import BUILT_IN
 from onnxopt.runtime.openvino import require_openvino
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, SpillingVault
@@ -30,6 +34,8 @@ from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.staging import check_model_destination
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification.verdict import Settings
+
+_Outcome = tuple[dict[str, Any], Serialized | InputFile | None]  # the report, and the one model
 
 
 class Result:
@@ -101,15 +107,18 @@ def optimize(
     rules: RuleSources | None = None,
     skip: options.Names | None = None,
     only: options.Names | None = None,
+    report: str | os.PathLike[str] | None = None,
+    digests: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Optimize `model`, a path or a ModelProto that is never changed, and write it to `output`.
 
     If `model` is a folder, so is `output`, and each model in it is optimized.
     The keywords are the flags of `onnxopt optimize`; `progress` is called with each step's name.
+    Without `digests`, the report has no SHA-256 of the files, which takes about a second a GB.
     Raises an OnnxoptError, and then leaves `output` as it was.
     """
-    arguments = dict(locals())
+    given = given_options(locals(), optimize.__kwdefaults__ or {})
     runtime = options.ONNXRUNTIME if runtime is None else runtime
     float16 = float16 or float16_io
     tell = progress or (lambda _: None)
@@ -131,7 +140,7 @@ def optimize(
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
     if check_shape and not (verify or float16):
         raise InputError("--no-verify leaves nothing for --check-shape to do")
-    _check_precision(arguments, float16)
+    _check_precision(given, float16)
     if unpad is not None and not isinstance(unpad, str):
         raise InputError(f"unpad is the name of one input, not {unpad!r}")
     if unpad is not None and exact:
@@ -177,34 +186,68 @@ def optimize(
     )
     growth = None if max_growth is None else parse_size(max_growth)
     transform = Transform(model, None, interface, target, growth, rule_set, chosen)
-    job = Job(transform, settings, verify, require_verified, external_data, arguments)
+    job = Job(transform, settings, verify, require_verified, external_data, given)
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
         from onnxopt.optimizer.folder import optimize_folder
 
         if not isinstance(output, str | os.PathLike) or not os.fspath(output):
             raise InputError(f"{os.fspath(model)} is a folder, so it needs a folder as its output")
-        return Result(optimize_folder(job, Path(model), Path(output), read, tell), None)
-    path = None if output is None else check_model_destination(output, external_data, read)
-    job = replace(job, transform=replace(transform, scratch=path and path.parent))
+        run: Callable[[], _Outcome] = partial(
+            optimize_folder, job, Path(model), Path(output), read, tell
+        )
+    else:
+        path = None if output is None else check_model_destination(output, external_data, read)
+        run = partial(_optimize_model, job, path, tell)
+    # Iterators are used up by now, and the rules may have come as objects.
+    named = given | {"op_library": libraries, "set_input": [*interface.values.values()]}
+    named["rules"] = [rule.file for rule in rule_set if rule.name not in BUILT_IN]
+    return _reported(run, given, named, report, digests)
+
+
+def _optimize_model(job: Job, path: Path | None, tell: Tell) -> _Outcome:
+    job = replace(job, transform=replace(job.transform, scratch=path and path.parent))
     report, serialized, *_ = job.run(FileDestination(path), tell)
-    return Result(report, serialized.committed or serialized)
+    return report, serialized.committed or serialized
 
 
-def _check_precision(given: Mapping[str, Any], float16: bool) -> None:
+def _reported(
+    run: Callable[[], _Outcome],
+    given: Options,
+    named: Options,
+    page: str | os.PathLike[str] | None,
+    digests: bool,
+) -> Result:
+    """Run, and add the provenance to the report. `named` are the options with all their paths."""
+    path = None if page is None else check_writable(page, "the HTML report", protected_files(named))
+    read = describe_files(files_read(named), digests)  # now, since the output may replace them
+    report, model = run()
+    report |= provenance(given, read, describe_files(_files_written(report), digests))
+    if path is not None:
+        write_report(path, rendering.optimization_page(report))
+    return Result(report, model)
+
+
+def _files_written(report: Mapping[str, Any]) -> list[Path]:
+    outputs = (model["output"] for model in report.get("models", [report]))
+    files = [Path(name) for x in outputs for name in (x["path"], x["data_path"]) if name]
+    return [*files, *(Path(report["output"]["path"], name) for name in report.get("copied", ()))]
+
+
+def _check_precision(given: Options, float16: bool) -> None:
     """Raise InputError for options of the lossy steps that have nothing to work on."""
-    kind = given["quantize"]
+    kind = given.get("quantize")
     if kind not in (None, *schedule.QUANTIZE):
         raise InputError(f"--quantize takes int8, int4 or float16, not {kind!r}")
     flag = "--quantize" if kind else "--float16" if float16 else None
-    if flag and given["exact"]:
+    if flag and given.get("exact"):
         raise InputError(f"{flag} changes rounding, so --exact rules it out")
-    if given["keep_int8"] and kind != "int4":
+    if given.get("keep_int8") and kind != "int4":
         raise InputError("--keep-int8 needs --quantize int4")
-    if given["keep_float32"] and not flag:
+    if given.get("keep_float32") and not flag:
         raise InputError("--keep-float32 needs --float16 or --quantize")
-    for name in (name for name in ("min_cosine", "search_time") if given[name] is not None):
+    for name in (name for name in ("min_cosine", "search_time") if name in given):
         option = f"--{name.replace('_', '-')}"
         if not flag:
             raise InputError(f"{option} needs --float16 or --quantize")
-        if not given["verify"]:
+        if not given.get("verify", True):
             raise InputError(f"--no-verify leaves nothing for {option} to do")

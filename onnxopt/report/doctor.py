@@ -1,32 +1,26 @@
 """Find out what this install can do, by trying it."""
 
 import ctypes
-import platform
 from contextlib import suppress
-from importlib import metadata
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt import __version__
 from onnxopt.common.text import one_line
 from onnxopt.jagged import add_bodies, permute_node
+from onnxopt.report import provenance
 from onnxopt.runtime import cuda, library
 from onnxopt.runtime.session import CPU, available_providers, empty_model, quiet_session
 
-_WHEELS = ("onnxruntime", "onnxruntime-gpu")
-
 
 def examine() -> dict[str, Any]:
-    """Return the report of `onnxopt doctor`. Its keys are those of `--json`, and permanent."""
-    versions = {"onnxopt": __version__, "python": platform.python_version()}
-    for name in ("onnx", *_WHEELS):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+    """Return the report of `onnxopt doctor`. Its keys are those of `--json`."""
+    versions = provenance.versions()
     providers, path, notes = available_providers(), library.find_library(), []
-    if all(name in versions for name in _WHEELS):
-        notes.append(f"{' and '.join(_WHEELS)} overwrite each other; remove both and install one")
+    if all(name in versions for name in provenance.WHEELS):
+        both = " and ".join(provenance.WHEELS)
+        notes.append(f"{both} overwrite each other; remove both and install one")
     variant, targets, cpu, gpu = None, "", "not built", "not built"
     if path is None:
         notes.append(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxopt.common.errors import InputError
+from onnxopt.common.options import split_tensor_names
 from onnxopt.common.text import listed
 from onnxopt.fitting import interface
 from onnxopt.ir import Value, dims
@@ -30,7 +31,8 @@ def describe_plan(
     """Return the steps and the peak of a run, for these input shapes and sizes of named dims."""
     program = Program(model, stop_at_data=True)
     sizes, assumed = _input_sizes(program, shapes, dim_sizes)
-    fetched = frozenset(program.value(name, "fetch") for name in fetch or program.output_names)
+    names = split_tensor_names(fetch, program.values, "--fetch") if fetch else program.output_names
+    fetched = frozenset(program.value(name, "fetch") for name in names)
     fed = make_plan(program, fetched, frozenset()).missing
     plan = make_plan(program, fetched, frozenset(fed))
     steps, peak = _Timeline(program, plan, sizes).walk(fed)

@@ -3,7 +3,7 @@
 import copy
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -129,6 +129,10 @@ class Runner:
             return results
         finally:
             held.clear()
+
+    def tensor_names(self) -> Collection[str]:
+        """Return the names that may be fetched or fed."""
+        return self._program.values.keys()
 
     def get_inputs(self) -> list[Port]:
         return [self._input(value) for value in self._program.inputs if value.stored is None]

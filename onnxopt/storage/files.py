@@ -131,15 +131,15 @@ class SpillingVault(Vault):
 
     def spill(self, chunks: Iterable[Bytes]) -> Payload:
         """Write the chunks to the file, and return them as one payload."""
+        folder = existing_ancestor(self._folder) if self._folder else tempfile.gettempdir()
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             offset = self._file.seek(self.spilled_bytes + -self.spilled_bytes % _ALIGNMENT)
             self._file.writelines(chunks)
             self._file.flush()
         except OSError as error:
-            folder = self._folder or tempfile.gettempdir()
             raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
         self.spilled_bytes = self._file.tell()
         return Region(self, offset, self.spilled_bytes - offset)
@@ -158,6 +158,11 @@ def _read_at(file: IO[bytes], offset: int, length: int) -> bytes:
     if hasattr(os, "pread"):
         return os.pread(file.fileno(), length, offset)
     return bytes(map_file(file, offset, length)) if length else b""
+
+
+def existing_ancestor(path: Path) -> Path:
+    """Return the path, or else the nearest one above it that exists."""
+    return next((place for place in (path, *path.parents) if os.path.lexists(place)), path)
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:

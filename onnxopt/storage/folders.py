@@ -61,8 +61,6 @@ def check_folders(source: Path, output: Path, listing: Listing) -> None:
     """Refuse an output that could never be written, or that would overwrite other inputs."""
     if os.fspath(output) == "-":
         raise InputError("-: a folder cannot be written to a stream")
-    if not output.parent.is_dir():
-        raise InputError(f"{output}: the folder {output.parent} does not exist")
     if output.suffix.lower() == ".onnx" and not output.is_dir():
         raise InputError(f"{source} is a folder, so its output is one too, unlike {output}")
     is_in_place = output.resolve() == source.resolve()

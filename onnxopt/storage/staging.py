@@ -11,7 +11,7 @@ from pathlib import Path
 from onnxopt.common.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
 from onnxopt.storage import text, wire
-from onnxopt.storage.files import InputFile, check_unchanged, stamp
+from onnxopt.storage.files import InputFile, check_unchanged, existing_ancestor, stamp
 from onnxopt.storage.folders import entry_of
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.workspace import Workspace, workspace
@@ -48,8 +48,8 @@ def check_destination(name: str | os.PathLike[str]) -> Path:
             raise InputError(f"{name}: a folder; give the output's file name")
         if not output.name.isprintable():
             raise InputError(f"{output}: the file name must be valid, printable text")
-        if not output.parent.is_dir():
-            raise InputError(f"{output}: the folder {output.parent} does not exist")
+        if not (above := existing_ancestor(output.parent)).is_dir():
+            raise InputError(f"{output}: {above} is not a folder")
         if output.exists() and not output.is_file():
             raise InputError(f"{output}: not a regular file; give the output's file name")
     except OSError as error:

@@ -19,6 +19,7 @@ class Workspace:
 
     Its journal lists the files outside the folder that the run may have to remove. The run holds a
     lock on the journal, so one that can be locked is a killed run's, for the next to take over.
+    Folders that are missing above the output are made, and removed again if no output comes.
     """
 
     def __init__(self, output: Path) -> None:
@@ -26,11 +27,32 @@ class Workspace:
         # A digest, since the output's own name may be as long as a name can be.
         self._prefix = f".onnxopt-{zlib.crc32(os.fsencode(output.name.lower())):08x}"
         self.folder = output.with_name(f"{self._prefix}-{os.urandom(8).hex()}")
-        self._journal = _LockFile(self.folder.with_suffix(".journal"))
+        self._made = [folder for folder in output.parents if not os.path.lexists(folder)]
+        try:
+            self._journal = self._open_journal()
+        except BaseException:
+            self._remove_made_folders()
+            raise
+
+    def _open_journal(self, retries: int = 3) -> "_LockFile":
+        try:
+            self._output.parent.mkdir(parents=True, exist_ok=True)
+            return _LockFile(self.folder.with_suffix(".journal"))
+        except FileNotFoundError:  # a run beside ours has failed, and removed the empty folder
+            if not retries:
+                raise
+            return self._open_journal(retries - 1)
+
+    def _remove_made_folders(self) -> None:
+        for folder in self._made:
+            with suppress(OSError):
+                folder.rmdir()
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self._journal.close(remove=not self.entries())
+        if not os.path.lexists(self._output):
+            self._remove_made_folders()
 
     def entries(self) -> list[str]:
         return self._journal.read().splitlines()

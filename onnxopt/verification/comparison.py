@@ -1,7 +1,7 @@
 """Run a result on the original's trials, and give the verdict."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ class _Difference(NamedTuple):
     trial: Trial
     output: str
     seeded: bool
+    gaps: Sequence[Errors] = ()  # of each output, on this trial
 
 
 def run_trials(
@@ -86,7 +87,10 @@ class Comparison:
         reference, verdict, place = self._reference, self.verdict, None
         if self._difference is None:
             return verdict
-        trial, output, seeded = self._difference
+        trial, output, seeded, gaps = self._difference
+        if any(gap.largest for gap in gaps):  # else they differ in a shape, an integer or a NaN
+            error, share = max(gap.largest for gap in gaps), max(gap.share for gap in gaps)
+            verdict = replace(verdict, error=error, relative_error=share)
         # Inner tensors differ at the padding, or in their batch, and rightly so.
         if self._padding is not None or reference.signature.batch is not None:
             return replace(verdict, tensor=output)
@@ -192,7 +196,8 @@ class Comparison:
                 continue
             if not noise.is_undefined(reference, trial, name):
                 if not noise.is_chaotic(reference, trial, name, actual):
-                    self._difference = _Difference(trial, name, seeded)
+                    every = [errors(results[each], found[each]) for each in results]
+                    self._difference = _Difference(trial, name, seeded, every)
                     return f"on {trial.label}, output {name!r} {how}"
                 note = f"not compared on {trial.label}, where rounding decides it: {name}"
                 reference.search.notes.append(note)

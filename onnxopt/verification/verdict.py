@@ -36,7 +36,8 @@ class Verdict:
     tensor: str | None = None  # the first at which they differ, where that could be found
     node: str | None = None  # that makes it in the second model
     unrun_branches: list[str] = field(default_factory=list)
-    # Where they agree: the largest difference of a float, and the largest over its output's scale.
+    # The largest difference of a float, and the largest over its output's scale. Where the models
+    # differ, these are of the input that shows it.
     error: float | None = None
     relative_error: float | None = None
     # Of each output, after a lossy step and from `verify`.

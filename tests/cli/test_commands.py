@@ -27,6 +27,9 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
         "notes",
         "seconds",
         "warnings",
+        "versions",
+        "options",
+        "files",
     ]
     for side, name in (("input", "in.onnx"), ("output", "out.onnx")):
         assert report[side]["bytes"] == (tmp_path / name).stat().st_size
@@ -75,7 +78,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, content, message):
     [
         (".", "out.onnx"),
         ("in.onnx", "."),
-        ("in.onnx", "no/out.onnx"),
+        ("in.onnx", "in.onnx/out.onnx"),
         ("in.onnx", "new/"),
         ("in.onnx", "o", "--json", "in.onnx"),
     ],

@@ -34,13 +34,11 @@ def test_a_page_is_written_beside_the_json(cli, tmp_path, command):
         ("--report link", "would overwrite in.onnx"),
         ("--report ./out.onnx", "would overwrite out.onnx"),
         ("--report out.onnx.data", "the weights of out.onnx"),
-        ("--report r --json r", "would overwrite r"),
         ("--report x.npy --feed ids=x.npy", "would overwrite x.npy"),
         ("--report x.npy --set-input ids=x.npy", "would overwrite x.npy"),
         ("--report set/input_0.pb --feed set", "would overwrite set/input_0.pb"),
-        ("--report - --json -", "both go to stdout"),
-        ("--report no/r.html", "does not exist"),
-        ("--report dangling", "cannot write in the folder"),
+        ("--report x.npy/r.html", "x.npy is not a folder"),
+        ("--report out.onnx/r.html", "would overwrite out.onnx"),
         ("--report set", "not a regular file"),
     ],
 )
@@ -49,7 +47,6 @@ def test_a_bad_path_for_the_page_is_refused_before_any_work(cli, tmp_path, flags
     (tmp_path / "set").mkdir()
     (tmp_path / "set/input_0.pb").write_bytes(b"kept")
     (tmp_path / "link").symlink_to("in.onnx")
-    (tmp_path / "dangling").symlink_to("no/r.html")
     before = files(tmp_path)
     done = cli("optimize", "in.onnx", "out.onnx", *flags.split())
     (line,) = done.stderr.splitlines()

@@ -88,7 +88,9 @@ def test_every_option_of_optimize_has_a_heading_and_fits_a_terminal(cli):
     lines = screen.splitlines()
     assert max(map(len, lines)) <= 80 and not re.search(r" \r?$", screen, re.MULTILINE)
     assert re.search(r"\nOptions:\s+-h, --help +Show this message and exit.\s+$", screen)
-    listed = {line.split()[0] for line in lines if line.startswith("  --")}
+    listed = set(re.findall(r"^  (?:-q, )?(--\S+)", screen, re.MULTILINE))
+    headings = re.findall(r"^(\w.*):\s*$", screen, re.MULTILINE)
+    assert headings[:4] == ["Faster", "Smaller", "Fit to a target", "The check"]
     assert listed == {option.opts[0] for option in COMMANDS["optimize"].params[2:]}
 
 
@@ -118,7 +120,7 @@ def test_a_crash_gets_a_plain_traceback_without_locals():
 
 
 def test_a_pipe_gets_each_option_on_one_line(cli):
-    lines = [line for line in cli("optimize", "-h").stdout.splitlines() if line.startswith("  --")]
+    lines = re.findall(r"^  (?:-q, )?--.*", cli("optimize", "-h").stdout, re.MULTILINE)
     for line, option in zip(lines, COMMANDS["optimize"].params[2:], strict=True):
         assert option.opts[0] in line and option.help in line
 

@@ -232,7 +232,7 @@ def test_bad_folders_are_named(source, tmp_path):
     refuses("holds no .onnx file", source / "vocabulary")
     refuses("needs a folder as its output", output=None)
     refuses("not a folder", output=source / "config.json")
-    refuses("does not exist", output=tmp_path / "a" / "b")
+    refuses("not a folder", output=source / "config.json" / "a" / "b")
     refuses("too long", output=tmp_path / ("x" * 300))
     refuses("stream", output="-")
     (source / "loop").symlink_to(source)

@@ -21,7 +21,6 @@ def test_the_command_line_reads_back_as_the_same_call():
         "verify": False,
         "external_data": False,
         "float16": True,
-        "exact": False,
         "rtol": 0.0,
         "opset": 17,
     }
@@ -36,7 +35,7 @@ def test_the_command_line_reads_back_as_the_same_call():
 @pytest.mark.parametrize(
     ("keywords", "expected"),
     [
-        ({"verify": True, "exact": False, "feed": None, "skip": (), "progress": print}, ""),
+        ({"feed": None, "skip": ()}, ""),
         ({"dim": {"batch": 1}}, "--dim batch=1"),
         ({"check_shape": {"x": [1, None, "n"]}}, "--check-shape 'x:1,?,n'"),
         (

@@ -1,4 +1,4 @@
-"""Two changes to typer's plain `--help`: it has headings, and a closed pipe is no error."""
+"""Extend typer's commands by what all of ours share: the reports, and headings in `--help`."""
 
 import sys
 from typing import Any
@@ -7,6 +7,7 @@ from typer import Context, Exit
 from typer.core import TyperCommand, TyperGroup
 
 from onnxopt.cli.console import write
+from onnxopt.cli.output import Output, output_of
 
 
 def _show_help(ctx: Context, _option: object, wanted: bool) -> None:
@@ -16,6 +17,8 @@ def _show_help(ctx: Context, _option: object, wanted: bool) -> None:
 
 
 class _PipeSafeHelp:
+    """With this `--help`, a pipe that was closed early is no error."""
+
     def get_help_option(self, ctx: Any) -> Any:
         option = super().get_help_option(ctx)  # type: ignore[misc]
         option.callback = _show_help
@@ -23,10 +26,22 @@ class _PipeSafeHelp:
 
 
 class Group(_PipeSafeHelp, TyperGroup):
-    pass
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = Output(args)
+        with output_of(ctx).reporting_failure():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with output_of(ctx).reporting_failure():
+            return super().invoke(ctx)
 
 
 class Command(_PipeSafeHelp, TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        defaults = {option.name or "": option.default for option in self.params}
+        output_of(ctx).prepare({name: ctx.params[name] for name in defaults}, defaults)
+        return super().invoke(ctx)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """List each option under its `rich_help_panel`, which typer itself does only with rich."""
         sections: dict[str, list[object]] = {}
