@@ -1,7 +1,11 @@
 """Build models from ONNX's text syntax, and judge results without onnxopt's own check."""
 
+import subprocess
+import sys
+import tempfile
 from collections import Counter
 from functools import lru_cache
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -41,9 +45,9 @@ def rand(*shape, seed=0):
     return f32(np.random.default_rng([seed, *shape]).standard_normal(shape))
 
 
-def xs(*shapes):
+def xs(*each):
     """One feed of a random `x` per shape."""
-    return [{"x": rand(*shape, seed=99)} for shape in shapes]
+    return [{"x": rand(*shape, seed=99)} for shape in each]
 
 
 def both_ways(**feed):
@@ -74,6 +78,31 @@ def plain_session(source):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
+def fused(source, level="EXTENDED"):
+    """The model that onnxruntime runs, after its own optimizations of that level."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(
+        onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"
+    )
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "fused.onnx"))
+        onnxruntime.InferenceSession(source.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnx.load(options.optimized_model_filepath)
+
+
+def cli(folder, *arguments, **options):
+    """Run the command in a process of its own, and capture what it prints."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    return subprocess.run([sys.executable, "-m", "onnxopt", *arguments], cwd=folder, **options)
+
+
+def contents(folder):
+    """The bytes of each file, at every depth."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @lru_cache(2)
@@ -115,6 +144,12 @@ def ops(result):
 def weights(result):
     every = (tensor for graph in graphs(result.graph) for tensor in graph.initializer)
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in every}
+
+
+def shapes(infos):
+    return {
+        i.name: [d.dim_param or d.dim_value for d in i.type.tensor_type.shape.dim] for i in infos
+    }
 
 
 def interface(subject):

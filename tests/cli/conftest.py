@@ -1,11 +1,10 @@
 import os
-import subprocess
-import sys
 
 import onnx
 import pytest
 
 from models.demo import build
+from tests import support
 
 
 @pytest.fixture
@@ -15,12 +14,6 @@ def cli(tmp_path):
     plain = {name: value for name, value in os.environ.items() if "COLOR" not in name}
 
     def run(*arguments, env=None, **options):
-        return subprocess.run(
-            [sys.executable, "-m", "onnxopt", *arguments],
-            cwd=tmp_path,
-            env={**plain, **(env or {})},
-            text=True,
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
-        )
+        return support.cli(tmp_path, *arguments, env={**plain, **(env or {})}, **options)
 
     return run

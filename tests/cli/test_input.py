@@ -16,25 +16,11 @@ import pytest
 from onnx import helper
 
 import onnxopt
-from tests.support import assert_same, model, ops, rand, session
+from tests.support import assert_same, cli, contents, model, ops, rand, session
 
 GOOD_TEXT = "(float[N,32] x) => (float[N,32] y) { i = Identity(x)  y = MatMul(i, w) }"
 GOOD = model(GOOD_TEXT, w=rand(32, 32))
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
-
-
-def cli(folder, *arguments, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "onnxopt", *arguments],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        **options,
-    )
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def checkpoint(_):

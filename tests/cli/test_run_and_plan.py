@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.runner.layers import cli, save_layers
-from tests.support import model
+from tests.runner.layers import save_layers
+from tests.support import cli, model
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from onnxopt import InputError, VerificationError
 from onnxopt.fitting.batch import mending
 from onnxopt.testing import assert_same
 from tests.rules.harness import parse, typed
-from tests.support import f32, ops, optimized, rand, session
+from tests.support import f32, ops, optimized, rand, session, shapes
 
 
 def exported(inputs, body, batch, opset=18, **constants):
@@ -21,10 +21,6 @@ def exported(inputs, body, batch, opset=18, **constants):
         return re.sub(r"#(\d*)", lambda match: str(batch * int(match[1] or 1)), text)
 
     return typed(parse(filled(inputs), filled(body), opset, **constants))
-
-
-def shapes(infos):
-    return {i.name: [d.dim_param or d.dim_value for d in i.type.tensor_type.shape.dim] for i in infos}  # fmt: skip
 
 
 def assert_batches(inputs, body, batch=1, opset=18, **constants):

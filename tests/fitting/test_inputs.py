@@ -8,7 +8,7 @@ from onnx import numpy_helper
 import onnxopt
 from onnxopt import InputError
 from tests.rules.harness import parse, typed
-from tests.support import assert_same, model, ops, rand, session, weights
+from tests.support import assert_same, model, ops, rand, session, shapes, weights
 
 BRANCHING = """(float[N,2] x, int64 rate) => (float[N,2] y) { limit = Constant<value_int = 16000>()  c = Equal(rate, limit)
     y = If(c) <then_branch = t () => (float[N,2] a) { a = Relu(x) }, else_branch = e () => (float[N,2] b) { b = Neg(x) }> }"""
@@ -22,7 +22,7 @@ def checked(original, **options):
 
 
 def inputs(result):
-    return {i.name: [d.dim_param or d.dim_value for d in i.type.tensor_type.shape.dim] for i in result.model.graph.input}  # fmt: skip
+    return shapes(result.model.graph.input)
 
 
 @pytest.mark.parametrize(("value", "op"), [("rate=16000", "Relu"), ({"rate": 8000}, "Neg")])

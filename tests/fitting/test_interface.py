@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 import onnxopt
-from tests.support import f32, model, ops, rand, session, weights
+from tests.support import f32, model, ops, rand, session, shapes, weights
 
 
 def two_inputs():
@@ -18,12 +18,6 @@ def checked(original, **options):
     assert result.report["verification"]["verdict"] == "agree"
     onnx.checker.check_model(result.model, full_check=True)
     return result.model
-
-
-def shapes(infos):
-    return {
-        i.name: [d.dim_param or d.dim_value for d in i.type.tensor_type.shape.dim] for i in infos
-    }
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """--avoid-ops and --require-static."""
 
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +12,7 @@ from tests.support import (
     INF,
     assert_holds,
     assert_same,
+    cli,
     f32,
     feeds_for,
     i64,
@@ -84,8 +82,7 @@ def test_what_cannot_be_met_is_listed_and_nothing_is_written(tmp_path):
         typed(parse(X, "[a] t = Atan(x)  [b] u = Atan(t)  y = NonZero(u)")), tmp_path / "in.onnx"
     )
     flags = ["--avoid-ops", "Atan", "--require-static", "--dim", "N=2"]
-    command = [sys.executable, "-m", "onnxopt", "optimize", "in.onnx", "out.onnx", *flags]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = cli(tmp_path, "optimize", "in.onnx", "out.onnx", *flags)
     assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (1, ["in.onnx"])
     assert "Atan node 'a', Atan node 'b'" in done.stderr
     assert "NonZero node 'y', which makes 'y' [2, ?]" in done.stderr

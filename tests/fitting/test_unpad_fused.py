@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from onnxruntime.quantization import quantize_dynamic
 
 import onnxopt
 from tests.fitting.test_unpad import INPUTS, MASKS, computed_tokens, unpadded
 from tests.ops.microsoft.test_optimizing import PACKED, PRODUCT
 from tests.rules.harness import parse
+from tests.support import fused
 
 HEADS = "num_heads=2, scale=0.0002"
 RAW = "hidden = Cast<to=6>(mask)"
@@ -91,11 +91,7 @@ def test_a_quantized_attention_is_checked_without_its_rounding(tmp_path, is_fuse
     original, path = parse(INPUTS, body), tmp_path / "int8.onnx"
     quantize_dynamic(original, path, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
     if is_fused:
-        options = SessionOptions()
-        options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-        InferenceSession(path, options)
-        path = tmp_path / "fused.onnx"
+        onnx.save(fused(onnx.load(path)), path)
     result = onnxopt.optimize(path, unpad="mask")
     present = {node.op_type for node in result.model.graph.node}
     assert "QAttention" in present and ("DynamicQuantizeMatMul" in present) == is_fused

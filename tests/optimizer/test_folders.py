@@ -13,7 +13,7 @@ import pytest
 
 import onnxopt
 from onnxopt.rewrite.rules import rule
-from tests.support import model, rand
+from tests.support import cli, contents, model, rand
 
 W, V = rand(128, 96), rand(96, 64)
 X = rand(3, 128)
@@ -40,11 +40,6 @@ def source(tmp_path):
     (folder / "config.json").write_text("{}")
     (folder / "vocabulary" / "words.txt").write_text("a\nb\n")
     return folder
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def results(folder):
@@ -248,8 +243,7 @@ def test_bad_folders_are_named(source, tmp_path):
 
 def test_the_command_prints_one_report(source, tmp_path):
     def run(*flags):
-        command = [sys.executable, "-m", "onnxopt", "optimize", f"{source}/", "out/", *flags]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return cli(tmp_path, "optimize", f"{source}/", "out/", *flags)
 
     done = run("--json", "r.json", "--report", "r.html")
     assert "Sharing their weights saved 96.0 KiB" in done.stdout and "other.onnx" in done.stdout

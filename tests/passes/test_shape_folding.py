@@ -1,10 +1,9 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from tests.rules.harness import Case, each, parse, typed, valid_feeds
-from tests.support import assert_holds, model, ops, xs
+from tests.support import assert_holds, fused, model, ops, shapes, xs
 
 X = "float[N,M,4] x"
 DIMS = """s = Shape(x)  n0 = Gather(s, 0)  m0 = Gather(s, 1)  k0 = Gather(s, -1)
@@ -58,11 +57,8 @@ def test_sizes_are_shared_across_the_whole_model():
 
 def test_the_result_carries_the_inferred_shapes():
     original = typed(parse(X, "f = Flatten<axis=2>(x)  i = NonZero(f)  n = Neg(i)  y = Abs(n)"))
-    shapes = {
-        info.name: [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim]
-        for info in assert_holds(original).graph.value_info
-    }
-    assert shapes == {"f": ["N*M", 4], "i": [2, "dim_1"], "n": [2, "dim_1"]}
+    found = shapes(assert_holds(original).graph.value_info)
+    assert found == {"f": ["N*M", 4], "i": [2, "dim_1"], "n": [2, "dim_1"]}
 
 
 SQUEEZE_IF_ONE = """(float[N,2,T] x) => (float[?,?,?,?] y) {{ t = Shape<start = 2>(x)  single = Equal(t, one)
@@ -80,15 +76,10 @@ def test_a_branch_goes_only_if_nothing_could_follow_it(rest, ifs):
 
 
 @pytest.mark.parametrize("declared", ["", "ra"])
-def test_the_shapes_do_not_lead_onnxruntime_into_its_slow_skip_layer_norm(tmp_path, declared):
+def test_the_shapes_do_not_lead_onnxruntime_into_its_slow_skip_layer_norm(declared):
     body = """s = Shape(x)  f = Flatten<axis=2>(x)  g = Softmax<axis=0>(f)  r = Reshape<allowzero=1>(g, s)
         a = Neg(x)  t = Add(r, a)  y = LayerNormalization(t, W4, W4a)"""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
     original = typed(parse(X, body))
     for name in declared:  # with a dtype only, as quantizers leave them
         original.graph.value_info.append(onnx.helper.make_tensor_value_info(name, 1, None))
-    result = assert_holds(original).SerializeToString()
-    onnxruntime.InferenceSession(result, options, providers=["CPUExecutionProvider"])
-    assert "SkipLayerNormalization" not in ops(onnx.load(options.optimized_model_filepath))
+    assert "SkipLayerNormalization" not in ops(fused(assert_holds(original)))

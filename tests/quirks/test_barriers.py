@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import onnxopt
@@ -12,6 +11,7 @@ from tests.support import (
     assert_same,
     f32,
     feeds_for,
+    fused,
     i64,
     model,
     ops,
@@ -178,16 +178,11 @@ def test_branches_of_different_shapes_before_opset_11(other):
 @pytest.mark.parametrize(
     "centring", ["d = Identity(x)", "c = ReduceMean<axes=[-1]>(x)  d = Sub(x, c)"]
 )
-def test_a_norm_with_neutral_weights_is_still_fused(tmp_path, centring, reader):
+def test_a_norm_with_neutral_weights_is_still_fused(centring, reader):
     body = f"""{centring}  p = Pow(d, 2.0)  m = ReduceMean<axes=[-1]>(p)  e = Add(m, 0.001)  r = Sqrt(e)
         q = Div(d, r)  k = Mul(q, ones)  n = Add(k, zeros)  y = {reader}(n)"""
     original = typed(parse("float[N,M,8] x", body, 14, ones=f32([1] * 8), zeros=f32([0] * 8)))
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    data = optimized(original).SerializeToString()
-    onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-    assert not {"Sqrt", "Sub"} & set(ops(onnx.load(tmp_path / "fused.onnx")))
+    assert not {"Sqrt", "Sub"} & set(ops(fused(optimized(original))))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Each test shows a quirk in onnxruntime itself. One that fails shows that a release has mended it."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -16,6 +14,7 @@ from tests.support import (
     assert_same,
     f32,
     feeds_for,
+    fused,
     ops,
     optimized,
     plain_session,
@@ -34,23 +33,15 @@ NODES = {
 }
 
 
-def ops_that_run(model, folder):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "m.onnx"), 4
-    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return ops(onnx.load(folder / "m.onnx"))
-
-
 @pytest.mark.parametrize("op", kernels.KERNEL_DTYPES)
 @pytest.mark.parametrize("name", ["float", "float16", "double", "int32"])
-def test_the_dtypes_that_have_a_kernel(tmp_path, op, name):
+def test_the_dtypes_that_have_a_kernel(op, name):
     inputs = f"{name}[1,2,3,4] x, {name}[1,3,2] t, {name}[2,2] m"
     model = parse(f"({inputs}) => (y) {{ y = {NODES[op]} }}", 23)
     if TensorProto.DataType.Value(name.upper()) in kernels.KERNEL_DTYPES[op]:
-        assert ops_that_run(model, tmp_path)
+        assert ops(fused(model))
     else:  # the model fails to load, or the op is replaced by its definition
-        assert not loads(model) or op not in ops_that_run(model, tmp_path)
+        assert not loads(model) or op not in ops(fused(model))
 
 
 def norm(mean="<axes=[-1]>", exponent=2.0):
@@ -134,13 +125,13 @@ def test_signed_quantizations_do_not_load_from_opset_21():
         plain_session(parse(text, 21, {"z": np.array(0, np.int8)}))
 
 
-def test_equal_declarations_bring_a_skip_layer_normalization(tmp_path):
+def test_equal_declarations_bring_a_skip_layer_normalization():
     text = "(float[B,S,8] x) => (y) { a = MatMul(x, W8x8)  s = Add(a, x)  n = LayerNormalization(s, W8, W8a)  y = Sin(n) }"
     result = optimized(parse(text))
-    assert "SkipLayerNormalization" not in ops_that_run(result, tmp_path)
+    assert "SkipLayerNormalization" not in ops(fused(result))
     (branch,) = (info for info in result.graph.value_info if info.name == "a")
     branch.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, ["B", "S", 8]))
-    assert "SkipLayerNormalization" in ops_that_run(result, tmp_path)
+    assert "SkipLayerNormalization" in ops(fused(result))
 
 
 def test_the_shape_of_a_scalar_that_is_fed_as_a_vector_shares_no_buffer():

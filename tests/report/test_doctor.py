@@ -1,21 +1,18 @@
 """`onnxopt doctor` tries the jagged ops on their functions and on the kernels."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 import onnxopt
 from onnxopt.report import doctor
 from onnxopt.runtime import library
+from tests.support import cli
 
 
 @pytest.mark.skipif(library.find_library() is None, reason="the op library was not built")
 def test_doctor_tries_the_kernels():
-    done = subprocess.run(
-        [sys.executable, "-m", "onnxopt", "doctor", "--json", "-"], capture_output=True, text=True
-    )
+    done = cli(".", "doctor", "--json", "-")
     assert (done.returncode, done.stderr) == (0, "")
     data = json.loads(done.stdout)
     assert data["library"] == onnxopt.library_path()

@@ -1,6 +1,5 @@
-"""A model of equal layers in a folder, and a way to run commands there."""
+"""A model of equal layers in a folder."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -25,9 +24,3 @@ def save_layers(folder, count):
     onnx.save(source, folder / "model.onnx", save_as_external_data=True, location="weights")
     np.savez(folder / "in.npz", t0=rand(8, WIDTH))
     return folder
-
-
-def cli(folder, *arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "onnxopt", *arguments], cwd=folder, capture_output=True, text=True
-    )

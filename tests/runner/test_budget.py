@@ -16,8 +16,8 @@ import pytest
 import onnxopt
 from onnxopt.common.units import MIB
 from onnxopt.runner.ledger import BudgetLedger, Ticket
-from tests.runner.layers import WIDTH, cli, needs_pool, save_layers
-from tests.support import assert_same, f32, i64, model, rand, runner, session
+from tests.runner.layers import WIDTH, needs_pool, save_layers
+from tests.support import assert_same, cli, f32, i64, model, rand, runner, session
 
 LAYERS = 24
 

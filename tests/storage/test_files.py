@@ -1,7 +1,5 @@
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ import pytest
 
 import onnxopt
 from onnxopt.storage import staging, writer
-from tests.support import assert_same, model, rand, session, weights, xs
+from tests.support import assert_same, cli, model, rand, session, weights, xs
 
 (FEED,) = xs((2, 128))
 
@@ -197,9 +195,8 @@ def test_the_bytes_do_not_depend_on_the_process(tmp_path):
 
     onnx.save(build(), tmp_path / "m.onnx")
     for seed in "12":
-        command = [sys.executable, "-m", "onnxopt", "optimize", "--no-verify", "m.onnx", seed]
         environment = {**os.environ, "PYTHONHASHSEED": seed}
-        subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+        cli(tmp_path, "optimize", "--no-verify", "m.onnx", seed, env=environment, check=True)
     assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
 
 

@@ -19,7 +19,7 @@ from onnxopt.verification.inputs.generate import SIZINGS, Recipe, make_feed
 from onnxopt.verification.inputs.signature import read_signature
 from onnxopt.verification.isolation import CrashError, worker
 from tests.jagged import cases
-from tests.support import f32, i64, model, rand
+from tests.support import cli, f32, i64, model, rand
 
 
 def network(axis=-1, epsilon=1e-5, row=None, table_row=None):
@@ -39,12 +39,6 @@ def network(axis=-1, epsilon=1e-5, row=None, table_row=None):
 def generated(source, turn=0, plan=0):
     signature = read_signature(read_model(source)[0])
     return make_feed(signature.inputs, signature.hints, Recipe(SIZINGS[plan], "varied", turn), {})
-
-
-def cli(folder, *arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "onnxopt", *arguments], cwd=folder, capture_output=True, text=True
-    )
 
 
 @pytest.mark.parametrize(

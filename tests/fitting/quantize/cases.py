@@ -2,11 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import onnxopt
-from tests.support import graphs, i64, model, ops, optimized, plain_session, rand
+from tests.support import fused, graphs, i64, model, ops, optimized, plain_session, rand
 
 KINDS = ["int8", "int4", "float16"]
 ERRORS = {"int8": 0.02, "int4": 0.12, "float16": 1e-3}  # relative, in the Euclidean norm
@@ -55,12 +54,9 @@ def tied():
 IDS = [{"ids": i64(ids)} for ids in ([[0, 299, -1], [7, 7, -300]], np.zeros((2, 0)))]
 
 
-def loaded_ops(result, tmp_path):
+def loaded_ops(result):
     """The ops that onnxruntime runs, after its own fusions."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.optimized_model_filepath = 4, str(tmp_path / "loaded.onnx")
-    onnxruntime.InferenceSession(result.SerializeToString(), options, ["CPUExecutionProvider"])
-    return set(ops(onnx.load(tmp_path / "loaded.onnx")))
+    return set(ops(fused(result, "ALL")))
 
 
 def two_layers():

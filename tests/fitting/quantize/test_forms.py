@@ -59,20 +59,20 @@ def test_gemm(kind, attributes, x, w, c):
 
 
 @pytest.mark.parametrize(("kind", "kernel"), [("int4", "MatMulNBits"), ("float16", "MatMul")])
-def test_standard_ops_reach_one_kernel(kind, kernel, tmp_path):
+def test_standard_ops_reach_one_kernel(kind, kernel):
     result = optimized(product(), quantize=kind)
     assert [entry.domain for entry in result.opset_import] == [""]
-    assert loaded_ops(result, tmp_path) == {kernel}
+    assert loaded_ops(result) == {kernel}
 
 
 @pytest.mark.parametrize(
     ("kind", "kernel"),
     [("int8", "MatMulIntegerToFloat"), ("int4", "MatMulNBits"), ("float16", "Gemm")],
 )
-def test_a_tied_table_stays_one_tensor(kind, kernel, tmp_path):
+def test_a_tied_table_stays_one_tensor(kind, kernel):
     result = quantized(tied(), kind, IDS)
     assert len(large(result)) == 1 and TensorProto.FLOAT not in large(result)
-    assert loaded_ops(result, tmp_path) & {kernel, "MatMul" * (kind == "float16")}
+    assert loaded_ops(result) & {kernel, "MatMul" * (kind == "float16")}
 
 
 def test_a_tied_table_stays_one_tensor_in_standard_ops():
@@ -140,13 +140,13 @@ def test_a_float16_model(kind):
 
 
 @every_kind
-def test_a_filter_is_stored_small_and_restored_at_load(kind, tmp_path):
+def test_a_filter_is_stored_small_and_restored_at_load(kind):
     original = model(
         "(float[1,16,9,9] x) => (float[1,32,7,7] y) { y = Conv(x, w) }", w=rand(32, 16, 3, 3)
     )
     result = quantized(original, kind, [{"x": rand(1, 16, 9, 9)}])
     assert TensorProto.FLOAT not in large(result)
-    assert not loaded_ops(result, tmp_path) & {"Cast", "Mul"}
+    assert not loaded_ops(result) & {"Cast", "Mul"}
 
 
 def test_the_searched_scale_beats_min_max():

@@ -16,13 +16,13 @@ from tests.support import f32, model, ops, optimized, plain_session, rand, weigh
 
 
 @pytest.mark.parametrize("shape", ["B,S", "2,5"])
-def test_int8_products_share_their_input_and_reach_the_fused_kernel(shape, tmp_path):
+def test_int8_products_share_their_input_and_reach_the_fused_kernel(shape):
     text = f"(float[{shape},96] x) => (y, z) {{ y = MatMul(x, v)  z = MatMul(x, w) }}"
     result = optimized(model(text, v=rand(96, 128), w=rand(96, 20)), quantize="int8")
     assert [entry.domain for entry in result.opset_import] == [""]
     assert (ops(result)["QuantizeLinear"], ops(result)["MatMulInteger"]) == (1, 2)
     for each in (result, optimized(result)):
-        loaded = loaded_ops(each, tmp_path)
+        loaded = loaded_ops(each)
         assert "MatMulIntegerToFloat" in loaded and "MatMulInteger" not in loaded
 
 
