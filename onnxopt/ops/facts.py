@@ -12,7 +12,7 @@ from onnxopt.ir.arguments import argument, operand_for
 from onnxopt.ir.dims import Dim, Shape
 
 # Integer and boolean tensors up to this size carry a symbolic value for each element.
-MOST_ITEMS = 64
+_MOST_ITEMS = 64
 ITEM_DTYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 
 
@@ -66,7 +66,10 @@ def is_static(shape: Iterable[Dim | None] | None) -> TypeGuard[Sequence[int]]:
 
 
 def can_have_items(dtype: int, shape: Sequence[Dim | None] | None) -> bool:
-    return dtype in ITEM_DTYPES and is_static(shape) and math.prod(shape) <= MOST_ITEMS
+    """Return whether a tensor is small enough to follow. An empty one may have a long axis."""
+    if dtype not in ITEM_DTYPES or not is_static(shape):
+        return False
+    return math.prod(filter(None, shape)) <= _MOST_ITEMS
 
 
 def known_items(value: Value) -> Array | None:

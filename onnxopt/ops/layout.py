@@ -38,9 +38,8 @@ def constant(node: Node, _: Deduction) -> Fact | None:
 
 
 def _reshaped(x: Value, shape: Any) -> Fact:
-    items = known_items(x)
-    fits = items is not None and is_static(shape)
-    return Fact(x.dtype, shape, items.reshape(shape) if fits and items is not None else None)
+    items = known_items(x) if can_have_items(x.dtype, shape) else None
+    return Fact(x.dtype, shape, None if items is None else items.reshape(shape))
 
 
 @infers("Shape")

@@ -96,6 +96,8 @@ def _new_shape(node: Node, shape: tuple[int, ...], given: list[int] | None) -> t
 def _compute(node: Node, operands: list[Array | None]) -> Array | None:
     arrays = [array for array in operands if array is not None]
     op, first = node.op, arrays[0]
+    if op in groups.BROADCASTING and np.broadcast(*arrays).size > SMALL_GROWTH:
+        return None
     if op in _ARITHMETIC or op in ("Div", "Mod"):
         # onnxruntime keeps float32 precision between float16 nodes.
         if first.dtype == np.float16 or any(array.dtype != first.dtype for array in arrays):

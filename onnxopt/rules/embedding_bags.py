@@ -36,6 +36,7 @@ from onnxopt.rules.loop_terms import (
 
 _INT64 = TensorProto.INT64
 _MOST_NODES = 200  # in the body, which also bounds the depth of the recursion over it
+_MOST_PADDING = 512  # zeros that are stored to fill up the offsets of a Loop without trips
 
 
 @dataclass
@@ -230,9 +231,9 @@ class _Lowering:
         if fits and (has_trips or dims.is_positive(size)):
             return vector
         if not has_trips and not dims.at_most(start.shift + 1, size):
-            vector = graph.Concat(
-                vector, graph.constant([0] * (start.shift + 1), vector.dtype), axis=0
-            )
+            need(start.shift < _MOST_PADDING)
+            zeros = graph.constant([0] * (start.shift + 1), vector.dtype)
+            vector = graph.Concat(vector, zeros, axis=0)
         return self._window(vector, start.shift, 1)
 
     def _joined(self, start: Entry, end: Entry) -> Entry:

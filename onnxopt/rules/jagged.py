@@ -14,6 +14,7 @@ from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, rank, source
 from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.elements import elements_of
+from onnxopt.rules.joins import MOST_UNREAD_PARTS
 
 _INT64 = TensorProto.INT64
 
@@ -82,12 +83,9 @@ def _batches_follow(inner: Node, outer: Node) -> bool:
 def cancel_permute_split(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Split(JaggedPermute(p, x)) = Split(x)[p] where the result is only split by key again"""
     order, keys = (constant_indices(node), choices(node)) if permuting_op(node) else (None, None)
-    if (
-        order is None
-        or not isinstance(keys, int)
-        or operand(node, "batch_sizes")
-        or graph.opset < 13
-    ):
+    if order is None or not isinstance(keys, int) or keys > len(order) + MOST_UNREAD_PARTS:
+        return None
+    if operand(node, "batch_sizes") or graph.opset < 13:
         return None
     lengths, moved = node.operand(1), node.results()[1:]
     splits = [user for value in moved for user in value.users()]

@@ -8,6 +8,8 @@ from onnxopt.rewrite.matching import axis_of, rank, single_use_producer, source
 from onnxopt.rewrite.rules import rule
 from onnxopt.rules.elements import elements_of
 
+MOST_UNREAD_PARTS = 1024  # of a Split that a rule builds; each needs a name in the file
+
 
 @rule("Concat", "Max", "Mean", "Min", "Sum", exact=True)
 def remove_single_operand(node: Node, graph: Builder) -> Value | None:

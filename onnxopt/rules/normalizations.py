@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.ir import Node, Value, dims
+from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.ir.tensor import byte_size
 from onnxopt.ops import groups
 from onnxopt.ops.facts import fits_into, is_static
 from onnxopt.ops.indexing import reduced_axes
@@ -226,6 +228,8 @@ def _spread(graph: Builder, operand: Value, value: Value, axis: int) -> Value | 
     if operand.shape == shape:
         return operand
     if operand.const is None or not is_static(shape) or not fits_into(operand, value):
+        return None
+    if byte_size(operand.dtype, tuple(shape)) > operand.const.nbytes + SMALL_GROWTH:
         return None
     array = operand.const.numpy()
     lead = max(array.ndim - len(shape), 0)

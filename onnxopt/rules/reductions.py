@@ -15,7 +15,7 @@ def _unreduced(node: Node, graph: Builder) -> Value | None:
     x, axes = node.operand(0), reduced_axes(node)
     if x.shape is None or axes is None or any(x.shape[axis] != 1 for axis in axes):
         return None
-    return x if same_shape(x, node.output) else graph.Squeeze(x, axes=axes)
+    return x if node.get("keepdims", 1) or not axes else graph.Squeeze(x, axes=axes)
 
 
 @rule("ReduceMax", "ReduceMin", exact=True)

@@ -8,6 +8,7 @@ from onnxopt.ir import Node, Value
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import axis_of, integer, sole_user, source
 from onnxopt.rewrite.rules import rule
+from onnxopt.rules.joins import MOST_UNREAD_PARTS
 
 _EDITS = ("SequenceErase", "SequenceInsert")
 _SHORT = 32  # elements, which may be listed again for each edit
@@ -117,14 +118,17 @@ def split_to_tensors(node: Node, graph: Builder) -> Value | None:
     axis = axis_of(node, x)
     if axis is None or not all(map(_will_resolve, readers)):
         return None
+    most = MOST_UNREAD_PARTS + len(readers)
     if split is not None and split.shape and isinstance(count := split.shape[0], int):
+        if count > most:
+            return None
         sizes = None if split.const is None else split.const.numpy().tolist()
         if sizes is None and (graph.opset < 13 or split.dtype != TensorProto.INT64):
             return None
         arguments: dict[str, Any] = {"results": count, "split": sizes or split}
     else:
         each, size = 1 if split is None else integer(split), x.shape and x.shape[axis]
-        if each is None or each < 1 or not isinstance(size, int) or size > 1024 * each:
+        if each is None or each < 1 or not isinstance(size, int) or size > most * each:
             return None
         sizes = [min(each, size - start) for start in range(0, size, each)]
         arguments = {"results": len(sizes), "split": sizes}

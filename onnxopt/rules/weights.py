@@ -102,11 +102,11 @@ class _Layer:
         layer, count = cls(node, weight, _floats(bias)), len(weight.const.shape)
         if bias is not None and layer.bias is None:
             return None
+        if layer.bias is not None and layer.bias.size > 1 and layer.bias.shape[-1] == 1:
+            return None  # a Gemm's bias for each row would grow to the size of the result
         if layer.is_convolution:
-            groups = node.get("group", 1)
-            return (
-                layer if count > 2 and groups > 0 and weight.const.shape[0] % groups == 0 else None
-            )
+            group = node.get("group", 1)
+            return layer if count > 2 and group > 0 and weight.const.shape[0] % group == 0 else None
         return layer if count == 2 and (rank(node.output) or 0) >= 2 else None
 
     @property

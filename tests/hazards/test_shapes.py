@@ -134,3 +134,16 @@ def test_transpose_without_perm():
         t = Transpose(x)  a = Transpose<perm = [1, 0, 2]>(t)  n = Neg(x)  u = Transpose(n)  b = Exp(u) }"""),
         xs((2, 2, 2)),
     )
+
+
+def test_a_reduction_keeps_its_axis_when_its_operand_is_known_by_another_symbol():
+    """The Concat has A + B rows, and x, which replaces it, has N."""
+    assert_holds(
+        model(
+            """(float[A] a, float[B] b, float[N,1] x) => (float[?,1] y) {
+                sa = Shape(a)  sb = Shape(b)  sizes = Concat<axis=0>(sa, sb)  p, q = Split(x, sizes)
+                joined = Concat<axis=0>(p, q)  y = ReduceMax(joined, axes) }""",
+            axes=i64([1]),
+        ),
+        [{"a": rand(2), "b": rand(1), "x": rand(3, 1)}],
+    )
