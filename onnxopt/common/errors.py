@@ -6,6 +6,10 @@ from collections.abc import Iterable
 class OnnxoptError(Exception):
     """Every error that onnxopt raises on purpose derives from this one."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # By default `pickle` calls `__init__` with the message, which some errors would extend.
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class InputError(OnnxoptError):
     """The model or an option cannot be used. Nothing was written."""

@@ -22,14 +22,15 @@ def parse_indices(indices: Indices | None) -> dict[str, Index]:
     """Return the index for each output, from texts such as `y[:, 0]` or a mapping to `np.s_`."""
     pairs = indices.items() if isinstance(indices, Mapping) else map(_split, as_list(indices))
     parsed: dict[str, Index] = {}
-    for name, given in pairs:
+    for name, raw in pairs:
+        unreadable = InputError(f"cannot read the --slice-output of {name!r}; {_HOW}")
         try:
-            index = tuple(map(_item, given if isinstance(given, tuple) else [given]))
+            index = tuple(map(_item, raw if isinstance(raw, tuple) else [raw]))
         except (TypeError, ValueError):
-            raise InputError(f"cannot read the --slice-output of {name!r}; {_HOW}") from None
+            raise unreadable from None
         kinds = "".join({int: "i", list: "l", slice: "s"}.get(type(x), ".") for x in index)
         if kinds.count("l") > 1 or kinds.count(".") > 1:
-            raise InputError(f"cannot read the --slice-output of {name!r}; {_HOW}")
+            raise unreadable
         if "l" in kinds and re.search("[il][s.]+[il]", kinds):
             raise InputError(
                 f"numpy would move the axis of the list in the --slice-output of {name!r} to the "
@@ -53,13 +54,13 @@ def index_text(name: str, index: Any) -> str:
 
 
 def _split(text: str) -> tuple[str, Any]:
-    """The last brackets count, since a name may have some too."""
+    """Return the name and the index in a text. The last brackets count, as a name may have some."""
     match = re.fullmatch(r"\s*(.+?)\s*(\[(?:[^][]|\[[^][]*\])*\])\s*", text)
     try:
         subscript = ast.parse(f"x{match[2]}", mode="eval").body if match else None
         if match and isinstance(subscript, ast.Subscript):
             return match[1], _evaluated(subscript.slice)
-    except (SyntaxError, ValueError, MemoryError, RecursionError):
+    except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
         pass
     raise InputError(f"cannot read --slice-output {text!r}; {_HOW}")
 
@@ -72,13 +73,13 @@ def _evaluated(node: ast.expr | None) -> Any:
     return node and ast.literal_eval(node)
 
 
-def _item(given: Any) -> Item | EllipsisType:
-    if isinstance(given, EllipsisType):
-        return given
-    if isinstance(given, slice) and given.step != 0:
-        ends = given.start, given.stop, given.step
+def _item(raw: Any) -> Item | EllipsisType:
+    if isinstance(raw, EllipsisType):
+        return raw
+    if isinstance(raw, slice) and raw.step != 0:
+        ends = raw.start, raw.stop, raw.step
         return slice(*(None if end is None else _whole(end) for end in ends))
-    return [*map(_whole, given)] if hasattr(given, "__len__") and len(given) else _whole(given)
+    return [*map(_whole, raw)] if hasattr(raw, "__len__") and len(raw) else _whole(raw)
 
 
 def _whole(number: Any) -> int:

@@ -24,6 +24,7 @@ _INT64_MAX = 2**63 - 1
 
 
 def as_list(names: Names | None) -> list[str]:
+    """Return the texts of an option that takes None, one text or several."""
     listed = _items(names, str)
     if not all(isinstance(name, str) for name in listed):
         raise InputError(f"expected a text or a list of texts, not {reprlib.repr(names)}")
@@ -31,6 +32,7 @@ def as_list(names: Names | None) -> list[str]:
 
 
 def feed_sources(feeds: Feeds | None) -> list[_Feed]:
+    """Return the paths and mappings of an option that takes None, one of them or several."""
     return _items(feeds, str | Mapping)
 
 
@@ -55,6 +57,7 @@ def library_paths(paths: Paths | None) -> tuple[str, ...]:
 
 
 def split_names(names: Names | None) -> list[str]:
+    """Return the names in texts that may each list several, with commas between."""
     parts = (part.strip() for text in as_list(names) for part in text.split(","))
     return [part for part in parts if part]
 
@@ -82,6 +85,7 @@ def parse_values(values: Values | None) -> dict[str, Any]:
 
 
 def rule_names(names: Names | None) -> list[str]:
+    """Return the names of rules, in which a hyphen may stand for an underscore."""
     return [name.replace("-", "_") for name in split_names(names)]
 
 
@@ -120,12 +124,6 @@ def parse_dims(dims: Dims | None) -> dict[str, int]:
     return parsed
 
 
-def _shape(sizes: object, name: str) -> list[Size]:
-    if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
-        raise InputError(f"the shape of {name!r} must be a list of sizes, not {sizes!r}")
-    return [_size(size, name) for size in sizes]
-
-
 def parse_opset(opset: object) -> int | None:
     if opset is not None and not isinstance(opset, numbers.Integral):
         raise InputError(f"opset must be a whole number, not {opset!r}")
@@ -136,6 +134,12 @@ def parse_rank(rank: object) -> int | None:
     if rank is not None and not (isinstance(rank, numbers.Integral) and int(rank) >= 1):
         raise InputError(f"--max-rank must be a whole number from 1 on, not {rank!r}")
     return None if rank is None else int(rank)
+
+
+def _shape(sizes: object, name: str) -> list[Size]:
+    if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
+        raise InputError(f"the shape of {name!r} must be a list of sizes, not {sizes!r}")
+    return [_size(size, name) for size in sizes]
 
 
 def _size(size: object, name: str) -> Size:

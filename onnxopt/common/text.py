@@ -1,4 +1,4 @@
-"""Fit names and other libraries' errors into a message."""
+"""Word names, counts, figures and other libraries' errors for a message."""
 
 import difflib
 import math
@@ -33,7 +33,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def one_line(error: BaseException, limit: int = 400) -> str:
+def one_line(error: BaseException | str, limit: int = 400) -> str:
     """Cut another library's error down to fit in one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def without_tense(port: str) -> str:
-    """Return a port's name without the parts that tell a cache's input from its output."""
+    """Return a name without words such as `past` and `present`, to pair a cache's two ports."""
     return re.sub(
         r"key_values|past|present|new|next|updated|(in|out)(put)?|[\W_]", "", port.lower()
     )

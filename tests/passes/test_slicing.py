@@ -183,6 +183,7 @@ def test_a_sliced_output_keeps_its_name_and_saves_the_work():
         ("y[:, -1", "cannot read"),
         ("y[::0]", "cannot read"),
         ("y[None]", "cannot read"),
+        ("y[{[0]}]", "cannot read"),
         ("y[0.5]", "cannot read"),
         ("y[n]", "cannot read"),
         ("y[[0], [1]]", "cannot read"),
