@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
 from onnxopt.common.units import KIB, MIB
 from onnxopt.ir import Node, Value
@@ -16,7 +15,7 @@ from onnxopt.runner.plan import Plan, SegmentSpec
 from onnxopt.runner.program import Program
 from onnxopt.runner.scratch import ON_HEAP
 from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runner.tasks import Task, stored_tensor, weight_of
+from onnxopt.runner.tasks import stored_tensor, weight_of
 from onnxopt.runner.weights import weight_bytes
 
 # What no plan shows, as measured on the benchmark's models: onnxruntime's own tables and code, the
@@ -36,12 +35,28 @@ _PACKED = 1.1  # what a resident weight takes, over its size in the file
 
 
 class Need(NamedTuple):
+    """A need is the `size` in bytes that a run takes at one point, and what it is made of."""
+
     size: int
     node: Node | None  # where the peak is; None for the end of the run
     outside: int = 0  # the part that no kernel allocates: what is held already, and the weights
     results: int = 0  # the part that the pool's free pages are sure to serve
     heap: int = 0  # the part of `outside` that kernels take from malloc
     share: int = 1  # of the rest, the allocator gives out one part in this many
+
+    @property
+    def allowance(self) -> int:
+        """Return how much the allocator may give to the kernels."""
+        return (self.size - self.outside) // self.share
+
+    def grown(self, wanted: int, limit: int) -> "Need":
+        """Return the need for the next try, after a kernel was refused an allowance of `wanted`.
+
+        It allows twice that, as far as `limit` has room. It exceeds the limit only if it must.
+        """
+        inside = self.share * wanted
+        size = max(self.outside + inside, min(self.outside + 2 * inside, limit))
+        return self._replace(size=size)
 
 
 class Forecast(NamedTuple):
@@ -60,13 +75,14 @@ class Footprint(NamedTuple):
 
 
 def overhead(program: Program, threads: int) -> int:
+    """Return what a runner takes of its budget before any run, and for as long as it lives."""
     graph = _PER_NODE * len(program.model.all_nodes()) + _PER_SEGMENT * len(program.segments)
-    pools = len(set(map(partial(_likeness, program), program.segments))) if threads > 1 else 0
+    pools = len(set(map(partial(_session_key, program), program.segments))) if threads > 1 else 0
     return _FIXED + graph + pools * (threads - 1) * _PER_THREAD + program.copied_bytes
 
 
-def _likeness(program: Program, segment: range) -> Hashable:
-    """Return something that is equal for the segments that will share a session."""
+def _session_key(program: Program, segment: range) -> Hashable:
+    """Return a key that is equal for the segments that will share a session."""
 
     def operand(value: Value) -> Hashable:
         if (tensor := stored_tensor(value)) is None or not tensor.is_numeric:
@@ -103,23 +119,18 @@ def held_bytes(contents: Iterable[Any]) -> int:
     return total
 
 
-def _widened_bytes(task: Task, sizes: Sizes) -> int:
-    """Return the size of the float32 copies that CPU kernels make of float16 and 4-bit data."""
-    if task.node.op in ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits"):
-        return 4 * int(task.node.get("K", 0)) * int(task.node.get("N", 0))
-    return sum(2 * sizes(v) for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
-
-
 def resident_footprint(spec: SegmentSpec, program: Program, threads: int) -> Footprint:
-    """On a tmpfs, the temporary file with the weights is memory too."""
+    """Return what a segment takes if its weights stay in memory."""
     stored, loaded = weight_bytes(spec.weights), weights.loaded_bytes(spec, spec.weights)
     # Until a weight is packed, it is there as it is stored, or as a fusion has copied it.
-    loading = max(loaded, rewriting_bytes(spec) - loaded)
+    loading = max(loaded, _rewriting_bytes(spec) - loaded)
     kept = int(loaded * _PACKED) + (threads - 1) * _PER_THREAD
+    # On a tmpfs, the temporary file with the weights is memory too.
     return Footprint(kept + (0 if program.temporary.on_disk else stored), loading)
 
 
 def packed_footprint(spec: SegmentSpec, threads: int) -> Footprint:
+    """Return what a segment takes between runs if its weights are packed into a file."""
     if spec.piecewise:
         sessions = len(piecewise.bands(spec.piecewise))
         return Footprint(sessions * _session_bytes(threads), _REWRITING * piecewise.BAND)
@@ -129,7 +140,7 @@ def packed_footprint(spec: SegmentSpec, threads: int) -> Footprint:
     return Footprint(kept, _REWRITING * weights.loaded_bytes(spec, constant))
 
 
-def rewriting_bytes(spec: SegmentSpec) -> int:
+def _rewriting_bytes(spec: SegmentSpec) -> int:
     """Return what the weights take while a segment is loaded that cannot do without constants."""
     if weights.is_quantized(spec):  # with its file, which may be on a tmpfs
         return (_REWRITING + 1) * weights.loaded_bytes(spec, weights.packed_weights(spec))
@@ -139,18 +150,23 @@ def rewriting_bytes(spec: SegmentSpec) -> int:
 def kernels_need(spec: SegmentSpec, sizes: Sizes, held: int) -> Need:
     """Return what a segment needs beside its weights, if `held` bytes are there when it starts."""
     results, task = sizes.peak_bytes(spec.tasks, spec.outputs)
-    widened = max(_widened_bytes(task, sizes) for task in spec.tasks)
+    widened = max(map(sizes.widened_bytes, spec.tasks))
     # A dtype that numpy lacks is copied twice on its way out.
     copied = sum(2 * sizes(value) for value in spec.outputs if is_foreign_dtype(value.dtype))
     size = held + widened + copied + int(results * (1 + _SCRATCH)) + _SMALL_TENSORS
-    hungry = (task.node for task in weights.all_tasks(spec) if task.node.op in _HEAP_SHARES)
-    shares = (_HEAP_SHARES[node.op] for node in hungry if sizes.known(node.operand(0)) is None)
-    share = max(shares, default=1)
-    # Such an operand may also be a view of an input, which the allocator has not seen either.
+    share = max((_heap_share(task.node, sizes) for task in weights.all_tasks(spec)), default=1)
+    # An operand of unknown size may be a view of an input, which the allocator has not seen either.
     unplanned = (share - 1) * max(map(sizes, spec.inputs), default=0)
     heap, outputs = sizes.heap_bytes(spec.tasks) + unplanned, sum(map(sizes, spec.outputs))
     share = max(share, 1 + any(value.container for value in spec.outputs))  # those are copied out
     return Need(size + unplanned, task.node if task else None, held + heap, outputs, heap, share)
+
+
+def _heap_share(node: Node, sizes: Sizes) -> int:
+    """Return the `Need.share` that leaves room for a kernel's malloc, if no plan can size that."""
+    if node.op not in _HEAP_SHARES or (operand := node.input(0)) is None:
+        return 1
+    return _HEAP_SHARES[node.op] if sizes.known(operand) is None else 1
 
 
 def segment_need(
@@ -163,7 +179,7 @@ def segment_need(
         outside = held + others + result
         return Need(outside + piece + _SMALL_TENSORS, task.node, outside)
     need, mapped = kernels_need(spec, sizes, held), weight_bytes(spec.weights)
-    node, loading = need.node, rewriting_bytes(spec)
+    node, loading = need.node, _rewriting_bytes(spec)
     if need.size - held - _SMALL_TENSORS < mapped:
         heaviest = max(spec.weights, key=sizes)
         node = next(task.node for task in spec.tasks if heaviest in task.reads)

@@ -9,6 +9,8 @@ from onnxopt.runner.executor import Executor, Request
 
 
 class ExecutorCache:
+    """This is an LRU cache that, unlike `functools.lru_cache`, a tight budget can shrink."""
+
     def __init__(self, size: int) -> None:
         self.size, self.hits, self.misses = size, 0, 0
         self._executors = OrderedDict[tuple[frozenset[Value], frozenset[Value]], Executor]()

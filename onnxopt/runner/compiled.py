@@ -1,5 +1,6 @@
 """These are the forms in which a segment runs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,23 +12,26 @@ from onnx import TypeProto, helper
 from onnxopt.common.errors import RunError
 from onnxopt.ir import Array, Tensor, Value
 from onnxopt.runner import piecewise
+from onnxopt.runner.reading import check_source, mapped
 from onnxopt.runner.segment_model import ErrorTranslator
-from onnxopt.runner.tasks import Task, check_source, mapped
+from onnxopt.runner.tasks import Task
 from onnxopt.runtime.paging import PagedWeights
 from onnxopt.runtime.segments import SegmentSession
 from onnxopt.runtime.values import on_host, parse_type
 
 
-class Compiled:
+class Compiled(ABC):
+    """A compiled segment turns the contents of its spec's inputs into those of its outputs."""
+
     paged_bytes = 0  # of packed weights, which are in memory while it runs
 
-    def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, inputs: list[Any], run_options: Any) -> list[Any]: ...
 
-    def output_type(self, position: int) -> TypeProto:
-        raise NotImplementedError
+    @abstractmethod
+    def output_type(self, position: int) -> TypeProto: ...
 
-    def read_ahead(self) -> None:
+    def read_ahead(self) -> None:  # noqa: B027 (most forms have nothing to read)
         """Start to fetch the weights from the disk, since the segment is next to run."""
 
 
@@ -87,11 +91,11 @@ class Reloaded(Compiled):
 
 @dataclass(eq=False)
 class Piecewise(Compiled):
-    """This is a lookup, or with a `multiplier` a product, that maps its weight in pieces."""
+    """This is a lookup, or with a `session` a product, that maps its weight in pieces."""
 
     task: Task
     inputs: tuple[Value, ...]
-    multiplier: SegmentSession | None = None
+    session: SegmentSession | None = None
 
     def run(self, inputs: list[Any], run_options: Any) -> list[Any]:
         arrays = dict(zip(self.inputs, map(on_host, inputs), strict=True))
@@ -105,8 +109,8 @@ class Piecewise(Compiled):
             check_source(piecewise.large_tensor(self.task))
 
     def _fill(self, run_options: Any, matrix: Array, result: Array) -> None:
-        assert self.multiplier is not None
-        gemm = partial(self.multiplier.run_into, run_options=run_options)
+        assert self.session is not None
+        gemm = partial(self.session.run_into, run_options=run_options)
         piecewise.multiply_by_rows(self.task, gemm, matrix, result)
 
     def output_type(self, position: int) -> TypeProto:

@@ -34,10 +34,16 @@ Types = Mapping[Value, TypeProto]
 
 
 class Form(Enum):
-    PLAIN = auto()  # is fed its weights, and costs the least to compile
+    """The form of a compiled segment says where its weights are between runs."""
+
+    STREAMED = auto()  # is fed its weights, and costs the least to compile
     PACKED = auto()  # has its weights packed in a temporary file
     RESIDENT = auto()  # keeps them packed in memory
     WHOLE = auto()  # is resident, and the only segment of its plan
+
+    @property
+    def is_resident(self) -> bool:
+        return self in (Form.RESIDENT, Form.WHOLE)
 
 
 class Compiler:
@@ -64,8 +70,9 @@ class Compiler:
             return sum(paged.size for paged in self._paged)
 
     def get(
-        self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto], form: Form = Form.PLAIN
+        self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto], form: Form = Form.STREAMED
     ) -> Compiled:
+        """Return a segment in one form. `type_of` is asked for its inputs' types if it is new."""
         with self._lock:
             if (compiled := self._compiled.get((spec, form))) is None:
                 types = {value: type_of(value) for value in spec.inputs}
@@ -88,7 +95,7 @@ class Compiler:
     def try_get(
         self, spec: SegmentSpec, type_of: Callable[[Value], TypeProto], form: Form
     ) -> Compiled | None:
-        """Return a faster form than the plain one, or None if that cannot be made."""
+        """Return a faster form than the streamed one, or None if that cannot be made."""
         try:
             return self.get(spec, type_of, form) if self._can_write else None
         except OutputError:  # the disk is full
@@ -105,13 +112,15 @@ class Compiler:
         return tuple(task.node for task in spec.tasks if task.node in self.program.impure)
 
     def _compile(self, spec: SegmentSpec, types: Types, form: Form) -> Compiled:
-        if form in (Form.RESIDENT, Form.WHOLE):
+        if form.is_resident:
             return self._load(spec, types, spec.weights, form)
         if (task := spec.piecewise) is not None:
             if form is Form.PACKED:
                 return PackedColumns(task, spec.inputs, bands=[*self._bands(task)])
-            gemm = piecewise.multiplier(task)
-            return Piecewise(task, spec.inputs, self._shared(gemm, LoadOptions()) if gemm else None)
+            if task.node.op == "Gather":
+                return Piecewise(task, spec.inputs)
+            session = self._shared(piecewise.piece_model(task), LoadOptions())
+            return Piecewise(task, spec.inputs, session)
         if form is Form.PACKED:
             return self._load(spec, types, weights.packed_weights(spec), form)
         if not self.feeds_quantized and weights.is_quantized(spec) and not self.keeps_state(spec):
@@ -140,7 +149,7 @@ class Compiler:
                 session = self._shared(serialized.to_bytes(), options, self._impure(spec))
                 return Loaded(session, inputs, outputs, model.errors, fed)
             with self._written(serialized) as path:
-                if form in (Form.RESIDENT, Form.WHOLE):
+                if form.is_resident:
                     session = self.factory.load(path, options)
                 else:
                     # What onnxruntime's optimizer makes lies on the heap, where it cannot be paged.
@@ -190,6 +199,7 @@ class Compiler:
         trim_heap()
 
     def _page_out(self, path: Path, options: LoadOptions) -> tuple[SegmentSession, PagedWeights]:
+        """Load a model, and move the memory that its session took into a file."""
         open_account()
         try:
             session = self.factory.load(path, options, optimized=True)
@@ -210,6 +220,7 @@ class Compiler:
 
 
 def _initializers_to_inputs(model: ModelProto, vault: Vault) -> dict[str, Tensor]:
+    """Make inputs of a skeleton's large initializers, and return the tensors to feed them."""
     graph, tensors = model.graph, {}
     for position, proto in reversed(list(enumerate(graph.initializer))):
         if proto.raw_data.startswith(Vault.MARK):

@@ -22,8 +22,8 @@ Key = tuple[SegmentSpec, Form]
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    """A ticket has the bytes that one run has reserved. No other starts while it runs `alone`."""
+class Reservation:
+    """A reservation has the bytes that one run may use. No other starts while it runs `alone`."""
 
     size: int
     alone: bool
@@ -35,12 +35,17 @@ class _Kept(NamedTuple):
 
 
 class BudgetLedger:
+    """The ledger divides the `room`, which is the budget less the runner's own overhead.
+
+    Runs reserve theirs in turn. Sessions are kept in what is left, and evicted when a run needs it.
+    """
+
     def __init__(self, budget: int, overhead: int) -> None:
         self._budget, self._overhead = budget, overhead
         self.room = self._unkept = budget - overhead
-        self.cached = 0  # what the plans and plain sessions of earlier requests take
+        self.cached = 0  # what the plans and streamed sessions of earlier requests take
         self._changed = threading.Condition(threading.Lock())
-        self._waiting, self._running = deque[Ticket](), list[Ticket]()
+        self._waiting, self._running = deque[Reservation](), list[Reservation]()
         self._kept: dict[Key, _Kept] = {}  # the oldest first
         self._recent = deque([0], _RECENT_RUNS)  # the sizes of reservations
 
@@ -50,7 +55,7 @@ class BudgetLedger:
 
     def resident_bytes(self) -> int:
         with self._changed:
-            return self._resident_bytes()
+            return self._kept_bytes(Form.RESIDENT, Form.WHOLE)
 
     def check(self, need: Need, final: bool, place: str = "") -> None:
         """Raise BudgetError if the need is too large. It is `final` if no step can need more."""
@@ -64,41 +69,42 @@ class BudgetLedger:
                 least,
             )
 
-    def enter(self, ticket: Ticket) -> None:
-        """Reserve a ticket's bytes, once all the runs that came earlier have theirs.
+    def enter(self, reservation: Reservation) -> None:
+        """Reserve a run's bytes, once all the runs that came earlier have theirs.
 
         Call `leave` even if this is interrupted.
         """
         with self._changed:
             if self._running or self._waiting:
-                self._waiting.append(ticket)
+                self._waiting.append(reservation)
                 try:
-                    self._changed.wait_for(lambda: self._may_start(ticket))
+                    self._changed.wait_for(lambda: self._may_start(reservation))
                 finally:
-                    self._waiting.remove(ticket)
+                    self._waiting.remove(reservation)
                     self._changed.notify_all()
-            self._running.append(ticket)
+            self._running.append(reservation)
             self._evict(0)
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, reservation: Reservation) -> None:
         with self._changed:
-            if ticket in self._running:
-                self._running.remove(ticket)
-                self._recent.append(ticket.size)
+            if reservation in self._running:
+                self._running.remove(reservation)
+                self._recent.append(reservation.size)
             if self._waiting:
                 self._changed.notify_all()
 
-    def grow(self, ticket: Ticket, size: int) -> bool:
+    def grow(self, reservation: Reservation, size: int) -> bool:
         """Reserve `size` bytes in all. Return False if other runs are in the way."""
         with self._changed:
-            if (more := size - ticket.size) > 0:
+            if (more := size - reservation.size) > 0:
                 if more > self.free and len(self._running) > 1:
                     return False
-                ticket.size = size
+                reservation.size = size
                 self._evict(0)
             return True
 
     def kept(self, key: Key) -> Compiled | None:
+        """Return a session that is being kept, or None."""
         entry = self._kept.get(key)
         return entry and entry.compiled
 
@@ -112,8 +118,8 @@ class BudgetLedger:
         with self._changed:
             if (found := self.kept(key)) is not None:
                 return found
-            evictable = self._resident_bytes(Form.RESIDENT) if key[1] is Form.PACKED else 0
-            # Or else runs of two sizes would load and evict it in turns.
+            evictable = self._kept_bytes(Form.RESIDENT) if key[1] is Form.PACKED else 0
+            # Room is left for the largest recent run, or two sizes would load and evict in turns.
             awaited = max(max(self._recent) - sum(map(_size_of, self._running)), 0)
             wanted = footprint.kept + max(footprint.loading, awaited)
             if wanted > self.free + evictable:
@@ -129,18 +135,17 @@ class BudgetLedger:
             if (entry := self._kept.pop(key, None)) is not None:
                 self._unkept += entry.size
 
-    def _may_start(self, ticket: Ticket) -> bool:
-        if self._waiting[0] is not ticket:
+    def _may_start(self, reservation: Reservation) -> bool:
+        if self._waiting[0] is not reservation:
             return False
-        alone = ticket.alone or any(other.alone for other in self._running)
-        return not self._running or (not alone and ticket.size <= self.free)
+        alone = reservation.alone or any(other.alone for other in self._running)
+        return not self._running or (not alone and reservation.size <= self.free)
 
-    def _resident_bytes(self, *forms: Form) -> int:
-        forms = forms or (Form.RESIDENT, Form.WHOLE)
+    def _kept_bytes(self, *forms: Form) -> int:
         return sum(entry.size for (_, form), entry in self._kept.items() if form in forms)
 
     def _evict(self, free: int) -> None:
-        """Make this much free. What is the cheapest to load again, for its size, goes first."""
+        """Free this many bytes. What is the cheapest to load again, for its size, goes first."""
         if self.free < free and self._kept:
             order = (Form.RESIDENT, Form.WHOLE, Form.PACKED)
             for key in sorted(self._kept, key=lambda key: order.index(key[1])):

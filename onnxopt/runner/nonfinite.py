@@ -1,8 +1,9 @@
 """Find the node at which a NaN or an infinity arises, and follow it to see whether it does harm.
 
-An infinity is a mask's by both its origin and its fate. It is stored, or is a lowest float that has
-overflowed; it is only moved or added; and it ends in an op such as Softmax. Anything else is a
-fault, which does no harm only if a Where or a slice discards it.
+Attention masks hold infinities on purpose, so those are told from faults. An infinity counts as a
+mask's if it is stored or is a lowest float that has overflowed, is only moved or added, and ends in
+an op such as Softmax. Anything else is a fault, which is harmless only if a Where or a slice
+discards it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +18,10 @@ from onnxopt.common.errors import RunError
 from onnxopt.ir import Array, Node, Value
 from onnxopt.ir.tensor import bits, dtype_name
 from onnxopt.ops import groups
+from onnxopt.runner.reading import content_of, mapped
 from onnxopt.runner.runner import Runner
-from onnxopt.runner.tasks import mapped, stored_tensor, weight_of
-from onnxopt.runner.tracing import Step, Trace
+from onnxopt.runner.tasks import stored_tensor, weight_of
+from onnxopt.runner.tracing import Trace, TraceStep
 
 Data = dict[str, Any]
 
@@ -46,8 +48,8 @@ _NEARLY = 0.99
 _CUSTOMARY = -1e9  # for a mask in float32, and far beyond any score
 
 
-class Census(NamedTuple):
-    """A census counts the elements of a tensor that are not finite."""
+class _Counts(NamedTuple):
+    """These are the numbers of NaNs and of infinities of each sign in a tensor."""
 
     nan: int = 0
     positive: int = 0
@@ -64,7 +66,7 @@ class _Origin:
 
     order: int
     value: Value
-    census: Census
+    counts: _Counts
     cause: str
     is_mask: bool
     operands: list[Data] = field(default_factory=list)
@@ -76,7 +78,7 @@ class _Origin:
 class _Taint(NamedTuple):
     """A taint says what is not finite in a tensor, with its first origin of each kind."""
 
-    census: Census
+    counts: _Counts
     fault: _Origin | None
     mask: _Origin | None
 
@@ -87,7 +89,7 @@ def run_watched(
     """Return the results of a run, and the data that `--find-nonfinite` reports."""
     watch = _Watch(trace := Trace(runner, names, feeds))
     for value, content in trace.held.items():
-        watch.given(value, _census(content), "feed")
+        watch.add_source(value, _count_nonfinite(content), "feed")
     try:
         for step in trace:
             watch.follow(step)
@@ -99,37 +101,41 @@ def run_watched(
     results = [trace.result(value) for value in trace.fetched]
     for name, value, content in zip(names, trace.fetched, results, strict=True):
         if value.producer is None and value not in trace.held:
-            watch.given(value, _census(content), "weight")
+            watch.add_source(value, _count_nonfinite(content), "weight")
         for origin in filter(None, watch.taints.get(value, ())[1:]):
             origin.reaches.append(name)
     return results, watch.report()
 
 
 class _Watch:
+    """A watch follows the steps of a trace, and keeps the taint of each tensor that has one."""
+
     def __init__(self, trace: Trace) -> None:
         self._name = trace.program.name
         self.origins: list[_Origin] = []
         self.taints: dict[Value, _Taint] = {}
         self._read: set[Value] = set()  # the weights that have been looked at
 
-    def given(self, value: Value, census: Census, kind: str) -> None:
+    def add_source(self, value: Value, counts: _Counts, kind: str) -> None:
         """Record a feed or a weight. Only a constant may be a mask of +inf, as for a minimum."""
-        if any(census):
-            is_mask = not census.nan and (kind == "weight" or not census.positive)
-            origin = self._origin(value, census, kind, is_mask)
-            self.taints[value] = _Taint(census, *((None, origin) if is_mask else (origin, None)))
+        if any(counts):
+            is_mask = not counts.nan and (kind == "weight" or not counts.positive)
+            origin = self._origin(value, counts, kind, is_mask)
+            self.taints[value] = _Taint(counts, *((None, origin) if is_mask else (origin, None)))
 
-    def follow(self, step: Step) -> None:
-        node, found = step.node, {v: c for v in step.writes if any(c := _census(step.content(v)))}
+    def follow(self, step: TraceStep) -> None:
+        """Taint a step's results, and note whether the step has absorbed its operands' taints."""
+        node = step.node
+        found = {v: c for v in step.writes if any(c := _count_nonfinite(step.content(v)))}
         # A weight matters only if it shows in a result, so a clean run reads none twice.
         for value in step.reads if found else ():
             if value not in step.held and value not in self._read:
                 self._read.add(value)
-                self.given(value, _census(_pieces(value)), "weight")
+                self.add_source(value, _count_nonfinite(_pieces(value)), "weight")
                 for origin in filter(None, self.taints.get(value, ())[1:]):
                     origin.node = origin.node or node
-        for value, census in found.items():
-            self.taints[value] = self._taint(step, value, census)
+        for value, counts in found.items():
+            self.taints[value] = self._taint(step, value, counts)
         if node.op in _SELECTING or node.op in _INSPECTING:
             return
         for taint in (self.taints[value] for value in step.reads if value in self.taints):
@@ -138,27 +144,27 @@ class _Watch:
             if taint.mask and not found and not _absorbs_masks(node):
                 taint.mask.absorbed_by = taint.mask.absorbed_by or node
 
-    def _taint(self, step: Step, value: Value, census: Census) -> _Taint:
+    def _taint(self, step: TraceStep, value: Value, counts: _Counts) -> _Taint:
         node = step.node
         carried, is_new, is_lowest = self._sources(step, value)
         taints = [self.taints[source] for source in carried]
-        faults = [t.fault for t in taints if t.fault and (census.nan or t.census.infinite)]
+        faults = [t.fault for t in taints if t.fault and (counts.nan or t.counts.infinite)]
         masks = [taint.mask for taint in taints if taint.mask]
-        if masks and not (census.nan or node.op in _PASSES_MASKS or node.subgraphs):
+        if masks and not (counts.nan or node.op in _PASSES_MASKS or node.subgraphs):
             faults += masks  # no mask goes into a product, so these never were any
             for origin in masks:
                 origin.is_mask = False
             masks = []
         fault, mask = (min(x, key=lambda o: o.order, default=None) for x in (faults, masks))
-        if fault is None and (is_new or census.nan or mask is None):
-            is_mask = not census.nan and is_lowest
-            cause = "mask" if is_mask or (census.nan and mask) else "node"
-            origin = self._origin(value, census, cause, is_mask)
+        if fault is None and (is_new or counts.nan or mask is None):
+            is_mask = not counts.nan and is_lowest
+            cause = "mask" if is_mask or (counts.nan and mask) else "node"
+            origin = self._origin(value, counts, cause, is_mask)
             origin.node, origin.operands = node, [self._operand(step, v) for v in step.reads]
             fault, mask = (None, mask or origin) if is_mask else (origin, mask)
-        return _Taint(census, fault, mask if census.infinite else None)
+        return _Taint(counts, fault, mask if counts.infinite else None)
 
-    def _sources(self, step: Step, value: Value) -> tuple[list[Value], bool, bool]:
+    def _sources(self, step: TraceStep, value: Value) -> tuple[list[Value], bool, bool]:
         """Explain a result that is not finite.
 
         Return the operands that have passed such elements on, whether there are others, and whether
@@ -168,11 +174,11 @@ class _Watch:
         tainted = [read for read in step.reads if read in self.taints]
         operands = node.operands()[: 1 if node.op == "CastLike" else None]
         is_elementwise = node.op in groups.ELEMENTWISE or node.op in _ARITHMETIC
-        arrays = [_array(step, operand) for operand in operands] if is_elementwise else [None]
+        arrays = [content_of(v, step.held) for v in operands] if is_elementwise else [None]
         if not all(isinstance(array, np.ndarray) for array in arrays):
             # The body of a loop may hold a mask as a constant, which is not seen from here.
             is_fill = node.op in ("Constant", "ConstantOfShape") or (
-                node.subgraphs and not _census(result).positive
+                node.subgraphs and not _count_nonfinite(result).positive
             )
             return tainted, not tainted, bool(is_fill)
         carried, is_new, is_lowest = set[Value](), False, True
@@ -191,26 +197,26 @@ class _Watch:
                 is_lowest &= _is_made_as_mask(node, y[new], [x[new] for x in xs], arrays[0])
         return [read for read in tainted if read in carried], is_new, is_lowest
 
-    def _origin(self, value: Value, census: Census, cause: str, is_mask: bool) -> _Origin:
-        self.origins.append(origin := _Origin(len(self.origins), value, census, cause, is_mask))
+    def _origin(self, value: Value, counts: _Counts, cause: str, is_mask: bool) -> _Origin:
+        self.origins.append(origin := _Origin(len(self.origins), value, counts, cause, is_mask))
         return origin
 
-    def _operand(self, step: Step, value: Value) -> Data:
+    def _operand(self, step: TraceStep, value: Value) -> Data:
         content = step.content(value)
         low, high = np.inf, -np.inf
         for chunk in _chunks(_pieces(value) if content is None else content):
             if (finite := chunk[np.isfinite(chunk)]).size:
                 low, high = min(low, float(finite.min())), max(high, float(finite.max()))
-        census = self.taints[value].census if value in self.taints else Census()
+        counts = self.taints[value].counts if value in self.taints else _Counts()
         span = {"min": low, "max": high} if low <= high else {"min": None, "max": None}
-        return self._tensor(value, census) | span
+        return self._tensor(value, counts) | span
 
-    def _tensor(self, value: Value, census: Census) -> Data:
-        counts = dict(zip(("nan", "posinf", "neginf"), census, strict=True))
+    def _tensor(self, value: Value, counts: _Counts) -> Data:
+        named = dict(zip(("nan", "posinf", "neginf"), counts, strict=True))
         return {
             "tensor": self._name(value),
             "dtype": dtype_name(value.dtype) if value.dtype else None,
-            **counts,
+            **named,
         }
 
     def report(self) -> Data:
@@ -231,7 +237,7 @@ class _Watch:
     def _described(self, origin: _Origin) -> Data:
         node = origin.node
         owner = node and node.graph.owner
-        return self._tensor(origin.value, origin.census) | {
+        return self._tensor(origin.value, origin.counts) | {
             "cause": origin.cause,
             "node": node and repr(node),
             "inside": owner and repr(owner),
@@ -259,11 +265,6 @@ def _is_made_as_mask(node: Node, result: Array, operands: Sequence[Array], first
     # Scores may come near the lowest float, but only a mask is that value itself.
     lowest = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
     return bool(floats and np.any([np.abs(x) >= _NEARLY * lowest for x in floats], axis=0).all())
-
-
-def _array(step: Step, value: Value) -> Any:
-    tensor = None if value in step.held else stored_tensor(value)
-    return step.content(value) if tensor is None else tensor.numpy()
 
 
 def _pieces(value: Value) -> Iterator[Array]:
@@ -296,9 +297,9 @@ def _chunks(content: Any) -> Iterator[Array]:
             yield flat[start : start + _CHUNK]
 
 
-def _census(content: Any) -> Census:
-    counts = np.zeros(3, np.int64)
+def _count_nonfinite(content: Any) -> _Counts:
+    total = np.zeros(3, np.int64)
     for x in _chunks(content):
         if not np.isfinite(x).all():
-            counts += [np.count_nonzero(m) for m in (np.isnan(x), x == np.inf, x == -np.inf)]
-    return Census(*counts.tolist())
+            total += [np.count_nonzero(m) for m in (np.isnan(x), x == np.inf, x == -np.inf)]
+    return _Counts(*total.tolist())

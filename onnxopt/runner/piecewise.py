@@ -12,8 +12,9 @@ from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Tensor, Value
 from onnxopt.ir.payload import Strided, Vault
 from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.runner.reading import content_of, mapped
 from onnxopt.runner.sizes import Sizes, bytes_of
-from onnxopt.runner.tasks import Task, mapped, stored_tensor, weight_of
+from onnxopt.runner.tasks import Task, weight_of
 from onnxopt.runtime.memory import empty
 
 _MIN_TABLE, _MIN_MATRIX = 8 * MIB, 32 * MIB
@@ -25,7 +26,7 @@ _PANEL = 16  # columns, which the kernel packs together
 _FLOAT = np.dtype(np.float32)
 _PER_INDEX = 32  # bytes, to sort the indices
 
-# Runs the `multiplier` on a feed, into the given array.
+# This runs the `piece_model` on a feed, and writes the result into the array.
 Gemm = Callable[[dict[str, Array], Array], None]
 
 
@@ -47,6 +48,14 @@ def large_weight(task: Task) -> Value | None:
     return value if fits and once and tensor.nbytes >= _MIN_MATRIX else None
 
 
+def large_tensor(task: Task) -> Tensor:
+    """Return the data of the `large_weight`, for a task that has one."""
+    value = large_weight(task)
+    tensor = None if value is None else weight_of(value)
+    assert tensor is not None
+    return tensor
+
+
 def footprint(task: Task, sizes: Sizes, contents: Mapping[Value, Any]) -> tuple[int, int]:
     """Return the bytes of a task's result, and the most that it takes beside that."""
     weight, lookup = large_tensor(task), task.node.op == "Gather"
@@ -64,7 +73,8 @@ def footprint(task: Task, sizes: Sizes, contents: Mapping[Value, Any]) -> tuple[
 
 
 def look_up(task: Task, arrays: Mapping[Value, Array]) -> Array:
-    table, indices = large_tensor(task), _operand(task.node.operand(1), arrays)
+    """Compute a Gather, taking the rows in ascending order from one window at a time."""
+    table, indices = large_tensor(task), content_of(task.node.operand(1), arrays)
     if indices.dtype not in (np.int32, np.int64):
         raise RunError(f"its indices are {indices.dtype}")
     count, wanted = table.shape[0], indices.reshape(-1).astype(np.int64)
@@ -84,10 +94,8 @@ def look_up(task: Task, arrays: Mapping[Value, Array]) -> Array:
     return rows.reshape((*indices.shape, *table.shape[1:]))
 
 
-def multiplier(task: Task) -> bytes | None:
-    """Return a model of y = x @ w + c for the pieces of a product, or None for a lookup."""
-    if task.node.op == "Gather":
-        return None
+def piece_model(task: Task) -> bytes:
+    """Return a model of y = x @ w + c, which multiplies by one piece of a product's weight."""
     return _gemm(task, "xwc").SerializeToString()
 
 
@@ -128,7 +136,9 @@ def multiply(
     task: Task, arrays: Mapping[Value, Array], fill: Callable[[Array, Array], None]
 ) -> Array:
     """Compute a product. `fill` takes the left operand as a matrix, and the result to write."""
-    node, x = task.node, _operand(task.operands()[0], arrays)
+    node, left = task.node, task.operands()[0]
+    assert left is not None
+    x = content_of(left, arrays)
     depth, columns = _depth_and_columns(task)
     if x.shape[-1:] != (depth,) or (node.op == "Gemm" and x.ndim != 2):
         raise RunError(f"cannot multiply {list(x.shape)} by {[depth, columns]}")
@@ -137,8 +147,9 @@ def multiply(
     if result.size:
         fill(matrix, result)
     if (bias := node.input(2)) is not None and (beta := node.get("beta", 1.0)) != 0:
+        summand = content_of(bias, arrays)
         with np.errstate(all="ignore"):
-            result += _operand(bias, arrays) if beta == 1 else beta * _operand(bias, arrays)
+            result += summand if beta == 1 else beta * summand
     return result.reshape((*x.shape[:-1], columns))
 
 
@@ -162,6 +173,7 @@ def _depth_and_columns(task: Task) -> tuple[int, int]:
 
 
 def _pieces(task: Task, result_bytes: int) -> list[range]:
+    """Return the runs of the weight's rows that are mapped together."""
     # Each summand costs a pass over the whole result.
     size = _PIECE if _is_transposed(task, 1) else max(_PIECE, 3 * result_bytes // 2)
     weight = large_tensor(task)
@@ -171,20 +183,5 @@ def _pieces(task: Task, result_bytes: int) -> list[range]:
 
 
 def _is_transposed(task: Task, position: int) -> bool:
+    """Return whether the product transposes the matrix that the task reads at this position."""
     return bool(task.node.get(("transA", "transB")[position])) != (position in task.transposed)
-
-
-def large_tensor(task: Task) -> Tensor:
-    value = large_weight(task)
-    tensor = None if value is None else weight_of(value)
-    assert tensor is not None
-    return tensor
-
-
-def _operand(value: Value | None, arrays: Mapping[Value, Array]) -> Array:
-    assert value is not None
-    if value in arrays:
-        return arrays[value]
-    if (tensor := stored_tensor(value)) is None:
-        raise RunError(f"{value.name!r} is sparse")
-    return tensor.numpy()

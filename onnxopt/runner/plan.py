@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxopt.common.errors import InputError
 from onnxopt.ir import Value
 from onnxopt.ir.collector import collector_paused
 from onnxopt.runner.piecewise import large_weight
@@ -12,6 +13,8 @@ from onnxopt.runner.tasks import Task, last_uses, task_of, weight_of
 
 
 class PlanStep(NamedTuple):
+    """A step is a task, with the tensors that enter and leave memory around it."""
+
     task: Task
     loads: tuple[Value, ...]  # weights that are mapped for it
     releases: tuple[Value, ...]  # weights and results whose last use it is
@@ -38,6 +41,8 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan has the segments that compute the `fetched` values from the `fed` ones."""
+
     fetched: frozenset[Value]
     fed: frozenset[Value]
     segments: tuple[Segment, ...]
@@ -84,6 +89,16 @@ def make_plan(
                 segments.append(_segment(outline, tasks[::-1], outputs, ending, fed))
     missing = (v for v in program.inputs if v in needed and v not in fed and v.stored is None)
     return Plan(fetched, fed, tuple(reversed(segments)), tuple(missing))
+
+
+def check_fed(program: Program, plan: Plan) -> None:
+    """Raise InputError if the plan misses an input that is not optional."""
+    if names := [repr(program.name(value)) for value in plan.missing if not _is_optional(value)]:
+        raise InputError(f"these inputs are needed but not fed: {', '.join(names)}")
+
+
+def _is_optional(value: Value) -> bool:
+    return value.container is not None and value.container.HasField("optional_type")
 
 
 def _with_feeds(task: Task, fed: Collection[Value]) -> Task:

@@ -1,4 +1,4 @@
-"""A program is a model made ready for planning. It never changes, so threads share it freely."""
+"""Read a model and do the part of the planning that all requests share."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -29,6 +29,12 @@ from onnxopt.storage.temporary import temporary_folder
 
 
 class Program:
+    """A program is a model whose nodes are ordered and cut into segments.
+
+    With `stop_at_data`, a segment ends where data decides later sizes, so that a budget can learn
+    them. A program never changes, so threads share it freely.
+    """
+
     def __init__(self, source: ModelSource, *, stop_at_data: bool, on_cpu: bool = True) -> None:
         with collector_paused():
             self.temporary = temporary_folder()
@@ -49,7 +55,7 @@ class Program:
             self.tasks = tuple(choose_order(tasks, derived, graph.outputs, sizes))
             self._on_cpu = on_cpu
             self.piecewise = self.piecewise_among(tasks)
-            self.can_pass = can_pass = _passing(self.model, on_cpu)
+            self.can_pass = can_pass = _passing_test(self.model, on_cpu)
             self.segments = tuple(
                 partition(self.tasks, self.piecewise, self.inputs, sizes, can_pass, stop_at_data)
             )
@@ -59,14 +65,16 @@ class Program:
             self.copied_bytes = vault.held_bytes + spilled  # weights that are memory for good
 
     def piecewise_among(self, tasks: Iterable[Task]) -> frozenset[Task]:
+        """Return the tasks that read a large weight a piece at a time."""
         # On a device, a product is better done there than in pieces from the host.
         eligible = (task for task in tasks if self._on_cpu or task.node.op == "Gather")
         return frozenset(filter(large_weight, eligible))
 
-    def value(self, name: str, role: str) -> Value:
+    def value(self, name: str, verb: str) -> Value:
+        """Return the tensor of this name. An error says that the caller wanted to `verb` it."""
         if (value := self.values.get(name)) is None:
             hint = suggestion(str(name), self.values)
-            raise InputError(f"cannot {role} {name!r}: the main graph has no such tensor{hint}")
+            raise InputError(f"cannot {verb} {name!r}: the main graph has no such tensor{hint}")
         return value
 
     def name(self, value: Value) -> str:
@@ -107,7 +115,7 @@ def _densify(graph: Graph) -> None:
             value.stored = densified(value.stored, graph.model.vault, math.inf) or value.stored
 
 
-def _passing(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
+def _passing_test(model: Model, on_cpu: bool) -> Callable[[Value], bool]:
     """Return a test of whether a value can go from one session to the next.
 
     Sequences and strings pass as Python objects. A session that is given those cannot also return

@@ -1,13 +1,11 @@
 """The Runner takes requests, and keeps an executor for each of the recent ones."""
 
-import copy
 import os
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TypeProto
 
@@ -20,15 +18,13 @@ from onnxopt.runner import budget
 from onnxopt.runner.bounded import BoundedExecutor
 from onnxopt.runner.cache import ExecutorCache
 from onnxopt.runner.compiling import Compiler
-from onnxopt.runner.executor import Executor, Held, Request
-from onnxopt.runner.feeds import accept
+from onnxopt.runner.executor import Executor, Request
 from onnxopt.runner.ledger import BudgetLedger
-from onnxopt.runner.plan import Outline, Plan, make_plan
+from onnxopt.runner.plan import make_plan
 from onnxopt.runner.program import Program
-from onnxopt.runner.tasks import stored_tensor
 from onnxopt.runtime.memory import trim_heap
 from onnxopt.runtime.segments import Provider, SessionFactory
-from onnxopt.runtime.values import on_host, type_name
+from onnxopt.runtime.values import type_name
 from onnxopt.storage.reader import ModelSource
 
 
@@ -41,6 +37,8 @@ class Port(NamedTuple):
 
 
 class CacheInfo(NamedTuple):
+    """These are the counts of `functools.lru_cache` for requests, and what the cache holds."""
+
     hits: int
     misses: int
     maxsize: int | None
@@ -95,7 +93,7 @@ class Runner:
         self._cache = ExecutorCache(self._cache_size)
 
     def _executor(self, request: Request) -> Executor:
-        plan = plan_for(self._program, request.fetched, request.fed)
+        plan = make_plan(self._program, request.fetched, request.fed)
         if self._ledger is None:
             return Executor(plan, self._compiler)
         return BoundedExecutor(plan, self._compiler, self._ledger, self._cache)
@@ -118,13 +116,12 @@ class Runner:
         executor = self._cache.get(request, self._executor)
         if (found := executor.try_shortcut(request, feeds.values(), run_options)) is not None:
             return found
-        held = self._accept(feeds)
-        held.update(dict.fromkeys(executor.plan.missing))  # optional ones, or it would have failed
+        held = executor.accept(feeds)
         try:
             executor.run(held, run_options)
             taken, results = set(executor.plan.fed), []
             for value in request.fetches:
-                results.append(self._result(value, held, value in taken))
+                results.append(executor.result(value, held, value in taken))
                 taken.add(value)
             return results
         finally:
@@ -157,20 +154,6 @@ class Runner:
         assert value.info is not None
         return _port(self._program.name(value), value.info.type, value)
 
-    def _accept(self, feeds: Mapping[str, Any]) -> Held:
-        values = {name: self._program.value(name, "feed") for name in feeds}
-        return {value: accept(name, value, feeds[name]) for name, value in values.items()}
-
-    def _result(self, value: Value, held: Held, shared: bool) -> Any:
-        """Return a fetched tensor, copied if it is `shared` or stored so that it is writable."""
-        if value not in held:
-            if (tensor := stored_tensor(value)) is None:
-                name = self._program.name(value)
-                raise InputError(f"cannot fetch {name!r}, a sparse initializer")
-            return np.array(tensor.numpy())
-        content = on_host(held[value])
-        return copy.deepcopy(content) if shared else content
-
 
 _runners = weakref.WeakSet[Runner]()
 
@@ -196,22 +179,6 @@ def _request(program: Program, fetches: tuple[str, ...], feeds: tuple[str, ...])
     return Request(fetched, fed, frozenset(fetched), frozenset(fed))
 
 
-def plan_for(
-    program: Program,
-    fetched: frozenset[Value],
-    fed: frozenset[Value],
-    outline: Outline | None = None,
-) -> Plan:
-    plan = make_plan(program, fetched, fed, outline)
-    if missing := [repr(program.name(value)) for value in plan.missing if not _is_optional(value)]:
-        raise InputError(f"these inputs are needed but not fed: {', '.join(missing)}")
-    return plan
-
-
-def _is_optional(value: Value) -> bool:
-    return value.container is not None and value.container.HasField("optional_type")
-
-
 def _parsed(data: bytes) -> ModelProto:
     try:
         return ModelProto.FromString(data)
@@ -220,6 +187,7 @@ def _parsed(data: bytes) -> ModelProto:
 
 
 def _port(name: str, declared: TypeProto, value: Value) -> Port:
+    """Describe a port by its declared type, and by inference where that says nothing."""
     inferred = type_of(value, lambda _: None) or declared
     shaped = declared if declared.tensor_type.HasField("shape") else inferred
     shape: list[int | str | None] = [

@@ -1,7 +1,7 @@
 """Estimate the bytes that onnxruntime's CPU kernels take beside their operands and results.
 
-Each formula is meant as an upper bound, and tests/runner/test_scratch.py measures the kernels
-against them. Those in ON_HEAP matter most: they come from malloc, so no allocator refuses them.
+Each formula is meant as an upper bound, which tests/runner/test_scratch.py measures. Its docstring
+says what the kernel keeps. Those in ON_HEAP matter most, since no allocator can refuse a malloc.
 """
 
 from collections.abc import Callable
@@ -20,20 +20,21 @@ from onnxopt.ir.tensor import bits
 from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS, PROJECTING
 
 Dims = tuple[int, ...]
+_FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 _INDEX = 8  # the bytes of an index, and of a pointer
 _BLOCK = 16  # the most channels in a block of the layout that convolutions and pools run in
 _TILES = 2 * MIB  # what a thread of flash attention takes at most, which is its L2 cache
 
 
 class Call(NamedTuple):
-    """A call is a node at given sizes. Asking it for a shape that is unknown raises LookupError."""
+    """A call is a node at given sizes. Asking for anything unknown or absent raises LookupError."""
 
     node: Node
     shape_of: Callable[[Value], Dims | None]
     threads: int
 
-    def dims(self, value: Value) -> Dims:
-        if (shape := self.shape_of(value)) is None:
+    def dims(self, value: Value | None) -> Dims:
+        if value is None or (shape := self.shape_of(value)) is None:
             raise LookupError
         return shape
 
@@ -49,71 +50,67 @@ class Call(NamedTuple):
 
     @property
     def result(self) -> Dims:
-        return self.dims(self.node.output)
+        return self.dims(self.node.outputs[0])
 
     def number(self, name: str, default: int = 0) -> int:
         return int(self.node.get(name, default))
 
     @property
-    def is_float32(self) -> bool:
-        return self.node.operand(0).dtype == TensorProto.FLOAT
+    def dtype(self) -> int:
+        """Return the dtype of the first operand."""
+        return self.node.operands()[0].dtype
 
     @property
     def item(self) -> int:
         """Return the bytes of an element of the first operand, at least those of a float32."""
-        return max(4, _width(self.node.operand(0)))
-
-
-def _width(value: Value) -> int:
-    """Return the bytes that kernels compute an element in."""
-    return 4 if value.dtype == TensorProto.FLOAT16 else bits(value.dtype) // 8
+        return max(4, bits(self.dtype) // 8)
 
 
 Formula = Callable[[Call], int]
 POOLED: dict[str, Formula] = {}  # what comes from onnxruntime's allocator
-ON_HEAP: dict[str, Formula] = {}
+ON_HEAP: dict[str, Formula] = {}  # what comes from malloc
+WIDENED: dict[str, Formula] = {}  # the float32 copy of a 4-bit weight
 
 
 def evaluate(formula: Formula, call: Call) -> int:
-    """Return what a formula gives, or 0 if the node's sizes are not known."""
-    # A node that makes no sense is onnxruntime's to report.
-    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
+    """Return a formula's result, or 0 for unknown sizes or an invalid node, which fails later."""
+    with suppress(AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
         return max(0, formula(call))
     return 0
 
 
-def _enter(table: dict[str, Formula], ops: str) -> Callable[[Formula], Formula]:
-    def enter(formula: Formula) -> Formula:
+def _register(table: dict[str, Formula], ops: str) -> Callable[[Formula], Formula]:
+    def register(formula: Formula) -> Formula:
         names = ops.replace("ms.", "com.microsoft::").replace("ml.", "ai.onnx.ml::").split()
         table.update(dict.fromkeys(names, formula))
         return formula
 
-    return enter
+    return register
 
 
-_scratch, _heap = partial(_enter, POOLED), partial(_enter, ON_HEAP)
+_pooled, _heap = partial(_register, POOLED), partial(_register, ON_HEAP)
 
 # These take whole copies, most of them because onnxruntime runs the ops that define them.
-_scratch("Bernoulli HardSwish Mish Swish ms.BiasGelu")(lambda c: c.item * c.count())
-_scratch("GroupNormalization")(lambda c: 3 * c.item * c.count())
-_scratch("SoftmaxCrossEntropyLoss")(lambda c: 3 * c.item * c.count() + 32 * c.count(1))
-_scratch("NegativeLogLikelihoodLoss")(lambda c: 32 * c.count(1))
-_scratch("Gelu ms.FastGelu ms.Gelu ms.QuickGelu")(
-    lambda c: c.item * c.count() * (c.has(1) + (not c.is_float32))
+_pooled("Bernoulli HardSwish Mish Swish ms.BiasGelu")(lambda c: c.item * c.count())
+_pooled("GroupNormalization")(lambda c: 3 * c.item * c.count())
+_pooled("SoftmaxCrossEntropyLoss")(lambda c: 3 * c.item * c.count() + 32 * c.count(1))
+_pooled("NegativeLogLikelihoodLoss")(lambda c: 32 * c.count(1))
+_pooled("Gelu ms.FastGelu ms.Gelu ms.QuickGelu")(
+    lambda c: c.item * c.count() * (c.has(1) + (c.dtype != _FLOAT))
 )
-_scratch("CenterCropPad")(lambda c: c.item * prod(map(max, c.shape(), c.result)))
-_scratch("Max Mean Min Sum")(lambda c: c.item * prod(c.result) * min(len(c.node.inputs) - 2, 2))
-_scratch("Where")(lambda c: 2 * prod(c.result) * _width(c.node.output))
-_scratch("BatchNormalization")(lambda c: 3 * c.item * c.count(1))
-_scratch("LRN")(
+_pooled("CenterCropPad")(lambda c: c.item * prod(map(max, c.shape(), c.result)))
+_pooled("Max Mean Min Sum")(lambda c: c.item * prod(c.result) * min(len(c.node.inputs) - 2, 2))
+_pooled("BatchNormalization")(lambda c: 3 * c.item * c.count(1))
+_pooled("LRN")(
     lambda c: c.item * (c.count() + (c.shape()[1] + c.number("size")) * prod(c.shape()[2:]))
 )
 
 # Integer kernels quantize an operand, and sum or average in 32 bits.
-_scratch("ms.DynamicQuantizeMatMul ms.MatMulNBits")(lambda c: c.count() * 3 // 2)
-_scratch("QLinearMatMul")(lambda c: 4 * prod(c.result))
-_scratch("ms.QGemm")(lambda c: 4 * prod(c.result) * c.has(7) + c.count() * c.number("transA"))
-_scratch("ms.QLinearAveragePool")(lambda c: 5 * c.count() + prod(c.result))
+_pooled("ms.DynamicQuantizeMatMul ms.MatMulNBits")(lambda c: c.count() * 3 // 2)
+_register(WIDENED, "ms.MatMulBnb4 ms.MatMulNBits")(lambda c: 4 * c.number("K") * c.number("N"))
+_pooled("QLinearMatMul")(lambda c: 4 * prod(c.result))
+_pooled("ms.QGemm")(lambda c: 4 * prod(c.result) * c.has(7) + c.count() * c.number("transA"))
+_pooled("ms.QLinearAveragePool")(lambda c: 5 * c.count() + prod(c.result))
 
 # These keep a table with an entry for each element, index or place that they sample.
 _heap("MeanVarianceNormalization")(lambda c: 4 * c.item * c.count())
@@ -128,7 +125,14 @@ _heap("GridSample")(
 )
 
 
-@_scratch("LogSoftmax Softmax ms.QLinearSoftmax")
+@_pooled("Where")
+def _where(c: Call) -> int:
+    """Each side is selected into a tensor of the result's size, and then the two are merged."""
+    count, dtype = prod(c.result), c.node.output.dtype
+    return 2 * count * (4 if dtype == _HALF else bits(dtype) // 8)
+
+
+@_pooled("LogSoftmax Softmax ms.QLinearSoftmax")
 def _softmax(c: Call) -> int:
     """Any other axis than the last is transposed there and back."""
     shape, is_quantized = c.shape(), "QLinear" in c.node.op
@@ -144,9 +148,9 @@ _heap("Hardmax")(lambda c: _softmax(c) + c.item * c.count() // c.shape()[c.numbe
 @_heap("""ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare ArgMax ArgMin""")
 def _reduction(c: Call) -> int:
-    """The offsets of the reduced and of the kept elements are listed, but for the last run."""
-    shape, is_half = c.shape(), c.node.operand(0).dtype == TensorProto.FLOAT16
-    if is_half and c.node.op in ("ReduceL1", "ReduceSumSquare"):
+    """Offsets are listed for the reduced and the kept axes, except the innermost run of each."""
+    shape = c.shape()
+    if c.dtype == _HALF and c.node.op in ("ReduceL1", "ReduceSumSquare"):
         return c.item * prod(shape)  # they run as their definitions
     axes = [c.node.get("axis", 0)] if c.node.op.startswith("Arg") else argument(c.node, "axes")
     if axes is None:
@@ -162,7 +166,7 @@ def _reduction(c: Call) -> int:
 @_heap("""MatMul MatMulInteger QLinearMatMul ms.DynamicQuantizeMatMul ms.FusedMatMul
     ms.MatMulIntegerToFloat""")
 def _stacked_products(c: Call) -> int:
-    """Each product of a stack has its offsets and parameters. One right operand makes no stack."""
+    """Each product of a stack has its offsets and parameters, unless all share a right matrix."""
     return 128 * prod(c.result[:-2]) if len(c.shape(3 if "QLinear" in c.node.op else 1)) > 2 else 0
 
 
@@ -184,7 +188,7 @@ def _expand(c: Call) -> int:
 def _top_k(c: Call) -> int:
     """Each thread sorts the indices of a row, unless a heap of k is quicker."""
     shape, axis = c.shape(), c.number("axis", -1)
-    result = c.shape_of(c.node.output) or shape
+    result = c.shape_of(c.node.results()[0]) or shape
     listed = result[axis] if result[axis] < shape[axis] ** 0.7 else shape[axis]
     return _INDEX * listed * min(c.threads, prod(shape[:axis]))
 
@@ -199,7 +203,7 @@ def _unique(c: Call) -> int:
 
 @_heap("NonMaxSuppression")
 def _suppression(c: Call) -> int:
-    """One class's boxes are queued. A list of three indices for each selected one doubles."""
+    """One class's boxes are queued, and a list that grows has three indices for each selected."""
     batch, classes, boxes = c.shape(1)
     most = boxes if c.has(2) else 0
     if (limit := c.node.input(2)) and limit.const:
@@ -218,10 +222,9 @@ def _roi_align(c: Call) -> int:
 @_heap("Resize Upsample")
 def _resize(c: Call) -> int:
     """Each axis has a table of sources and weights. Antialiasing resizes one axis at a time."""
-    shape, result = c.shape(), c.result
-    tables = {"cubic": 250, "linear": 40}.get(c.node.get("mode"), 16) * sum(map(max, shape, result))
-    is_cubic = c.node.get("mode") == "cubic"
-    has_channels_last = len(shape) == 4 and shape[1] != result[1]
+    shape, result, mode = c.shape(), c.result, c.node.get("mode")
+    tables = {"cubic": 250, "linear": 40}.get(mode, 16) * sum(map(max, shape, result))
+    is_cubic, has_channels_last = mode == "cubic", len(shape) == 4 and shape[1] != result[1]
     if not (c.node.get("antialias") or (is_cubic and has_channels_last)):
         # A cubic one keeps the resized rows of a plane in hash maps.
         return tables + (48 * min(shape[-2], 4 * result[-2]) * result[-1] if is_cubic else 0)
@@ -231,7 +234,7 @@ def _resize(c: Call) -> int:
 
 @_heap("DFT STFT")
 def _fourier(c: Call) -> int:
-    """A length that is no power of two takes six complex buffers of the next but one."""
+    """Unless the length is a power of two, six complex buffers are padded to twice that or more."""
     length = 2 * c.result[2] if c.node.op == "STFT" else max(*c.shape()[:-1], *c.result[:-1])
     padded = 1 << (2 * length - 1).bit_length()
     return 2 * c.item * (6 * padded if length & (length - 1) else length)
@@ -252,6 +255,7 @@ def _trees(c: Call) -> int:
 
 
 def _blocked(shape: Dims) -> int:
+    """Return the elements of an image whose channels are padded to whole blocks."""
     return shape[0] * -(-shape[1] // _BLOCK) * _BLOCK * prod(shape[2:])
 
 
@@ -261,13 +265,13 @@ def _reordered(c: Call, reads_in_place: bool = False) -> int:
     return 4 * (_blocked(result) + max(0, image - prod(result)))
 
 
-@_scratch("AveragePool GlobalAveragePool GlobalMaxPool MaxPool")
+@_pooled("AveragePool GlobalAveragePool GlobalMaxPool MaxPool")
 def _pool(c: Call) -> int:
     shape = c.shape()
     return _reordered(c) if len(shape) == 4 and shape[1] % (_BLOCK // 2) == 0 else 0
 
 
-@_scratch("Conv ms.FusedConv")
+@_pooled("Conv ms.FusedConv")
 def _convolution(c: Call) -> int:
     """The windows are laid out as columns unless MLAS does that piece by piece."""
     (filters, *window), pixels = c.shape(1), prod(c.result[2:])
@@ -278,17 +282,17 @@ def _convolution(c: Call) -> int:
     return max(columns, _reordered(c, c.shape()[1] == window[0] < _BLOCK // 2))
 
 
-@_scratch("ConvTranspose")
+@_pooled("ConvTranspose")
 def _transposed_convolution(c: Call) -> int:
     return c.item * prod(c.shape(1)[1:]) * prod(c.shape()[2:])
 
 
-@_scratch("ConvInteger")
+@_pooled("ConvInteger")
 def _integer_convolution(c: Call) -> int:
     return prod(c.shape(1)[1:]) * prod(c.result[2:])
 
 
-@_scratch("QLinearConv")
+@_pooled("QLinearConv")
 def _quantized_convolution(c: Call) -> int:
     """Channels go last, sums have 32 bits, and each window is copied or is a list of pointers."""
     windows = max(_INDEX, c.shape()[1] if len(c.shape()) > 4 else c.shape(3)[1])
@@ -296,14 +300,14 @@ def _quantized_convolution(c: Call) -> int:
     return c.count() + c.count(3) + prod(c.result) + pixel * prod(c.result[2:])
 
 
-@_scratch("DeformConv")
+@_pooled("DeformConv")
 def _deformable_convolution(c: Call) -> int:
     """Beside the columns, there is a table of the four neighbours of each sample."""
     columns = c.shape()[1] * prod(c.shape(1)[2:]) * c.result[0] * prod(c.result[2:])
     return c.item * (columns + prod(c.result) + 4 * c.count(2))
 
 
-@_scratch("Einsum")
+@_pooled("Einsum")
 def _einsum(c: Call) -> int:
     """Operands are multiplied from left to right. Each, and each product, may be transposed."""
     sizes: dict[str | int, int] = {}
@@ -326,7 +330,7 @@ def _einsum(c: Call) -> int:
     return c.item * (copied + most)
 
 
-@_scratch("GRU LSTM RNN ms.DynamicQuantizeLSTM")
+@_pooled("GRU LSTM RNN ms.DynamicQuantizeLSTM")
 def _recurrent(c: Call) -> int:
     """The gates of all steps are computed ahead. Going backwards reverses input and output."""
     (steps, batch, _), direction = c.shape(), str(c.node.get("direction", "forward"))
@@ -345,7 +349,7 @@ def _keys(c: Call, position: int, past: int) -> int:
     return c.shape(position)[-2] + (c.shape(past)[-2] if c.has(past) else 0)
 
 
-@_scratch("Attention")
+@_pooled("Attention")
 def _attention(c: Call) -> int:
     """All scores are held at once, and so is a mask as numbers."""
     shape, keys = c.shape(), _keys(c, 1, 4)
@@ -358,7 +362,7 @@ def _attention(c: Call) -> int:
     return c.item * (scores + mask)
 
 
-@_scratch(" ".join([*PROJECTING, MULTI_HEAD]))
+@_pooled(" ".join([*PROJECTING, MULTI_HEAD]))
 def _multi_head(c: Call) -> int:
     """Queries, keys, values and the result are all copied to split or join the heads."""
     node, at, (batch, steps) = c.node, POSITIONS[c.node.op], c.shape()[:2]
@@ -368,7 +372,7 @@ def _multi_head(c: Call) -> int:
     else:
         copies, keys = sum(map(c.count, range(3))), _keys(c, 1, at.past)
         is_plain = not (is_masked or c.has(at.bias, at.past) or any(node.outputs[1:]))
-        if is_plain and len(c.shape(1)) == 3 and c.is_float32:
+        if is_plain and len(c.shape(1)) == 3 and c.dtype == _FLOAT:
             return c.item * (copies + c.count(1) * c.has(3)) + _tiles(c, steps * keys)
     scores = batch * (c.number("num_heads") + is_masked) * steps * keys
     products = 512 * batch * c.number("num_heads") * (node.op == PROJECTING[1])  # their parameters
@@ -379,7 +383,7 @@ def _tiles(c: Call, scores: int) -> int:
     return c.threads * min(_TILES, 4 * scores)
 
 
-@_scratch(GROUPED)
+@_pooled(GROUPED)
 def _grouped(c: Call) -> int:
     """The operands are split by heads, and rotated. Some options rule out flash attention.
 
@@ -391,6 +395,6 @@ def _grouped(c: Call) -> int:
     keys = present[2] if present else _keys(c, 0, 3)
     is_special = c.has(11) or any(node.get(x) for x in ("softcap", "qk_output"))
     is_special |= c.number("smooth_softmax") == 1
-    if not is_special and c.is_float32:
+    if not is_special and c.dtype == _FLOAT:
         return c.item * copies + _tiles(c, steps * keys)
     return c.item * (copies + batch * c.number("num_heads") * steps * keys + prod(c.result))

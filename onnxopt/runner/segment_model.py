@@ -34,7 +34,7 @@ _MICROSOFT = "com.microsoft"
 
 
 class SegmentModel:
-    """The model's inputs are the segment's, typed by `types`, and the weights not `constant`.
+    """A segment's `skeleton` takes its inputs, typed by `types`, and the weights not `constant`.
 
     With `with_dims`, inputs declare their dims and not only their rank.
     """
@@ -68,7 +68,7 @@ class SegmentModel:
             for value in task.reads:
                 if value not in self._numbers:
                     self._store(value, graph)
-            self._task(task, graph.node.add(), ports)
+            self._write_task(task, graph.node.add(), ports)
         for value in spec.outputs:
             graph.output.add(name=self.name(value))
 
@@ -85,6 +85,7 @@ class SegmentModel:
         self.errors = ErrorTranslator(program, list(self._numbers), self._nodes)
 
     def name(self, value: Value) -> str:
+        """Return the name of a value in the skeleton, giving it a number if it has none yet."""
         number, graph = self._numbers.setdefault(value, len(self._numbers)), value.graph
         is_port = graph.is_foreign and (value in graph.inputs or value.is_output)
         return value.name if is_port else f"@v{number}@"
@@ -106,8 +107,8 @@ class SegmentModel:
         elif data is not None:
             graph.initializer.append(data.to_proto(self.name(value), self._program.model.vault))
 
-    def _task(self, task: Task, proto: NodeProto, ports: Collection[Value]) -> None:
-        self._node(task.node, proto, task.operands())
+    def _write_task(self, task: Task, proto: NodeProto, ports: Collection[Value]) -> None:
+        self._write_node(task.node, proto, task.operands())
         for position, value in enumerate(task.node.outputs):
             if value in ports:  # the node runs for another result, and the feed stands for this one
                 proto.output[position] += "unused"
@@ -122,7 +123,7 @@ class SegmentModel:
             flipped = helper.make_attribute(flag, int(not task.node.get(flag)))
             proto.attribute.extend([*others, flipped])
 
-    def _node(self, node: Node, proto: NodeProto, operands: list[Value | None]) -> None:
+    def _write_node(self, node: Node, proto: NodeProto, operands: list[Value | None]) -> None:
         proto.name = f"@n{len(self._nodes)}@"
         proto.op_type, proto.domain = node.proto.op_type, node.proto.domain
         self._nodes.append(node)
@@ -136,10 +137,10 @@ class SegmentModel:
         if node.subgraphs:
             shells = [shell for attribute in proto.attribute for shell in graph_protos(attribute)]
             for subgraph, shell in zip(node.subgraphs, shells, strict=True):
-                self._subgraph(subgraph, shell)
+                self._write_subgraph(subgraph, shell)
         proto.output.extend(self.name(value) if value else "" for value in node.outputs)
 
-    def _subgraph(self, graph: Graph, proto: GraphProto) -> None:
+    def _write_subgraph(self, graph: Graph, proto: GraphProto) -> None:
         proto.Clear()
         proto.name = "body"
         for value in graph.inputs:
@@ -147,7 +148,7 @@ class SegmentModel:
         for value in graph.initializers:
             self._store(value, proto)
         for node in graph.nodes():
-            self._node(node, proto.node.add(), node.inputs)
+            self._write_node(node, proto.node.add(), node.inputs)
         for value, info in zip(graph.outputs, graph.declared, strict=True):
             proto.output.add(name=self.name(value), type=_declared_type(info))
 

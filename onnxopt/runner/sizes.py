@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxopt.ir import Graph, Node, Value, dims
 from onnxopt.ir.dims import Atom, Dim, Shape
 from onnxopt.ir.tensor import bits, byte_size
-from onnxopt.runner.scratch import ON_HEAP, POOLED, Call, evaluate
+from onnxopt.runner.scratch import ON_HEAP, POOLED, WIDENED, Call, Formula, evaluate
 from onnxopt.runner.tasks import Task, last_uses, task_of
 from onnxopt.runtime.values import is_ort_value
 
-# For the choices that are made before any input is seen: the order, and where segments end.
 _NOMINAL_BATCH, _NOMINAL_SIZE = 1, 64
 _CORES = os.cpu_count() or 1
 
@@ -32,12 +32,14 @@ class Sizes:
 
     @classmethod
     def nominal(cls, inputs: Iterable[Value]) -> "Sizes":
+        """Return guessed sizes, for choices that are made before any input is seen."""
         sizes = cls(_NOMINAL_SIZE)
         for value in inputs:
             sizes.bind((value.shape or ())[:1], [_NOMINAL_BATCH])
         return sizes
 
     def bind(self, symbolic: Iterable[Dim], actual: Iterable[int]) -> None:
+        """Record the sizes of those dims that are plain symbols."""
         for dim, size in zip(symbolic, actual, strict=False):
             atom = dims.atom_of(dim)
             if atom is None or atom.kind != "symbol" or self.symbols.get(atom, ...) in (size, None):
@@ -47,6 +49,7 @@ class Sizes:
             self._atoms, self._shapes = {}, {}
 
     def learn(self, value: Value, content: Any) -> None:
+        """Record what a value's content tells of the symbols in its shape and in its items."""
         if isinstance(content, np.ndarray):
             self.bind(value.shape or (), content.shape)
             if value.shape is None:
@@ -66,6 +69,7 @@ class Sizes:
         return self._shapes[value.shape]
 
     def known(self, value: Value) -> int | None:
+        """Return a value's bytes, or None if they are not known."""
         shape = self.shape(value)
         return None if shape is None or not bits(value.dtype) else byte_size(value.dtype, shape)
 
@@ -94,6 +98,16 @@ class Sizes:
         """Return the part of `peak_bytes` that comes from malloc, which no allocator sees."""
         return max((self._heap_scratch(task.node) for task in tasks), default=0)
 
+    def widened_bytes(self, task: Task) -> int:
+        """Return the size of the float32 copies that CPU kernels make of float16 and 4-bit data."""
+        if formula := WIDENED.get(task.node.op):
+            return self._evaluate(formula, task.node)
+        halves = (v for v in (*task.reads, *task.writes) if v.dtype == TensorProto.FLOAT16)
+        return 2 * sum(map(self, halves))
+
+    def _evaluate(self, formula: Formula, node: Node) -> int:
+        return evaluate(formula, Call(node, self.shape, self._threads))
+
     def _pooled_peak(self, tasks: Sequence[Task], kept: Iterable[Value]) -> tuple[int, Task | None]:
         own = {value for task in tasks for value in task.writes}
         live = most = 0
@@ -107,18 +121,18 @@ class Sizes:
 
     def _pooled_scratch(self, node: Node) -> int:
         if formula := POOLED.get(node.op):
-            return evaluate(formula, Call(node, self.shape, self._threads))
-        return max(map(self._of_subgraph, node.subgraphs)) if node.subgraphs else 0
+            return self._evaluate(formula, node)
+        return max(map(self._subgraph_peak, node.subgraphs)) if node.subgraphs else 0
 
     def _heap_scratch(self, node: Node) -> int:
         if formula := ON_HEAP.get(node.op):
-            return evaluate(formula, Call(node, self.shape, self._threads))
+            return self._evaluate(formula, node)
         if not node.subgraphs:
             return 0
         nodes = (inner for graph in node.subgraphs for inner in graph.nodes())
         return max(map(self._heap_scratch, nodes), default=0)
 
-    def _of_subgraph(self, graph: Graph) -> int:
+    def _subgraph_peak(self, graph: Graph) -> int:
         tasks = [task_of(node) for node in graph.nodes()]
         return sum(map(self, graph.inputs)) + self._pooled_peak(tasks, graph.outputs)[0]
 

@@ -1,26 +1,20 @@
-"""A task is a node as the planner sees it: what it reads, also in subgraphs, and what it writes."""
+"""Describe a graph's nodes as tasks, and tell which of their operands are weights."""
 
-import mmap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
-from onnxopt.common.units import KIB
 from onnxopt.ir import Graph, Node, Tensor, Value
-from onnxopt.ir.payload import Bytes, Payload
-from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
-from onnxopt.runtime.memory import guard
-from onnxopt.runtime.values import wrap_packed
+from onnxopt.ir.tensor import LARGE
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_MIN_MAPPED = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Task:
+    """A task is one node, with the values that it reads, also in subgraphs, and writes."""
+
     node: Node
     reads: tuple[Value, ...]  # each once
     writes: tuple[Value, ...]
@@ -61,6 +55,7 @@ def tasks_of(graph: Graph) -> tuple[list[Task], set[Task]]:
 
 
 def _transposed_weights(node: Node, stored: Collection[Value]) -> tuple[int, ...]:
+    """Return the positions of a product's operands that are a Transpose of something stored."""
     if node.op not in ("MatMul", "Gemm"):
         return ()
     left, right = (value in stored and _swaps_matrix(value) for value in node.operands()[:2])
@@ -79,6 +74,7 @@ def _swaps_matrix(value: Value) -> bool:
 
 
 def stored_tensor(value: Value) -> Tensor | None:
+    """Return a constant, or the default of an input. A sparse one gives None."""
     tensor = value.const or value.stored
     return tensor if isinstance(tensor, Tensor) else None
 
@@ -89,34 +85,6 @@ def weight_of(value: Value) -> Tensor | None:
     if tensor is None or tensor.nbytes < LARGE or tensor.dtype == TensorProto.STRING:
         return None
     return tensor
-
-
-def mapped(tensor: Tensor, rows: range | None = None) -> Any:
-    """Map a tensor as an input for onnxruntime. It is resident only while the result is held.
-
-    Whatever is computed from it counts only after `check_source`.
-    """
-    if bits(tensor.dtype) < 8:
-        return wrap_packed(_window(tensor.payload, 0, tensor.nbytes), tensor.dtype, tensor.shape)
-    rows = range(tensor.shape[0]) if rows is None else rows
-    width = tensor.nbytes // tensor.shape[0]
-    data = _window(tensor.payload, rows.start * width, len(rows) * width)
-    return np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(len(rows), *tensor.shape[1:])
-
-
-def _window(payload: Payload, offset: int, length: int) -> Bytes:
-    # A mapping takes a file handle, of which a process has few, and is slower than a short read.
-    if length >= _MIN_MAPPED:
-        data = payload.window(offset, length)
-        if not (isinstance(data, memoryview) and isinstance(data.obj, mmap.mmap)) or guard(data):
-            return data
-    return payload.read(offset, length)
-
-
-def check_source(tensor: Tensor) -> None:
-    """Raise InputError if the file behind a tensor has been written to since it was mapped."""
-    if tensor.nbytes >= _MIN_MAPPED:
-        tensor.payload.read(0, 1)
 
 
 def last_uses(tasks: Sequence[Task], kept: Collection[Value]) -> Iterator[tuple[Value, ...]]:

@@ -90,6 +90,7 @@ def is_worth_packing(spec: SegmentSpec) -> bool:
 
 
 def _folded(spec: SegmentSpec, weights: Collection[Value]) -> Iterator[Value]:
+    """Yield the results that onnxruntime computes on loading, if these weights are constants."""
     varying = {*spec.inputs, *spec.weights}.difference(weights)
     for task in spec.tasks:
         if varying.isdisjoint(task.reads) and task.node.op not in groups.DEQUANTIZING:

@@ -19,7 +19,7 @@ from onnxopt.runner.budget import Need
 from onnxopt.runner.compiled import Compiled, Loaded
 from onnxopt.runner.compiling import Compiler, Form
 from onnxopt.runner.executor import Executor, Held, Request
-from onnxopt.runner.ledger import BudgetLedger, Ticket
+from onnxopt.runner.ledger import BudgetLedger, Reservation
 from onnxopt.runner.plan import Outline, Plan, make_plan
 from onnxopt.runner.sizes import Sizes, bytes_of
 from onnxopt.runtime.memory import close_account, open_account, trim_heap, trim_pool
@@ -27,19 +27,17 @@ from onnxopt.runtime.memory import close_account, open_account, trim_heap, trim_
 _shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 
-class _Reservation(NamedTuple):
-    """A reservation serves all feeds whose `extent` is nowhere larger."""
+class _Envelope(NamedTuple):
+    """An envelope has a `need` that covers all feeds whose `extent` is nowhere larger."""
 
     fed: tuple[object, ...] = ()  # in the order of the extent
-    extent: tuple[int, ...] = ()
+    extent: tuple[int, ...] = ()  # the dims of each array, and the bytes of anything else
     need: Need = Need(0, None)
-
-    @property
-    def allowance(self) -> int:
-        return (self.need.size - self.need.outside) // self.need.share
 
 
 class _Shortcut(NamedTuple):
+    """A shortcut has what it takes to hand one request's feeds straight to the session."""
+
     request: Request
     inputs: list[str]  # the session's names, in the request's order
     outputs: list[str]
@@ -47,7 +45,7 @@ class _Shortcut(NamedTuple):
 
 
 def whole_executor(plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> "WholeExecutor | None":
-    """Return None unless the request leads from inputs to outputs, and its weights fit."""
+    """Return an executor if the request leads from inputs to outputs, and its weights fit."""
     program = compiler.program
     usual = plan.fed <= {*program.inputs} and plan.fetched <= {*program.model.graph.outputs}
     if not (usual and plan.segments and compiler.factory.pooled):
@@ -60,6 +58,8 @@ def whole_executor(plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> "Who
 
 
 class WholeExecutor(Executor):
+    """This executor has one segment, which stays loaded until the ledger evicts it."""
+
     def __init__(self, plan: Plan, compiler: Compiler, ledger: BudgetLedger) -> None:
         super().__init__(plan, compiler)
         spec = plan.segments[0].spec
@@ -69,71 +69,68 @@ class WholeExecutor(Executor):
         self.footprint = budget.resident_footprint(spec, compiler.program, compiler.factory.threads)
         self._loaded: weakref.ref[Compiled] | None = None  # the ledger owns it
         self._failed = False
-        self._reservation = _Reservation()
+        self._envelope = _Envelope()
         self._shortcut: _Shortcut | None = None
 
-    def fits_and_runs(self, held: Held, run_options: Any) -> bool:
+    def try_run(self, held: Held, run_options: Any) -> bool:
         """Run the plan, or return False if it must run in segments."""
         ledger, most = self._ledger, self._ledger.room - self.footprint.kept
         # To load it again for each small run among large ones would be slower than segments.
         if self._failed or (self._loaded is not None and self._loaded() is None):
             return False
-        reservation = self._reserve(held, self._reservation)
-        if reservation.need.size > most:  # a long run and a wide one need not fit as one
-            reservation = self._reserve(held, _Reservation())
-        while reservation.need.size <= most:
-            ticket = Ticket(reservation.need.size, alone=False)
+        envelope = self._widened(held, self._envelope)
+        if envelope.need.size > most:  # a long run and a wide one need not fit as one
+            envelope = self._widened(held, _Envelope())
+        while envelope.need.size <= most:
+            reservation = Reservation(envelope.need.size, alone=False)
             try:
-                ledger.enter(ticket)
+                ledger.enter(reservation)
                 if (compiled := self._load(held)) is None:
                     return False
-                _trim(ledger, reservation.need)
+                _trim(ledger, envelope.need)
                 refusal = self.compute_within(
-                    reservation.allowance, self._spec, compiled, held, run_options
+                    envelope.need.allowance, self._spec, compiled, held, run_options
                 )
             finally:
-                ledger.leave(ticket)
+                ledger.leave(reservation)
             if refusal is None:
-                self._reservation = reservation
+                self._envelope = envelope
                 return True
-            need = reservation.need
-            least = need.outside + need.share * refusal.wanted
-            size = max(least, min(2 * least - need.outside, most))
-            reservation = reservation._replace(need=need._replace(size=size))
+            envelope = envelope._replace(need=envelope.need.grown(refusal.wanted, most))
         return False
 
     def try_shortcut(
         self, request: Request, arrays: Collection[Any], run_options: Any
     ) -> list[Any] | None:
-        """Hand the feeds to the session unchecked. If anything is amiss, the long way says what."""
-        reservation, shortcut, ledger = self._reservation, self._shortcut, self._ledger
+        """Hand the feeds to the session unchecked. On any fault return None, and `run` names it."""
+        envelope, shortcut, ledger = self._envelope, self._shortcut, self._ledger
         if shortcut is None or shortcut.request is not request:
             if (shortcut := self._shortcut_for(request)) is None:
                 return None
             self._shortcut = shortcut
-        if reservation.fed != request.feeds or {*map(type, arrays)} != {np.ndarray}:
+        if envelope.fed != request.feeds or {*map(type, arrays)} != {np.ndarray}:
             return None
         if [*map(_dtype_of, arrays)] != shortcut.dtypes:  # onnxruntime overlooks the byte order
             return None
         extent = [*chain.from_iterable(map(_shape_of, arrays))]
-        if len(extent) != len(reservation.extent) or not all(map(le, extent, reservation.extent)):
+        if len(extent) != len(envelope.extent) or not all(map(le, extent, envelope.extent)):
             return None
-        ticket = Ticket(reservation.need.size, alone=False)
+        reservation = Reservation(envelope.need.size, alone=False)
         try:
-            ledger.enter(ticket)
+            ledger.enter(reservation)
             if not isinstance(loaded := self._loaded and self._loaded(), Loaded):
                 return None
-            _trim(ledger, reservation.need)
-            open_account(reservation.allowance)
+            _trim(ledger, envelope.need)
+            open_account(envelope.need.allowance)
             feed = dict(zip(shortcut.inputs, arrays))  # noqa: B905 (it is slower with `strict`)
-            return loaded.session.run_plainly(shortcut.outputs, feed, run_options)
+            return loaded.session.run_unchecked(shortcut.outputs, feed, run_options)
         finally:
             close_account()
-            ledger.leave(ticket)
+            ledger.leave(reservation)
 
     def _shortcut_for(self, request: Request) -> _Shortcut | None:
         loaded, spec = self._loaded and self._loaded(), self._spec
-        if not isinstance(loaded, Loaded) or not loaded.session.is_plain or self.plan.missing:
+        if not isinstance(loaded, Loaded) or not loaded.session.takes_arrays or self.plan.missing:
             return None
         if len(request.fetches) != len(spec.outputs) or request.fetched != {*spec.outputs}:
             return None  # some are copies
@@ -146,7 +143,7 @@ class WholeExecutor(Executor):
             return self._loaded()
 
         def build() -> Compiled | None:
-            compiled = self._try(self._spec, held, Form.WHOLE)
+            compiled = self._try_compile(self._spec, held, Form.WHOLE)
             self._failed = compiled is None
             return compiled
 
@@ -154,20 +151,20 @@ class WholeExecutor(Executor):
         self._loaded = None if compiled is None else weakref.ref(compiled)
         return compiled
 
-    def _reserve(self, held: Held, last: _Reservation) -> _Reservation:
-        """Return a reservation that covers these feeds as well as those of the `last`."""
+    def _widened(self, held: Held, last: _Envelope) -> _Envelope:
+        """Return an envelope that covers these feeds as well as those of the `last`."""
         extent = list[int]()
         for content in held.values():
-            extent += content.shape if _is_plain(content) else [bytes_of(content)]
+            extent += content.shape if _is_numeric_array(content) else [bytes_of(content)]
         if last.fed != tuple(held) or len(extent) != len(last.extent) or not last.need.size:
-            last = _Reservation(tuple(held), tuple(extent))
+            last = _Envelope(tuple(held), tuple(extent))
         elif all(map(le, extent, last.extent)):
             return last
         largest, fed_bytes = tuple(map(max, extent, last.extent)), 0
         sizes = Sizes(threads=self._compiler.factory.threads)
         remaining = iter(largest)
         for value, content in held.items():
-            if _is_plain(content):
+            if _is_numeric_array(content):
                 sizes.bind(value.shape or (), shape := [*islice(remaining, content.ndim)])
                 fed_bytes += content.itemsize * math.prod(shape)
             else:
@@ -177,7 +174,7 @@ class WholeExecutor(Executor):
         need = budget.kernels_need(self._spec, sizes, 0)
         inside = max(need.share * need.size, last.need.size - last.need.outside + need.heap)
         need = need._replace(size=outside + inside, outside=outside + need.heap)
-        return _Reservation(last.fed, largest, need)
+        return _Envelope(last.fed, largest, need)
 
 
 def _trim(ledger: BudgetLedger, need: Need) -> None:
@@ -187,5 +184,5 @@ def _trim(ledger: BudgetLedger, need: Need) -> None:
         trim_heap()
 
 
-def _is_plain(content: Any) -> bool:
+def _is_numeric_array(content: Any) -> bool:
     return type(content) is np.ndarray and not content.dtype.hasobject

@@ -26,9 +26,9 @@ def find_library() -> Path | None:
 
 
 @cache
-def entry_points() -> ctypes.CDLL:
-    """Load the library for the functions that we call ourselves, such as the allocator's."""
-    return ctypes.CDLL(library_path())
+def entry_points() -> ctypes.PyDLL:
+    """Load the library for our own calls. They are quick, so they keep Python's global lock."""
+    return ctypes.PyDLL(library_path())
 
 
 def library_path() -> str:

@@ -19,9 +19,9 @@ from onnxopt.common.units import MIB
 from onnxopt.ir import Array
 from onnxopt.runtime import library
 
-_SAME_AS_REQUESTED = 1
-_M_PERTURB = -6
-_THREAD_HEAP = 64 * MIB
+_SAME_AS_REQUESTED = 1  # an arena then grows by what is asked for, not by a power of two
+_M_PERTURB = -6  # of glibc's mallopt
+_THREAD_HEAP = 64 * MIB  # the size of each heap that glibc makes for a thread
 _lock = threading.Lock()
 _pooled: bool | None = None  # whether it is our library's page pool; None until one is registered
 
@@ -48,12 +48,8 @@ def share_allocator() -> bool:
 
 @cache
 def native() -> ctypes.PyDLL:
-    """Return the library's functions for memory. They are quick, so they keep Python's lock."""
-    functions, size, address = (
-        ctypes.PyDLL(library.library_path()),
-        ctypes.c_size_t,
-        ctypes.c_void_p,
-    )
+    """Return the op library's functions for memory, which only a build for Linux has."""
+    functions, size, address = library.entry_points(), ctypes.c_size_t, ctypes.c_void_p
     signatures: tuple[tuple[Any, ...], ...] = (
         (functions.OnnxoptShareAllocator, ctypes.c_bool),
         (functions.OnnxoptTrimAllocator, None, size),
@@ -111,12 +107,14 @@ def close_account() -> int:
 @contextmanager
 def starting_workers() -> Iterator[None]:
     """Mark the threads that a session starts, since the pool waits for them before it refuses."""
-    mark = native().OnnxoptStartWorkers if _pooled else bool
+    if not _pooled:
+        yield
+        return
     try:
-        mark(True)
+        native().OnnxoptStartWorkers(True)
         yield
     finally:
-        mark(False)
+        native().OnnxoptStartWorkers(False)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

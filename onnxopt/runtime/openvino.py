@@ -43,15 +43,15 @@ def import_openvino() -> Any:
 
 
 class OpenVinoSession:
-    """This session runs on the CPU in full precision. A `timed` one has one thread."""
+    """This session runs on the CPU in full precision. A `timed` one has one thread.
+
+    `data_folder` holds the external data of a model that is given as bytes. OpenVINO looks for that
+    in the working directory, so give it only in a process of ours.
+    """
 
     def __init__(
         self, model: Path | bytes, timed: bool = False, data_folder: Path | None = None
     ) -> None:
-        """`data_folder` holds the external data of a model that is given as bytes.
-
-        OpenVINO looks for that in the working directory, so give it only in a process of ours.
-        """
         with _errors(), chdir(data_folder) if data_folder else nullcontext():
             core = import_openvino().Core()
             read = core.read_model(model)
@@ -79,7 +79,7 @@ def _errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # OpenVINO's errors share no narrower base
-        raise RunError(one_line(RunError(_SOURCE_LINES.sub("", str(error))))) from error
+        raise RunError(one_line(_SOURCE_LINES.sub("", str(error)) or error)) from error
 
 
 def _type_name(port: Any) -> str:

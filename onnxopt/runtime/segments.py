@@ -22,7 +22,7 @@ from onnxopt.runtime.session import (
     quiet_options,
     run_errors,
 )
-from onnxopt.runtime.values import as_ort_value, is_foreign, is_ort_value, is_plain, wrap_foreign
+from onnxopt.runtime.values import as_ort_value, fits_numpy, is_ort_value, wrap_foreign
 
 Provider = str | tuple[str, dict[str, Any]]
 
@@ -35,12 +35,16 @@ _UNSOUND_OPTIMIZERS = (
 
 
 class LoadOptions(NamedTuple):
-    our_ops: bool = False
+    """These are the choices in which the sessions of one runner differ."""
+
+    our_ops: bool = False  # whether our op library is registered
     folds: bool = True  # whether constants are computed on loading
     alone: bool = False  # whether no other session runs after it
 
 
 class SessionFactory:
+    """A factory checks a runner's providers, threads and op libraries, and applies them."""
+
     def __init__(
         self, providers: Sequence[Provider] | None, threads: int | None, op_libraries: Sequence[str]
     ) -> None:
@@ -117,15 +121,16 @@ def _providers_that_start(providers: Sequence[Provider]) -> list[str]:
 
 
 class SegmentSession(BaseSession):
+    """This session leaves its results on the device, and can write one into a given array."""
+
     def __init__(self, model: Path | bytes, options: Any, providers: Sequence[Provider]) -> None:
         with starting_workers():
             super().__init__(model, options, providers)
         _alive.add(self)
         first = self._session.get_providers()[0]  # one that could not start is not listed
-        native = all(is_plain(kind) and not is_foreign(kind) for kind in self.types.values())
-        self._device = DEVICES.get(first) if native else None
-        self.is_plain = native and all(map(is_plain, self.inputs.values()))
-        self.is_plain &= not any(map(is_foreign, self.inputs.values()))
+        returns_arrays = all(map(fits_numpy, self.types.values()))
+        self.takes_arrays = returns_arrays and all(map(fits_numpy, self.inputs.values()))
+        self._device = DEVICES.get(first) if returns_arrays else None
         settings = self._session.get_provider_options().get(first, {})
         self._device_id = int(settings.get("device_id", 0))
 
@@ -151,10 +156,10 @@ class SegmentSession(BaseSession):
             binding.clear_binding_outputs()
         return results
 
-    def run_plainly(
+    def run_unchecked(
         self, names: list[str], feed: dict[str, Array], run_options: Any
     ) -> list[Any] | None:
-        """Run a session that `is_plain`, with nothing converted. Return None if that fails."""
+        """Run a session that `takes_arrays`, converting nothing. Return None if that fails."""
         with suppress(Exception):  # onnxruntime's errors share no narrower base
             results: list[Any] = self._session.run(names, feed, run_options or self._quiet)
             return results

@@ -11,7 +11,7 @@ from onnxopt.common.errors import InputError, RunError
 from onnxopt.common.text import one_line
 from onnxopt.runtime.cuda import preload_for
 from onnxopt.runtime.library import register_library
-from onnxopt.runtime.values import as_ort_value, is_foreign, is_plain, unwrap, wrap_foreign
+from onnxopt.runtime.values import as_ort_value, is_foreign, is_numeric, unwrap, wrap_foreign
 
 CPU = "CPUExecutionProvider"
 
@@ -54,7 +54,7 @@ class BaseSession:
             self._session = onnxruntime.InferenceSession(
                 source, options, providers=providers, enable_fallback=False
             )
-        # Such as `seq(tensor(float))`.
+        # These have the type of each output and input, by a name such as `seq(tensor(float))`.
         self.types: dict[str, str] = {o.name: o.type for o in self._session.get_outputs()}
         fed = self._session.get_inputs() + self._session.get_overridable_initializers()
         self.inputs: dict[str, str] = {port.name: port.type for port in fed}
@@ -67,7 +67,7 @@ class BaseSession:
             if self._foreign.isdisjoint(names):
                 return list(self._session.run(names, wrapped, options))
             # Only tensors can be read from an OrtValue, so anything else takes a run of its own.
-            tensors = [name for name in names if is_plain(self.types[name])]
+            tensors = [name for name in names if is_numeric(self.types[name])]
             others = [name for name in names if name not in tensors]
             values = {name: as_ort_value(value) for name, value in wrapped.items()}
             found = list(map(unwrap, self._session.run_with_ort_values(tensors, values, options)))
@@ -117,6 +117,7 @@ class Session(BaseSession):
 
 
 def loads(model: ModelProto | Path, literal: bool = True) -> bool:
+    """Return whether onnxruntime can make a `Session` of the model."""
     try:
         Session(model if isinstance(model, Path) else model.SerializeToString(), literal=literal)
     except RunError:
@@ -164,6 +165,7 @@ def quiet_session(model: bytes, provider: str, our_ops: bool) -> Any:
 
 @contextmanager
 def run_errors() -> Iterator[None]:
+    """Turn whatever the block raises into a RunError of one line."""
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base

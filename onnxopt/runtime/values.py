@@ -17,6 +17,8 @@ from onnxopt.ir.tensor import (
     onnx_dtype,
 )
 
+_USER_DEFINED = 2  # the `isbuiltin` of the dtypes that ml_dtypes adds to numpy
+
 
 def type_name(kind: TypeProto) -> str:
     """Return onnxruntime's name for a type, such as `seq(map(int64,tensor(float)))`."""
@@ -32,6 +34,7 @@ def type_name(kind: TypeProto) -> str:
 
 
 def parse_type(name: str) -> TypeProto:
+    """Return the type for one of onnxruntime's names, as the inverse of `type_name`."""
     head, _, inner = name.removesuffix(")").partition("(")
     if head == "seq":
         return helper.make_sequence_type_proto(parse_type(inner))
@@ -50,7 +53,7 @@ def _dtype(name: str) -> int:
     return TensorProto.DataType.Value(name.upper()) if known else 0
 
 
-def is_plain(name: str) -> bool:
+def is_numeric(name: str) -> bool:
     """Return whether the named type is a tensor of numbers."""
     return bool(bits(parse_type(name).tensor_type.elem_type))
 
@@ -60,9 +63,14 @@ def is_foreign(name: str) -> bool:
     return is_foreign_dtype(parse_type(name).tensor_type.elem_type)
 
 
+def fits_numpy(name: str) -> bool:
+    """Return whether the named type is a tensor of numbers in one of numpy's own dtypes."""
+    return is_numeric(name) and not is_foreign(name)
+
+
 def wrap_foreign(value: Any) -> Any:
     """Return an OrtValue for an array of a dtype that numpy lacks, and anything else as it is."""
-    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2:
+    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != _USER_DEFINED:
         return value
     dtype = onnx_dtype(value.dtype)
     if bits(dtype) < 8:
@@ -103,7 +111,7 @@ def on_host(value: Any) -> Any:
 def unwrap(value: Any) -> Array:
     """Copy an OrtValue's tensor into an array. From a device, only numpy's own dtypes work."""
     dtype, shape = value.element_type(), tuple(value.shape())
-    if numpy_dtype(dtype).isbuiltin != 2 or value.device_name() != "cpu":
+    if numpy_dtype(dtype).isbuiltin != _USER_DEFINED or value.device_name() != "cpu":
         return np.array(value.numpy())
     size = byte_size(dtype, shape)
     data = ctypes.string_at(value.data_ptr(), size) if size else b""

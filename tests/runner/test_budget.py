@@ -15,7 +15,7 @@ import pytest
 
 import onnxopt
 from onnxopt.common.units import MIB
-from onnxopt.runner.ledger import BudgetLedger, Ticket
+from onnxopt.runner.ledger import BudgetLedger, Reservation
 from tests.runner.layers import WIDTH, needs_pool, save_layers
 from tests.support import assert_same, cli, f32, i64, model, rand, runner, session
 
@@ -212,12 +212,12 @@ def test_a_feed_that_onnxruntime_must_copy_counts_twice():
 
 def test_waiting_runs_take_turns_in_order():
     ledger, started = BudgetLedger(100, 0), []
-    ledger.enter(first := Ticket(60, alone=False))
+    ledger.enter(first := Reservation(60, alone=False))
 
     def run(size):
-        ledger.enter(ticket := Ticket(size, alone=False))
+        ledger.enter(reservation := Reservation(size, alone=False))
         started.append(size)
-        ledger.leave(ticket)
+        ledger.leave(reservation)
 
     threads = [threading.Thread(target=run, args=[size]) for size in (100, 1)]
     for count, thread in enumerate(threads, 1):

@@ -57,9 +57,9 @@ def test_more_data_files_than_handles_may_be_removed(tmp_path):
 # The file changes at the worst moment: when its weights have been mapped, and before they are read.
 OVERWRITING = """
 import faulthandler, os, sys, numpy as np, onnxopt
-from onnxopt.runner import piecewise, tasks
+from onnxopt.runner import piecewise, reading
 from onnxopt.runtime import library
-how, window = sys.argv[1], tasks._window
+how, window = sys.argv[1], reading._window
 if how == "pieces":
     piecewise._MIN_MATRIX = 1
 if how == "no library":
@@ -72,7 +72,7 @@ def overwrite(*arguments):
     with open("weights", "r+b") as file:
         file.write(b"other") if how == "in place" else file.truncate(0)
     return data
-tasks._window = overwrite
+reading._window = overwrite
 try:
     runner.run(None, feed)
 except onnxopt.InputError as error:

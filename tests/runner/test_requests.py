@@ -96,6 +96,22 @@ def test_a_failing_kernel_is_named_and_the_runner_goes_on(segment_nodes):
     assert_same(session(CHAIN).run(None, {"x": X, "z": Z}), loaded.run(None, {"x": X, "z": Z}))
 
 
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        'com.microsoft.BiasGelu("", x)',
+        "com.microsoft.FusedMatMul()",
+        'com.microsoft.MatMulNBits<K="many">(x, x, x)',
+    ],
+)
+def test_an_invalid_node_is_left_for_onnxruntime_to_name(node, budget):
+    text = f"(float[4] x) => (float[4] y) {{ y = {node} }}"
+    loaded = runner(model(text, domains={"com.microsoft": 1}), memory_budget=budget)
+    with pytest.raises(onnxopt.RunError, match="failed"):
+        loaded.run(None, {"x": rand(4)})
+
+
 def test_an_unknown_op_fails_only_the_requests_that_need_it():
     loaded = runner(
         model("(float[2] x) => (y) { a = Neg(x)  y = acme.Magic(a) }", domains={"acme": 1})
