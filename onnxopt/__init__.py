@@ -1,4 +1,4 @@
-"""A fast, lean ONNX optimizer that checks its own work."""
+"""onnxopt is a fast, lean ONNX optimizer that checks its own work."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from onnxopt import jagged
     from onnxopt.ir import Node, Value
     from onnxopt.optimizer.pipeline import Result, optimize
+    from onnxopt.report.diff import diff
     from onnxopt.rewrite import Builder, Rule, Stage, rule
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.library import library_path, session
-    from onnxopt.verification.diff import diff
     from onnxopt.verification.verdict import Verdict
     from onnxopt.verification.verify import verify
 
@@ -60,7 +60,7 @@ _HOMES = {
     **dict.fromkeys(("Builder", "Rule", "Stage", "rule"), "rewrite"),
     "Runner": "runner.runner",
     "Verdict": "verification.verdict",
-    "diff": "verification.diff",
+    "diff": "report.diff",
     "verify": "verification.verify",
     "library_path": "runtime.library",
     "session": "runtime.library",

@@ -5,7 +5,7 @@ Text from a model is shown as text, never as markup or terminal codes.
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -47,6 +47,15 @@ def print_line(text: str, colour: str = "") -> None:
         Console().print(Text(printable(text), colour), soft_wrap=True)
     else:
         write(f"{printable(text)}\n", sys.stdout)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print_line(f"Note: {note}")
+
+
+def print_verdict(verdict: str, text: str) -> None:
+    print_line(text, {"agree": "green", "differ": "red"}.get(verdict, "yellow"))
 
 
 def print_table(

@@ -1,14 +1,10 @@
 """Print what `diff` and `run --find-nonfinite` have found."""
 
-from typing import Any
-
-from onnxopt.cli.console import print_line, print_table
+from onnxopt.cli.console import print_line, print_notes, print_table, print_verdict
 from onnxopt.common.text import counted, listed
-from onnxopt.report import diff as words
+from onnxopt.report import Data
+from onnxopt.report import diff_wording as words
 
-Data = dict[str, Any]
-
-_COLOURS = {"agree": "green", "differ": "red", "not_checked": "yellow"}
 _MOST_LINES = 10
 
 
@@ -25,14 +21,13 @@ def show_diff(data: Data) -> None:
     print_line(words.inputs_text(data))
     if equal := len(tensors) - len(shown):
         print_line(f"Note: the table leaves out {counted(equal, 'equal tensor')} without floats")
-    for note in data["notes"]:
-        print_line(f"Note: {note}")
+    print_notes(data["notes"])
     if worst := words.worst_output(data):
         how = worst["mismatch"] or f"has an error of {worst['error']:.2g}"
         print_line(f"The worst output, {worst['name']!r}, {how}")
     if data["failure"]:
         print_line(f"Stopped early: {data['failure']}", "red")
-    print_line(f"{words.LEADS[data['verdict']]} {data['detail']}", _COLOURS[data["verdict"]])
+    print_verdict(data["verdict"], f"{words.LEADS[data['verdict']]} {data['detail']}")
 
 
 def show_nonfinite(data: Data) -> None:

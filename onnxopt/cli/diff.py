@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Context
 
+import onnxopt
 from onnxopt.cli import flags
 from onnxopt.cli.output import output_of
 
@@ -27,8 +28,7 @@ def diff(
     """
     from onnxopt.cli.debugging import show_diff
     from onnxopt.report import rendering
-    from onnxopt.verification.diff import diff as compare
 
     output = output_of(ctx)
-    data = compare(**output.options)
+    data = onnxopt.diff(**output.options)
     output.publish(data, show_diff, rendering.diff_page, failed=data["verdict"] != "agree")

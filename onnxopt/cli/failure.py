@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any
 
 from onnxopt.common import errors
+from onnxopt.report import Data
 
 _KINDS = (  # a class stands before its base
     (errors.BudgetError, "budget"),
@@ -18,19 +18,22 @@ _KINDS = (  # a class stands before its base
     (errors.RunError, "run"),
     (errors.OutputError, "output"),
 )
-# With one of these figures, a script can try again.
-_LIMITS = {"least": "least_budget", "lowest": "lowest_opset", "highest": "highest_opset"}
+# Some errors have these attributes, with which a script can try again.
+_DETAILS = {
+    "model": "model",
+    "least": "least_budget",
+    "lowest": "lowest_opset",
+    "highest": "highest_opset",
+}
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException) -> Data:
     """Return the `error` of a report."""
     kind = next((kind for base, kind in _KINDS if isinstance(error, base)), None)
     if kind is not None:
         offenders = getattr(error, "offenders", None) or getattr(error, "rules", [])
-        limits = {
-            key: getattr(error, name) for name, key in _LIMITS.items() if hasattr(error, name)
-        }
-        return {"kind": kind, "message": str(error), "offenders": offenders, **limits}
+        details = {key: x for name, key in _DETAILS.items() if (x := getattr(error, name, None))}
+        return {"kind": kind, "message": str(error), "offenders": offenders, **details}
     if hasattr(error, "format_message"):  # typer keeps the class of its usage errors private
         kind, message = "usage", error.format_message()
     elif isinstance(error, KeyboardInterrupt | SystemExit):

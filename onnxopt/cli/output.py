@@ -13,8 +13,7 @@ from onnxopt.cli.console import print_problem, write
 from onnxopt.cli.failure import describe_error, unchecked_json_path
 from onnxopt.cli.flags import STDOUT, destination
 from onnxopt.common.errors import InputError, OnnxoptError
-
-Data = dict[str, Any]
+from onnxopt.report import Data
 
 
 class Output:

@@ -1,7 +1,7 @@
 import gc
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
@@ -47,7 +47,6 @@ def run(
     from onnxopt.common.options import split_tensor_names
     from onnxopt.report.destinations import check_writable
     from onnxopt.report.provenance import files_named
-    from onnxopt.report.summary import describe_result
     from onnxopt.runner.nonfinite import run_watched
     from onnxopt.runner.runner import Runner
     from onnxopt.runtime.memory import resident_bytes
@@ -78,7 +77,7 @@ def run(
     if out is not None:
         arrays.write_arrays(out, results)
     data = {
-        "results": [{"name": name, "type": describe_result(r)} for name, r in results.items()],
+        "results": [{"name": name, "type": _type_text(r)} for name, r in results.items()],
         "providers": providers,
         "load_seconds": loaded - start,
         "run_seconds": done - loaded,
@@ -88,3 +87,9 @@ def run(
         "nonfinite": nonfinite,
     }
     output.publish(data, show_run, failed=bool(nonfinite and nonfinite["first"]))
+
+
+def _type_text(result: Any) -> str:
+    if isinstance(result, list | dict):
+        return f"{'sequence' if isinstance(result, list) else 'map'} of {len(result)}"
+    return "none" if result is None else f"{result.dtype}{list(result.shape)}"

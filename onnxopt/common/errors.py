@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class OnnxoptError(Exception):
     """Every error that onnxopt raises on purpose derives from this one."""
 
+    model: str | None = None  # in a folder, the name of the model that it is about
+
     def __reduce__(self) -> tuple[object, ...]:
         # By default `pickle` calls `__init__` with the message, which some errors would extend.
         return Exception.__new__, (type(self), *self.args), vars(self)

@@ -1,1 +1,1 @@
-"""optimize(): read the options and the model, transform, write, check and report."""
+"""Carry out optimize(): read the options and the model, transform, write, check and report."""

@@ -26,7 +26,7 @@ from onnxopt.verification.verdict import Settings
 
 
 class ResultCheck:
-    """It must be made before any step has run on `source`."""
+    """This compares results with the original. Make it before a step changes `source`."""
 
     def __init__(
         self, worker: Worker, transform: Transform, source: Input, settings: Settings
@@ -56,7 +56,7 @@ class ResultCheck:
         They fit the model that `Transform.read` returns. There are none if the original cannot run.
         """
         if not self._settings.feed and (refusal := self._reference.refusal()):
-            self._answer(refusal)
+            self._handle_refusal(refusal)
         names = [info.name for info in (*self._part.inputs, *self._part.optional)]
         for feed in self._reference.feeds():
             yield {name: feed[name] for name in names if name in feed}
@@ -72,7 +72,7 @@ class ResultCheck:
     def compare(self, path: Path, output: Output) -> Comparison:
         """Compare a written result. Raises InputError if the user's shapes or values cannot run."""
         if not self._settings.feed and (refusal := self._reference.refusal()):
-            self._answer(refusal)
+            self._handle_refusal(refusal)
         # Branches that fixed inputs have ruled out are no gap in the check.
         branches = any(node.op == "If" for node in output.source.ir.all_nodes())
         traced = branches or not self._transform.interface.sets_sizes
@@ -83,7 +83,8 @@ class ResultCheck:
         padding = None if mask is None else Padding(mask, output.context.padded_outputs)
         return Candidate(path, self._same_draws, has_kernels(output.source.ir), padding)
 
-    def _answer(self, refusal: str) -> None:
+    def _handle_refusal(self, refusal: str) -> None:
+        """Raise InputError if the flags keep the original from running, or try only the cut."""
         feeds = [trial.layout.shapes for trial in self._reference.trials]
         for name, axis, size in self._source.change.freed_dims if feeds else ():
             if all(name in feed and feed[name][axis] == size for feed in feeds):
@@ -125,7 +126,7 @@ class ResultCheck:
         return replace(self._transform, interface=interface).read().ir
 
     def _fed_as_a_whole(self, part: Signature) -> Signature:
-        """The whole original runs, and the result is fed what that has at the cut."""
+        """Return the signature by which the whole original runs, and feeds the cut model."""
         wanted, change = self._transform.interface, self._source.change
         own = {value.name for value in change.original_inputs}
         shapes = {name: shape for name, shape in wanted.shapes.items() if name in own}

@@ -34,6 +34,8 @@ class Written(Protocol):
 
 
 class Destination(Protocol):
+    """A destination is a file of its own, or a place in a folder of models."""
+
     @property
     def path(self) -> Path | None: ...
 
@@ -44,7 +46,7 @@ class Destination(Protocol):
 
 @dataclass(frozen=True)
 class FileDestination:
-    """Without a path, the result is written only for the check."""
+    """The result goes to `path`. Without a path, it is written only for the check."""
 
     path: Path | None
 
@@ -58,6 +60,8 @@ class FileDestination:
 
 @dataclass
 class Committer:
+    """A committer writes one job's result, and leaves out the rules that the check blames."""
+
     destination: Destination
     external: bool
     tell: Callable[[str], None]

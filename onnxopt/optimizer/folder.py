@@ -69,7 +69,8 @@ def _attempt(
         raise InputError(f"{output}: {getattr(error, 'strerror', error)}") from None
     survey = _Survey()
     for name in listing.models:  # so that a bad model is found before any work is done
-        survey.add(source, name)
+        with _naming(name, source):
+            survey.add(source, name)
     others = [name for name in listing.others if entry_of(source / name) not in survey.data_files]
     copied = [] if is_in_place else others
     for name in (*listing.models, *copied):
@@ -169,6 +170,7 @@ def _naming(name: Path, source: Path) -> Iterator[None]:
     try:
         yield
     except OnnxoptError as error:
+        error.model = name.as_posix()
         if not str(error).startswith(str(source / name)):
             error.args = (f"{source / name}: {error}",)
         raise

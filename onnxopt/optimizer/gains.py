@@ -25,20 +25,20 @@ _MOST_BYTES = 200 * MIB  # beyond which timing would take about as long as all t
 
 
 class Gains:
-    """It gathers the report's keys `workload`, `arithmetic`, `latency` and `memory`."""
+    """This gathers the report's keys `workload`, `arithmetic`, `latency` and `memory`."""
 
     def __init__(self, transform: Transform, tell: Callable[[str], None]) -> None:
         self._transform, self._tell = transform, tell
         self._workload, self._before = workload({}, "assumed"), Arithmetic({})
         self._after = self._before
         self._measured: dict[str, Any] = {"latency": None, "memory": None}
-        self._obstacle: str | None = "the check was turned off"
+        self._not_timed: str | None = "the check was turned off"
 
     @property
     def report(self) -> dict[str, Any]:
         is_observed = self._before.is_observed or self._after.is_observed
         return {
-            "workload": {**self._workload, "not_timed": self._obstacle},
+            "workload": {**self._workload, "not_timed": self._not_timed},
             "arithmetic": {
                 "before": describe_total(self._before),
                 "after": describe_total(self._after),
@@ -64,7 +64,7 @@ class Gains:
         if (trial := reference.main_trial) is None:
             self.count_original(None)
             self.count_result(output)
-            self._obstacle = "the check could not run the original"
+            self._not_timed = "the check could not run the original"
             return
         shapes = {n: x.shape for n, x in trial.feed.items() if isinstance(x, np.ndarray)}
         source = "feed" if trial.is_user_feed else "check_shape" if reference.requested else None
@@ -72,16 +72,16 @@ class Gains:
         observe = partial(reference.fetch, self._transform.model, trial)
         self._before = count_arithmetic(self._read_original(), shapes, observe)
         self.count_result(output, partial(reference.fetch, path, trial))
-        if not source and (reason := self._why_not_unasked(reference.size, trial.size)):
-            self._obstacle = reason
+        if not source and (reason := self._reason_to_skip_timing(reference.size, trial.size)):
+            self._not_timed = reason
             return
         try:
             our_ops = has_kernels(output.source.ir) and find_library() is not None
-            self._measured, self._obstacle = reference.time(path, trial, our_ops), None
+            self._measured, self._not_timed = reference.time(path, trial, our_ops), None
         except RunError as error:
-            self._obstacle = str(error)
+            self._not_timed = str(error)
 
-    def _why_not_unasked(self, model_bytes: int, tensor_bytes: int) -> str | None:
+    def _reason_to_skip_timing(self, model_bytes: int, tensor_bytes: int) -> str | None:
         """Return why an input that the user has not chosen is not worth timing, if it is not."""
         before, after = (total(x.amounts.values()) for x in (self._before, self._after))
         if model_bytes + tensor_bytes < _FEWEST_BYTES and before.low < _FEWEST_PRODUCTS:

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxopt.common.errors import VerificationError
 from onnxopt.common.text import counted
 from onnxopt.optimizer.checking import ResultCheck
-from onnxopt.optimizer.keeping import Layers, Search, patterns_for
+from onnxopt.optimizer.layer_search import Layers, LayerSearch, patterns_for
 from onnxopt.optimizer.schedule import lossy_steps
 from onnxopt.optimizer.transform import Output, Transform
 from onnxopt.verification.floor import against_floor, held_outputs
@@ -20,7 +20,7 @@ SEARCH_SECONDS = 300
 
 
 class LossyCheck:
-    """It holds results against the floor, which is the lowest of those of the lossy steps."""
+    """A lossy check holds results against the lowest floor of the lossy steps."""
 
     def __init__(self, check: ResultCheck, transform: Transform, unrounded: Verdict) -> None:
         """`unrounded` is the verdict on the result without the lossy steps."""
@@ -85,7 +85,7 @@ class LossyCheck:
             held = held_outputs(self._check.reference, found.accuracy).values()
             return max((1 - accuracy.strict_cosine for accuracy in held), default=3)
 
-        search = Search(
+        search = LayerSearch(
             layers, harm, lambda kept: run(kept, self.verdict).verdict != "differ", seconds
         )
         every = "it would have to leave every weight in float32"

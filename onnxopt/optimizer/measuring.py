@@ -17,6 +17,8 @@ from onnxopt.verification import edits
 
 @dataclass(frozen=True)
 class RangeMeasurer:
+    """This is the `Context.measure` of a run whose steps need the ranges of tensors."""
+
     check: ResultCheck
     transform: Transform
 
@@ -26,7 +28,7 @@ class RangeMeasurer:
         return decoder.presents if decoder else {}
 
     def __call__(self, model: Model) -> list[Measurement]:
-        """One measurement for each input. There are none unless the model runs on all of them."""
+        """Return a measurement for each input, or none unless the model runs on all of them."""
         names = {value.name for value in model.graph.inputs}
         feeds = ({n: x for n, x in feed.items() if n in names} for feed in self.check.feeds())
         if (first := next(feeds, None)) is None:

@@ -1,9 +1,9 @@
 """Give each model of a folder the flags that fit it."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from onnx import ModelProto
 
@@ -21,8 +21,7 @@ from onnxopt.storage.arrays import read_arrays
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Names:
+class Names(NamedTuple):
     """These are the names by which a flag may refer to a part of a model."""
 
     inputs: frozenset[str]
@@ -52,8 +51,11 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
     wanted, target = job.transform.interface, job.transform.target
     feeds = list(map(_arrays, options.feed_sources(job.settings.feed)))
     shapes = options.parse_shapes(job.settings.check_shape, "--check-shape")
-    every = Names(*(frozenset().union(*sets) for sets in zip(*map(_fields, models), strict=True)))
-    starts, ends = (_split(texts, every.tensors) for texts in (wanted.inputs, wanted.outputs))
+    every = Names(*(frozenset().union(*sets) for sets in zip(*models, strict=True)))
+    starts, ends = (
+        [] if texts is None else options.split_tensor_names(texts, every.tensors, flag)
+        for texts, flag in ((wanted.inputs, "--inputs"), (wanted.outputs, "--outputs"))
+    )
     for flag, names, kind, known in (
         ("--input-shape", wanted.shapes, "input", every.inputs | {*starts}),
         ("--dim", wanted.dims, "input dim", every.dims),
@@ -101,22 +103,8 @@ def scoped_jobs(job: Job, models: Sequence[Names]) -> list[Job]:
     return list(map(scoped, models))
 
 
-def _fields(names: Names) -> Iterable[frozenset[str]]:
-    return vars(names).values()
-
-
 def _only(given: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
     return {name: x for name, x in given.items() if name in names}
-
-
-def _split(texts: Sequence[str] | None, known: Collection[str]) -> list[str]:
-    """A name with a comma in it is taken whole."""
-    names = [
-        n for text in texts or () for n in ([text] if text in known else options.split_names(text))
-    ]
-    if texts is not None and not names:
-        raise InputError("--inputs and --outputs need at least one tensor name")
-    return names
 
 
 def _arrays(source: Any) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""What a schedule is made of, and how one is run."""
+"""Define the parts of a schedule, and run one."""
 
 import time
 from collections import Counter
@@ -18,7 +18,7 @@ _PLAIN_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Contract:
-    """What the check may expect of a step that the user has asked for, and cannot do without."""
+    """A contract says what the check may expect of a step that a run cannot do without."""
 
     advice: str  # what to try if the step makes the result differ
     rounding: float = 0.0  # the error that it may bring, relative to an output's scale
@@ -27,7 +27,7 @@ class Contract:
 
 @dataclass(frozen=True)
 class Step:
-    """Work on the whole model. Unless it has a contract, --skip and a failed check leave it out."""
+    """A step works on the whole model. Without a contract, --skip or a fault may leave it out."""
 
     name: str
     run: Callable[..., int]  # takes the model and the context, and returns a count of changes
@@ -52,7 +52,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One run of the driver."""
+    """A rewrite is one run of the driver, with the rules of one stage."""
 
     stage: Stage
     rules: Sequence[Rule]
@@ -60,7 +60,7 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Fixpoint:
-    """Runs a tier only once those before it change nothing, and ends when the last does not."""
+    """A fixpoint runs a tier once those before it change nothing, until the last does not."""
 
     tiers: Sequence[Sequence[Step | Rewrite]]
     applies: Callable[[Model, Target], bool] = lambda _model, _target: True
@@ -78,7 +78,7 @@ def steps_of(schedule: Schedule) -> Iterator[Step]:
 def run_schedule(
     schedule: Schedule, model: Model, context: Context, trace: Trace, tell: Callable[[str], None]
 ) -> None:
-    """`tell` is called with the name of each step as it starts."""
+    """Run the steps on the model, and call `tell` with the name of each as it starts."""
     run = _Run(schedule, model, context, trace, tell)
     for item in schedule:
         if isinstance(item, Fixpoint):

@@ -2,19 +2,18 @@
 
 import ctypes
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from onnxopt.common.text import one_line
 from onnxopt.jagged import add_bodies, permute_node
-from onnxopt.report import provenance
+from onnxopt.report import Data, provenance
 from onnxopt.runtime import cuda, library
 from onnxopt.runtime.session import CPU, available_providers, empty_model, quiet_session
 
 
-def examine() -> dict[str, Any]:
+def examine() -> Data:
     """Return the report of `onnxopt doctor`. Its keys are those of `--json`."""
     versions = provenance.versions()
     providers, path, notes = available_providers(), library.find_library(), []

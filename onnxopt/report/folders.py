@@ -3,13 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from onnxopt.common.text import counted, listed
 from onnxopt.common.units import format_size
-from onnxopt.report import wording
-
-Data = dict[str, Any]
+from onnxopt.report import Data, wording
 
 COLUMNS = ("Nodes", "Multiply-adds", "Latency")
 

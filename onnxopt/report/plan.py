@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.options import split_tensor_names
@@ -11,6 +10,7 @@ from onnxopt.fitting import interface
 from onnxopt.ir import Value, dims
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.ops.standard import declared_dims
+from onnxopt.report import Data
 from onnxopt.runner import budget
 from onnxopt.runner.piecewise import footprint, large_weight
 from onnxopt.runner.plan import Plan, PlanStep, make_plan
@@ -18,8 +18,6 @@ from onnxopt.runner.program import Program
 from onnxopt.runner.sizes import Sizes
 from onnxopt.runner.tasks import weight_of
 from onnxopt.storage.reader import ModelSource
-
-Data = dict[str, Any]
 
 
 def describe_plan(
@@ -80,7 +78,7 @@ def _input_sizes(
 
 
 class _Timeline:
-    """Replays a plan without running it, and counts the bytes that are alive at each step."""
+    """A timeline replays a plan without running it, and counts the bytes alive at each step."""
 
     def __init__(self, program: Program, plan: Plan, sizes: Sizes) -> None:
         self._program, self._plan, self._sizes = program, plan, sizes

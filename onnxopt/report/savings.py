@@ -22,7 +22,7 @@ Saving = tuple[str, dict[str, Any]]  # what it would bring, and the keywords of 
 
 
 def note_savings(model: Model, context: Context) -> int:
-    """The report learns what the flags would save, at the point where they would act."""
+    """Note for the report what the flags would save, at the point where they would act."""
     context.savings += _savings(model, context.target)
     return 0
 
@@ -49,7 +49,7 @@ def _unpadding(model: Model, name: str) -> Iterator[Saving]:
 
 
 def _slicing(model: Model) -> Iterator[Saving]:
-    """People read the last position of a vocabulary's scores, and the first one of features."""
+    """Yield the gain of the last position of a vocabulary's scores, or the first of features."""
     graph = model.graph
     total = sum(usual_size(multiply_adds(node)) for node in graph.nodes())
     for position, (info, value) in enumerate(zip(graph.declared, graph.outputs, strict=True)):

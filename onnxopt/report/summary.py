@@ -1,7 +1,6 @@
-"""Describe a model as plain data. The keys are those of `--json`, and permanent."""
+"""Describe a model as plain data. The keys are those of `--json`."""
 
 from collections import Counter
-from typing import Any
 
 from onnx import TypeProto, ValueInfoProto
 
@@ -12,10 +11,9 @@ from onnxopt.jagged.linking import take_bodies
 from onnxopt.jagged.schemas import is_ours
 from onnxopt.passes import constants
 from onnxopt.passes.context import Context
+from onnxopt.report import Data
 from onnxopt.report.workload import count_without_a_run, describe_in_detail
 from onnxopt.storage.reader import Origin
-
-Data = dict[str, Any]
 
 _LARGEST = 5
 
@@ -74,12 +72,6 @@ def inspect(model: Model, origin: Origin, sizes: InterfaceOptions) -> Data:
         data[key] = _total({value: t for value, t in weights.items() if value not in left})
         weights = left
     return data
-
-
-def describe_result(result: Any) -> str:
-    if isinstance(result, list | dict):
-        return f"{'sequence' if isinstance(result, list) else 'map'} of {len(result)}"
-    return "none" if result is None else f"{result.dtype}{list(result.shape)}"
 
 
 def _weights(model: Model) -> dict[Value, Tensor]:

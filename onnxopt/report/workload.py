@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from onnxopt.ir import Model
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.standard import fixed_sizes
+from onnxopt.report import Data
 from onnxopt.report.arithmetic import (
     Amount,
     Arithmetic,
@@ -16,8 +16,6 @@ from onnxopt.report.arithmetic import (
     may_multiply,
     total,
 )
-
-Data = dict[str, Any]
 
 _MOST_ATTEMPTS = 4
 _HEAVIEST = 10

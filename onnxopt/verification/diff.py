@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxopt.common.errors import RunError
-from onnxopt.common.options import Feeds, Paths, Shapes, library_paths
+from onnxopt.common.options import library_paths
 from onnxopt.common.text import counted, listed
 from onnxopt.common.units import GIB
 from onnxopt.ir.collector import collector_paused
@@ -30,21 +30,9 @@ from onnxopt.verification.verify import _adopt_fixed_dims
 _SECONDS, _SECONDS_PER_GIB = 600, 600
 
 
-def diff(
-    a: ModelSource,
-    b: ModelSource,
-    *,
-    feed: Feeds | None = None,
-    check_shape: Shapes | None = None,
-    op_library: Paths | None = None,
-    timeout: float | None = None,
-) -> dict[str, Any]:
-    """Compare each tensor of `b` with the one of the same name in `a`, and return plain data.
-
-    Each model is a path or a ModelProto, and the keywords are the flags of `onnxopt diff`. Raises
-    InputError for a bad model or feed, and RunError if nothing can be run or onnxruntime crashes.
-    """
-    settings = Settings(feed=feed, op_library=op_library, timeout=timeout, check_shape=check_shape)
+def compare_tensors(a: ModelSource, b: ModelSource, settings: Settings) -> Data:
+    """Return the data of `onnxopt diff`."""
+    feed, check_shape = settings.feed, settings.check_shape
     with collector_paused():
         (first, origin), (second, other) = read_model(a), read_model(b)
         take_bodies(first)
@@ -54,8 +42,8 @@ def diff(
     _merge(signature, theirs)
     given, requested = list(read_feeds(feed, signature)), read_shapes(check_shape, signature)
     size, files = max(origin.size, other.size), [*origin, *other]
-    seconds = timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
-    spec = ModelSpec(binary(a), large=True, op_libraries=library_paths(op_library))
+    seconds = settings.timeout or _SECONDS + _SECONDS_PER_GIB * size // GIB
+    spec = ModelSpec(binary(a), large=True, op_libraries=library_paths(settings.op_library))
     seeded = bool(signature.draws) and signature.draws == theirs.draws
     with suspecting_changes(files), worker(settings.is_light(size)) as remote:
         search = _InputSearch(RemoteModel(remote, spec, seconds), signature, TensorStore())

@@ -9,7 +9,7 @@ import pytest
 
 import onnxopt
 from onnxopt import InputError, VerificationError
-from onnxopt.optimizer import keeping
+from onnxopt.optimizer import layer_search
 from onnxopt.passes.context import Layer
 from onnxopt.verification.accuracy import Meter
 from tests.fitting.test_unpad import feed_for, layer
@@ -203,7 +203,7 @@ def searched(count, harm, seconds=60):
     def suffices(kept):
         return measure([layer for layer in every if layer not in kept]) < 1
 
-    kept = keeping.Search(every, measure, suffices, seconds).run().kept
+    kept = layer_search.LayerSearch(every, measure, suffices, seconds).run().kept
     return kept and sorted(int(layer.name) for layer in kept), len(runs)
 
 
@@ -234,7 +234,7 @@ def test_patterns_mean_just_the_kept_layers():
         for x in every
         if x.name.startswith("/a") or "down" in x.name or x.name in ("/b/block.1/up", "x, y")
     ]
-    assert keeping.patterns_for(kept, every) == [
+    assert layer_search.patterns_for(kept, every) == [
         "/a/block.*",
         "/b/block.*/down",
         "/b/block.1/up",

@@ -6,22 +6,20 @@ Labels are placed in percent and only the areas are stretched, so text keeps its
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from markupsafe import Markup
 
 from onnxopt.common.text import counted
 from onnxopt.common.units import format_size
+from onnxopt.report import Data
 from onnxopt.report.pages.markup import join, legend, remark, short, tag
-
-Step = dict[str, Any]
 
 _COLUMNS = 400
 _HEIGHT = 1000  # of the areas, in their own units
 _LOWEST_POWER = -8  # of ten, on a scale of errors
 
 
-def memory_chart(steps: Sequence[Step], peak: int) -> Markup:
+def memory_chart(steps: Sequence[Data], peak: int) -> Markup:
     """Return the chart and its legend, with a marker at the step whose index is `peak`."""
     columns = highest_steps([step["bytes"] for step in steps], _COLUMNS)
     shown, most = [steps[index] for index in columns], steps[peak]["bytes"]
@@ -45,7 +43,7 @@ def memory_chart(steps: Sequence[Step], peak: int) -> Markup:
     return _figure(legend("Weights", "Feeds and results"), picture, len(steps), "steps")
 
 
-def error_chart(tensors: Mapping[int, dict[str, Any]], rounding: float, jump: int | None) -> Markup:
+def error_chart(tensors: Mapping[int, Data], rounding: float, jump: int | None) -> Markup:
     """Return the errors of numbered tensors on a log scale, with a marker at number `jump`."""
     numbers, errors = list(tensors), [tensor["error"] or 0.0 for tensor in tensors.values()]
     columns = highest_steps(errors, _COLUMNS)
@@ -113,12 +111,12 @@ def _area(shares: Sequence[float], kind: str) -> Markup:
     return tag("path", d=f"M0 {_HEIGHT}{stairs}V{_HEIGHT}z", class_=kind)
 
 
-def _step_title(index: int, step: Step) -> str:
+def _step_title(index: int, step: Data) -> str:
     node = f"{short(step['op'], 40)} {short(step['node'], 80)}"
     return f"Step {index}: {format_size(step['bytes'])}, {node}"
 
 
-def _tensor_title(number: int, tensor: dict[str, Any]) -> str:
+def _tensor_title(number: int, tensor: Data) -> str:
     error = "not compared" if tensor["error"] is None else f"error {tensor['error']:.2g}"
     return f"Tensor {number}: {error}, {short(tensor['name'], 80)}"
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from markupsafe import Markup
 
-from onnxopt.report import diff as words
+from onnxopt.report import Data
+from onnxopt.report import diff_wording as words
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.chart import error_chart
 from onnxopt.report.pages.markup import Row, join, remark, section, short
 
 _NEAR_JUMP = 5  # tensors on either side
-_TONES = {"agree": "good", "differ": "bad", "not_checked": "warn"}
 _COLUMNS = (
     ("#", "n"),
     ("Tensor", "name node"),
@@ -24,7 +23,7 @@ _COLUMNS = (
 )
 
 
-def diff_page(data: dict[str, Any]) -> str:
+def diff_page(data: Data) -> str:
     tensors, first, worst = data["tensors"], data["first_jump"], words.worst_output(data)
     names = (Path(data[key] or f"model {key.upper()}").name for key in "ab")
     jumps = [index for index, tensor in enumerate(tensors) if tensor["is_jump"]]
@@ -44,7 +43,7 @@ def diff_page(data: dict[str, Any]) -> str:
     meaning += " Equal integers, such as shapes, are left out." * (len(telling) < len(tensors))
     return markup.page(
         f"Diff of {' and '.join(names)}",
-        short(words.inputs_text(data), 2000),
+        markup.sentence(words.inputs_text(data)),
         markup.cards(
             ("Shared tensors", f"{len(tensors):,}", "matched by name"),
             ("Jumps", len(jumps), "" if first is None else f"the first at tensor {first}"),
@@ -52,13 +51,9 @@ def diff_page(data: dict[str, Any]) -> str:
             if worst
             else ("Worst output", "none"),
         ),
-        markup.box(
-            words.LEADS[data["verdict"]], short(data["detail"], 2000), _TONES[data["verdict"]]
-        ),
-        markup.box("Stopped early:", short(data["failure"], 2000), "bad")
-        if data["failure"]
-        else Markup(),
-        join(markup.box("Note:", short(note, 2000)) for note in data["notes"]),
+        markup.box(words.LEADS[data["verdict"]], data["detail"], markup.TONES[data["verdict"]]),
+        markup.box("Stopped early:", data["failure"], "bad") if data["failure"] else Markup(),
+        join(markup.box("Note:", note) for note in data["notes"]),
         section("Error over the graph", chart, remark(meaning) if chart else Markup()),
         section("Around the first jump", around),
         section("Jumps", markup.long_table(_COLUMNS, rows(jumps))),
@@ -68,7 +63,7 @@ def diff_page(data: dict[str, Any]) -> str:
     )
 
 
-def _row(index: int, tensor: dict[str, Any]) -> Row:
+def _row(index: int, tensor: Data) -> Row:
     op, kind = short((tensor["op"] or "").rpartition("::")[2], 40), short(tensor["type"])
     return (
         index,

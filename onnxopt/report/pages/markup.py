@@ -10,8 +10,10 @@ from onnxopt.common.text import printable
 
 # Should a name ever get through unescaped, the browser still runs and fetches nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_LONGEST_NAME = 240
+_LONGEST_NAME, _LONGEST_SENTENCE = 240, 2000
 _OPEN_ROWS, _MOST_ROWS = 25, 500
+
+TONES = {"agree": "good", "differ": "bad", "not_checked": "warn", "skipped": "warn"}
 
 Row = Sequence[object]
 Column = tuple[str, str]  # the header, and the class of its cells in style.css
@@ -35,6 +37,11 @@ def tag(element: str, /, *content: object, **attributes: object) -> Markup:
 def short(name: str, longest: int = _LONGEST_NAME) -> str:
     """Cut the middle out of a long name, since the names in a model differ at either end."""
     return name if len(name) <= longest else f"{name[: longest // 2]}…{name[-longest // 2 :]}"
+
+
+def sentence(text: str) -> str:
+    """Cut the middle out of a sentence that the names in it have made too long."""
+    return short(text, _LONGEST_SENTENCE)
 
 
 def page(title: str, subtitle: object, *sections: Markup) -> str:
@@ -78,7 +85,8 @@ def cards(*entries: Row) -> Markup:
 
 
 def box(lead: str, text: str, tone: str = "") -> Markup:
-    return tag("div", tag("p", tag("strong", lead), " ", text), class_=f"box {tone}".strip())
+    line = tag("p", tag("strong", lead), " ", sentence(text))
+    return tag("div", line, class_=f"box {tone}".strip())
 
 
 def fold(summary: str, *content: Markup) -> Markup:

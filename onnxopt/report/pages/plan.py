@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from markupsafe import Markup
 
 from onnxopt.common.text import abridged, counted
 from onnxopt.common.units import MIB, format_size
+from onnxopt.report import Data
 from onnxopt.report.pages import markup
-from onnxopt.report.pages.chart import Step, memory_chart
+from onnxopt.report.pages.chart import memory_chart
 from onnxopt.report.pages.markup import join, remark, section, short, tag
 
 _NEAR_PEAK = 5  # steps on either side
@@ -17,7 +17,7 @@ _FOLD, _MOST_FOLDS = 250, 12  # which keeps the page to about 1 MB
 _MOST_NAMES = 6
 
 
-def plan_page(data: dict[str, Any]) -> str:
+def plan_page(data: Data) -> str:
     steps, peak = data["steps"], data["peak"]
     at, budget = peak["step"], f"{data['least_budget'] // MIB}MiB"
     segments = len({step["segment"] for step in steps})
@@ -32,14 +32,14 @@ def plan_page(data: dict[str, Any]) -> str:
             ("Least --memory-budget", budget, "with the runner's own needs"),
             ("Steps", f"{len(steps):,}", f"in {counted(segments, 'segment')}"),
         ),
-        join(markup.box("Note:", short(note, 2000)) for note in data["notes"]),
+        join(markup.box("Note:", note) for note in data["notes"]),
         Markup() if at is None else section("Memory over the steps", memory_chart(steps, at)),
         section("Alive at the peak", *_alive(peak)),
         Markup() if at is None else _steps(steps, at),
     )
 
 
-def _alive(peak: dict[str, Any]) -> list[Markup]:
+def _alive(peak: Data) -> list[Markup]:
     tensors, whole = peak["tensors"], peak["bytes"]
     columns = (
         ("Tensor", "name"),
@@ -64,7 +64,7 @@ def _alive(peak: dict[str, Any]) -> list[Markup]:
     return parts
 
 
-def _steps(steps: Sequence[Step], peak: int) -> Markup:
+def _steps(steps: Sequence[Data], peak: int) -> Markup:
     near = range(max(0, peak - _NEAR_PEAK), min(len(steps), peak + _NEAR_PEAK + 1))
     if len(steps) <= 6 * _NEAR_PEAK:
         return section("Steps", _step_table(steps, range(len(steps)), peak))
@@ -84,7 +84,7 @@ def _steps(steps: Sequence[Step], peak: int) -> Markup:
     )
 
 
-def _step_table(steps: Sequence[Step], run: range, peak: int) -> Markup:
+def _step_table(steps: Sequence[Data], run: range, peak: int) -> Markup:
     columns = (
         ("Step", "n"),
         ("Segment", "n"),

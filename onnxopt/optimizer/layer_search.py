@@ -17,7 +17,7 @@ class _OutOfTimeError(Exception):
     pass
 
 
-class Search:
+class LayerSearch:
     """A search ranks the layers by their harm, and keeps as few from the top as it must.
 
     `harm` rounds only the given layers, and `suffices` all but those. Each call costs a run of the
@@ -36,7 +36,7 @@ class Search:
         self.kept: Layers | None = None  # the fewest that are known to suffice
         self.is_complete = True  # whether there was time for all the runs
 
-    def run(self) -> "Search":
+    def run(self) -> "LayerSearch":
         try:
             ranking, too_few = self._rank()
             enough = len(self.kept or self._layers)
