@@ -61,11 +61,13 @@ docs: $(VENV)/.with-dev
 models: $(VENV)/.with-models .venv-optimum/.ready
 	$(BIN)/python -m models
 
-# ONLY takes some of these, or model names; PEERS takes a list such as onnxslim,onnxsim.
-ONLY ?= models latency scale jagged tables torchrec runner check fitting contrib folders quantize openvino edge
-bench: $(VENV)/.with-dev $(if $(filter jagged tables torchrec runner,$(ONLY)),$(VENV)/.fbgemm) \
-		$(if $(filter-out jagged tables torchrec,$(ONLY)),models) $(if $(filter-out jagged tables torchrec runner fitting folders quantize openvino edge,$(ONLY)),$(VENV)/.with-peers)
-	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) --json build/bench.json
+# ONLY takes sections, model names or `all`; see docs/benchmarks.md. These choose what is installed.
+BENCH_FBGEMM := $(filter all jagged tables torchrec serving,$(or $(ONLY),all))
+BENCH_MODELS := $(filter-out jagged tables torchrec,$(or $(ONLY),all))
+bench: $(VENV)/.with-dev $(if $(BENCH_FBGEMM),$(VENV)/.fbgemm) \
+		$(if $(BENCH_MODELS),models $(VENV)/.with-peers)
+	$(BIN)/python -m benchmarks $(ONLY) $(if $(PEERS),--peers $(PEERS)) \
+		$(if $(THREADS),--threads $(THREADS)) --output build/bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

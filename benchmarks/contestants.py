@@ -1,10 +1,11 @@
-"""The runner and two InferenceSessions. As a program, prints the memory of one of them:
+"""Load the runner or one of two InferenceSessions. As a program, print its memory:
 
 python -m benchmarks.contestants WHO MODEL FEED.npz THREADS
 """
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from onnxopt.runner.runner import Runner
 from onnxopt.runtime.library import session
 from onnxopt.runtime.memory import resident_bytes
 
+RUNNER = "Runner"
+
 
 def load(who: str, model: Path | bytes, threads: int) -> Any:
     """`A` has the defaults and our ops. `B` is tuned for memory, on what `prepare_b` saved."""
-    if who == "Runner":
+    if who == RUNNER:
         return Runner(model, threads=threads)
     options = _options(threads)
     if who == "B":
@@ -30,7 +33,7 @@ def load(who: str, model: Path | bytes, threads: int) -> Any:
 
 
 def prepare_b(model: Path, target: Path) -> None:
-    """Optimized beforehand and with external data. What this step takes is not counted."""
+    """Save a model as onnxruntime optimizes it, with external data. This is not counted."""
     options = _options(1)
     options.optimized_model_filepath = str(target)
     key = "session.optimized_model_external_initializers_file_name"
@@ -39,11 +42,12 @@ def prepare_b(model: Path, target: Path) -> None:
     onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def memory(who: str, model: Path, feed: Feed, folder: Path) -> list[int]:
-    """The resident bytes after two runs and their peak, in a fresh process with one thread."""
-    np.savez(file := folder / "feed.npz", allow_pickle=False, **feed)
-    command = [sys.executable, "-m", "benchmarks.contestants", who, str(model), str(file), "1"]
-    return list(map(int, subprocess.check_output(command).split()))
+def memory(who: str, model: Path, feed: Feed) -> list[int]:
+    """Return the resident bytes after two runs and their peak, in a new process with one thread."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(file := Path(folder, "feed.npz"), allow_pickle=False, **feed)
+        command = [sys.executable, "-m", "benchmarks.contestants", who, str(model), str(file), "1"]
+        return list(map(int, subprocess.check_output(command).split()))
 
 
 def _options(threads: int) -> Any:

@@ -1,31 +1,30 @@
-"""Models that onnxruntime's own tools have quantized or fused."""
+"""Optimize models that onnxruntime's own tools have quantized or fused."""
 
-from collections import defaultdict
+import sys
 from collections.abc import Iterable, Mapping
-from functools import partial
 from math import inf
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import onnx
 
 import onnxopt
 from benchmarks import soundness, tools
-from benchmarks.latency import comparable, ratios_of
+from benchmarks.latency import NO_SLOWER
+from benchmarks.ratios import LAST_POSITION, UNPAD, Contestant, comparable, over_the_original
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.turns import cpu_session
 from models import feeds
 from models.catalogue import CONTRIB_MODELS
 
-_NO_SLOWER, _SESSIONS = 1.03, 2
 _RECOMPOSED = {"Attention": 30, "RotaryEmbedding": 60, "RMSNormalization": 61}
 
 
 def bench(board: Scoreboard) -> None:
-    for workload in (_int4, _fused):
+    workloads = {"smollm_int4": _int4, "minilm_fused": _fused}
+    for name in board.chosen(workloads):
         with tools.scratch() as folder:
-            workload(board, folder / "result.onnx")
+            workloads[name](board, folder / "result.onnx")
 
 
 def _int4(board: Scoreboard, result: Path) -> None:
@@ -34,8 +33,8 @@ def _int4(board: Scoreboard, result: Path) -> None:
     for op, count in _RECOMPOSED.items():
         board.at_most(f"{name}, --opset 23: {op} nodes missing", count - ops.get(op, 0), 0)
     steps = {f"cache of {past:,}": feeds.SMOLLM.step(1, past) for past in (128, 1024)}
-    _time(board, name, result, ("--opset", "23"), {**steps, "prompt of 128": prompt}, _NO_SLOWER)
-    flags = "--slice-output", "logits[:, -1:]"
+    _time(board, name, result, ("--opset", "23"), {**steps, "prompt of 128": prompt}, NO_SLOWER)
+    flags = LAST_POSITION
     onnxopt.optimize(CONTRIB_MODELS[name].path(), result, slice_output=flags[1], verify=False)
     _time(board, name, result, flags, {"prompt of 128": prompt}, 0.85)
 
@@ -44,7 +43,7 @@ def _fused(board: Scoreboard, result: Path) -> None:
     name, sizes = "minilm_fused", {"batch_size": 2, "sequence_length": 128}
     _checked(board, name, result, "--require-static", dim=sizes, require_static=True)
     _checked(board, name, result, "--unpad", unpad="attention_mask")
-    _time(board, name, result, ("--unpad", "attention_mask"), {"padded": feeds.texts()}, 0.70)
+    _time(board, name, result, UNPAD, {"padded": feeds.texts()}, 0.70)
 
 
 def _checked(board: Scoreboard, name: str, result: Path, flag: str, **options: Any) -> Any:
@@ -62,19 +61,15 @@ def _time(
     inputs: Mapping[str, feeds.Feed],
     at_most: float,
 ) -> None:
-    entry, ratios = CONTRIB_MODELS[name], defaultdict[str, list[float]](list)
-    paths = entry.path(), result
-    outputs = [_unrounded_outputs(path, inputs.values()) for path in paths]
-    for _ in range(_SESSIONS):
-        sessions = [cpu_session(str(path), 1, kernels=False) for path in paths]
-        for label, feed in inputs.items():
-            before, after = (partial(session.run, None, feed) for session in sessions)
-            ratios[label] += ratios_of(before, {"onnxopt": after}, rounds=3).values()
+    entry, contestant = CONTRIB_MODELS[name], {tools.OURS: Contestant(result, must_agree=False)}
+    outputs = [_unrounded_outputs(path, inputs.values()) for path in (entry.path(), result)]
+    ratios = over_the_original(entry, contestant, inputs, rounds=3)
     for (label, feed), expected, found in zip(inputs.items(), *outputs, strict=True):
-        what = f"{name}, {' '.join(flags)}, {label}"
+        what = f"{name}, `{flags[0]}`, {label}"
         if fault := soundness.disagreement(entry, *comparable(expected, found, feed, flags)):
-            print(f"{what}: the result is wrong: {fault}")
-        board.at_most(f"latency: {what}", inf if fault else geometric_mean(ratios[label]), at_most)
+            print(f"{what}: the result is wrong: {fault}", file=sys.stderr)
+        ratio = inf if fault else ratios[label][tools.OURS]
+        board.at_most(f"Time over the original's: {what}", ratio, at_most)
 
 
 def _unrounded_outputs(path: Path, inputs: Iterable[feeds.Feed]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Real models fitted to the limits of edge devices: old opsets, few axes and few ops."""
+"""Fit real models to the limits of edge devices: old opsets, few axes and few ops."""
 
 from pathlib import Path
 from typing import Any
@@ -8,33 +8,36 @@ import onnx
 
 import onnxopt
 from benchmarks import tools
+from benchmarks.real_models import TRANSFORMERS
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.turns import cpu_session
 from models.catalogue import EDGE_MODELS, MODELS, Entry
 
 _SWIN = {"opset": 13, "max_rank": 4}
 _DYNAMIC = {"input_shape": "pixel_values:batch,3,224,224"}
-_TRANSFORMERS = ("minilm", "minilm_int8", "distilbert_ts", "gpt2_ts", "gpt2_dynamo", "smollm_ts")
 _CASES: list[tuple[Entry, dict[str, Any]]] = [
     (EDGE_MODELS["swin"], _SWIN),
     (EDGE_MODELS["swin"], _SWIN | _DYNAMIC),
     (EDGE_MODELS["convnext"], {"opset": 11, "avoid_ops": "Gemm,Pow,Split"}),
     (MODELS["resnet50_dynamo"], {"opset": 9}),
-    *((MODELS[name], {"opset": 13}) for name in _TRANSFORMERS),
+    *((MODELS[name], {"opset": 13}) for name in TRANSFORMERS),
 ]
 
 
 def bench(board: Scoreboard) -> None:
-    for entry, options in _CASES:
-        label = f"{entry.name}, {', '.join(f'{key}={value}' for key, value in options.items())}"
+    broken, errors = 0, []
+    for entry, options in (case for case in _CASES if board.chosen([case[0].name])):
+        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in options.items())
         with tools.scratch() as folder:
             onnxopt.optimize(
                 entry.path(), path := folder / "out.onnx", require_verified=True, **options
             )
             onnx.checker.check_model(path, full_check=True)
-            board.at_most(f"{label}: limits that it breaks", _broken_limits(path, options), 0)
-            error = _error(entry, path, 1 if "input_shape" in options else 0)
-            board.at_most(f"{label}: largest error, in millionths of the scale", 1e6 * error, 100)
+            broken += _broken_limits(path, options)
+            errors.append(_error(entry, path, 1 if "input_shape" in options else 0))
+        board.note(f"{entry.name}, `{flags}`", "Model and flags", {"Error": errors[-1]})
+    board.at_most("Limits that the results break", broken, 0)
+    board.at_most("Largest error, over the output's scale", np.max(errors, initial=0), 1e-4)
 
 
 def _broken_limits(path: Path, options: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""Real models fitted to a target: pinned, cut, in float16, and quantized."""
+"""Fit real models to a target: pinned, cut, in float16, and quantized."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def bench(board: Scoreboard) -> None:
 
 
 def fused_ops(model: Path) -> Counter[str]:
-    """The ops that onnxruntime makes of a model."""
+    """Count the ops that onnxruntime makes of a model."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(fused := model.with_suffix(".fused.onnx"))
@@ -38,7 +38,7 @@ def fused_ops(model: Path) -> Counter[str]:
 def _optimize(source: Any, target: Path, **options: Any) -> dict[str, Any]:
     report = onnxopt.optimize(source, target, require_verified=True, **options).report
     if report["warnings"]:
-        raise SystemExit(f"{target.name}: {report['warnings'][0]}")
+        raise RuntimeError(f"{target.name}: {report['warnings'][0]}")
     return report
 
 
@@ -105,7 +105,7 @@ def _quantized(board: Scoreboard, folder: Path) -> None:
     quantize_static(plain, quantized, _Pages())
     _optimize(quantized, final)
     before, after = (fused_ops(model)["QLinearConv"] for model in (quantized, final))
-    board.note("ocr_det, quantized", "QLinearConv nodes", {"before": before, "after": after})
+    board.note("ocr_det, quantized", "`QLinearConv` nodes", {"Before": before, "After": after})
     board.at_most("ocr_det, quantized: MB", final.stat().st_size / 1e6, 1.6)
     board.at_most(
         "ocr_det, quantized: fused convolutions lost", before - after if before else np.inf, 0
@@ -135,7 +135,7 @@ def _scikit_learn(board: Scoreboard, folder: Path) -> None:
     )
     board.note(
         "a scikit-learn pipeline",
-        "nodes",
+        "Nodes",
         {side: report[side]["nodes"] for side in ("input", "output")},
     )
     board.at_most(

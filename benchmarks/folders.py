@@ -1,4 +1,4 @@
-"""Folders of models that repeat their weights: their size, and what they decode in optimum."""
+"""Optimize folders of models that repeat their weights, and decode with them in optimum."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ def _from_optimum(board: Scoreboard, name: str, output: Path) -> None:
     command = [OPTIMUM_BIN / "python", "-P", Path(__file__).with_name("greedy.py"), source, output]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{name} does not decode in optimum:\n{done.stderr}")
+        raise RuntimeError(f"{name} does not decode in optimum:\n{done.stderr}")
     for way, before, after in zip(("merged", "unmerged"), *json.loads(done.stdout), strict=True):
         wrong = (
             np.not_equal(before, after).sum() if np.shape(before) == np.shape(after) else math.inf
@@ -52,7 +52,7 @@ def _three_exports(board: Scoreboard, source: Path, output: Path) -> None:
     source.mkdir()
     for name in _EXPORTS:
         (source / f"{name}.onnx").symlink_to(ALL_MODELS[name].path().absolute())
-    run, lead = tools.measure("onnxopt", source, output, 300), "three exports of distilgpt2"
+    run, lead = tools.measure(tools.OURS, source, output), "three exports of distilgpt2"
     size = _size(output) / MIB if run.outcome == "ok" else math.inf
     board.note(lead, "MiB", {"input": _size(source) / MIB, "output": size})
     board.at_most(f"{lead}: MiB", size, 330)

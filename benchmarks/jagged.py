@@ -1,7 +1,6 @@
-"""The CPU's permute and index select beside FBGEMM, memcpy and the same work in standard ops."""
+"""Time the CPU's permute and index select beside FBGEMM, memcpy and standard ops."""
 
 import itertools
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ import onnx
 from onnx import ModelProto, numpy_helper
 
 import onnxopt
-from benchmarks.scoreboard import Scoreboard
+from benchmarks.scoreboard import Scoreboard, Spread, on_threads
 from benchmarks.turns import cpu_session, milliseconds
 from onnxopt.ir import Array
 
@@ -52,37 +51,47 @@ def bench(board: Scoreboard) -> None:
 
 
 def _bench_grid(board: Scoreboard) -> None:
-    """Times every point of the grid beside FBGEMM, and judges those that move enough bytes."""
-    ratios: dict[int, dict[str, list[float]]] = {1: defaultdict(list), 2: defaultdict(list)}
+    """Time every point of the grid beside FBGEMM, and judge the large and the small apart."""
+    ratios = defaultdict[tuple[int, bool], dict[tuple[str, str], float]](dict)
     for form, (keys, batch), mean in itertools.product(_FORMS, _KEYS_AND_BATCHES, _MEAN_LENGTHS):
         if keys * batch * mean > _MOST_VALUES:
             continue
         op, feed, their_feed = _grid_point(form, keys, batch, mean)
-        size = feed["lengths"].nbytes + feed["values"].nbytes
-        for threads, by_form in ratios.items():
-            label = f"{form}, {keys} x {batch} lists of {mean}, {_threads(threads)}"
+        is_large = feed["lengths"].nbytes + feed["values"].nbytes >= _JUDGED_FROM
+        for threads in board.threads:
+            point = f"{keys} x {batch} lists of {mean}"
             session = cpu_session(_ours(op, feed).SerializeToString(), threads, kernels=True)
             calls: dict[str, Callable[[], Any]] = {
                 "FBGEMM": _fbgemm(their_feed, threads),
                 "onnxopt": partial(session.run, None, feed),
             }
-            _agreed_outputs(label, calls)
-            times = milliseconds(calls, rounds=5, burst=0.04)
-            ratio = times["onnxopt"] / times["FBGEMM"]
-            board.note(f"{label}, {size / 1e6:.1f} MB", "ms", {**times, "ratio": ratio})
-            if size >= _JUDGED_FROM:
-                by_form[form].append(ratio)
-    for threads, by_form in ratios.items():
-        label = f"grid from 1 MB, {_threads(threads)}: time over FBGEMM's"
-        means = {form: statistics.geometric_mean(found) for form, found in by_form.items()}
-        board.note(label, "geometric mean", means)
-        every = list(itertools.chain(*by_form.values()))
-        board.at_most(f"{label}, geometric mean", statistics.geometric_mean(every), 0.7)
-        board.at_most(f"{label}, worst", max(every), 1.05)
+            _agreed_outputs(f"{form}, {point}", calls)
+            times = milliseconds(calls, rounds=5, burst=0.04, settles=threads > 1)
+            ratios[threads, is_large][form, point] = times["onnxopt"] / times["FBGEMM"]
+    for (threads, is_large), found in sorted(ratios.items()):
+        _report_grid(board, threads, is_large, found)
+
+
+def _report_grid(
+    board: Scoreboard, threads: int, is_large: bool, ratios: dict[tuple[str, str], float]
+) -> None:
+    table = f"Time over FBGEMM's, {on_threads(threads)}"
+    size = "1 MB or more" if is_large else "under 1 MB"
+    for form in _FORMS:
+        if own := {point: x for (kind, point), x in ratios.items() if kind == form}:
+            spread, worst = Spread.of(own.values()), max(own, key=own.__getitem__)
+            cells = {"Cases": len(own), "Geometric mean": spread.mean, "Worst": spread.worst}
+            board.note(f"{form}, {size}", table, {**cells, "The worst case": worst})
+    spread, what = Spread.of(ratios.values()), f"{len(ratios)} permutes and selects of {size}"
+    if threads == 1:
+        board.headline(f"Time of {what}", spread, "FBGEMM", 1)
+    if is_large:
+        board.at_most(f"{table}: geometric mean of {what}", spread.mean, 0.7)
+        board.at_most(f"{table}: the worst of those", spread.worst, 1.05)
 
 
 def _grid_point(form: str, keys: int, batch: int, mean: int) -> tuple[str, Feed, Feed]:
-    """Returns our op, our inputs and FBGEMM's.
+    """Return our op, our inputs and FBGEMM's.
 
     FBGEMM has no keyed index select for the CPU. Its 1-D permute stands in, and is given the
     indices of all keys ready made.
@@ -97,17 +106,17 @@ def _grid_point(form: str, keys: int, batch: int, mean: int) -> tuple[str, Feed,
 
 
 def _bench_standard_ops(board: Scoreboard) -> None:
-    """Times a few permutes beside memcpy and the graphs that need no library."""
+    """Time a few permutes beside memcpy and the graphs that need no library."""
     for name, (shape, means) in _WORKLOADS.items():
         feed = _workload(shape, means)
-        for threads in (1, 2):
-            label = f"{name}, {_threads(threads)}"
+        for threads in board.threads:
+            label = f"{name}, {on_threads(threads)}"
             graphs = _graphs(feed, threads)
             calls = {"FBGEMM": _fbgemm(feed, threads), **graphs}
             wanted = _agreed_outputs(label, calls)
             calls["memcpy"] = partial(_copy, wanted, [array.copy() for array in wanted])
-            times = milliseconds(calls)
-            board.note(label, "ms", times)
+            times = milliseconds(calls, settles=threads > 1)
+            board.note(label, "Milliseconds", times)
             ours, standard = times["onnxopt"], min(times[g] for g in graphs if g != "onnxopt")
             board.at_most(f"{label}: time over FBGEMM's", ours / times["FBGEMM"], 1)
             board.at_most(f"{label}: time over the best standard graph's", ours / standard, 1 / 1.7)
@@ -115,12 +124,8 @@ def _bench_standard_ops(board: Scoreboard) -> None:
                 board.at_most(f"{label}: time over memcpy's", ours / times["memcpy"], 1.2)
 
 
-def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
-
-
 def _fbgemm(feed: Feed, threads: int) -> Callable[[], Any]:
-    """Returns FBGEMM's permute of these inputs, and sets torch's number of threads."""
+    """Return FBGEMM's permute of these inputs, and set torch's number of threads."""
     import fbgemm_gpu  # noqa: F401 (it registers its ops)
     import torch
 
@@ -130,12 +135,12 @@ def _fbgemm(feed: Feed, threads: int) -> Callable[[], Any]:
 
 
 def _agreed_outputs(label: str, calls: dict[str, Callable[[], Any]]) -> list[Array]:
-    """Returns FBGEMM's lengths and values, and exits unless every call gives the same."""
+    """Return FBGEMM's lengths and values, and raise unless every call gives the same."""
     wanted = [tensor.numpy().ravel() for tensor in calls["FBGEMM"]()[:2]]
     for name, call in calls.items():
         found = [np.asarray(output).ravel() for output in call()[:2]]
         if not all(map(np.array_equal, found, wanted)):
-            raise SystemExit(f"{label}: {name} does not agree with FBGEMM")
+            raise RuntimeError(f"{label}: {name} does not agree with FBGEMM")
     return wanted
 
 

@@ -1,8 +1,9 @@
-"""How long OpenVINO takes to run a result of --runtime openvino, over its time for the original."""
+"""Time the results of --runtime openvino in OpenVINO, over its time for their originals."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from math import inf, sqrt
@@ -16,23 +17,24 @@ from models.feeds import Feed
 from onnxopt.common.errors import RunError
 from onnxopt.runtime.openvino import OpenVinoSession
 
-_LIMIT, _NO_SLOWER = 300, 1.05
-_SIZES = ("small input", "larger input")
+_NO_SLOWER = 1.05
+_SIZES = ("Small input", "Larger input")
 # Where a session's tensors happen to lie in memory is worth up to a tenth. So a model is loaded
 # again and again until the outcome is clear, and each pair of sessions takes only a few turns.
 _MOST_SECONDS, _FEWEST_PAIRS, _TURN_SECONDS, _FEWEST_TURNS = 16, 4, 0.15, 3
 
 
-def bench(board: Scoreboard, names: Collection[str] = ALL_MODELS) -> None:
-    for entry in (ALL_MODELS[name] for name in names):
+def bench(board: Scoreboard) -> None:
+    table = "Time over the original's in OpenVINO"
+    for entry in map(ALL_MODELS.__getitem__, board.chosen(ALL_MODELS)):
         with tools.scratch() as folder:
             result = folder / "out.onnx"
-            tools.run("onnxopt", entry.path(), result, _LIMIT, ("--runtime", "openvino"))
+            tools.run(tools.OURS, entry.path(), result, flags=("--runtime", "openvino"))
             ratios = _ratios(entry, result)
         if ratios is not None:
-            figures = dict(zip(_SIZES, ratios, strict=True))
-            board.note(f"{entry.name} in OpenVINO", "over the original", figures)
-            board.at_most(f"OpenVINO: {entry.name}", max(ratios), _NO_SLOWER)
+            board.note(entry.name, table, dict(zip(_SIZES, ratios, strict=True)))
+    for size, spread in board.summarize(table).items():
+        board.at_most(f"{size}: worst model", spread.worst, _NO_SLOWER)
 
 
 def _ratios(entry: Entry, result: Path) -> list[float] | None:
@@ -48,14 +50,14 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
             try:
                 sessions[path] = OpenVinoSession(path, timed=True)
             except RunError as error:
-                print(f"{entry.name}: OpenVINO does not load {path.name}: {str(error)[-120:]}")
+                print(f"OpenVINO does not load {path}: {str(error)[-120:]}", file=sys.stderr)
                 return [inf] * len(_SIZES) if path == result else None
         # An output also keeps the names of the tensors that OpenVINO has merged into it.
         names = sorted(sessions[paths[0]].types.keys() & sessions[result].types.keys())
         for size, ratios in enumerate(found):
             before, after = (_call(sessions[path], names, entry.feed(size)) for path in paths)
             if fault := soundness.disagreement(entry, before(), after()):
-                print(f"{entry.name}: the result is wrong in OpenVINO: {fault}")
+                print(f"{entry.name}: the result is wrong in OpenVINO: {fault}", file=sys.stderr)
                 return [inf] * len(_SIZES)
             ratios.append(_ratio(before, after))
             del before, after  # which hold the sessions

@@ -1,4 +1,4 @@
-"""What planning costs, and what it saves over counting references."""
+"""Measure what planning costs, and what it saves over counting references."""
 
 import gc
 import time
@@ -32,7 +32,9 @@ def bench(board: Scoreboard) -> None:
     times = _best(calls, 10)
     base = times.pop("no releases")
     board.note(
-        "releasing the tensors of smollm_ts", "us", {k: 1e6 * (s - base) for k, s in times.items()}
+        "smollm_ts",
+        "Microseconds to release tensors",
+        {k: 1e6 * (s - base) for k, s in times.items()},
     )
 
     with tools.scratch() as folder:
@@ -41,9 +43,9 @@ def bench(board: Scoreboard) -> None:
         times = _best(
             {f"{n} nodes": partial(_plan, folder / f"{n}.onnx") for n in (10_000, 100_000)}, 5
         )
-    board.note("reading and planning twins", "s", times)
+    board.note("twins", "Seconds to read and plan", times)
     small, large = times.values()
-    board.at_most("planning 100000 nodes over 10000", large / small, 12)
+    board.at_most("Time to read and plan 100,000 nodes over 10,000", large / small, 12)
 
 
 def _plan(path: Path) -> Plan:
@@ -74,7 +76,7 @@ def _release_by_counts(steps: Sequence[_Step], counts: dict[Value, int]) -> None
 
 
 def _best(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Seconds. They take turns, and none pays for collecting another's garbage."""
+    """Return the least seconds of calls that take turns. None collects another's garbage."""
     times = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():

@@ -1,101 +1,121 @@
-"""The ten models, through every tool."""
+"""Put the ten models through every tool, and count the nodes, the seconds and the memory."""
 
-import filecmp
-from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
 from math import inf
-from statistics import geometric_mean
 
-from benchmarks import latency, soundness, tools
+from benchmarks import tools
 from benchmarks.scoreboard import Scoreboard
-from benchmarks.tools import Run
-from models.catalogue import MODELS, Entry
+from benchmarks.tools import CHECKED, OURS, SLIM, Job, Run
+from models.catalogue import MODELS
 from onnxopt.common.units import MIB
 
-_LIMIT = 300
+TRANSFORMERS = ("minilm", "minilm_int8", "distilbert_ts", "gpt2_ts", "gpt2_dynamo", "smollm_ts")
 _MOST_MIB = {"gpt2_ts": 315, "smollm_ts": 517}
-_TRANSFORMERS = {"minilm", "minilm_int8", "distilbert_ts", "gpt2_ts", "gpt2_dynamo", "smollm_ts"}
-_OPSETS = {"piper": 21}  # onnxruntime has no RandomNormalLike beyond it; the others get 23
+_TURNS, _SHORT_SECONDS = 3, 3
+_LABELS = {OURS: "`--no-verify`", CHECKED: "Checked", SLIM: SLIM}
+_OVER_BEST = "Over the best peer"
 
 
-@dataclass
-class _Judged:
-    run: Run
-    fault: str | None
-    latency: float = inf
+def bench(board: Scoreboard) -> None:
+    names = board.chosen(MODELS)
+    timed = [tool for tool in _LABELS if tool != SLIM or SLIM in board.peers]
+    runs = {name: _in_turns(name, timed) for name in names}
+    if not runs:
+        return
+    _nodes(board, names)
+    _seconds(board, runs)
+    _memory(board, runs)
+    alarms = sum(x[CHECKED].outcome != "ok" or x[CHECKED].warns for x in runs.values())
+    board.at_most("Models that end in a false alarm, or unchecked", alarms, 0)
 
 
-def bench(board: Scoreboard, names: Sequence[str], peers: Sequence[str]) -> None:
-    plain: dict[str, _Judged] = {}
-    raised: dict[str, _Judged] = {}
-    theirs: dict[str, dict[str, Run]] = {}
-    inexact = 0
+def _in_turns(name: str, timed: list[str]) -> dict[str, Run]:
+    """Return each tool's run of median time. A short run is repeated, since it is the noisiest."""
+    path = MODELS[name].path()
+    runs = {
+        tool: [
+            tools.run_and_discard(tool, path)
+            if tool == CHECKED
+            else tools.made(Job(tool, name)).run
+        ]
+        for tool in timed
+    }
+    for tool in timed * (_TURNS - 1):
+        if runs[tool][0].seconds < _SHORT_SECONDS:
+            runs[tool].append(tools.run_and_discard(tool, path))
+    return {
+        tool: sorted(found, key=lambda run: run.seconds)[len(found) // 2]
+        for tool, found in runs.items()
+    }
+
+
+@cache
+def _count(job: Job) -> float:
+    """Return the nodes of a result. Only the files that other sections run are kept."""
+    if job.tool in (OURS, SLIM):
+        run = tools.made(job).run
+    else:
+        run = tools.run_and_discard(job.tool, MODELS[job.model].path(), flags=job.flags)
+    return run.if_ok(run.nodes)
+
+
+def _count_all(jobs: list[Job]) -> None:
+    largest_first = sorted(jobs, key=lambda job: -MODELS[job.model].path().stat().st_size)
+    tools.side_by_side(_count, largest_first)
+
+
+def _nodes(board: Scoreboard, names: list[str]) -> None:
+    _count_all([Job(peer, name) for name in names for peer in board.peers])
     for name in names:
-        entry = MODELS[name]
-        print(f"{name}: {tools.contents(entry.path())[0]} nodes", flush=True)
-        plain[name] = _judge(board, entry, [])
-        raised[name] = _judge(board, entry, ["--opset", str(_OPSETS.get(name, 23))])
-        inexact += not _is_exact(board, entry)
-        theirs[name] = {
-            peer: board.record(name, peer, tools.run_and_discard(peer, entry.path(), _LIMIT))
-            for peer in peers
-        }
-    every = [*plain.values(), *raised.values()]
-    faults = sum(judged.fault is not None for judged in every)
-    board.at_most("results that fail the checker, differ, or change on a second run", faults, 0)
-    board.at_most("results of --exact that are not bit for bit the same", inexact, 0)
-    board.at_most("peak MiB on any model", max(judged.run.peak for judged in every) / MIB, 300)
-    for name in sorted(_MOST_MIB.keys() & plain.keys()):
-        board.at_most(f"MiB of {name}", plain[name].run.size / MIB, _MOST_MIB[name])
-    for label, results in (("", plain), (", with --opset", raised)):
-        slowest = max(judged.latency for judged in results.values())
-        board.at_most(f"latency over the original's, worst model{label}", slowest, 1.05)
-    if peers:
-        _compare(board, plain, raised, theirs)
+        counts = {tool: _count(Job(tool, name)) for tool in (*board.peers, OURS)}
+        board.note(name, "Nodes", {"Original": tools.contents(MODELS[name].path())[0], **counts})
+        if (best := min((counts[peer] for peer in board.peers), default=inf)) < inf:
+            board.note(name, "Nodes", {_OVER_BEST: counts[OURS] / best})
+        if name in _MOST_MIB:
+            run = tools.made(Job(OURS, name)).run
+            board.at_most(f"MiB of {name}", run.if_ok(run.size / MIB), _MOST_MIB[name])
+    for spread in board.summarize("Nodes", [_OVER_BEST]).values():
+        board.headline(f"Nodes, {len(names)} models", spread, "The best on each model", 1)
+        board.at_most("Nodes over the best peer's: geometric mean", spread.mean, 0.72)
+        board.at_most("Nodes over the best peer's: worst model", spread.worst, 1)
 
 
-def _compare(
-    board: Scoreboard,
-    plain: dict[str, _Judged],
-    raised: dict[str, _Judged],
-    theirs: dict[str, dict[str, Run]],
-) -> None:
-    def shares(results: dict[str, _Judged], names: set[str]) -> list[float]:
-        """Our nodes over the best peer's, wherever any peer finished."""
-        done = {name: [r.nodes for r in theirs[name].values() if r.nodes] for name in names}
-        return [(results[name].run.nodes or inf) / min(done[name]) for name in names if done[name]]
-
-    if ratios := shares(plain, set(plain)):
-        board.at_most("nodes over the best peer's, worst model", max(ratios), 1)
-        board.at_most("nodes over the best peer's, geometric mean", geometric_mean(ratios), 0.72)
-    if ratios := shares(raised, _TRANSFORMERS & plain.keys()):
-        board.at_most("the same with --opset 23, transformers", geometric_mean(ratios), 0.5)
-    if slim := sum(runs["onnxslim"].seconds for runs in theirs.values() if "onnxslim" in runs):
-        ours = sum(judged.run.seconds for judged in plain.values())
-        board.at_most(f"time over onnxslim's, {len(plain)} models together", ours / slim, 0.2)
+def _seconds(board: Scoreboard, runs: dict[str, dict[str, Run]]) -> None:
+    ratios = {tool: f"{_LABELS[tool]} over {SLIM}" for tool in (OURS, CHECKED)}
+    for name, own in runs.items():
+        seconds = {tool: run.if_ok(run.seconds) for tool, run in own.items()}
+        board.note(name, "Seconds", {_LABELS[tool]: x for tool, x in seconds.items()})
+        if seconds.get(SLIM, inf) < inf:
+            board.note(name, "Seconds", {x: seconds[t] / seconds[SLIM] for t, x in ratios.items()})
+    spreads = board.summarize("Seconds", ratios.values())
+    for tool, limit in ((OURS, 0.10), (CHECKED, 0.60)) if spreads else ():
+        spread, how = spreads[ratios[tool]], "with" if tool == CHECKED else "without"
+        board.headline(f"Time to optimize, {how} the check", spread, f"{SLIM}, unchecked", 1)
+        board.at_most(f"Time {how} the check over {SLIM}'s: geometric mean", spread.mean, limit)
 
 
-def _judge(board: Scoreboard, entry: Entry, flags: list[str]) -> _Judged:
-    with tools.scratch() as folder:
-        first, second = folder / "first.onnx", folder / "second.onnx"
-        run = tools.run("onnxopt", entry.path(), first, _LIMIT, flags)
-        if run.outcome != "ok":
-            fault: str | None = run.outcome
-        elif tools.run("onnxopt", first, second, _LIMIT, flags).outcome != "ok":
-            fault = "a second run fails"
-        elif not filecmp.cmp(first, second, shallow=False):
-            fault = "a second run changes it"
-        else:
-            fault = soundness.fault(entry, first, soundness.outputs(entry, entry.path()))
-        judged = _Judged(run, fault, inf if fault else latency.ratio(entry, first))
-    remark = fault or f"latency {judged.latency:.3f}"
-    board.record(entry.name, " ".join(["onnxopt", *flags]), run, remark)
-    return judged
+def _memory(board: Scoreboard, runs: dict[str, dict[str, Run]]) -> None:
+    for name, own in runs.items():
+        board.note(name, "Peak MiB", {_LABELS[tool]: run.peak_mib for tool, run in own.items()})
+    spreads = board.summarize("Peak MiB")
+    for tool in (OURS, CHECKED) if SLIM in spreads else ():
+        what = f"Peak MiB to optimize, {'with' if tool == CHECKED else 'without'} the check"
+        board.headline(what, spreads[_LABELS[tool]], SLIM, spreads[SLIM])
+    board.at_most("Peak MiB without the check: worst model", spreads[_LABELS[OURS]].worst, 300)
 
 
-def _is_exact(board: Scoreboard, entry: Entry) -> bool:
-    with tools.scratch() as folder:
-        run = tools.run("onnxopt", entry.path(), folder / "exact.onnx", _LIMIT, ["--exact"])
-        same = run.outcome == "ok" and soundness.is_bit_equal(entry, folder / "exact.onnx")
-    board.record(entry.name, "onnxopt --exact", run, "same bits" if same else "other bits")
-    return same
+def bench_opset(board: Scoreboard) -> None:
+    """Set --opset 23 beside the peers, which count at that opset or the model's, whichever wins."""
+    table, names = "Nodes at opset 23", board.chosen(TRANSFORMERS)
+    able = [tool for tool in (*board.peers, OURS) if tool in tools.OPSET_FLAGS]
+    raised = {n: [Job(tool, n, (tools.OPSET_FLAGS[tool], "23")) for tool in able] for n in names}
+    plain = {name: [Job(peer, name) for peer in board.peers] for name in names}
+    _count_all([job for name in names for job in (*raised[name], *plain[name])])
+    for name in names:
+        counts = {job.tool: _count(job) for job in raised[name]}
+        before = min(map(_count, plain[name]), default=inf)
+        board.note(name, table, {"Best peer at the model's opset": before, **counts})
+        if (best := min([before, *(counts[tool] for tool in able if tool != OURS)])) < inf:
+            board.note(name, table, {_OVER_BEST: counts[OURS] / best})
+    for spread in board.summarize(table, [_OVER_BEST]).values():
+        board.at_most("Nodes over the best peer's: geometric mean", spread.mean, 0.5)

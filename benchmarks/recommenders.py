@@ -1,4 +1,4 @@
-"""TorchRec models and EmbeddingBag in onnxruntime, beside PyTorch and its plain export."""
+"""Time TorchRec models and EmbeddingBag in onnxruntime, beside PyTorch and its plain export."""
 
 import tempfile
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import onnx
 
 import onnxopt
 from benchmarks.run_memory import run_mebibytes
-from benchmarks.scoreboard import Scoreboard
+from benchmarks.scoreboard import Scoreboard, on_threads
 from benchmarks.turns import cpu_session, milliseconds
 from models.feeds import Feed
 
@@ -56,14 +56,14 @@ def _bag(board: Scoreboard, folder: Path, rows: int) -> None:
     eager = partial(pool, tensors[0], bag.weight.detach(), tensors[1])
     for label, times in _race(board, f"a bag of {rows:,} rows", eager, files, feed).items():
         board.at_most(
-            f"{label}: kernel's time over torch's", times["bound"] / times["PyTorch"], _LEVEL
+            f"{label}: kernel's time over torch's", times["onnxopt"] / times["PyTorch"], _LEVEL
         )
         ratio = times["portable"] / times["dynamo Loop"]
         board.at_most(f"{label}: portable form over the Loop", ratio, 1 / 2)
 
 
 def _standard_ops(board: Scoreboard, folder: Path, dynamo: bool) -> None:
-    """Time and memory of an exported Loop, and of the standard ops in its place, at one thread."""
+    """Measure an exported Loop, and the standard ops in its place, at one thread."""
     import torch
 
     rows, names, loop = 10_000, ["input", "offsets"], folder / "loop.onnx"
@@ -85,10 +85,11 @@ def _standard_ops(board: Scoreboard, folder: Path, dynamo: bool) -> None:
             "input": np.random.default_rng(0).integers(0, rows, offsets[-1]),
             "offsets": offsets,
         }
-        times = milliseconds({name: partial(s.run, None, feed) for name, s in sessions.items()})
+        calls = {name: partial(s.run, None, feed) for name, s in sessions.items()}
+        times = milliseconds(calls, settles=False)
         peaks = {name: run_mebibytes(onnx.load(path), feed) for name, path in files.items()}
-        board.note(label, "ms", times)
-        board.note(label, "MiB", peaks)
+        board.note(label, "One bag, 1 thread", {f"{name}, ms": x for name, x in times.items()})
+        board.note(label, "One bag, 1 thread", {f"{name}, MiB": x for name, x in peaks.items()})
         if len(lengths) > 1:  # a single list shows the fixed cost
             ratio = times["standard ops"] / times["Loop"]
             board.at_most(f"{label}: standard ops' time over the Loop's", ratio, 1.25)
@@ -121,10 +122,11 @@ def _quantized_tables(board: Scoreboard, dlrm: Path, feed: Feed) -> None:
         calls[kind] = partial(cpu_session(str(path), 1, kernels=True).run, None, feed)
         size = report["output"]["bytes"] / report["input"]["bytes"]
         error = report["verification"]["error"]
-        board.note(f"DLRM, {kind} tables", "checked", {"size": size, "largest error": error})
+        board.note(kind, "The DLRM's tables", {"Size": size, "Largest error": error})
         if kind == "int8":
             board.at_most("DLRM, int8 tables: size over the original's", size, 0.30)
-    board.note("DLRM by its tables, 1 thread", "ms", milliseconds(calls, rounds=21, burst=0.03))
+    for kind, taken in milliseconds(calls, rounds=21, burst=0.03, settles=False).items():
+        board.note(kind, "The DLRM's tables", {"Milliseconds, 1 thread": taken})
 
 
 def _variable_batch(board: Scoreboard, folder: Path) -> None:
@@ -141,15 +143,6 @@ def _optimized(source: Path, target: Path, custom_ops: bool = False) -> Path:
     return target
 
 
-def _bound(session: Any, feed: Feed) -> Callable[[], Any]:
-    """A run without the conversions to and from numpy, up to a quarter of a single bag's."""
-    binding = session.io_binding()
-    for name, array in feed.items():
-        binding.bind_cpu_input(name, array)
-    binding.bind_output(session.get_outputs()[0].name)
-    return partial(session.run_with_iobinding, binding)
-
-
 def _race(
     board: Scoreboard,
     name: str,
@@ -157,21 +150,19 @@ def _race(
     files: dict[str, Path],
     feed: Feed,
 ) -> dict[str, dict[str, float]]:
-    """The times at one thread and at two. Only the file named onnxopt gets our op library."""
+    """Return the times of plain `session.run`. Only the file named onnxopt gets our op library."""
     import torch
 
     found = {}
-    for threads in (1, 2):
+    for threads in board.threads:
         torch.set_num_threads(threads)
         calls: dict[str, Callable[[], Any]] = {"PyTorch": eager}
         for contestant, path in files.items():
             session = cpu_session(str(path), threads, kernels=contestant == "onnxopt")
             calls[contestant] = partial(session.run, None, feed)
             if not np.allclose(calls[contestant]()[0], np.asarray(eager()), 1e-3, 1e-4):
-                raise SystemExit(f"{name}: {contestant} does not agree with PyTorch")
-            if contestant == "onnxopt":
-                calls["bound"] = _bound(session, feed)
-        label = f"{name}, {threads} thread{'s' * (threads > 1)}"
-        found[label] = milliseconds(calls, rounds=21, burst=0.03)
-        board.note(label, "ms", found[label])
+                raise RuntimeError(f"{name}: {contestant} does not agree with PyTorch")
+        label = f"{name}, {on_threads(threads)}"
+        found[label] = milliseconds(calls, rounds=21, burst=0.03, settles=threads > 1)
+        board.note(label, "Milliseconds", found[label])
     return found

@@ -1,16 +1,15 @@
-"""Generated models: time must grow in step with the graph, and memory not at all with weights."""
+"""On generated models, time must grow in step with the graph, and memory not with weights."""
 
 import gc
 import time
-from collections.abc import Sequence
 from math import inf
+from statistics import median
 
 import onnxopt
 from benchmarks import tools
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.tools import Run
 from models.stress import FAMILIES, GENERATORS, Family
-from onnxopt.common.units import MIB
 
 _LIMIT = 120
 _PEER_LIMIT = 12  # times our own run; a peer that takes longer cannot decide the target
@@ -19,22 +18,27 @@ _REPEATS = 5
 _REPEAT_BELOW = 10  # seconds
 
 
-def bench(board: Scoreboard, peers: Sequence[str]) -> None:
-    for name, family in FAMILIES.items():
-        small, large = _seconds(family, family.size), _seconds(family, 4 * family.size)
-        board.at_most(f"time of {name!r} at four times the size", large / small, 7)
+def bench(board: Scoreboard) -> None:
+    growths = {n: _seconds(x, 4 * x.size) / _seconds(x, x.size) for n, x in FAMILIES.items()}
+    worst, lead = max(growths, key=growths.__getitem__), "Time at four times the size"
+    board.at_most(f"{lead}, on {len(growths)} shapes of graph: median", median(growths.values()), 7)
+    board.at_most(f"{lead}: the worst, {worst}", growths[worst], 7)
 
     ours = _growth(board, "constants", 50_000)
-    if peers:
-        jobs = [(50_000, peer) for peer in peers]
-        fastest = min(map(_time, _measure(board, "constants", jobs, 1, _PEER_LIMIT * ours.seconds)))
+    fastest = inf
+    # Each is stopped once it cannot be the fastest. That has been onnxsim, which thus goes first.
+    for peer in sorted(board.peers, key=lambda peer: peer != "onnxsim"):
+        limit = min(fastest, _PEER_LIMIT * ours.seconds)
+        (run,) = _measure(board, "constants", [(50_000, peer)], 1, limit)
+        fastest = min(fastest, _time(run))
+    if board.peers:
         ratio = _time(ours) / fastest if fastest < inf else inf
-        board.at_most("time of constants 50000 over the fastest peer's", ratio, 0.1)
-    board.at_most("peak MiB on twins 1000000", _growth(board, "twins", 1_000_000).peak / MIB, 2048)
+        board.at_most("Time of `constants 50000` over the fastest peer's", ratio, 0.1)
+    board.at_most("Peak MiB on `twins 1000000`", _growth(board, "twins", 1_000_000).peak_mib, 2048)
 
-    (weighty,) = _measure(board, "external", [(48, "onnxopt")], 1)
-    board.at_most("peak MiB on external 48 (3 GiB)", weighty.peak / MIB, 300)
-    board.at_most("weights left of its 48, 11 of them repeats", weighty.weights or inf, 37)
+    weighty = tools.run_and_discard(tools.OURS, tools.weighty_model())
+    board.at_most("Peak MiB on `external 48` (3 GiB)", weighty.peak_mib, 300)
+    board.at_most("Weights left of its 48, 11 of them repeats", weighty.if_ok(weighty.weights), 37)
 
 
 def _seconds(family: Family, size: int) -> float:
@@ -53,7 +57,7 @@ def _growth(board: Scoreboard, kind: str, size: int) -> Run:
     runs = _measure(board, kind, [(n, "onnxopt") for n in (2, size // 10, size)], _REPEATS)
     start_up, tenth, whole = map(_time, runs)
     ratio = (whole - start_up) / (tenth - start_up)
-    board.at_most(f"time of {kind} {size} over a tenth of it, start-up aside", ratio, 12)
+    board.at_most(f"Time of `{kind} {size}` over a tenth of it, start-up aside", ratio, 12)
     return runs[-1]
 
 
@@ -73,7 +77,8 @@ def _measure(
             for (size, tool), done in runs.items():
                 if not done or (done[0].outcome == "ok" and done[0].seconds < _REPEAT_BELOW):
                     done.append(tools.run_and_discard(tool, folder / f"{size}.onnx", limit))
-    return [
-        board.record(f"{kind} {size}", tool, min(done, key=lambda run: run.seconds))
-        for (size, tool), done in runs.items()
-    ]
+    best = {job: min(done, key=lambda run: run.seconds) for job, done in runs.items()}
+    for (size, tool), run in best.items():
+        cell = f"over {run.seconds:.0f}" if run.outcome == "timeout" else _time(run)
+        board.note(f"`{kind} {size}`", "Seconds", {tool: cell})
+    return list(best.values())

@@ -25,7 +25,7 @@ def session(path: Path, literal: bool = False) -> Any:
 
 
 def outputs(entry: Entry, path: Path, literal: bool = False) -> list[Any]:
-    """At both input sizes."""
+    """Return the outputs at both input sizes."""
     loaded = session(path, literal)
     return [array for size in (0, 1) for array in loaded.run(None, entry.feed(size))]
 

@@ -1,5 +1,6 @@
-"""BatchedEmbeddingBag on 26 tables beside FBGEMM's table-batched bag for inference."""
+"""Time BatchedEmbeddingBag on 26 tables beside FBGEMM's table-batched bag for inference."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import cycle, product
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxopt
-from benchmarks.scoreboard import Scoreboard
+from benchmarks.scoreboard import Scoreboard, Spread, on_threads
 from benchmarks.turns import cpu_session, milliseconds
 from onnxopt.ir import Array
 
@@ -26,20 +27,26 @@ def bench(board: Scoreboard) -> None:
     import torch
 
     onnxopt.library_path()  # or else the body would be measured
+    ratios = defaultdict[tuple[int, int], dict[str, float]](dict)
     for dtype, bits in _BITS.items():
         tables = [_table(bits, seed) for seed in range(_TABLES)]
         fbgemm, model = _fbgemm(tables, dtype), _model(tables, bits)
-        for threads, batch in product((1, 2), _LIMITS):
+        for threads, batch in product(board.threads, _LIMITS):
             torch.set_num_threads(threads)
             calls = _calls(fbgemm, cpu_session(model, threads, kernels=True), batch)
-            label = f"26 tables in {dtype}, batch {batch}, {threads} thread{'s' * (threads > 1)}"
+            label = f"26 tables in {dtype}, batch {batch}, {on_threads(threads)}"
             with torch.inference_mode():
                 if not np.allclose(calls["onnxopt"]()[0], calls["FBGEMM"]().numpy(), atol=1e-4):
-                    raise SystemExit(f"{label}: the results do not agree with FBGEMM's")
-                times = milliseconds(calls)
-            board.note(label, "ms", times)
-            ratio = times["onnxopt"] / times["FBGEMM"]
-            board.at_most(f"{label}: time over FBGEMM's", ratio, _LIMITS[batch])
+                    raise RuntimeError(f"{label}: the results do not agree with FBGEMM's")
+                times = milliseconds(calls, settles=threads > 1)
+            ratios[threads, batch][dtype] = times["onnxopt"] / times["FBGEMM"]
+    for (threads, batch), found in ratios.items():
+        row, spread = f"Batch {batch}, {on_threads(threads)}", Spread.of(found.values())
+        board.note(row, "Time over FBGEMM's", found)
+        board.at_most(f"{row}: the worst dtype", spread.worst, _LIMITS[batch])
+        if threads == 1:
+            what = f"Time of the bags of 26 tables in four dtypes, at a batch of {batch}"
+            board.headline(what, spread, "FBGEMM", 1)
 
 
 def _table(bits: int, seed: int) -> Array:
@@ -52,7 +59,7 @@ def _table(bits: int, seed: int) -> Array:
 
 
 def _fbgemm(tables: list[Array], dtype: str) -> Any:
-    """With its default check of the indices, and with an output in float like ours."""
+    """Return the peer, with its default check of the indices and an output in float like ours."""
     import torch
     from fbgemm_gpu.split_embedding_configs import SparseType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation

@@ -158,7 +158,7 @@ def bench(board: Scoreboard) -> None:
 
     def measure(name: str, folder: Path, decoders: tuple[str, ...]) -> dict[str, float]:
         figures = _figures(expected, *_decode(folder, decoders, prompts, expected))
-        board.note(f"flan-t5-small in true float16, {name}", unit, figures)
+        board.note(name, f"flan-t5-small in true float16, {unit}", figures)
         return figures
 
     with tools.scratch() as folder:
