@@ -1,8 +1,8 @@
 """Put nodes that read a weight's codes in place of those that read its floats."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -25,16 +25,8 @@ _ZERO = 8  # the unsigned 4-bit code of 0
 _TINY = 1e-30
 
 
-class Activation(NamedTuple):
-    """This is a tensor that has been quantized as the model runs. Products may share it."""
-
-    codes: Value
-    scale: Value
-    zero: Value
-    peaks: Value  # by which each row was divided first
-
-
-Activations = dict[tuple[Graph, Value], Activation]
+# For the first factor of a product, the tensors that are made of it. Products share those.
+Activations = dict[tuple[Graph, Value, Callable[..., object]], Sequence[Value]]
 
 
 class Form(ABC):
@@ -45,14 +37,14 @@ class Form(ABC):
 
     def apply(self) -> None:
         """Replace the weight. Readers that have no form of their own get all of it in floats."""
-        value, dtype = self._weight.value, self._weight.tensor.dtype
+        value = self._weight.value
         for node in self._weight.lookups:
             graph = Builder(node, self._target)
-            _commit(graph, _cast(graph, self._rows(graph, node.operand(1)), dtype))
+            self._commit(graph, self._rows(graph, node.operand(1)))
         if value.uses:
             # Runtimes compute this as they load the model, which they do for no DequantizeLinear.
             graph = Builder(value.graph.first_reader(value), self._target)
-            whole = _cast(graph, self._whole(graph), dtype)
+            whole = self._narrowed(graph, self._whole(graph))
             value.graph.replace(value, whole)
             whole.name = value.name
             prune([value])
@@ -61,6 +53,17 @@ class Form(ABC):
         value = self._weight.value
         return value.graph.add_constant(tensor, f"{value.name}/{suffix}")
 
+    def _widened(self, graph: Builder, value: Value) -> Value:
+        """Take a tensor from the weight's dtype to float32, in which all forms compute."""
+        return value if self._weight.tensor.dtype == FLOAT else graph.Cast(value, to=FLOAT)
+
+    def _narrowed(self, graph: Builder, value: Value) -> Value:
+        dtype = self._weight.tensor.dtype
+        return value if dtype == FLOAT else graph.Cast(value, to=dtype)
+
+    def _commit(self, graph: Builder, result: Value) -> None:
+        graph.commit({graph.root.output: self._narrowed(graph, result)}, "--quantize")
+
     @abstractmethod
     def _rows(self, graph: Builder, indices: Value) -> Value: ...
 
@@ -68,19 +71,13 @@ class Form(ABC):
         raise NotImplementedError
 
 
-def _commit(graph: Builder, new: Value) -> None:
-    graph.commit({graph.root.output: new}, "--quantize")
-
-
-def _cast(graph: Builder, value: Value, dtype: int) -> Value:
-    return value if value.dtype in (0, dtype) else graph.Cast(value, to=dtype)
-
-
 def _scaled(graph: Builder, value: Value, factor: float) -> Value:
     return value if factor == 1 else graph.Mul(value, graph.constant(factor, FLOAT))
 
 
 class Float16(Form):
+    """This form stores the weight in float16, and casts it back."""
+
     @cached_property
     def _half(self) -> Value:
         return self._store(halved(self._weight.tensor), "float16")
@@ -95,8 +92,9 @@ class Float16(Form):
 class Coded(Form):
     """This form has integer codes. Its subclasses read them without their gains and means."""
 
-    def __init__(self, weight: Weight, target: Target, codes: Codes) -> None:
+    def __init__(self, weight: Weight, target: Target, codes: Codes, shared: Activations) -> None:
         super().__init__(weight, target)
+        self._activations = shared
         self._codes, (self._height, self._width) = codes, codes.values.shape
         vault = weight.value.graph.model.vault
         self._gains, self._means = (
@@ -107,12 +105,11 @@ class Coded(Form):
     def apply(self) -> None:
         for node in self._weight.products:
             graph = Builder(node, self._target)
-            _commit(graph, _cast(graph, self._layer(graph, node), self._weight.tensor.dtype))
+            self._commit(graph, self._layer(graph, node))
         super().apply()
 
     def _layer(self, graph: Builder, node: Node) -> Value:
-        x = node.operand(0)
-        x = x if self._weight.tensor.dtype == FLOAT else graph.Cast(x, to=FLOAT)
+        x = self._widened(graph, node.operand(0))
         x = graph.Transpose(x, perm=[1, 0]) if node.get("transA", 0) else x
         y = self._product(graph, graph.Mul(x, self._gains) if self._gains else x)
         if self._means:
@@ -120,7 +117,16 @@ class Coded(Form):
         y, beta = _scaled(graph, y, node.get("alpha", 1.0)), node.get("beta", 1.0)
         if (bias := node.input(2)) is None or beta == 0:
             return y
-        return graph.Add(y, _scaled(graph, _cast(graph, bias, FLOAT), beta))
+        return graph.Add(y, _scaled(graph, self._widened(graph, bias), beta))
+
+    def _prepared(
+        self, prepare: Callable[[Builder, Value], Sequence[Value]], graph: Builder, x: Value
+    ) -> Sequence[Value]:
+        """Return what `prepare` makes of a first factor, unless an earlier product has made it."""
+        found = self._activations.get(key := (graph.graph, x, prepare))
+        if found is None or not all(map(graph.root.can_read, found)):
+            found = self._activations[key] = prepare(graph, x)
+        return found
 
     def _rows(self, graph: Builder, indices: Value) -> Value:
         return self._restored(graph, self._lookup(graph, indices))
@@ -139,11 +145,10 @@ class Coded(Form):
 class Int8(Coded):
     """onnxruntime fuses the nodes of a product into one integer kernel."""
 
-    def __init__(self, weight: Weight, target: Target, codes: Codes, shared: Activations) -> None:
-        super().__init__(weight, target, codes)
-        self._activations = shared
-        # Products want the channels as columns, and lookups want them as rows.
-        self._is_flipped = bool(weight.products) and not weight.lookups
+    @property
+    def _is_flipped(self) -> bool:
+        """Return whether the channels are columns, as products want them and lookups do not."""
+        return bool(self._weight.products) and not self._weight.lookups
 
     @cached_property
     def _values(self) -> Value:
@@ -170,18 +175,24 @@ class Int8(Coded):
         weight = self._values if self._is_flipped else graph.Transpose(self._values, perm=[1, 0])
         if graph.target.runtime == OPENVINO:  # which keeps the codes, and is slow on MatMulInteger
             return graph.MatMul(x, graph.Mul(graph.Cast(weight, to=FLOAT), self._scales))
-        shared = self._activations.get(key := (graph.graph, x))
-        if shared is None or not graph.root.can_read(shared.codes):
-            shared = self._activations[key] = _activation(graph, x)
-        sums = graph.Cast(graph.MatMulInteger(shared.codes, weight, shared.zero), to=FLOAT)
+        codes, scale, zero, peaks = self._prepared(_quantized_rows, graph, x)
+        sums = graph.Cast(graph.MatMulInteger(codes, weight, zero), to=FLOAT)
         # The peaks stay outside the fused kernel, which would multiply a bias by them too.
-        return graph.Mul(graph.Mul(sums, graph.Mul(shared.scale, self._scales)), shared.peaks)
+        return graph.Mul(graph.Mul(sums, graph.Mul(scale, self._scales)), peaks)
 
 
-def _activation(graph: Builder, x: Value) -> Activation:
-    """Quantize each row of a first factor by its own peak, so that no row affects another."""
+def _row_axes(graph: Builder) -> list[int]:
+    """Return the last axis of the first factor of the product that is being replaced."""
     # Older versions of onnxruntime ignore a negative axis where the tensor is empty.
-    last = [len(graph.root.operand(0).shape or ()) - 1]
+    return [len(graph.root.operand(0).shape or ()) - 1]
+
+
+def _quantized_rows(graph: Builder, x: Value) -> tuple[Value, Value, Value, Value]:
+    """Return the codes of `x`, their scale, their zero point and the peak of each row.
+
+    Each row is divided by its own peak first, so that no row affects another.
+    """
+    last = _row_axes(graph)
     high, low = graph.ReduceMax(x, axes=last), graph.ReduceMin(x, axes=last)
     # Those two may skip a NaN, which has no code. The mean lies between them, or else is NaN.
     mean = graph.ReduceMean(x, axes=last)
@@ -191,7 +202,13 @@ def _activation(graph: Builder, x: Value) -> Activation:
     # onnxruntime fuses a product only if it cannot fold the scale, and it never folds this op.
     if graph.target.is_for_onnxruntime and graph.can_emit("DequantizeLinear"):
         scale = graph.DequantizeLinear(graph.constant(1, TensorProto.UINT8), scale)
-    return Activation(codes, scale, zero, peaks)
+    return codes, scale, zero, peaks
+
+
+def _with_spread_nans(graph: Builder, x: Value) -> tuple[Value]:
+    """Fill each row that has a NaN with NaNs, since the 4-bit kernel rounds a lone one away."""
+    mean = graph.ReduceMean(x, axes=_row_axes(graph))
+    return (graph.Add(x, graph.Sub(mean, mean)),)
 
 
 class Int4(Coded):
@@ -219,10 +236,15 @@ class Int4(Coded):
             return rows
         return graph.Slice(rows, starts=[0], ends=[self._width], axes=[-1])
 
+    def _guarded(self, graph: Builder, x: Value) -> Value:
+        """Return the first factor in a form whose NaNs the kernel cannot miss."""
+        is_exposed = graph.root in self._weight.exposed_products
+        return self._prepared(_with_spread_nans, graph, x)[0] if is_exposed else x
+
     def _product(self, graph: Builder, x: Value) -> Value:
         return graph.node(
             PACKED_PRODUCT,
-            *(x, self._values, self._scales),
+            *(self._guarded(graph, x), self._values, self._scales),
             K=self._width,
             N=self._height,
             bits=4,
@@ -240,7 +262,7 @@ class StandardInt4(Int4):
         weight = graph.DequantizeLinear(
             values, self._store(scales, "scale"), axis=0, block_size=BLOCK
         )
-        return graph.MatMul(x, weight)
+        return graph.MatMul(self._guarded(graph, x), weight)
 
 
 def narrow_table(weight: Weight, bits: int) -> Narrow:

@@ -78,7 +78,7 @@ def quantize(model: Model, context: Context, known: Known) -> int:
             forms.Float16(weight, target).apply()
         elif weight.value in narrow:
             form = forms.StandardInt4 if is_standard else forms.Int4
-            form(weight, target, weight.codes(INT4)).apply()
+            form(weight, target, weight.codes(INT4), activations).apply()
         else:
             forms.Int8(weight, target, weight.codes(_int8_grid(weight)), activations).apply()
     repoint(tables, target)

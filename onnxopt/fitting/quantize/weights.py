@@ -14,6 +14,7 @@ from onnxopt.fitting.float16.layers import PRODUCTS, Depth, source_of
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
 from onnxopt.fitting.kept import names_of, naming_constants
 from onnxopt.fitting.quantize.codes import Codes, Grid, Profile, encode, profile_of
+from onnxopt.fitting.quantize.nans import may_meet_lone_nan
 from onnxopt.ir import Array, Model, Node, Tensor, Value
 from onnxopt.ir.tensor_index import digest
 from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP
@@ -50,6 +51,10 @@ class Weight:
     readers: list[Reader]  # with those behind a Transpose
     axis: int  # 1 if the channels are the columns of a matrix, and else 0
     memo: dict[Hashable, Any]
+
+    def __post_init__(self) -> None:
+        # This is settled now, since the forms of other weights will change the nodes in front.
+        self.exposed_products = {node for node in self.products if may_meet_lone_nan(node)}
 
     @cached_property
     def _key(self) -> Hashable:

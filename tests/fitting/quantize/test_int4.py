@@ -1,0 +1,38 @@
+"""--quantize int4 must not hide a NaN, as onnxruntime's kernel would by itself."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from tests.fitting.quantize.cases import large
+from tests.support import f32, i64, model, ops, optimized, plain_session, rand
+
+RMS = "p = Pow(x, two)  m = ReduceMean(p, last)  r = Sqrt(m)  n = Div(x, r)  h = Mul(n, s)"
+
+
+@pytest.mark.parametrize("opset", [18, 21])
+@pytest.mark.parametrize(
+    ("front", "spreads"),
+    [
+        ("h = Identity(x)", 1),
+        ("h = Add(x, s)", 1),
+        ("a = Abs(x)  h = Log(a)", 1),
+        ("h = LayerNormalization(x, s)", 0),
+        (RMS, 0),
+        ("a = MatMul(x, v)  g = Sigmoid(a)  h = Mul(a, g)", 1),
+        ("n = Softmax(x)  a = MatMul(n, v)  h = Add(a, x)", 1),
+        ("n = Softmax<axis=1>(x)  h = Mul(n, s)", 1),
+    ],
+)
+def test_with_int4_a_lone_nan_shows_as_in_the_original(front, spreads, opset):
+    text = f"(float[B,S,64] x) => (float[B,S,96] y) {{ {front}  y = MatMul(h, w) }}"
+    constants = {"s": 1 + rand(64) / 9, "v": rand(64, 64), "two": f32(2), "last": i64([-1])}
+    original = model(text, opset, w=rand(64, 96), **constants)
+    result = optimized(original, quantize="int4", opset=opset)
+    assert ops(result)["Sub"] == spreads and TensorProto.FLOAT not in large(result)
+    x = rand(64, 2, 64)
+    x[range(64), 0, range(64)] = np.nan  # in every place, since vector code treats some otherwise
+    expected, actual = (plain_session(each).run(None, {"x": x})[0] for each in (original, result))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+
+
