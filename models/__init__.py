@@ -1,1 +1,1 @@
-"""Recipes for the models that the demo and the benchmark use. Weights are never stored here."""
+"""Build or fetch the models of the demo and the benchmark. Weights are never stored here."""

@@ -1,4 +1,7 @@
-"""Small changes to a model that alter its results, for a check to catch."""
+"""Make small changes to a model that alter its results, for a check to catch.
+
+Each function in `FAULTS` returns whether the model had a place for its change.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -25,7 +28,7 @@ def _tensors(model: ModelProto) -> dict[str, TensorProto]:
 
 
 def _change_row(tensor: TensorProto) -> None:
-    """The row of the greatest weight: a pruned one would not matter, nor would a sign alone."""
+    """Change the heaviest row. A pruned row would not matter, nor would a sign alone."""
     array = numpy_helper.to_array(tensor).copy()
     row = np.abs(array.astype(np.float32)).reshape(len(array), -1).sum(axis=1).argmax()
     array[row] = ~array[row] if array.dtype.kind in "iu" else array[row] / -2
@@ -33,7 +36,7 @@ def _change_row(tensor: TensorProto) -> None:
 
 
 def weight_row(model: ModelProto) -> bool:
-    """In the layer in the middle. Each of these returns whether the model had a place for it."""
+    """Change a row of the weight of the layer in the middle."""
     tensors = _tensors(model)
     for node in _nodes(model, "Transpose"):
         if node.input[0] in tensors:
@@ -47,6 +50,7 @@ def weight_row(model: ModelProto) -> bool:
 
 
 def embedding_row(model: ModelProto) -> bool:
+    """Change a row of the longest table."""
     tensors = _tensors(model)
     tables = [
         tensors[node.input[0]] for node in _nodes(model, "Gather") if node.input[0] in tensors
@@ -57,7 +61,7 @@ def embedding_row(model: ModelProto) -> bool:
 
 
 def axis(model: ModelProto) -> bool:
-    """Of a Softmax."""
+    """Change the axis of the Softmax in the middle."""
     if nodes := _nodes(model, "Softmax"):
         del nodes[len(nodes) // 2].attribute[:]
         nodes[len(nodes) // 2].attribute.append(helper.make_attribute("axis", -2))
@@ -65,7 +69,7 @@ def axis(model: ModelProto) -> bool:
 
 
 def epsilon(model: ModelProto) -> bool:
-    """Of the first normalization, which becomes 0.01."""
+    """Set the epsilon of the first normalization to 0.01."""
     nodes = _nodes(model, "LayerNormalization", "BatchNormalization")
     for node in nodes[:1]:
         others = [attribute for attribute in node.attribute if attribute.name != "epsilon"]

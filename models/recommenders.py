@@ -1,4 +1,4 @@
-"""Two models of TorchRec's own modules, with seeded random weights.
+"""Define two models of TorchRec's own modules, with seeded random weights.
 
 `python -m models.recommenders FOLDER` exports and optimizes both.
 """
@@ -21,7 +21,7 @@ _DYNAMIC = torch.export.Dim.DYNAMIC
 
 
 class Recommender(torch.nn.Module):  # type: ignore[misc]
-    """Its features arrive in the order of `keys`, and its tables are in another."""
+    """A recommender gets its features in the order of `keys`, and has its tables in another."""
 
     shapes: dict[str, Any]  # the inputs, with their dynamic dims
 
@@ -68,7 +68,7 @@ class Recommender(torch.nn.Module):  # type: ignore[misc]
 
 
 class Dlrm(Recommender):
-    """With the layer sizes that DLRM has for the Criteo Terabyte data, and smaller tables."""
+    """This DLRM has the layer sizes that are used for Criteo Terabyte, but smaller tables."""
 
     def __init__(self, largest_table: int = 100_000) -> None:
         super().__init__(np.geomspace(100, largest_table, 26, dtype=int).tolist(), weighted=False)
@@ -81,14 +81,14 @@ class Dlrm(Recommender):
         return self.network(dense, features.permute(self.order) if self.permutes else features)
 
     def feed(self, batch: int) -> Feed:
-        """Lists have 20 ids on average, and some have none."""
+        """Return a batch whose lists have 20 ids on average. Some have none."""
         random = np.random.default_rng(batch)
         lengths = list(random.integers(0, 41, (len(self.keys), batch)))
         return {"dense": random.random((batch, _DENSE), np.float32), **self._ids(lengths, random)}
 
 
 class VariableBatch(Recommender):
-    """Ranks a batch of items for a few users, whose long and weighted histories come only once."""
+    """This model ranks items for a few users, whose long, weighted histories come only once."""
 
     _MEAN_LENGTHS = (3000, 600, 200, 20, 4, 1)
     _USER_KEYS = 3
@@ -136,6 +136,5 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     for name, model in {"dlrm": Dlrm(), "variable_batch": VariableBatch()}.items():
         exported = model.export(folder / f"{name}.onnx")
-        print(
-            onnxopt.optimize(exported, folder / f"{name}.optimized.onnx").report["output"]["path"]
-        )
+        onnxopt.optimize(exported, optimized := folder / f"{name}.optimized.onnx")
+        print(optimized)

@@ -1,4 +1,4 @@
-"""Generated models that show work which grows faster than the graph, or weights held in memory."""
+"""Generate models that expose work which outgrows the graph, or weights held in memory."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ WIDTH = 4096
 
 
 def constants(count: int, target: Path) -> None:
-    """`count` small Constant nodes of one dtype and shape, half of them repeats."""
+    """Write `count` small Constant nodes of one dtype and shape, half of them repeats."""
     nodes, last = [], "x"
     for i in range(count):
         value = numpy_helper.from_array(np.array([3, 5, 7, i % (count // 2) + 2], np.int64))
@@ -27,7 +27,7 @@ def constants(count: int, target: Path) -> None:
 
 
 def twins(count: int, target: Path) -> None:
-    """Two equal chains of `count` / 2 nodes, which merge only link by link."""
+    """Write two equal chains of `count` / 2 nodes, which merge only link by link."""
     length = count // 2
     nodes = [
         helper.make_node(("Sin", "Tanh")[i % 2], [f"{side}{i - 1}" if i else "x"], [f"{side}{i}"])
@@ -39,7 +39,7 @@ def twins(count: int, target: Path) -> None:
 
 
 def external(count: int, target: Path) -> None:
-    """`count` layers of 64 MiB in one external data file; every fourth weight is the same."""
+    """Write `count` layers of 64 MiB with one data file. Every fourth weight is the same."""
     data, nodes, weights, last = Path(f"{target}.data"), [], [], "x"
     with data.open("wb") as file:
         for i in range(count):
@@ -78,7 +78,7 @@ GENERATORS: dict[str, Callable[[int, Path], None]] = {
 
 @dataclass(frozen=True)
 class Family:
-    """Graphs of one shape and of any size, as text in which [[ ]] repeats what it encloses.
+    """A family has graphs of any size, from a text in which [[ ]] repeats what it encloses.
 
     The repeats count `#` from 0 and `@` from 1. `$` is the size, and `^` counts down to 0.
     """

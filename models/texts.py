@@ -1,4 +1,4 @@
-"""Real English text that needs no download: the topics of Python's own `help()`."""
+"""Take real English text from the topics of Python's own `help()`, which needs no download."""
 
 import re
 from pydoc_data.topics import topics

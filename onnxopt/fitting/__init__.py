@@ -1,1 +1,1 @@
-"""Changes that the user asks for: inputs and outputs, opsets, avoided ops and float16."""
+"""Make the changes that the user asks for, such as other inputs, another opset or fewer bits."""

@@ -86,8 +86,7 @@ def _prune_annotations(graph: Graph, outputs: list[Value], values: dict[str, Val
     notes, needed = graph.proto.quantization_annotation, set(outputs)
     for node in reversed(graph.nodes()):
         if not needed.isdisjoint(node.outputs):
-            inner = (n for scope in node.nested() for n in (*scope.nodes(), scope.sink))
-            needed.update(value for reader in (node, *inner) for value in reader.operands())
+            needed.update(node.reads())
     kept = [note for note in notes if values.get(note.tensor_name) in needed]
     del notes[:]
     notes.extend(kept)

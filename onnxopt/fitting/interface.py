@@ -22,7 +22,7 @@ Shape = Sequence[int | str | None]
 
 @dataclass(frozen=True)
 class InterfaceOptions:
-    """The options that change a model's inputs and outputs."""
+    """These options change a model's inputs and outputs."""
 
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class InterfaceOptions:
 
 @dataclass
 class InterfaceChange:
-    """What `change_interface` has done to a model."""
+    """This record says what `change_interface` has done to a model."""
 
     original_inputs: list[Value]  # less those that are constants now
     feed_order: list[str]  # the names of all inputs that the original must be fed
@@ -69,14 +69,7 @@ def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
     excused = set(shape_errors(model)) if wanted.sets_sizes else set()
     inner = set(inputs) - {value.name for value in graph.inputs}
     shapes = {name: shape for name, shape in wanted.shapes.items() if name not in inner}
-    freed = [
-        (value.name, axis, old)
-        for value in graph.inputs
-        for axis, (old, new) in enumerate(
-            zip(fixed_sizes(value.info) or (), shapes.get(value.name, ()), strict=False)
-        )
-        if isinstance(old, int) and not isinstance(new, int)
-    ]
+    freed = list(_freed_dims(graph, shapes))
     sizes = _set_shapes(model, shapes, wanted.dims) if shapes or wanted.dims else {}
     pinned = pinned_arrays(model, wanted.values)
     stored = {value.name for value in graph.inputs if value.stored is not None}
@@ -96,6 +89,15 @@ def change_interface(model: Model, wanted: InterfaceOptions) -> InterfaceChange:
     if wanted.slices:
         slice_outputs(model, wanted.slices)
     return InterfaceChange(before, order, pinned, inputs, sizes, freed, bool(excused))
+
+
+def _freed_dims(graph: Graph, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, int, int]]:
+    """Yield the input, the axis and the size of each fixed dim that the shapes make dynamic."""
+    for value in graph.inputs:
+        pairs = zip(fixed_sizes(value.info) or (), shapes.get(value.name, ()), strict=False)
+        for axis, (old, new) in enumerate(pairs):
+            if isinstance(old, int) and not isinstance(new, int):
+                yield value.name, axis, old
 
 
 def refuse_shape_errors(model: Model, excused: Collection[Node] = ()) -> None:

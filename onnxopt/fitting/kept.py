@@ -11,9 +11,11 @@ from onnxopt.ir.schemas import standard_ops
 from onnxopt.jagged.schemas import BATCHED_BAG, BATCHED_BAG_OP, EMBEDDING_BAG, EMBEDDING_BAG_OP
 from onnxopt.passes.context import Context
 
-# For each name, those of the nodes that it means. A fusion renames tensors, but seldom a node.
-# A bag's names also mean its table, which is all that is left of it in a batch.
-Known = Mapping[str, Sequence[str]]
+# For each name in the user's model, the names that may stand for it once it is gone. Those are the
+# names of its nodes, which a fusion seldom changes, and for a bag that of its table too.
+OriginalNames = Mapping[str, Sequence[str]]
+# The rules turn some nodes of these ops into another op, while others stay as they are.
+_FUSED_OPS = {"MatMul": "Gemm", EMBEDDING_BAG.name: BATCHED_BAG.name}
 
 
 def naming_constants(node: Node) -> list[Value]:
@@ -30,17 +32,17 @@ def names_of(node: Node) -> list[str]:
     ]
 
 
-def best_name(names: Iterable[str], known: Collection[str]) -> str:
+def best_name(names: Iterable[str], original: Collection[str]) -> str:
     """Return the name that says most, of those that the user's own model has if it has any."""
-    return max(filter(None, names), key=lambda name: (name in known, len(name)))
+    return max(filter(None, names), key=lambda name: (name in original, len(name)))
 
 
-def original_names(model: Model) -> dict[str, Known]:
-    """Return the `known` argument of a lossy step, before any pass has run."""
-    return {"known": _all_names(model)}
+def original_names(model: Model) -> dict[str, OriginalNames]:
+    """Return the `original` argument of a lossy step, before any pass has run."""
+    return {"original": _all_names(model)}
 
 
-def _all_names(model: Model) -> Known:
+def _all_names(model: Model) -> OriginalNames:
     names = defaultdict[str, list[str]](list, {value.name: [] for value in model.graph.inputs})
     for node in model.all_nodes():
         for name in (*names_of(node), *(value.name for value in node.operands() if value.const)):
@@ -68,24 +70,23 @@ def as_pattern(name: str) -> str:
 
 
 def kept_names(
-    flag: str, patterns: Iterable[str], model: Model, context: Context, known: Known
+    flag: str, patterns: Iterable[str], model: Model, context: Context, original: OriginalNames
 ) -> set[str]:
     """Return the names in the model that the patterns mean.
 
-    Raises InputError for a pattern that means none of the `known` names of the original either.
+    Raises InputError for a pattern that means none of the `original` names either.
     """
     present = _all_names(model)
     kept = set[str]()
     for pattern in sorted(patterns):
-        pattern = pattern if pattern in known else pattern.removesuffix("/float16")
-        gone = (name for name in matching(pattern, known) if name not in present)
-        found = {node for name in gone for node in known[name] if node and node in present}
-        if pattern == EMBEDDING_BAG.name:
-            found |= matching(BATCHED_BAG.name, present)
-        kept |= (found := found | matching(pattern, present))
+        pattern = pattern if pattern in original else pattern.removesuffix("/float16")
+        gone = matching(pattern, original) - present.keys()
+        heirs = {_FUSED_OPS.get(pattern), *(heir for name in gone for heir in original[name])}
+        found = matching(pattern, present) | {name for name in heirs if name and name in present}
+        kept |= found
         if found or pattern in standard_ops():
             continue
-        if not matching(pattern, known):
+        if not matching(pattern, original):
             hint = suggestion(pattern, present)
             raise InputError(f"{flag}: no op, node or tensor is named {pattern!r}{hint}")
         note = f"{flag} {pattern} had no effect: it was inlined or optimized away"

@@ -22,11 +22,11 @@ from onnxopt.quirks.kernels import departs_from_definition
 from onnxopt.rewrite.target import Target
 from onnxopt.runtime.session import loads
 
-_PACKED_PRODUCT = "com.microsoft::MatMulNBits"
+PACKED_PRODUCT = "com.microsoft::MatMulNBits"
 
 
 def expand_avoided_ops(model: Model, context: Context) -> int:
-    """An op of --avoid-ops becomes its definition in simpler ops."""
+    """Replace each op of --avoid-ops by its definition in simpler ops, and count those."""
     expanded = 0
     for node in avoided_nodes(model.graph, context.target):
         try:
@@ -66,8 +66,8 @@ def avoided_nodes(graph: Graph, target: Target) -> list[Node]:
 
 def dequantized_bytes(model: Model, target: Target) -> int:
     """Return the size of the float weights that onnxruntime makes as it loads the result."""
-    nodes = avoided_nodes(model.graph, target) if target.avoids(_PACKED_PRODUCT) else []
-    products = [node.attributes for node in nodes if node.op == _PACKED_PRODUCT]
+    nodes = avoided_nodes(model.graph, target) if target.avoids(PACKED_PRODUCT) else []
+    products = [node.attributes for node in nodes if node.op == PACKED_PRODUCT]
     return sum(4 * each["K"].i * each["N"].i for each in products if "K" in each and "N" in each)
 
 
@@ -96,25 +96,16 @@ def _has_definition(op: str) -> bool:
 
 
 def inline_for_target(model: Model, context: Context) -> int:
-    """Local functions that cannot stay for this target become their bodies."""
-    inlined, avoids = functions_to_inline(model), context.target.avoids
-    if context.target.avoid_ops:  # a definition depends on the dtypes and attributes of a call
-        inlined |= {
-            body
-            for (domain, name, _), body in model.functions.items()
-            if avoids(f"{domain}::{name}")
-        }
-        inlined |= functions_running(model, lambda node: avoids(node.op, node.graph.opset))
-    target = context.target
-    # Dtypes, shapes and weights vary by call.
-    if (
-        target.float16
-        or target.quantize
-        or target.require_static
-        or target.unpad
-        or target.max_rank
-    ):
+    """Inline the local functions that cannot stay for this target."""
+    target, inlined = context.target, functions_to_inline(model)
+    # What these flags do to a node depends on the dtypes, shapes and weights of each call.
+    if any((target.float16, target.quantize, target.require_static, target.unpad, target.max_rank)):
         inlined = set(model.functions.values())
+    elif target.avoid_ops:
+        for (domain, name, _), body in model.functions.items():
+            if target.avoids(f"{domain}::{name}"):
+                inlined.add(body)
+        inlined |= functions_running(model, lambda node: target.avoids(node.op, node.graph.opset))
     return inline_calls(model, inlined) + drop_uncalled_functions(model) if inlined else 0
 
 

@@ -1,6 +1,16 @@
 """Convert one node to a newer opset with ONNX's converter, and mend what that gets wrong."""
 
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper, parser, version_converter
+from collections.abc import Iterable, Sequence
+
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    parser,
+    version_converter,
+)
 
 from onnxopt.common.errors import InputError
 from onnxopt.ir import Node, Value
@@ -33,17 +43,26 @@ def ir_version_for(opset: int) -> int:
 
 def single_node_model(node: Node) -> ModelProto:
     """Return a model of just this node, with inputs i0, i1, ... and outputs o0, o1, ..."""
-    proto = NodeProto(
-        op_type=node.op,
-        attribute=[a for a in node.proto.attribute if not a.ref_attr_name],
-        input=[f"i{k}" if value else "" for k, value in enumerate(node.inputs)],
-        output=[f"o{k}" if value else "" for k, value in enumerate(node.outputs)],
-    )
-    model = ModelProto(ir_version=max(4, ir_version_for(node.graph.opset)))
-    model.opset_import.add(domain="", version=node.graph.opset)
-    model.graph.name = node.op
-    model.graph.node.append(proto)
-    for position, value in enumerate(node.inputs):
+    attributes = [a for a in node.proto.attribute if not a.ref_attr_name]
+    return call_model(node, node.op, node.graph.opset, node.inputs, node.outputs, attributes)
+
+
+def call_model(
+    node: Node,
+    op: str,
+    opset: int,
+    inputs: Sequence[Value | None],
+    outputs: Sequence[Value | None],
+    attributes: Iterable[AttributeProto],
+) -> ModelProto:
+    """Return the `single_node_model` of a node as it would be with these parts."""
+    model = ModelProto(ir_version=max(4, ir_version_for(opset)))
+    model.opset_import.add(domain="", version=opset)
+    model.graph.name = op
+    proto = model.graph.node.add(op_type=op, attribute=attributes)
+    proto.input.extend(f"i{k}" if value else "" for k, value in enumerate(inputs))
+    proto.output.extend(f"o{k}" if value else "" for k, value in enumerate(outputs))
+    for position, value in enumerate(inputs):
         if value is not None:
             model.graph.input.add(name=f"i{position}", type=input_type(node, position, value))
     for name in filter(None, proto.output):

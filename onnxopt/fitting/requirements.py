@@ -41,17 +41,16 @@ def check_names(target: Target, model: Model) -> None:
 
 def enforce(target: Target, model: Model, exported: ModelProto) -> None:
     """Raise TargetError if a requirement is not met. Inference must be up to date."""
+    if target.require_static or target.max_rank is not None:
+        _fill_in_declared_shapes(model.graph)
     avoided = list(_avoided_nodes(target, exported, model.graph.opset)) if target.avoid_ops else []
     dynamic = list(_dynamic_places(model)) if target.require_static else []
-    high = []
-    if target.max_rank is not None:
-        _fill_in_declared_shapes(model.graph)
-        high = list(high_places(model.graph, target.max_rank))
+    high = [] if target.max_rank is None else list(high_places(model.graph, target.max_rank))
     reasons = [unmet("--max-rank", high)] if high else []
     if avoided:
         flag = "--runtime portable or --avoid-ops" if target.runtime == PORTABLE else "--avoid-ops"
         reasons.append(unmet(flag, avoided))
-        reasons += islice(_obstacles(target, model), _MOST_LISTED)
+        reasons += islice(_reasons_to_stay(target, model), _MOST_LISTED)
     if dynamic:
         reasons.append(unmet("--require-static", dynamic))
         if not all(map(_is_fixed, model.graph.inputs)):
@@ -71,7 +70,7 @@ def _avoided_nodes(target: Target, model: ModelProto, opset: int) -> Iterator[st
                 yield f"{op} node {node.name or next(iter(node.output), '')!r}{where}"
 
 
-def _obstacles(target: Target, model: Model) -> Iterable[str]:
+def _reasons_to_stay(target: Target, model: Model) -> Iterable[str]:
     """Say why the avoided nodes are left, once for each op and reason."""
     found: dict[tuple[str, str], str] = {}
     for node in avoided_nodes(model.graph, target):
@@ -84,7 +83,6 @@ def _obstacles(target: Target, model: Model) -> Iterable[str]:
 
 def _dynamic_places(model: Model) -> Iterator[str]:
     """Describe each place where a shape stops being fixed, but not the many that follow from it."""
-    _fill_in_declared_shapes(model.graph)
     for value in model.graph.inputs:
         if not _is_fixed(value):
             yield f"input {value.name!r} {shape_text(value)}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx import TensorProto, helper
+from onnx import helper
 
 from onnxopt.ir import Node, Value
 from onnxopt.jagged.linking import can_add_our_ops
@@ -16,13 +16,12 @@ from onnxopt.jagged.schemas import (
     mode_of,
 )
 from onnxopt.rewrite.builder import Builder
+from onnxopt.rewrite.matching import FLOAT
 from onnxopt.rewrite.target import Target
 
-_FLOAT = TensorProto.FLOAT
 
-
-class Narrow(NamedTuple):
-    """This is a table in fewer bits, laid out as a BatchedEmbeddingBag reads it."""
+class NarrowTable(NamedTuple):
+    """A narrow table has fewer bits, and is laid out as a BatchedEmbeddingBag reads it."""
 
     stored: Value
     bits: int
@@ -40,7 +39,7 @@ def is_only_pooled(table: Value, target: Target) -> bool:
     return all(is_jagged(node) and is_pooled(node, position) for node, position in table.uses)
 
 
-def repoint(tables: Mapping[Value, Narrow], target: Target) -> None:
+def repoint(tables: Mapping[Value, NarrowTable], target: Target) -> None:
     """Let every bag read the narrow form of these tables. Each batch is rewritten only once."""
     for node in dict.fromkeys(node for table in tables for node in table.users()):
         if node.op != BATCHED_BAG_OP:
@@ -54,12 +53,12 @@ def repoint(tables: Mapping[Value, Narrow], target: Target) -> None:
         node.set_attribute(helper.make_attribute("bits", bits))
 
 
-def _as_batch_of_one(bag: Node, table: Narrow, target: Target) -> None:
+def _as_batch_of_one(bag: Node, table: NarrowTable, target: Target) -> None:
     graph, weights, dtype = Builder(bag, target), bag.input(3), bag.operand(0).dtype
     pooled = graph.node(
         BATCHED_BAG_OP,
         *bag.inputs[1:3],
-        graph.Cast(weights, to=_FLOAT) if weights and dtype != _FLOAT else weights,
+        graph.Cast(weights, to=FLOAT) if weights and dtype != FLOAT else weights,
         table.stored,
         key_count=1,
         keys=[0],
@@ -67,5 +66,5 @@ def _as_batch_of_one(bag: Node, table: Narrow, target: Target) -> None:
         modes=[mode_of(bag)],
         bits=[table.bits],
     ).output
-    pooled = pooled if dtype == _FLOAT else graph.Cast(pooled, to=dtype)
+    pooled = pooled if dtype == FLOAT else graph.Cast(pooled, to=dtype)
     graph.commit({bag.output: pooled}, "--quantize")

@@ -19,6 +19,9 @@ POOLS = ops("AveragePool LpPool MaxPool")
 REDUCTIONS = ops("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare""")
+# These normalize along the attribute `axis`, and some along all later axes too.
+AXIS_NORMALIZATIONS = ops("""
+    Hardmax LayerNormalization LogSoftmax LpNormalization RMSNormalization Softmax""")
 
 # Ops that pass numbers on without computing with them, from the narrowest group to the widest.
 # These keep the elements and their order, under another shape.

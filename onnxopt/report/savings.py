@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxopt.analysis.costs import multiply_adds, usual_size
 from onnxopt.common.errors import InputError
-from onnxopt.fitting.unpad.step import FIRST_OPSET, Plan, mask_input
+from onnxopt.fitting.unpad.step import FIRST_OPSET, Unpadding, mask_input
 from onnxopt.fitting.unpad.tokens import mask_values, masked_operand
 from onnxopt.ir import Model
 from onnxopt.ops.indexing import OPEN_ENDS
@@ -42,7 +42,7 @@ def _savings(model: Model, target: Target) -> Iterator[Saving]:
 
 def _unpadding(model: Model, name: str) -> Iterator[Saving]:
     with suppress(InputError):
-        if (share := Plan.of(mask_input(model, name)).share) >= _WORTH_A_NOTE:
+        if (share := Unpadding.of(mask_input(model, name)).share) >= _WORTH_A_NOTE:
             opset = {"opset": FIRST_OPSET} if model.graph.opset < FIRST_OPSET else {}
             text = f"if your batches are padded, --unpad skips the padding in {share:.0%}"
             yield f"{text} of the arithmetic", {"unpad": name, **opset}

@@ -31,6 +31,12 @@ def in_float32(result):
     return [n.op_type for n in graph.node if types[n.output[0]] == FLOAT and n.op_type != "Cast"]
 
 
+def test_keeping_matmul_keeps_the_gemm_that_it_has_become():
+    original = typed(parse(X, "m = MatMul(x, W4x8)  a = Add(m, W8)  y = Relu(a)"))
+    assert in_float32(converted(original)) == []
+    assert "Gemm" in in_float32(converted(original, keep_float32="MatMul"))
+
+
 def test_weights_and_arithmetic_are_converted_between_two_casts():
     result = converted(
         typed(parse(X, "m = MatMul(x, W4x8)  r = Relu(m)  n = MatMul(r, W8x3)  y = Add(n, W3)"))

@@ -18,9 +18,6 @@ PICKING = groups.ops("Gather GatherND ScatterND Squeeze")
 _ALIGNED = groups.ELEMENTWISE | groups.ops("Expand Identity MatMul PRelu")
 _JOINED = groups.ops("Concat GatherElements ScatterElements")  # all operands need the new axis
 _DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "Split": 0, "TopK": -1, **dict.fromkeys(_JOINED, 0)}
-_MIXING = groups.ops(
-    "Hardmax LayerNormalization LogSoftmax LpNormalization RMSNormalization Softmax"
-)
 
 
 def can_lift(node: Node, batched: Collection[int]) -> bool:
@@ -43,64 +40,61 @@ def can_lift(node: Node, batched: Collection[int]) -> bool:
         case op if op in groups.REDUCTIONS:
             return is_first and bool(reduced_axes(node))
         case op:
-            return op in _ALIGNED | _JOINED or (is_first and op in {*_DEFAULT_AXES, *_MIXING})
+            has_axis = op in _DEFAULT_AXES or op in groups.AXIS_NORMALIZATIONS
+            return op in _ALIGNED | _JOINED or (is_first and has_axis)
 
 
-def lift(node: Node, given: dict[int, Value], layout: Layout) -> Value | None:
-    """Change the node to read the `given` operands, or return a value that replaces its result."""
+def lift(node: Node, lifted: dict[int, Value], layout: Layout) -> Value | None:
+    """Change the node to read the `lifted` operands, or return a value that replaces its result."""
     graph, rank = layout.graph, len(shape_of(node.operand(0)))
 
     def whole(position: int) -> Value:
         value = node.operand(position)
-        return given.get(position) or layout.repeated(value, shape_of(value), NEW_AXIS)
+        return lifted.get(position) or layout.repeated(value, shape_of(value), NEW_AXIS)
 
     match node.op:
-        case "Gather" if len(given) == 2:
-            indices = graph.Cast(given[1], to=TensorProto.INT64)
+        case "Gather" if len(lifted) == 2:
+            indices = graph.Cast(lifted[1], to=TensorProto.INT64)
             last = len(shape_of(node.operand(1))) + 1
-            return graph.GatherND(given[0], graph.Unsqueeze(indices, axes=[last]), batch_dims=1)
-        case "Gather" if 0 in given:
+            return graph.GatherND(lifted[0], graph.Unsqueeze(indices, axes=[last]), batch_dims=1)
+        case "Gather" if 0 in lifted:
             layout.set_argument("axis", from_front(node.get("axis", 0), rank) + 1)
-        case "GatherND" if 1 in given or node.get("batch_dims", 0):
+        case "GatherND" if 1 in lifted or node.get("batch_dims", 0):
             return graph.GatherND(whole(0), whole(1), batch_dims=node.get("batch_dims", 0) + 1)
         case "GatherND" | "ScatterND":  # indices name the first axes, so the batch goes last
-            operands = [
-                value
-                if p == 1
-                else graph.Transpose(whole(p), perm=[*range(1, len(shape_of(value)) + 1), 0])
-                for p, value in enumerate(node.operands())
-            ]
-            result, last = (
-                graph.node(node.op, *operands, like=node).output,
-                len(shape_of(node.output)),
-            )
+            operands = node.operands()
+            for position in (0, 2)[: len(operands) - 1]:
+                perm = [*range(1, len(shape_of(operands[position])) + 1), 0]
+                operands[position] = graph.Transpose(whole(position), perm=perm)
+            result = graph.node(node.op, *operands, like=node).output
+            last = len(shape_of(node.output))
             return graph.Transpose(result, perm=[last, *range(last)])
         case "Transpose":
             layout.set_argument("perm", [0, *(a + 1 for a in node.get("perm", range(rank)[::-1]))])
         case "Squeeze" | "Unsqueeze":
             kept, wide = kept_axes(node), max(rank, len(shape_of(node.output)))
             if len(kept) == wide:
-                return given[0]
+                return lifted[0]
             layout.set_argument("axes", [axis + 1 for axis in range(wide) if axis not in kept])
         case "Slice":
             axes = [from_front(cut[0], rank) + 1 for cut in slice_arguments(node) or ()]
             layout.set_arguments({**layout.cuts(), "axes": axes})
         case op if op in groups.REDUCTIONS:
             layout.set_argument("axes", [axis + 1 for axis in reduced_axes(node) or ()])
-        case op if op in _MIXING:
+        case op if op in groups.AXIS_NORMALIZATIONS:
             layout.set_argument("axis", mixed_axes(node).start + 1)
         case op if op in _DEFAULT_AXES:
-            given = {p: whole(p) for p in range(len(node.inputs))} if op in _JOINED else given
+            lifted = {p: whole(p) for p in range(len(node.inputs))} if op in _JOINED else lifted
             layout.set_argument("axis", from_front(node.get("axis", _DEFAULT_AXES[op]), rank) + 1)
         case op if op in _ALIGNED:  # the new axis must be in front of the other operands' axes too
             if op != "Expand":
-                given |= {
+                lifted |= {
                     p: whole(p) for p, v in enumerate(node.inputs) if v and not broadcasts(node, p)
                 }
-            for position, value in given.items():
+            for position, value in lifted.items():
                 missing = len(shape_of(node.output)) - len(shape_of(node.operand(position)))
                 if missing > 0:
-                    given[position] = graph.Unsqueeze(value, axes=list(range(1, missing + 1)))
-    for position, value in given.items():
+                    lifted[position] = graph.Unsqueeze(value, axes=list(range(1, missing + 1)))
+    for position, value in lifted.items():
         node.graph.set_input(node, position, value)
     return None

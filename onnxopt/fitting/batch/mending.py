@@ -72,7 +72,7 @@ def _copies_behind_new_axis(node: Node, way: Way) -> bool:
 
 
 class _Mender:
-    """The facts of the old values stay those of the original throughout."""
+    """A mender changes the nodes in order. The old values keep the original's shapes."""
 
     def __init__(
         self, inputs: Mapping[Value, Place], places: Mapping[Value, Place], batch: int
@@ -208,9 +208,8 @@ class _Mender:
             if argument(node, "split") != () or len(set(parts)) > 1:
                 if "num_outputs" in node.attributes:
                     raise BatchError(f"{node} cuts its batches into unequal parts")
-                layout.set_argument(
-                    "split", [layout.scaled(n) for n in parts if isinstance(n, int)]
-                )
+                sizes = [layout.scaled(size) for size in parts if isinstance(size, int)]
+                layout.set_argument("split", sizes)
 
     def declare_outputs(self, model: Model, batch: Batch) -> dict[str, Port]:
         ports = {}
@@ -230,9 +229,8 @@ class _Mender:
                 batch.declare(dims[0], 1)
             elif isinstance(place.outer, int):
                 ports[info.name], size = Port(place.axis, place.outer), shape[place.axis]
-                batch.declare(
-                    dims[place.axis], size // batch.old if isinstance(size, int) else None
-                )
+                factor = size // batch.old if isinstance(size, int) else None
+                batch.declare(dims[place.axis], factor)
             else:
                 raise BatchError(
                     f"output {info.name!r} has the batch behind a dynamic size in one axis"
@@ -244,8 +242,7 @@ class _Mender:
         graph = model.graph
         for position, value in enumerate(graph.outputs):
             if value in self._places:
-                anchor = graph.add_node(
-                    "Identity", [self._held[value][0]], [value.name], graph.sink
-                )
+                held, _ = self._held[value]
+                anchor = graph.add_node("Identity", [held], [value.name], graph.sink)
                 result = self._at(value, self._places[value], self._layout(anchor))
                 graph.set_input(graph.sink, position, result)

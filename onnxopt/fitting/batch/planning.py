@@ -54,20 +54,17 @@ def _options(graph: Graph, places: _Costs, batch: int) -> dict[Node, list[Way]]:
     """Return all ways through each node, and add the places that they lead to."""
     finder, options = Ways(places, batch), {}
     for node in graph.nodes():
-        if any(inner.op in groups.RANDOM for inner in (node, *_nodes_in(node))):
+        nested = (inner for subgraph in node.subgraphs for inner in subgraph.all_nodes())
+        if any(inner.op in groups.RANDOM for inner in (node, *nested)):
             raise BatchError(f"{node} draws random numbers, which the samples would share")
         if node.op in MEASURING or not any(value in places for value in node.reads()):
             continue
         options[node] = ways = _ways(node, finder)
         if not ways:
-            raise BatchError(_objection(node, finder.obstacle, places))
+            raise BatchError(_objection(node, finder.blocker, places))
         for index, place in (result for way in ways for result in way.results.items()):
             places.setdefault(_result(node, index), {})[place] = 0
     return options
-
-
-def _nodes_in(node: Node) -> list[Node]:
-    return [inner for graph in node.subgraphs for inner in graph.all_nodes()]
 
 
 def _result(node: Node, index: int) -> Value:
@@ -88,12 +85,12 @@ def _ways(node: Node, finder: Ways) -> list[Way]:
         raise BatchError(f"{node} is not valid") from None
 
 
-def _objection(node: Node, obstacle: Value | None, places: _Costs) -> str:
-    if obstacle is not None:
+def _objection(node: Node, blocker: Value | None, places: _Costs) -> str:
+    if blocker is not None:
         hint = "; if it has the batch too, give it to --input-shape"
         return (
-            f"{node} reads {obstacle.name!r} {shape_text(obstacle)}, which may hold something else "
-            f"for each sample{hint * (obstacle in node.graph.inputs)}"
+            f"{node} reads {blocker.name!r} {shape_text(blocker)}, which may hold something else "
+            f"for each sample{hint * (blocker in node.graph.inputs)}"
         )
     batched = [f"{v.name!r} {shape_text(v)}" for v in dict.fromkeys(node.operands()) if v in places]
     is_known = node.op in ("Flatten", "Reshape") or is_described(node)

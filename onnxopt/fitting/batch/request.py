@@ -23,6 +23,8 @@ class Port(NamedTuple):
 
 
 class _Change(NamedTuple):
+    """The options give another size to one axis of an input."""
+
     name: str
     axis: int
     old: int
@@ -31,6 +33,8 @@ class _Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """A batch is to change from the size `old` to `new`, on these axes of the ports."""
+
     old: int
     new: Size
     inputs: Mapping[str, Port]

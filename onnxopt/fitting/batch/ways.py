@@ -22,6 +22,8 @@ _OTHER_AXIS, _MERGED, _REPEATED, _ADDED_AXIS, MOVED = 1, 4, 8, 16, 64
 
 
 class Kind(Enum):
+    """The kind of a way says how the batch gets from the node's operands to its results."""
+
     LANE = auto()  # along an axis that the node leaves alone
     RESHAPED = auto()
     STACKED = auto()  # along the axis that the node joins, cuts or tiles, in whole batches
@@ -29,7 +31,7 @@ class Kind(Enum):
 
 
 class Way(NamedTuple):
-    """A way has the batch's place by position. It may name operands that have no batch yet."""
+    """A way gives the batch's place in each operand and result, even if that has none yet."""
 
     kind: Kind
     operands: dict[int, Place]
@@ -38,13 +40,15 @@ class Way(NamedTuple):
 
 
 class Ways:
+    """This finder lists the ways through one node after another, as `places` grows."""
+
     def __init__(self, places: Places, batch: int) -> None:
         self._places, self._batch, self._uniformity = places, batch, Uniformity(batch)
-        self.obstacle: Value | None = None  # the latest operand that differs between the samples
+        self.blocker: Value | None = None  # the latest operand that differs between the samples
 
     def through(self, node: Node) -> list[Way]:
         """Return the ways that fit the places which the node's operands can have."""
-        self.obstacle = None
+        self.blocker = None
         if node.op in ("Flatten", "Reshape"):
             is_plain = _has_plain_target(node) and node.input(1) not in self._places
             is_plain &= 0 not in shape_of(node.output)  # beside which a -1 has no meaning
@@ -90,7 +94,7 @@ class Ways:
         for position, place in operands.items():
             value = node.operand(position)
             if value not in self._places and not self._uniformity.holds(value, place):
-                self.obstacle = value
+                self.blocker = value
                 return False
         return True
 
@@ -120,11 +124,9 @@ class Ways:
             stride = (place.inner(shape_of(parts[0]), self._batch) or 0) * self._batch
             sizes = [shape_of(value)[place.axis] for value in (*parts, *node.results())]
             numbers = [stride, start, *sizes]
-            if (
-                not is_static(numbers)
-                or 0 in (stride, *sizes)
-                or any(n % numbers[0] for n in numbers)
-            ):
+            if not is_static(numbers) or 0 in (stride, *sizes):
+                continue
+            if any(number % numbers[0] for number in numbers):
                 continue
             found = [Place(place.axis, size // numbers[0]) for size in numbers[2:]]
             operands, results = dict(enumerate(found[: len(parts)])), found[len(parts) :]

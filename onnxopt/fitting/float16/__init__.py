@@ -1,1 +1,1 @@
-"""--float16: two analyses say what must stay in float32, and the rest is converted."""
+"""Convert a model for --float16. Two analyses say what must stay in float32."""

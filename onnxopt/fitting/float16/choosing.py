@@ -1,4 +1,4 @@
-"""Which nodes compute in float16, and which weights are only stored in it."""
+"""Decide which nodes compute in float16, and which weights are only stored in it."""
 
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import NamedTuple
@@ -26,7 +26,7 @@ _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}  # operands th
 
 
 class Choice(NamedTuple):
-    """The nodes that compute in float16, and the weights that are only stored in it."""
+    """A choice lists the nodes that compute in float16, and the weights only stored in it."""
 
     nodes: dict[Node, list[int]]  # each with the positions of the operands that are converted
     weights: list[Value]  # of nodes that stay in float32, which read them through a Cast

@@ -11,8 +11,8 @@ from onnxopt.fitting.float16.choosing import Choice, choose
 from onnxopt.fitting.float16.exactness import Exactness
 from onnxopt.fitting.float16.ports import branch_results, float32_ports, kept_ports, notes_on
 from onnxopt.fitting.float16.ranges import FLOAT, FLOAT16, Ranges
-from onnxopt.fitting.kept import Known, best_name, kept_names, names_of
-from onnxopt.fitting.tables import Narrow, is_only_pooled, repoint
+from onnxopt.fitting.kept import OriginalNames, best_name, kept_names, names_of
+from onnxopt.fitting.tables import NarrowTable, is_only_pooled, repoint
 from onnxopt.ir import Array, Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Mapped
 from onnxopt.passes.context import Context, Layer
@@ -24,17 +24,17 @@ _INDIFFERENT = ("Cast", "Shape", "Size")
 _FIRST_OPSET = 6  # before it, Cast names its dtype with a text, and onnxruntime has no kernel
 
 
-def convert_to_float16(model: Model, context: Context, known: Known) -> int:
+def convert_to_float16(model: Model, context: Context, original: OriginalNames) -> int:
     """Convert what is safe to convert, and return the number of such nodes, weights and ports.
 
-    Inference must be up to date. `known` has the names that nodes had before any pass.
+    Inference must be up to date. `original` has the names that nodes had before any pass.
     """
     if 0 < model.graph.opset < _FIRST_OPSET:
         raise InputError(f"--float16 needs opset {_FIRST_OPSET} or later; raise it with --opset")
     if sum(graph.bind_outputs() for graph in model.scopes()):  # the measurement goes by names
         infer_model(model, context.facts.input_dims)
     nodes = model.graph.execution_order()
-    keep = kept_names("--keep-float32", context.target.keep_float32, model, context, known)
+    keep = kept_names("--keep-float32", context.target.keep_float32, model, context, original)
     quantized = frozenset(layer.name for layer in context.layers)
     if (key := ("ranges", quantized)) not in context.memo:
         context.memo[key] = context.measure(model) if context.measure else []
@@ -49,7 +49,7 @@ def convert_to_float16(model: Model, context: Context, known: Known) -> int:
         keep -= kept.keys()
     choice = choose(nodes, ranges, exact, keep, ports, {v for v in ports if v.name in caches})
     # The nodes that --quantize has made are others in a run that keeps other weights.
-    context.layers += [x for x in _layers(choice, known) if x.name in known or not quantized]
+    context.layers += [x for x in _layers(choice, original) if x.name in original or not quantized]
     outputs = [position for position, value in enumerate(graph.outputs) if value in ports]
     for value in (value for value in graph.inputs if value in ports):
         converter.convert_input(value)
@@ -69,10 +69,10 @@ def convert_to_float16(model: Model, context: Context, known: Known) -> int:
     return len(choice.nodes) + len(choice.weights) + len(ports)
 
 
-def _layers(choice: Choice, known: Known) -> Iterator[Layer]:
+def _layers(choice: Choice, original: OriginalNames) -> Iterator[Layer]:
     for node in choice.nodes:
-        name = node.proto.name
-        name = name if name and name in known else best_name([name, node.results()[0].name], known)
+        if not (name := node.proto.name) or name not in original:
+            name = best_name([name, node.results()[0].name], original)
         size = sum(value.const.nbytes for value in node.operands() if value.const)
         yield Layer(name, {*names_of(node)}, size)
     for weight in choice.weights:
@@ -82,7 +82,7 @@ def _layers(choice: Choice, known: Known) -> Iterator[Layer]:
 
 
 class _Converter:
-    """Converts node by node. Each result gets a Cast back, which is dropped if nothing reads it."""
+    """A converter gives each result a Cast back, which is dropped if nothing reads it."""
 
     def __init__(self) -> None:
         self._halves: dict[Value, Value] = {}
@@ -127,7 +127,7 @@ class _Converter:
         tables = {}
         for weight in weights:
             if is_only_pooled(weight, target):
-                tables[weight] = Narrow(self._half(weight), 16)
+                tables[weight] = NarrowTable(self._half(weight), 16)
                 continue
             graph, first = weight.graph, weight.graph.first_reader(weight)
             wide = _cast(graph, [self._half(weight)], f"{weight.name}/float32", first, FLOAT)
@@ -166,10 +166,9 @@ class _Converter:
                 self._halves[value] = graph.add_constant(halved(value.const), name)
                 self._old.append(value)
             else:
-                self._halves[value] = _cast(
-                    graph, [value], name, graph.first_reader(value), FLOAT16
-                )
-                _place(self._halves[value], *next(iter(value.uses)))
+                half = _cast(graph, [value], name, graph.first_reader(value), FLOAT16)
+                self._halves[value] = half
+                _place(half, *next(iter(value.uses)))
         return self._halves[value]
 
     def finish(self) -> None:
@@ -181,9 +180,8 @@ class _Converter:
 
 
 def _cast(graph: Graph, operands: list[Value], name: str, before: Node, dtype: int) -> Value:
-    value = graph.add_node(
-        "Cast", operands, [name], before, [helper.make_attribute("to", dtype)]
-    ).output
+    to = helper.make_attribute("to", dtype)
+    value = graph.add_node("Cast", operands, [name], before, [to]).output
     value.dtype = dtype
     return value
 

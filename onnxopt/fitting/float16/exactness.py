@@ -1,4 +1,4 @@
-"""The backward analysis: which numbers need more digits than float16 has.
+"""Find the numbers that need more digits than float16 has.
 
 Such a number is found where it is used, and followed back to where it comes from. The search
 usually ends at a layer of the network, whose result is an estimate in any dtype.
@@ -68,7 +68,7 @@ _OFFSET, _DEEP_OFFSET = 8, 1024
 
 
 class Reach(Enum):
-    """How far back a number is followed."""
+    """The reach of a need says how far back its number is followed."""
 
     TO_LAYERS = auto()
     THROUGH_FRONT_END = auto()  # whose layers read a raw input
@@ -78,7 +78,7 @@ class Reach(Enum):
 
 
 class Exactness:
-    """The `values` that must not be rounded, and the `nodes` that make or use them."""
+    """This analysis finds the `values` that must not be rounded, and the `nodes` around them."""
 
     def __init__(self, order: Sequence[Node], ranges: Ranges) -> None:
         self._ranges, self._depth, self._links = ranges, Depth(order), _links(order)

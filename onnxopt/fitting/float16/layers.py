@@ -1,4 +1,4 @@
-"""The layers of a network, which hold its weights, and the front end that precedes the network.
+"""Tell a network's layers, which hold its weights, from the front end that precedes them.
 
 A trained layer gives an estimate in any dtype, so both analyses treat layers more leniently than
 other arithmetic.
@@ -88,7 +88,7 @@ def takes_differences(product: Node) -> bool:
 
 
 class Depth:
-    """Where each node lies in the network.
+    """This analysis says how deep in the network each node lies.
 
     The front end reaches from the inputs to the first activation behind a layer. Its numbers keep
     the scale and the offset of the raw inputs, even behind a layer such as a filter bank. All that

@@ -1,4 +1,4 @@
-"""The measured analysis: which nodes meet a number near either end of float16's range.
+"""Find the nodes that meet a number near either end of float16's range.
 
 A measurement vouches for a tensor only as far as other inputs leave it about as large. That does
 not hold for a raw input, a square, a sum of any length, or whatever a mask or an epsilon enters.
@@ -43,16 +43,14 @@ _LEAST_SQUARED, _MOST_SQUARED = math.sqrt(SMALLEST), math.sqrt(LARGEST)
 
 
 class _Scale(IntEnum):
-    """How far other inputs may take a tensor from its measured range."""
+    """A scale says how far other inputs may take a tensor from its measured range."""
 
     MEASURED = 0
     RAW = 1  # as far as the inputs themselves go; a layer was trained on those, and may read it
     GROWN = 2  # much further, and a layer passes that on
 
 
-def overflowing_nodes(
-    order: Sequence[Node], ranges: Ranges, vouched: Set[Value] = frozenset()
-) -> set[Node]:
+def overflowing_nodes(order: Sequence[Node], ranges: Ranges, vouched: Set[Value]) -> set[Node]:
     """Return the nodes that need float32's range. Their weights may still be stored in float16.
 
     The `vouched` inputs stay as near to their measured range as a computed tensor does.

@@ -1,4 +1,4 @@
-"""Which inputs and outputs --float16-io converts, and why the others stay in float32."""
+"""Decide which inputs and outputs --float16-io converts, and say why the others stay in float32."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""A copy of a model that returns the range of every float32 tensor, those in subgraphs too.
+"""Make a copy of a model return the range of every float32 tensor, those in subgraphs too.
 
 Each tensor is reduced as soon as it is made, so one run measures them all, in little more memory
 than a plain run. All readings are maxima, which a loop can carry from one trip to the next.
@@ -22,7 +22,7 @@ _Readings = dict[str, list[_Label]]  # the names of vectors, each with the label
 
 
 class Probes:
-    """The nodes that measure a model, and the meaning of each number that they return."""
+    """Probes are the nodes that measure a model. `read` makes ranges of what they return."""
 
     def __init__(self, model: Model, exported: ModelProto) -> None:
         """Add the probes to `exported`, whose nodes must be those of `model`."""
@@ -99,15 +99,12 @@ class Probes:
         return {after: labels}
 
     def _blank(self, nodes: list[NodeProto], labels: list[_Label]) -> str:
-        nodes.append(
-            _constant(name := self._fresh_name(), np.full(len(labels), -np.inf, np.float32))
-        )
+        name = self._fresh_name()
+        nodes.append(_constant(name, np.full(len(labels), -np.inf, np.float32)))
         return name
 
-    def _add(self, nodes: Any, op: str, *inputs: str, **attributes: int) -> str:
-        node = helper.make_node(op, inputs, [name := self._fresh_name()])
-        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
-        nodes.append(node)
+    def _add(self, nodes: Any, op: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, inputs, [name := self._fresh_name()], **attributes))
         return name
 
     def _fresh_name(self) -> str:

@@ -1,4 +1,4 @@
-"""The measured ranges of a model's tensors, and whether they fit into float16."""
+"""Look up the measured ranges of a model's tensors, and tell whether they fit into float16."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -42,7 +42,7 @@ def floats(values: Sequence[Value | None]) -> list[Value]:
 
 
 class Ranges:
-    """The range of each tensor in each measured run. A constant's is read from its data."""
+    """This table has each tensor's range in each run. A constant's is read from its data."""
 
     def __init__(self, model: Model, runs: Sequence[Measurement]) -> None:
         self._scopes = {graph: number for number, graph in enumerate(model.graph.scopes())}

@@ -9,6 +9,7 @@ from onnx import helper
 from onnxopt.ir import Node, Tensor, Value
 from onnxopt.ir.schemas import schema_of
 from onnxopt.ir.tensor import LARGE, Array
+from onnxopt.ops.facts import is_static
 
 
 class InexpressibleError(Exception):
@@ -20,15 +21,13 @@ def require(condition: object, reason: str) -> None:
         raise InexpressibleError(reason)
 
 
-def known(value: Value | None) -> Array | None:
+def constant_array(value: Value | None) -> Array | None:
     """Return the content of a small operand, if it is the same on every run."""
     if value is None:
         return None
     if value.const is not None:
         return value.const.numpy() if value.const.is_real and value.const.size <= LARGE else None
-    if value.items is not None and all(
-        isinstance(x, int) for x in value.items.reshape(-1).tolist()
-    ):
+    if value.items is not None and is_static(value.items.reshape(-1).tolist()):
         return np.array(value.items.tolist(), np.int64)
     return None
 
@@ -67,11 +66,11 @@ class Call:
         """Return the elements of an operand that must be a constant. An absent one has none."""
         if (value := self.input(position)) is None or value.shape == (0,):
             return []
-        if (array := known(value)) is None:
+        if (array := constant_array(value)) is None:
             raise InexpressibleError(f"needs {value.name!r} to be a constant")
         return list(array.reshape(-1).tolist())
 
-    def give(self, position: int, array: Array | None) -> None:
+    def set_operand(self, position: int, array: Array | None) -> None:
         """Make an operand a new constant, or leave it out."""
         graph = self.node.graph
         self.inputs += [None] * (position + 1 - len(self.inputs))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.fitting.lowering.calls import Call, known, require
+from onnxopt.fitting.lowering.calls import Call, constant_array, require
 from onnxopt.ir import Value, dims
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.ops import groups
@@ -21,8 +21,8 @@ Change = Callable[[Call], None]
 WRAPPED = "Its indices count from the front."  # the doc string of a node that was made so
 _TREES = ops("ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::TreeEnsembleRegressor")
 _SOFTMAXES = ops("Hardmax LogSoftmax Softmax")
-# By the version that has changed. It means the same if its new attributes have their defaults, its
-# new operands are left out or become the attributes of those names, and `RESTRICTIONS` are met.
+# The ops of each version that mean the same as before it, given that new attributes have their
+# defaults, new operands are left out or become attributes, and `RESTRICTIONS` are met.
 SAME_MEANING: dict[int, Collection[str]] = {
     3: _TREES,
     8: ops("Max Mean Min Sum"),
@@ -50,8 +50,8 @@ SAME_MEANING: dict[int, Collection[str]] = {
     29: ops("GatherND"),
 }  # fmt: skip
 CHANGES: dict[tuple[str, int], Change] = {}
-# The first opset without the restriction, the ops that it holds for or else all, and its mend.
-# Unlike a change, it is also applied to what the rules have built at the lower opset.
+# Each entry has the first opset without the restriction, the ops that it holds for (or none, for
+# all), and its remedy. Unlike a change, it also applies to what rules build at the lower opset.
 RESTRICTIONS: list[tuple[int, Collection[str], Change]] = []
 
 
@@ -97,12 +97,12 @@ def _axes_from_the_front(call: Call) -> None:
             call.set(name, np.where(axes < 0, axes + rank, axes).tolist())
     if call.op == "Slice" and min(listed := call.constant(3), default=0) < 0:
         dtype = numpy_dtype(call.node.operand(3).dtype)
-        call.give(3, np.array([axis + call.rank() * (axis < 0) for axis in listed], dtype))
+        call.set_operand(3, np.array([axis + call.rank() * (axis < 0) for axis in listed], dtype))
 
 
 @_restriction(11, "Gather")
 def _no_negative_constants(call: Call) -> None:
-    indices = known(call.input(1))
+    indices = constant_array(call.input(1))
     require(indices is None or (indices >= 0).all(), "takes no negative indices")
 
 
@@ -113,19 +113,20 @@ def _no_broadcasting(call: Call) -> None:
 
 
 def _is_nonnegative(value: Value) -> bool:
+    """Return whether no element of the integer tensor can be negative."""
+    node = value.producer
+    while node is not None and value.items is None and node.op in groups.MOVING - {"Concat"}:
+        value, node = node.operand(0), node.operand(0).producer
     if value.const is not None:
         return bool((value.const.numpy() >= 0).all())
     if value.items is not None:
         return all(map(dims.is_nonnegative, value.items.reshape(-1).tolist()))
-    if (node := value.producer) is None:
+    if node is None:
         return False
-    if node.op in groups.MOVING - {"Concat"}:
-        return _is_nonnegative(node.operand(0))
     if node.op == "Range":
         return _is_nonnegative(node.operand(0)) and _is_nonnegative(node.operand(2))
-    return node.op in ("ArgMax", "ArgMin", "NonZero") or (
-        node.op == "TopK" and value != node.output
-    )
+    is_ranking = node.op == "TopK" and value is not node.output
+    return is_ranking or node.op in ("ArgMax", "ArgMin", "NonZero")
 
 
 @change(Gather=11, OneHot=11, ScatterElements=11)
@@ -147,7 +148,7 @@ def _reduction(call: Call) -> None:
     keeps_all = call.pop("noop_with_empty_axes")
     if not call.constant(1):
         require(not keeps_all, "cannot reduce over no axis")
-        call.give(1, None)
+        call.set_operand(1, None)
 
 
 @change(Reshape=14)
@@ -158,7 +159,7 @@ def _reshape(call: Call) -> None:
     shape, items = call.node.operand(0).shape, call.node.operand(1).items
     if shape is not None and all(map(dims.is_positive, shape)):
         return
-    target = known(call.input(1)) if items is None else items
+    target = constant_array(call.input(1)) if items is None else items
     require(target is not None, "takes no size of 0")
     sizes, own = np.ravel(target).tolist(), shape or ()  # type: ignore[arg-type]
     is_safe = (dims.is_positive(n) or own[k : k + 1] == (n,) for k, n in enumerate(sizes))
@@ -174,27 +175,28 @@ def _split(call: Call) -> None:
             require(dims.quotient(size, count) is not None, "only splits evenly")
         elif size % count:
             ends = np.minimum(np.arange(count + 1) * -(-size // count), size)
-            call.give(1, np.diff(ends).astype(np.int64))
+            call.set_operand(1, np.diff(ends).astype(np.int64))
 
 
 @change(Slice=10)
 def _slice(call: Call) -> None:
     require({*call.constant(4)} <= {1}, "has no steps")
-    call.give(4, None)
+    call.set_operand(4, None)
 
 
 @change(Pad=18)
 def _pad(call: Call) -> None:
     if axes := call.constant(3):
-        call.give(1, np.array(call.spread(call.constant(1), axes, [0] * call.rank()), np.int64))
-        call.give(3, None)
+        pads = call.spread(call.constant(1), axes, [0] * call.rank())
+        call.set_operand(1, np.array(pads, np.int64))
+        call.set_operand(3, None)
 
 
 @change(Gemm=11)
 def _gemm_bias(call: Call) -> None:
     if call.input(2) is None:
         require(dtype := call.node.output.dtype, "needs a bias, whose dtype is not known")
-        call.give(2, np.zeros(1, numpy_dtype(dtype)))
+        call.set_operand(2, np.zeros(1, numpy_dtype(dtype)))
         call.pop("beta")
 
 
@@ -210,7 +212,7 @@ def _clip_bounds(call: Call) -> None:
         limits = np.finfo(numpy_dtype(dtype))
         for position, limit in ((1, limits.min), (2, limits.max)):
             if call.input(position) is None:
-                call.give(position, np.array(limit))
+                call.set_operand(position, np.array(limit))
 
 
 @change(TopK=11)
@@ -255,7 +257,7 @@ def _quantization(call: Call) -> None:
     elif opset == 21 and call.pop("output_dtype") and call.input(2) is None:
         scale = node.operand(1).const
         require(scale is not None, "needs a zero point for that dtype")
-        call.give(2, np.zeros(scale.shape if scale else (), numpy_dtype(node.output.dtype)))
+        call.set_operand(2, np.zeros(scale.shape if scale else (), numpy_dtype(node.output.dtype)))
 
 
 @change(Range=27)
@@ -304,7 +306,7 @@ def _scan(call: Call) -> None:
 def _dft(call: Call) -> None:
     (axis,) = call.constant(2) or [-2]
     call.set("axis", axis + call.rank() if axis < 0 else axis)
-    call.give(2, None)
+    call.set_operand(2, None)
 
 
 @change(GridSample=20)

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 from onnx import FunctionProto, ModelProto, TensorProto
 
-from onnxopt.fitting.lowering.calls import Call, InexpressibleError, known
+from onnxopt.fitting.lowering.calls import Call, InexpressibleError, constant_array
 from onnxopt.fitting.lowering.schemas import older_call, ports
-from onnxopt.fitting.node_conversion import input_type, ir_version_for
+from onnxopt.fitting.node_conversion import call_model
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.schemas import schema_of
 from onnxopt.ir.tensor import bits, numpy_dtype
@@ -29,24 +29,10 @@ _WRAPPING = groups.ops("Abs Add CumSum Div Mod Mul Neg Sub")
 def has_kernel(call: Call, opset: int) -> bool:
     """Return whether onnxruntime loads the node at this opset, as far as that can be tried."""
     node = call.node
-    if (
-        node.subgraphs
-        or "::" in node.op
-        or not all(v.dtype or v.container for v in node.operands())
-    ):
+    is_typed = all(value.dtype or value.container for value in node.operands())
+    if node.subgraphs or "::" in node.op or not is_typed:
         return True
-    model = ModelProto(ir_version=max(4, ir_version_for(opset)))
-    model.opset_import.add(domain="", version=opset)
-    model.graph.name = call.op
-    inputs = [f"i{k}" if value else "" for k, value in enumerate(call.inputs)]
-    outputs = [f"o{k}" if value else "" for k, value in enumerate(call.outputs)]
-    attributes = call.attributes.values()
-    model.graph.node.add(op_type=call.op, input=inputs, output=outputs, attribute=attributes)
-    for position, value in enumerate(call.inputs):
-        if value is not None:
-            model.graph.input.add(name=inputs[position], type=input_type(node, position, value))
-    for name in filter(None, outputs):
-        model.graph.output.add(name=name)
+    model = call_model(node, call.op, opset, call.inputs, call.outputs, call.attributes.values())
     return _loads(model.SerializeToString())
 
 
@@ -56,9 +42,10 @@ def _loads(model: bytes) -> bool:
 
 
 def _holds(wide: int, narrow: int) -> bool:
-    if wide == narrow or (wide in _FLOATS and narrow == TensorProto.BFLOAT16):
-        return wide != narrow
-    is_plain = numpy_dtype(narrow).kind in "biuf" and bits(narrow) < 64
+    """Return whether `wide` is another dtype than `narrow`, and has all of its numbers."""
+    if narrow == TensorProto.BFLOAT16:
+        return wide in _FLOATS
+    is_plain = wide != narrow and numpy_dtype(narrow).kind in "biuf" and bits(narrow) < 64
     return is_plain and np.can_cast(numpy_dtype(narrow), numpy_dtype(wide))
 
 
@@ -70,7 +57,7 @@ def _wider_dtypes(node: Node, dtype: int) -> list[int]:
             return []
     if node.op in ("Greater", "Less") and dtype in _INTEGERS:
         # Rounding keeps the order against a number that is far from being rounded itself.
-        bounds = (known(value) for value in node.operands())
+        bounds = (constant_array(value) for value in node.operands())
         if any(x is not None and (np.abs(x.astype(float)) < 2**23).all() for x in bounds):
             return [TensorProto.FLOAT]
     if node.op in _PICKING:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.fitting.lowering.calls import known
+from onnxopt.fitting.lowering.calls import constant_array
 from onnxopt.fitting.lowering.changes import WRAPPED
 from onnxopt.ir.tensor import numpy_dtype
 from onnxopt.jagged.writing import END, INT64, tensor
@@ -30,7 +30,7 @@ def _is_integer(body: Body, x: str) -> bool:
 
 
 def _constant(body: Body, x: str) -> list[Any]:
-    array = known(body.operands[x])
+    array = constant_array(body.operands[x])
     _require(array is not None)
     return list(np.ravel(array).tolist())  # type: ignore[arg-type]
 
@@ -89,7 +89,7 @@ def strided_slice(
 def fed_slice(body: Body, x: str, starts: str, ends: str, axes: str = "", steps: str = "") -> str:
     """Keep the positions between bounds that are only known at run time."""
     _require(body.opset == 10 and (not steps or {*_constant(body, steps)} == {1}))
-    _require(any(known(body.operands[name]) is None for name in (starts, ends)))
+    _require(any(constant_array(body.operands[name]) is None for name in (starts, ends)))
     along, y = _constant(body, axes) if axes else range(body.fixed(starts, 0)), x
     for position, axis in enumerate(along):
         places = counting(body, size_of(body, x, body.shape(x), axis))
@@ -228,7 +228,7 @@ def integer_mod(body: Body, a: str, b: str, *, fmod: int = 0) -> str:
 @expands("Pow", since=12)
 def mixed_power(body: Body, x: str, y: str) -> str:
     """Compute in the dtype of the base if that holds the exponent, and else in float64."""
-    dtype, exponent = body.dtype(x), known(body.operands[y])
+    dtype, exponent = body.dtype(x), constant_array(body.operands[y])
     _require(dtype != INT64 and (dtype != body.dtype(y) or _is_integer(body, x)))
     fits = exponent is not None and (exponent.astype(numpy_dtype(dtype)) == exponent).all()
     common = dtype if fits and not _is_integer(body, x) else TensorProto.DOUBLE

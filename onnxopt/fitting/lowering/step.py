@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 
-from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TensorProto, TypeProto, helper
+from onnx import IR_VERSION, FunctionProto, SparseTensorProto, TypeProto, helper
 
 from onnxopt.common.errors import InputError, LoweringError, TargetError
 from onnxopt.common.text import unmet
@@ -39,13 +39,15 @@ LOWEST_OPSET = 7
 _ML = "ai.onnx.ml"
 _EXACTLY_DEFINED = groups.MOVING | groups.PREDICATES | {"Clip", "Relu", "Where"}
 _MOST_ROUNDS, _MOST_LISTED = 8, 12
-# In `Context.memo`: the ops that had no kernel in onnxruntime before they were lowered.
+# Each IR version has added its dtypes at the end of the list, and these are the last of each.
+_LAST_DTYPES = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
+# Under this key, `Context.memo` has the ops that onnxruntime had no kernel for to begin with.
 _EXCUSED = "ops without a kernel"
 
 
 @dataclass
 class _Progress:
-    """What one opset hands on to the next."""
+    """This record holds what the conversion to one opset hands on to the next."""
 
     # Unless this is None, each node of an op outside it must keep a kernel.
     excused: Collection[str] | None = None
@@ -55,7 +57,7 @@ class _Progress:
     origins: dict[Node, str] = field(default_factory=dict)
 
 
-_Obstacle = tuple[str, str]  # a node in the way, as the model had it, and the reason
+_Blocker = tuple[str, str]  # a node in the way, as the model had it, and the reason
 
 
 def lowers(model: Model, target: Target) -> bool:
@@ -111,7 +113,7 @@ def finish_lowering(model: Model, context: Context) -> int:
     return 1
 
 
-def _refusal(target: Target, stuck: Sequence[_Obstacle], lowest: int | None) -> TargetError:
+def _refusal(target: Target, stuck: Sequence[_Blocker], lowest: int | None) -> TargetError:
     offenders = list(dict.fromkeys(node for node, _ in stuck))
     reasons: dict[tuple[str, str], str] = {}  # one for each op and cause
     for node, why in stuck:
@@ -142,7 +144,7 @@ def _nodes_of(model: Model, domain: str) -> list[Node]:
 
 def _convert(
     model: Model, context: Context, domain: str, version: int, progress: _Progress
-) -> list[_Obstacle]:
+) -> list[_Blocker]:
     """Bring a domain to `version`, or else return the nodes in the way."""
     excused, checked, origins = progress.excused, progress.checked, progress.origins
     is_stricter = any(until == version + 1 for until, _, _ in RESTRICTIONS)
@@ -228,15 +230,5 @@ def _ir_version_of(kind: TypeProto) -> int:
         return max(8, _ir_version_of(kind.optional_type.elem_type))
     if kind.HasField("sequence_type"):
         return _ir_version_of(kind.sequence_type.elem_type)
-    # Each IR version has added its dtypes at the end of the list.
-    last = {
-        3: TensorProto.COMPLEX128,
-        4: TensorProto.BFLOAT16,
-        9: 20,
-        10: 22,
-        11: 23,
-        12: 24,
-        13: 26,
-    }
     dtype = kind.tensor_type.elem_type
-    return next((version for version, most in last.items() if dtype <= most), IR_VERSION)
+    return next((version for version, last in _LAST_DTYPES.items() if dtype <= last), IR_VERSION)

@@ -92,19 +92,19 @@ def _resize_axes(call: Call) -> None:
     if roi := call.constant(1):
         starts = call.spread(roi[: len(axes)], axes, [0] * rank)
         ends = call.spread(roi[len(axes) :], axes, [1] * rank)
-        call.give(1, np.array(starts + ends, numpy_dtype(call.node.operand(1).dtype)))
+        call.set_operand(1, np.array(starts + ends, numpy_dtype(call.node.operand(1).dtype)))
     if has_sizes:
         sizes = call.spread(call.constant(3), axes, call.node.operand(0).shape or ())
         require(all(isinstance(size, int) for size in sizes), "needs the sizes of all axes")
-        call.give(3, np.array(sizes, np.int64))
+        call.set_operand(3, np.array(sizes, np.int64))
     else:
-        call.give(2, np.array(call.spread(call.constant(2), axes, [1] * rank), np.float32))
+        call.set_operand(2, np.array(call.spread(call.constant(2), axes, [1] * rank), np.float32))
 
 
 @change(Resize=13)
 def _resize_operands(call: Call) -> None:
     for position in (position for position in (1, 2) if call.input(position) is None):
-        call.give(position, np.zeros(0, np.float32))
+        call.set_operand(position, np.zeros(0, np.float32))
 
 
 @change(Resize=11)
@@ -116,7 +116,7 @@ def _resize_coordinates(call: Call) -> None:
         require(all(isinstance(old, int) and old for old, _ in pairs), "takes no sizes")
         old, new = np.array(pairs, np.float32).T
         require((new / old * old.astype(np.float64) == new).all(), "has no scales for these sizes")
-        call.give(2, new / old)
+        call.set_operand(2, new / old)
     mode, rounding = call.get("mode"), call.pop("nearest_mode")
     coordinates = call.pop("coordinate_transformation_mode")
     is_same = mode == "linear" and coordinates == "asymmetric"

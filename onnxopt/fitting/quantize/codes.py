@@ -15,7 +15,8 @@ from onnxopt.jagged.schemas import ROW_HEADER
 BLOCK = 32
 _BAND = 2**20  # elements that are read and stored at once
 _PART = 2**15  # elements that are searched at once, in the processor's cache
-_VOCABULARY, _TALL = 1024, 7.5  # its least rows, and rows for each column, which few layers have
+# A vocabulary has at least so many rows, and so many for each column, which few layers have.
+_VOCABULARY, _TALL = 1024, 7.5
 _LARGE_OFFSET = 0.02  # as a share of the sum of squares
 _UNEVEN, _SMALLEST_GAIN = 1.5, 1e-3
 _CHANCE = 6  # over the root of the rows, how far the log spreads of like features lie apart
@@ -86,7 +87,7 @@ class Profile(NamedTuple):
 
 @dataclass(frozen=True)
 class Codes:
-    """These stand for the matrix `values * scales * gains + means`."""
+    """The codes of a weight stand for the matrix `values * scales * gains + means`."""
 
     values: Tensor  # int8
     scales: Tensor  # with a column for each block
@@ -135,10 +136,8 @@ def _balance(profile: Profile, rows: int, grid: Grid) -> tuple[Array | None, Arr
     of zeros is padding, and must stay exact.
     """
     offset = np.sum(profile.means**2) > _LARGE_OFFSET * np.sum(profile.squares)
-    is_vocabulary = rows >= max(_VOCABULARY, _TALL * len(profile.means)) and grid in (
-        INT8_PAIRS,
-        INT4,
-    )
+    is_tall = rows >= max(_VOCABULARY, _TALL * len(profile.means))
+    is_vocabulary = is_tall and grid in (INT8_PAIRS, INT4)
     is_centered = offset and is_vocabulary and not profile.has_zero_row
     spreads = np.sqrt(np.maximum(profile.squares - is_centered * profile.means**2, 0))
     gains = np.maximum(spreads / (spreads.mean() or 1), _SMALLEST_GAIN).astype(np.float32)

@@ -10,16 +10,16 @@ from onnx import TensorProto
 from onnxopt.common.options import OPENVINO
 from onnxopt.fitting.float16.converting import halved
 from onnxopt.fitting.float16.ranges import FLOAT
+from onnxopt.fitting.legalization import PACKED_PRODUCT
 from onnxopt.fitting.quantize.codes import BLOCK, INT4_ROWS, INT8, Codes, packed, with_row_headers
 from onnxopt.fitting.quantize.weights import Weight
-from onnxopt.fitting.tables import Narrow
+from onnxopt.fitting.tables import NarrowTable
 from onnxopt.ir import Graph, Node, Tensor, Value
 from onnxopt.ops.sizes import vector
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.replacing import prune
 from onnxopt.rewrite.target import Target
 
-PACKED_PRODUCT = "com.microsoft::MatMulNBits"
 _INT8_ACTIVATIONS = 4  # the accuracy level of its fastest kernels
 _ZERO = 8  # the unsigned 4-bit code of 0
 _TINY = 1e-30
@@ -65,9 +65,11 @@ class Form(ABC):
         graph.commit({graph.root.output: self._narrowed(graph, result)}, "--quantize")
 
     @abstractmethod
-    def _rows(self, graph: Builder, indices: Value) -> Value: ...
+    def _rows(self, graph: Builder, indices: Value) -> Value:
+        """Build the rows of a lookup, in float32."""
 
     def _whole(self, graph: Builder) -> Value:
+        """Build all of the weight in floats. A weight that needs this never gets int4."""
         raise NotImplementedError
 
 
@@ -143,7 +145,7 @@ class Coded(Form):
 
 
 class Int8(Coded):
-    """onnxruntime fuses the nodes of a product into one integer kernel."""
+    """This form has a scale for each channel. onnxruntime fuses its product into one kernel."""
 
     @property
     def _is_flipped(self) -> bool:
@@ -212,7 +214,7 @@ def _with_spread_nans(graph: Builder, x: Value) -> tuple[Value]:
 
 
 class Int4(Coded):
-    """Products and lookups share the layout of MatMulNBits, in which a row's codes are together."""
+    """This form has the layout of MatMulNBits, which lookups share as it keeps a row together."""
 
     @cached_property
     def _values(self) -> Value:
@@ -244,7 +246,9 @@ class Int4(Coded):
     def _product(self, graph: Builder, x: Value) -> Value:
         return graph.node(
             PACKED_PRODUCT,
-            *(self._guarded(graph, x), self._values, self._scales),
+            self._guarded(graph, x),
+            self._values,
+            self._scales,
             K=self._width,
             N=self._height,
             bits=4,
@@ -254,7 +258,7 @@ class Int4(Coded):
 
 
 class StandardInt4(Int4):
-    """onnxruntime turns this into a MatMulNBits, if the product is the weight's only reader."""
+    """onnxruntime turns this form into a MatMulNBits, if the weight has no other reader."""
 
     def _product(self, graph: Builder, x: Value) -> Value:
         codes, scales = self._codes.values.transposed(), self._codes.scales.transposed()
@@ -265,7 +269,7 @@ class StandardInt4(Int4):
         return graph.MatMul(self._guarded(graph, x), weight)
 
 
-def narrow_table(weight: Weight, bits: int) -> Narrow:
+def narrow_table(weight: Weight, bits: int) -> NarrowTable:
     """Store a table that only bags read in a form that their kernel pools as it is."""
     value, vault = weight.value, weight.value.graph.model.vault
     if bits == 16:
@@ -273,4 +277,4 @@ def narrow_table(weight: Weight, bits: int) -> Narrow:
     else:
         tensor = with_row_headers(weight.codes(INT8 if bits == 8 else INT4_ROWS), bits, vault)
     name = f"{value.name}/{'float' if bits == 16 else 'int'}{bits}"
-    return Narrow(value.graph.add_constant(tensor, name), bits)
+    return NarrowTable(value.graph.add_constant(tensor, name), bits)

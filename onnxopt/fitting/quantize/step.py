@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.text import counted
-from onnxopt.fitting.kept import Known, best_name, kept_names
+from onnxopt.fitting.kept import OriginalNames, best_name, kept_names
+from onnxopt.fitting.legalization import PACKED_PRODUCT
 from onnxopt.fitting.opsets import check_kernels, quantizing_objection, raise_opset
 from onnxopt.fitting.quantize import forms
 from onnxopt.fitting.quantize.codes import BLOCK, INT4, INT8, INT8_PAIRS, Grid
@@ -25,7 +26,7 @@ _SMALLEST_TABLE = 1e-3  # below which a row's scale, a float16, has too few digi
 _BLOCKED_OPSET = 21  # from which DequantizeLinear has blocks and 4-bit codes
 
 
-def prepare_opset(model: Model, context: Context, known: Known) -> int:
+def prepare_opset(model: Model, context: Context, original: OriginalNames) -> int:
     """Raise the opset to the one that the forms need, unless the user has chosen it."""
     target, old = context.target, model.graph.opset
     assert target.quantize is not None
@@ -33,7 +34,7 @@ def prepare_opset(model: Model, context: Context, known: Known) -> int:
     if target.quantize == "int4" and target.opset is None and old < _BLOCKED_OPSET:
         # onnxruntime refuses some quantized models at that opset.
         is_float = all(node.op not in groups.QUANTIZATION for node in model.all_nodes())
-        if is_float and _needs_blocks(model, context, known):
+        if is_float and _needs_blocks(model, context, original):
             with suppress(InputError):
                 check_kernels(model, _BLOCKED_OPSET)
                 wanted = _BLOCKED_OPSET
@@ -52,14 +53,14 @@ def prepare_opset(model: Model, context: Context, known: Known) -> int:
     return changed + 1
 
 
-def quantize(model: Model, context: Context, known: Known) -> int:
+def quantize(model: Model, context: Context, original: OriginalNames) -> int:
     """Store the weights in fewer bits, and return their number.
 
-    Inference must be up to date. `known` has the names that nodes had before any pass.
+    Inference must be up to date. `original` has the names that nodes had before any pass.
     """
     target, kind = context.target, context.target.quantize
     assert kind is not None
-    kept, wide = _kept(model, context, known)
+    kept, wide = _kept(model, context, original)
     weights = find_weights(model, kind, kept, context.memo)
     had_domain = MICROSOFT in model.graph.opsets
     narrow = {w.value for w in weights if kind == "int4" and _takes_int4(w) and not w.names & wide}
@@ -67,7 +68,7 @@ def quantize(model: Model, context: Context, known: Known) -> int:
     is_standard = model.graph.opset >= _BLOCKED_OPSET and _fits_standard_ops(in_int4, context)
     activations = forms.Activations()
     # A form renames the results that the next weights' names come from.
-    context.layers += [_layer(weight, known) for weight in weights]
+    context.layers += [_layer(weight, original) for weight in weights]
     restored, tables = 0, {}
     for weight in weights:
         table_bits = _table_bits(weight, "int8" if weight.names & wide else kind, target)
@@ -83,6 +84,13 @@ def quantize(model: Model, context: Context, known: Known) -> int:
             forms.Int8(weight, target, weight.codes(_int8_grid(weight)), activations).apply()
     repoint(tables, target)
     prune(list(tables))
+    _explain(context, weights, restored, MICROSOFT in model.graph.opsets and not had_domain)
+    return len(weights)
+
+
+def _explain(context: Context, weights: Sequence[Weight], restored: int, adds_domain: bool) -> None:
+    """Add the notes for the report. `restored` counts the weights that are read in floats."""
+    target, kind = context.target, context.target.quantize
     flag = f"--quantize {kind}"
     if not weights:
         context.notes.append(f"{flag} found no weight that it could round")
@@ -91,27 +99,22 @@ def quantize(model: Model, context: Context, known: Known) -> int:
             f"{flag} stores {counted(restored, 'weight')} in int8 but computes in floats with "
             "them, as for convolutions: the file is smaller, and those layers are as fast as before"
         )
-    has_domain = MICROSOFT in model.graph.opsets and not target.avoids(forms.PACKED_PRODUCT)
-    if has_domain and not had_domain:
+    if adds_domain and not target.avoids(PACKED_PRODUCT):
         context.notes.append(
             f"{flag} added the domain {MICROSOFT} for MatMulNBits, which only onnxruntime runs; "
             f"--avoid-ops {MICROSOFT} writes standard ops, which onnxruntime may run slower"
         )
-    return len(weights)
 
 
-def _kept(model: Model, context: Context, known: Known) -> tuple[set[str], set[str]]:
+def _kept(model: Model, context: Context, original: OriginalNames) -> tuple[set[str], set[str]]:
     """Return the names that --keep-float32 means, and those that --keep-int8 does."""
     target = context.target
-    kept = kept_names("--keep-float32", target.keep_float32, model, context, known)
-    wide = kept_names("--keep-int8", target.keep_int8, model, context, known)
-    for names, patterns in ((kept, target.keep_float32), (wide, target.keep_int8)):
-        if "MatMul" in patterns:  # the rules have joined some with their biases
-            names.add("Gemm")
+    kept = kept_names("--keep-float32", target.keep_float32, model, context, original)
+    wide = kept_names("--keep-int8", target.keep_int8, model, context, original)
     return kept, wide
 
 
-def _needs_blocks(model: Model, context: Context, known: Known) -> bool:
+def _needs_blocks(model: Model, context: Context, original: OriginalNames) -> bool:
     """Return whether some product would get int4 in standard ops, if the opset had them.
 
     Keeping a layer never makes this true, since the search for layers at fault must not bring an
@@ -120,18 +123,21 @@ def _needs_blocks(model: Model, context: Context, known: Known) -> bool:
     weights, kept = find_weights(model, "int4", (), context.memo), set[str]()
     # Later passes may still make a name that a pattern means, so no note or error is due yet.
     with suppress(InputError):
-        kept.update(*_kept(model, replace(context, notes=[]), known))
+        kept.update(*_kept(model, replace(context, notes=[]), original))
     rounded = [weight for weight in weights if weight.names.isdisjoint(kept)]
     return _fits_standard_ops(weights, context) and _fits_standard_ops(rounded, context)
 
 
-def _layer(weight: Weight, known: Known) -> Layer:
-    """A product is better known by its node's name than by the one that an exporter has made up."""
+def _layer(weight: Weight, original: OriginalNames) -> Layer:
+    """Describe the weight for the search for layers to keep, under the name that says most.
+
+    A product is better known by its node's name than by the one that an exporter has made up.
+    """
     (node, _), *others = weight.readers
     # TensorFlow names a node like its op, and that name would keep all such nodes.
     is_own = not others and node.op not in ("Gather", BATCHED_BAG_OP)
     is_own &= node.proto.name not in standard_ops()
-    name = best_name([weight.value.name, node.proto.name * is_own], known)
+    name = best_name([weight.value.name, node.proto.name * is_own], original)
     return Layer(name, weight.names, weight.tensor.nbytes)
 
 
@@ -148,12 +154,12 @@ def _table_bits(weight: Weight, kind: str, target: Target) -> int | None:
 
 
 def _int8_grid(weight: Weight) -> Grid:
-    """A table is rounded like a product's weight, so that the models of a folder can share it."""
+    """Return the grid. A table gets that of a product, so that a folder's models can share it."""
     return INT8_PAIRS if weight.products or weight.lookups else INT8
 
 
 def _takes_int4(weight: Weight) -> bool:
-    """The others get int8. A table of sines is no estimate, and would lose too much."""
+    """Return whether the weight gets int4 and not int8. A table of sines would lose too much."""
     is_sinusoid = not weight.products and 0.999 < weight.profile.peaks.max() <= 1
     return not (weight.is_read_whole or is_sinusoid) and weight.matrix.shape[1] >= BLOCK
 

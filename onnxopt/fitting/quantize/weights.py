@@ -38,6 +38,8 @@ _HALF = np.finfo(np.float16)
 
 
 class Reader(NamedTuple):
+    """A reader is a node that reads a weight, either itself or behind a Transpose."""
+
     node: Node
     axis: int | None  # of a matrix: the one whose channels a product makes, or a lookup picks
 
@@ -48,7 +50,7 @@ class Weight:
 
     value: Value
     tensor: Tensor
-    readers: list[Reader]  # with those behind a Transpose
+    readers: list[Reader]
     axis: int  # 1 if the channels are the columns of a matrix, and else 0
     memo: dict[Hashable, Any]
 
@@ -105,7 +107,7 @@ class Weight:
 
 
 def _own_names(node: Node) -> list[str]:
-    """Leave out small constants, such as a bias of zeros that many layers share."""
+    """Return the node's names, less those of shared constants such as a bias of zeros."""
     shared = {value.name for value in naming_constants(node) if len(value.uses) > 1}
     return [name for name in names_of(node) if name not in shared]
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from onnx import TensorProto
 
-from onnxopt.fitting.rank.views import Flat, Groups, Views, broadcast_runs, padded, runs
+from onnxopt.fitting.rank.views import Groups, StandIn, Views, broadcast_runs, padded, runs
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import from_front, operand_for
 from onnxopt.ir.dims import Shape
@@ -16,7 +16,7 @@ from onnxopt.ops.forms import NoFormError
 from onnxopt.ops.indexing import reduced_axes, slice_arguments
 
 _T = TypeVar("_T")
-Rebuild = Callable[[Node, list[Flat], Views], Sequence[Value]]
+Rebuild = Callable[[Node, list[StandIn], Views], Sequence[Value]]
 REBUILDS: dict[str, Rebuild] = {}
 _PER_AXIS_OPSET = 13
 
@@ -29,7 +29,7 @@ def _rebuilds(*ops: str) -> Callable[[Rebuild], Rebuild]:
     return register
 
 
-def known(value: Value) -> Shape:
+def shape_of(value: Value) -> Shape:
     if value.shape is None:
         raise NoFormError(f"has {value.name!r}, whose rank is not known")
     return value.shape
@@ -53,7 +53,7 @@ def _around(shape: Shape, axes: Collection[int]) -> tuple[Groups, list[int]]:
     return found, [found.index([axis]) for axis in axes]
 
 
-def _in_turns(x: Flat, axes: list[int], limit: int) -> Iterator[list[int]]:
+def _in_turns(x: StandIn, axes: list[int], limit: int) -> Iterator[list[int]]:
     """Split the axes that a node changes into sets that can each be kept apart within the limit."""
     shape, turn = (2,) * len(x.shape), list[int]()  # an axis of size 1 may have grown by its turn
     for axis in axes:
@@ -65,48 +65,48 @@ def _in_turns(x: Flat, axes: list[int], limit: int) -> Iterator[list[int]]:
 
 
 @_rebuilds(*groups.RESHAPING, "Identity")
-def _reshape(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _reshape(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     return [operands[0].value]
 
 
 @_rebuilds("Shape")
-def _shape(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _shape(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     return [views.sizes(operands[0].shape[node.get("start", 0) : node.get("end")])]
 
 
 @_rebuilds("Size")
-def _size(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _size(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     return _again(node, views, operands[0].value)
 
 
 @_rebuilds("ConstantOfShape")
-def _fill(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    return _again(node, views, views.sizes([dims.product(known(node.output))]))
+def _fill(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    return _again(node, views, views.sizes([dims.product(shape_of(node.output))]))
 
 
 @_rebuilds("Transpose")
-def _transpose(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _transpose(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     (x,) = operands
     return [views.transposed(x, node.get("perm", range(len(x.shape))[::-1])).value]
 
 
 @_rebuilds("Expand")
-def _expand(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    return [views.expanded(operands[0], known(node.output)).value]
+def _expand(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    return [views.expanded(operands[0], shape_of(node.output)).value]
 
 
 @_rebuilds("Tile")
-def _tile(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _tile(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, repeats = operands[0], _constant(symbolic(node, "repeats", None), "repeats")
     spread = tuple(size for size in x.shape for size in (1, size))
     result = tuple(size for pair in zip(repeats, x.shape, strict=True) for size in pair)
-    return [views.expanded(Flat(x.value, spread), result).value]
+    return [views.expanded(StandIn(x.value, spread), result).value]
 
 
-def _broadcast(operands: list[Flat], result: Shape, views: Views, own: int = 0) -> list[Value]:
+def _broadcast(operands: list[StandIn], result: Shape, views: Views, own: int = 0) -> list[Value]:
     """Return views that broadcast as the operands do. Their last `own` axes take no part."""
     rank = len(result)
-    operands = [Flat(x.value, padded(x.shape, rank + own)) for x in operands]
+    operands = [StandIn(x.value, padded(x.shape, rank + own)) for x in operands]
     # An operand that alternates between being repeated and not is written out, the largest first.
     for index in sorted(range(len(operands)), key=lambda index: operands[index].shape.count(1)):
         if len(broadcast_runs([x.shape for x in operands], result)) + own > views.limit:
@@ -116,12 +116,12 @@ def _broadcast(operands: list[Flat], result: Shape, views: Views, own: int = 0) 
 
 
 @_rebuilds(*groups.ELEMENTWISE - {"Clip"}, "PRelu")
-def _elementwise(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    return _again(node, views, *_broadcast(operands, known(node.output), views))
+def _elementwise(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    return _again(node, views, *_broadcast(operands, shape_of(node.output), views))
 
 
 @_rebuilds("CastLike", "Clip", "DynamicQuantizeLinear")
-def _with_scalars(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _with_scalars(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     rest = iter(operands[1:])
     return _again(
         node, views, operands[0].value, *(v and next(rest).value for v in node.inputs[1:])
@@ -129,7 +129,7 @@ def _with_scalars(node: Node, operands: list[Flat], views: Views) -> list[Value]
 
 
 @_rebuilds("DequantizeLinear", "QuantizeLinear")
-def _quantize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _quantize(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, scale = operands[:2]
     if scale.shape in ((), (1,)):
         return _again(node, views, x.value, *node.inputs[1:])
@@ -142,18 +142,19 @@ def _quantize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 
 @_rebuilds("MatMul")
-def _matmul(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _matmul(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     a, b = operands
-    batch = known(node.output)[: -(len(a.shape) > 1) - (len(b.shape) > 1)]
+    batch = shape_of(node.output)[: -(len(a.shape) > 1) - (len(b.shape) > 1)]
     if len(b.shape) <= 2:
         rows = views.reshaped(a.value, (dims.product(a.shape[:-1]), a.shape[-1]))
         return _again(node, views, rows, b.value)
-    return _again(node, views, *_broadcast([Flat(a.value, padded(a.shape, 2)), b], batch, views, 2))
+    a = StandIn(a.value, padded(a.shape, 2))
+    return _again(node, views, *_broadcast([a, b], batch, views, 2))
 
 
 @_rebuilds("Concat")
-def _concat(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    result = known(node.output)
+def _concat(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    result = shape_of(node.output)
     found, (axis,) = _around(result, [from_front(node.get("axis", 1), len(result))])
     return _again(node, views, *(views.view(x, found) for x in operands), axis=axis)
 
@@ -162,7 +163,7 @@ _DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "Gather": 0, "Split": 0, "TopK": -1}
 
 
 @_rebuilds(*_DEFAULT_AXES)
-def _along_an_axis(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _along_an_axis(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, rest = operands[0], node.inputs[1:]
     given = from_front(node.get("axis", _DEFAULT_AXES[node.op]), len(x.shape))
     found, (axis,) = _around(x.shape, [given])
@@ -172,7 +173,7 @@ def _along_an_axis(node: Node, operands: list[Flat], views: Views) -> list[Value
 
 
 @_rebuilds("GatherND", "ScatterND")
-def _by_coordinates(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _by_coordinates(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     data, indices, *updates = operands
     depth = indices.shape[-1]
     if node.get("batch_dims", 0) or not isinstance(depth, int):
@@ -196,7 +197,7 @@ def _flat_places(coordinates: Value, shape: Shape, views: Views) -> Value:
 
 
 @_rebuilds("GatherElements", "ScatterElements")
-def _by_element(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _by_element(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     """An axis along which the indices cover only a part of the data stays apart."""
     shape, picks = operands[0].shape, operands[1].shape
     given = from_front(node.get("axis", 0), len(shape))
@@ -206,24 +207,22 @@ def _by_element(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 
 @_rebuilds("CumSum")
-def _cumulative_sum(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _cumulative_sum(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, given = operands[0], node.operand(1).const
     (summed,) = _constant(None if given is None else [given.numpy().item()], "an axis")
     found, (axis,) = _around(x.shape, [from_front(summed, len(x.shape))])
     return _again(node, views, views.view(x, found), views.graph.integers(axis))
 
 
-@_rebuilds(
-    "Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "LayerNormalization", "RMSNormalization"
-)
-def _normalize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+@_rebuilds(*groups.AXIS_NORMALIZATIONS)
+def _normalize(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, axes = operands[0], mixed_axes(node)
     found = runs((axis >= axes.start) + (axis >= axes.stop) for axis in range(len(x.shape)))
     if any(size != 1 for each in operands[1:] for size in each.shape[: -len(axes)]):
         raise NoFormError("has a scale or a bias that differs between rows")
     normalized = x.shape[axes.start :]
     rest = [
-        views.expanded(Flat(each.value, each.shape[-len(axes) :]), normalized)
+        views.expanded(StandIn(each.value, each.shape[-len(axes) :]), normalized)
         for each in operands[1:]
     ]
     vectors = [views.reshaped(each.value, (dims.product(normalized),)) for each in rest]
@@ -232,7 +231,7 @@ def _normalize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 @_rebuilds("BatchNormalization", "GroupNormalization", "InstanceNormalization")
 @_rebuilds("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
-def _by_channel(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _by_channel(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x = operands[0]
     if not node.get("spatial", 1):
         raise NoFormError("has statistics for each position")
@@ -242,24 +241,24 @@ def _by_channel(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 
 @_rebuilds("MeanVarianceNormalization")
-def _standardize(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _standardize(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, rank = operands[0], len(operands[0].shape)
     axes = sorted(from_front(axis, rank) for axis in node.get("axes", (0, 2, 3)) or range(rank))
     order = [axis for axis in range(rank) if axis not in axes] + axes
     x, kept = views.transposed(x, order), rank - len(axes)
     (value,) = _again(node, views, views.view(x, [[*range(kept)], [*range(kept, rank)]]), axes=[1])
-    return [views.transposed(Flat(value, x.shape), [*map(order.index, range(rank))]).value]
+    return [views.transposed(StandIn(value, x.shape), [*map(order.index, range(rank))]).value]
 
 
 @_rebuilds("Trilu")
-def _triangle(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _triangle(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, rank = operands[0], len(operands[0].shape)
     found, _ = _around(x.shape, [rank - 2, rank - 1])
     return _again(node, views, views.view(x, found), *node.inputs[1:])
 
 
 @_rebuilds(*groups.REDUCTIONS)
-def _reduce(node: Node, operands: list[Flat], views: Views) -> list[Value]:
+def _reduce(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
     x, axes = operands[0], _constant(reduced_axes(node), "axes")
     if not axes:
         return _again(node, views, x.value, *node.inputs[1:])
@@ -273,8 +272,8 @@ def _reduce(node: Node, operands: list[Flat], views: Views) -> list[Value]:
 
 
 @_rebuilds("Slice")
-def _slice(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    x, result, given = operands[0], known(node.output), slice_arguments(node)
+def _slice(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    x, result, given = operands[0], shape_of(node.output), slice_arguments(node)
     if given is None:
         raise NoFormError("has axes or steps that only a run can tell")
     cuts = {from_front(axis, len(result)): bounds for axis, *bounds in given}
@@ -285,13 +284,13 @@ def _slice(node: Node, operands: list[Flat], views: Views) -> list[Value]:
         if operand_for(node, "starts") is not None:
             bounds = {"starts": views.sizes(starts), "ends": views.sizes(ends), "steps": steps}
         (value,) = _again(node, views, views.view(x, found), axes=axes, **bounds)
-        x = Flat(value, tuple((result if a in turn else x.shape)[a] for a in range(len(result))))
+        x = StandIn(value, tuple((result if a in turn else x.shape)[a] for a in range(len(result))))
     return [x.value]
 
 
 @_rebuilds("Pad")
-def _pad(node: Node, operands: list[Flat], views: Views) -> list[Value]:
-    x, result, pads = operands[0], known(node.output), _constant(static(node, "pads"), "pads")
+def _pad(node: Node, operands: list[StandIn], views: Views) -> list[Value]:
+    x, result, pads = operands[0], shape_of(node.output), _constant(static(node, "pads"), "pads")
     given = _constant(static(node, "axes", range(len(result))), "axes")
     pairs = {from_front(a, len(result)): pads[i :: len(given)] for i, a in enumerate(given)}
     for turn in _in_turns(x, sorted(axis for axis in pairs if any(pairs[axis])), views.limit):
@@ -300,5 +299,5 @@ def _pad(node: Node, operands: list[Flat], views: Views) -> list[Value]:
             pairs[group[0]][side] if group[0] in turn else 0 for side in (0, 1) for group in found
         ]
         (value,) = _again(node, views, views.view(x, found), None, node.input(2), pads=own)
-        x = Flat(value, tuple((result if a in turn else x.shape)[a] for a in range(len(result))))
+        x = StandIn(value, tuple((result if a in turn else x.shape)[a] for a in range(len(result))))
     return [x.value]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from onnxopt.common.errors import TargetError
 from onnxopt.common.text import unmet
-from onnxopt.fitting.rank.nodes import REBUILDS, known
-from onnxopt.fitting.rank.views import Flat, SizeSources, Views
+from onnxopt.fitting.rank.nodes import REBUILDS, shape_of
+from onnxopt.fitting.rank.views import SizeSources, StandIn, Views
 from onnxopt.ir import Graph, Model, Node, Value
 from onnxopt.ir.arguments import argument
 from onnxopt.ops import groups
@@ -24,7 +24,7 @@ _NOT_RISING = {*REBUILDS, *groups.POOLS, *groups.PRODUCTS, "ConvTranspose", "Res
 
 
 def limit_rank(model: Model, context: Context) -> int:
-    """Neighbouring axes are merged until no tensor has more than --max-rank."""
+    """Merge neighbouring axes until no tensor has more than --max-rank, or raise TargetError."""
     limiter = _Limiter(context.target)
     limiter.walk(model.graph)
     if limiter.offenders:
@@ -37,6 +37,8 @@ def limit_rank(model: Model, context: Context) -> int:
 
 
 class _Limiter:
+    """A limiter rebuilds the nodes in order, and lists those that it cannot as `offenders`."""
+
     def __init__(self, target: Target) -> None:
         assert target.max_rank is not None
         self._target, self._limit, self._sources = target, target.max_rank, SizeSources()
@@ -50,7 +52,7 @@ class _Limiter:
     def walk(self, graph: Graph) -> None:
         for role, values in (("input", graph.inputs), ("output", graph.outputs)):
             self.offenders += [
-                f"{role} {value.name!r} of {len(known(value))} axes"
+                f"{role} {value.name!r} of {len(shape_of(value))} axes"
                 for value in values
                 if self._is_high(value)
             ]
@@ -87,7 +89,7 @@ class _Limiter:
             if old is not None and self._is_high(old):
                 found.append(self.stand_ins.setdefault(old, new))
             elif old is not None:
-                found.append(new := views.reshaped(new, known(old)))
+                found.append(new := views.reshaped(new, shape_of(old)))
                 self._replace(old, new, views.graph)
         return found
 
@@ -97,12 +99,12 @@ class _Limiter:
         graph.graph.replace(old, new)
         self.stand_ins[old] = new
 
-    def _flat(self, value: Value, node: Node, views: Views) -> Flat:
+    def _flat(self, value: Value, node: Node, views: Views) -> StandIn:
         if value.const is not None and self._is_high(value):
-            return Flat(views.reshaped(value, (value.const.size,)), known(value))
+            return StandIn(views.reshaped(value, (value.const.size,)), shape_of(value))
         if node.op in groups.RESHAPING and not self._is_high(value):
-            return Flat(value, ())  # its shape plays no part, and may be unknown
-        return Flat(self.stand_ins.get(value, value), known(value))
+            return StandIn(value, ())  # its shape plays no part, and may be unknown
+        return StandIn(self.stand_ins.get(value, value), shape_of(value))
 
 
 def high_places(graph: Graph, limit: int) -> Iterator[str]:

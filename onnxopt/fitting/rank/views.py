@@ -20,8 +20,8 @@ Groups = list[list[int]]
 _WHERE_OPSET = 9
 
 
-class Flat(NamedTuple):
-    """This is a tensor of `shape`, whose elements `value` has in order under some other shape."""
+class StandIn(NamedTuple):
+    """A stand-in `value` has the elements of a tensor of `shape` in order, in some other shape."""
 
     value: Value
     shape: Shape
@@ -54,7 +54,7 @@ def broadcast_runs(shapes: Sequence[Shape], result: Shape) -> Groups:
 
 
 class SizeSources:
-    """This knows where in the graph each symbolic size can be read."""
+    """This index says where in the graph each symbolic size can be read."""
 
     def __init__(self) -> None:
         self._found = defaultdict[Dim, dict[Graph, tuple[Value, int, bool]]](dict)
@@ -91,7 +91,7 @@ class SizeSources:
 
 
 class Views:
-    """This builds nodes of at most `limit` axes in front of one node, or raises NoFormError."""
+    """These methods build nodes of at most `limit` axes, or raise NoFormError."""
 
     def __init__(self, graph: Builder, limit: int, sources: SizeSources) -> None:
         self.graph, self.limit, self._sources = graph, limit, sources
@@ -100,7 +100,7 @@ class Views:
         sizes = (n if isinstance(n, int) else self._sources.size(self.graph, n) for n in shape)
         return vector(self.graph, *sizes)
 
-    def view(self, x: Flat, groups: Groups) -> Value:
+    def view(self, x: StandIn, groups: Groups) -> Value:
         return self.reshaped(x.value, merged(x.shape, groups))
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
@@ -121,7 +121,7 @@ class Views:
             raise NoFormError(f"has several dynamic sizes, which needs opset {ALLOWZERO_OPSET}")
         return graph.Reshape(value, self.sizes(shape))
 
-    def transposed(self, x: Flat, perm: Sequence[int]) -> Flat:
+    def transposed(self, x: StandIn, perm: Sequence[int]) -> StandIn:
         """Transpose in one step if the runs of axes that stay together are few enough."""
         result = tuple(x.shape[axis] for axis in perm)
         order = [axis for axis in range(len(perm)) if x.shape[axis] != 1]  # as they stand now
@@ -132,9 +132,9 @@ class Views:
             )
             blocks = _blocks(order, step)
             before = sorted(blocks, key=lambda block: order.index(block[0]))
-            value = self.view(Flat(value, x.shape), before)
+            value = self.view(StandIn(value, x.shape), before)
             value, order = self.graph.Transpose(value, perm=[*map(before.index, blocks)]), step
-        return Flat(value, result)
+        return StandIn(value, result)
 
     def _toward(self, order: list[int], wanted: list[int]) -> list[int]:
         """Return an order in which the first misplaced run of axes is in its place."""
@@ -145,7 +145,7 @@ class Views:
             return order[:place] + order[start:] + order[place:start]
         return order[:place] + block + order[place:start] + order[stop:]
 
-    def expanded(self, x: Flat, result: Shape) -> Flat:
+    def expanded(self, x: StandIn, result: Shape) -> StandIn:
         """Broadcast to a shape, along as many axes at a time as the limit allows."""
         value, shape = x.value, padded(x.shape, len(result))
         while shape != result:
@@ -160,8 +160,9 @@ class Views:
             if self.graph.opset < EXPAND_OPSET and any(old not in (1, new) for old, new in pairs):
                 raise NoFormError(f"broadcasts dynamic sizes, which needs opset {EXPAND_OPSET}")
             counts = self.sizes([1 if old == new else new for old, new in pairs])
-            value, shape = repeated(self.graph, self.view(Flat(value, shape), groups), counts), step
-        return Flat(value, result)
+            value = repeated(self.graph, self.view(StandIn(value, shape), groups), counts)
+            shape = step
+        return StandIn(value, result)
 
 
 def _blocks(order: list[int], wanted: list[int]) -> Groups:

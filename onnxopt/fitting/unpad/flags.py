@@ -95,7 +95,7 @@ class Flags:
         return graph.Gather(flags, indices, axis=axis)
 
     def _real(self) -> Value:
-        """All tokens count as real if the mask does not have the shape that is supposed of it."""
+        """Flag the real tokens. All count as real if the mask has an unexpected shape."""
         graph, tokens = self._graph, self._tokens
         real = graph.Cast(graph.Cast(tokens.mask, to=BOOL), to=FLOAT)
         supposed = (tokens.parts[value][0] for value in tokens.supposed)
@@ -152,9 +152,8 @@ class Flags:
             if index == 0:
                 zero = graph.constant(0, scores.dtype)
                 bias = graph.Reshape(zero, shape=[1] * len(exact_shape(frame)))
-            bias = graph.node(
-                step.op, *(bias if x is scores else x for x in step.inputs), like=step
-            ).output
+            operands = (bias if x is scores else x for x in step.inputs)
+            bias = graph.node(step.op, *operands, like=step).output
         if bias.dtype == TensorProto.INT32:
             bias = graph.Greater(bias, graph.constant(0, bias.dtype))
         if bias.dtype == BOOL:
@@ -189,7 +188,7 @@ class Flags:
         return graph.Reshape(read, shape=[-1, 1])
 
     def _last(self, flags: Value, length: Value, fill: float) -> Value:
-        """A negative pad cuts columns off."""
+        """Return the last `length` columns, with `fill` in front of them if there are too few."""
         graph = self._graph
         pads = vector(graph, 0, graph.Sub(length, size_along(graph, flags, 1)), 0, 0)
         return graph.Pad(flags, pads=pads, value=fill)

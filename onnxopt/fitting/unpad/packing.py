@@ -28,7 +28,7 @@ INT64 = TensorProto.INT64
 _SWAPPING = groups.ops("Einsum Transpose com.microsoft::FusedMatMul")  # the batch and the sequence
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """The tokens fill the first `axes` axes of a tensor, and each has a row of a fixed shape."""
 
     part: Part
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def layout_of(part: Part | None, shape: Shape) -> Layout | None:
+def layout_of(part: Part | None, shape: Shape) -> RowLayout | None:
     """Return the layout of a tensor that can be packed."""
     if part is None:
         return None
@@ -49,7 +49,7 @@ def layout_of(part: Part | None, shape: Shape) -> Layout | None:
     row, count = shape[axes:], dims.product(site.size for site in part)
     if not is_static(row) or 0 in row or dims.product(shape[:axes]) != count:
         return None
-    return Layout(part, axes, tuple(row)) if len(part) == 1 or axes <= 2 else None
+    return RowLayout(part, axes, tuple(row)) if len(part) == 1 or axes <= 2 else None
 
 
 def packed_nodes(tokens: Tokens, readers: Readers) -> dict[Node, Crossing]:
@@ -69,11 +69,9 @@ def packed_nodes(tokens: Tokens, readers: Readers) -> dict[Node, Crossing]:
 
 
 def _can_pack(tokens: Tokens, node: Node, crossing: Crossing) -> bool:
-    if (
-        node.op in ("Attention", MULTI_HEAD, *groups.LENGTH_BOUND)
-        or node.outputs[0] not in tokens.late
-        or Flow.APPENDED in crossing.flows
-    ):
+    if node.op in ("Attention", MULTI_HEAD, *groups.LENGTH_BOUND):
+        return False
+    if node.outputs[0] not in tokens.late or Flow.APPENDED in crossing.flows:
         return False
     shape = tokens.sizes.shape
     if (layout := layout_of(complete(crossing.results.get(0)), shape(node.output))) is None:
@@ -97,7 +95,7 @@ def _can_pack(tokens: Tokens, node: Node, crossing: Crossing) -> bool:
 
 
 class _Indices:
-    """These lead between the padded and the packed tensors of one length."""
+    """These indices lead between the padded and the packed tensors of one length."""
 
     def __init__(self, graph: Builder, flags: Flags, part: Part) -> None:
         self._graph, self._flags, self._part = graph, flags, part
@@ -150,8 +148,8 @@ class Packer:
             if node in chosen or not self._whole.isdisjoint(node.inputs):
                 self._whole.update(tokens.late.intersection(node.results()))
         self._indices: dict[tuple[Dim, ...], _Indices] = {}
-        self._twins: dict[tuple[Value, Layout], Value] = {}
-        self.packed: dict[Value, Layout] = {}  # the results of the chosen nodes
+        self._twins: dict[tuple[Value, RowLayout], Value] = {}
+        self.packed: dict[Value, RowLayout] = {}  # the results of the chosen nodes
 
     def rebuild(self, node: Node, crossing: Crossing) -> None:
         graph, shape = self._graph, self._tokens.sizes.shape
@@ -179,12 +177,12 @@ class Packer:
         lead = self._tokens.sizes.shape(value)[: layout.axes]
         return graph.Gather(rows, self._flags.spread(places, layout.part, lead))
 
-    def _of(self, layout: Layout) -> _Indices:
+    def _of(self, layout: RowLayout) -> _Indices:
         if layout.sizes not in self._indices:
             self._indices[layout.sizes] = _Indices(self._graph, self._flags, layout.part)
         return self._indices[layout.sizes]
 
-    def _again(self, node: Node, crossing: Crossing, layout: Layout) -> Sequence[Value | None]:
+    def _again(self, node: Node, crossing: Crossing, layout: RowLayout) -> Sequence[Value | None]:
         graph, operands = self._graph, list(node.inputs)
         for position, sites in crossing.operands.items():
             value = node.operand(position)
@@ -200,7 +198,7 @@ class Packer:
         twins = graph.node(node.op, *operands, results=len(node.outputs), like=node).outputs
         return [graph.Reshape(twins[0], shape=target)] if node.op in _SWAPPING else twins
 
-    def _twin(self, value: Value, layout: Layout) -> Value:
+    def _twin(self, value: Value, layout: RowLayout) -> Value:
         if (value, layout) not in self._twins:
             source, tokens = value.producer, self._tokens
             found = None
@@ -215,7 +213,7 @@ class Packer:
             self._twins[value, layout] = twin
         return self._twins[value, layout]
 
-    def _pack_broadcast(self, value: Value, layout: Layout) -> Value:
+    def _pack_broadcast(self, value: Value, layout: RowLayout) -> Value:
         graph, shape = self._graph, self._tokens.sizes.shape(value)
         row = ((1,) * len(layout.row) + shape)[len(shape) :]
         sizes = self._of(layout).shape
@@ -224,7 +222,7 @@ class Packer:
         whole = graph.Expand(value, vector(graph, sizes, *[1] * len(row)))
         return self._pack(whole, layout._replace(row=row))  # type: ignore[arg-type]
 
-    def _pack(self, value: Value, layout: Layout) -> Value:
+    def _pack(self, value: Value, layout: RowLayout) -> Value:
         graph, indices = self._graph, self._of(layout)
         rows = indices.rows if is_batch_first(layout.part) else indices.transposed_rows
         if layout.axes != 2:

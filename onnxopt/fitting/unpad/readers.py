@@ -57,7 +57,7 @@ class Picking(NamedTuple):
 
 
 class Readers:
-    """This works out the demand on the tokens, and the tests on which that rests."""
+    """This analysis finds which tokens are read, and the run-time tests on which that rests."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens, graph = tokens, tokens.graph
@@ -95,9 +95,8 @@ class Readers:
 
     def _is_row_wise(self, node: Node) -> bool:
         parts = self._tokens.parts.get(node.output, [])
-        return (
-            node.op in groups.ELEMENTWISE and {*parts} <= {*self.demand.parts(node.output)} != set()
-        )
+        demanded = {*self.demand.parts(node.output)}
+        return node.op in groups.ELEMENTWISE and bool(demanded) and demanded.issuperset(parts)
 
     def _parts(self, value: Value | None) -> list[Part]:
         return self._tokens.parts.get(value, []) if value and value in self._tokens.late else []
@@ -120,25 +119,20 @@ class Readers:
         others = {p: complete(x) for p, x in found.operands.items() if p != position}
         if node.op == "Where":
             others = {0: others.get(0)} if position else {}
-        elif node.op != "Mul" and not (Flow.MIXED in found.flows and self._sums(node, found)):
+        elif node.op != "Mul" and not (Flow.MIXED in found.flows and _sums(node, found)):
             return False
         for other, there in others.items():
-            if there and self._is_early_mask(weights := node.operand(other)):
+            if not there:
+                continue
+            if self._is_early_mask(weights := node.operand(other)):
                 is_plain = node.op in ("Einsum", "MatMul", "Mul", "Where")
                 if is_plain and self._tokens.can_spread(weights, there):
                     is_else = node.op == "Where" and position == 2
                     self.weightings.append(Weighting(weights, there, is_else, node))
                     return True
-            elif (
-                there and node.op != "Where" and self._is_masked_softmax(node.operand(other), there)
-            ):
+            elif node.op != "Where" and self._is_masked_softmax(weights, there):
                 return True
         return False
-
-    def _sums(self, node: Node, crossing: Crossing) -> bool:
-        """Return whether a product sums over the sequence, and keeps the batch apart."""
-        is_product = node.op in ("Einsum", "MatMul", "MatMulInteger", "QLinearMatMul")
-        return is_product and crossing.flows.index(Flow.MIXED) == len(crossing.flows) - 1
 
     def _masks_scores(self, softmax: Node, part: Part) -> bool:
         """Collect the nodes that apply a mask to the scores, each with one late operand."""
@@ -198,11 +192,8 @@ class Readers:
             return False
         if part is None or not self._can_test(frame, part):
             return False
-        if (
-            counts
-            and len(part) == 2
-            and not is_whole_axis(part[0], self._tokens.sizes.shape(frame))
-        ):
+        shape = self._tokens.sizes.shape(frame)
+        if counts and len(part) == 2 and not is_whole_axis(part[0], shape):
             return False
         self.attendings[node] = Attending(frame, part, [], node, counts)
         return True
@@ -232,22 +223,17 @@ class Readers:
             chain.append(node)
             position = _factor(node, self._tokens.late)
             found = self._tokens.cross(node, 0, part, from_result=True)
-            if (
-                position is None
-                or not found
-                or not (moved := complete(found.operands.get(position)))
-            ):
+            if position is None or not found:
+                break
+            if not (moved := complete(found.operands.get(position))):
                 break
             value, part = node.operand(position), moved
         return False
 
     def _picks(self, node: Node, part: Part) -> bool:
         x, axes = node.operand(0), _indexed_axes(node)
-        if (
-            axes is None
-            or node.output.shape is None
-            or not self._tokens.late.isdisjoint(node.inputs[1:])
-        ):
+        is_early = self._tokens.late.isdisjoint(node.inputs[1:])
+        if axes is None or node.output.shape is None or not is_early:
             return False
         shape = self._tokens.sizes.shape(x)
         counts = [usual_size(dims.product(exact_shape(value))) for value in (node.output, x)]
@@ -258,8 +244,14 @@ class Readers:
         return is_few
 
 
+def _sums(node: Node, crossing: Crossing) -> bool:
+    """Return whether a product sums over the sequence, and keeps the batch apart."""
+    is_product = node.op in ("Einsum", "MatMul", "MatMulInteger", "QLinearMatMul")
+    return is_product and crossing.flows.index(Flow.MIXED) == len(crossing.flows) - 1
+
+
 def _only_tests_for_nan(node: Node) -> bool:
-    """x - x is the same for all finite x, as is x times a weight of 0."""
+    """Return whether the node is x - x, which like x times 0 is the same for all finite x."""
     expands = (source(x, "Expand") for x in node.operands() if node.op == "Sub")
     sources = (n.operand(0) if n else x for n, x in zip(expands, node.inputs, strict=False))
     return len(set(sources)) == 1

@@ -75,7 +75,7 @@ class LooseSizes:
         return atom.arguments[0] if atom.kind == "nonzero_or" else None
 
     def _unite(self, sizes: tuple[Dim, ...]) -> Dim:
-        """A sum such as past + sequence stands for a symbol, and else the oldest symbol does."""
+        """Let one size stand for all: a sum such as past + sequence, or else the oldest symbol."""
 
         def age(size: Dim) -> int:
             return -1 if (atom := dims.atom_of(size)) is None else atom.serial

@@ -1,4 +1,4 @@
-"""Plan and apply --unpad, and say what came of it."""
+"""Unpadding and apply --unpad, and say what came of it."""
 
 from dataclasses import dataclass, replace
 
@@ -38,15 +38,15 @@ def mask_input(model: Model, name: str) -> Value:
 
 
 @dataclass
-class Plan:
-    """A plan holds all that is found out before the graph changes."""
+class Unpadding:
+    """An unpadding holds all that is found out before the graph changes."""
 
     tokens: Tokens
     readers: Readers
     nodes: dict[Node, Crossing]  # to be packed
 
     @classmethod
-    def of(cls, mask: Value) -> "Plan":
+    def of(cls, mask: Value) -> "Unpadding":
         """Raise InputError if 0 does not mark the padding in the mask."""
         tokens = Tokens(mask)
         check_polarity(tokens)
@@ -61,7 +61,7 @@ class Plan:
         share = sum(counts[node] for node in self.nodes) / max(sum(counts.values()), 1)
         return share if share == 1 else min(share, 0.99)  # so that it never rounds up to all
 
-    def obstacle(self) -> str | None:
+    def blocker(self) -> str | None:
         """Say why the last product that works on all of the padding has to."""
         tokens, demand = self.tokens, self.readers.demand
         products = (n.output for n in reversed(tokens.graph.nodes()) if multiply_adds(n) != 0)
@@ -86,12 +86,12 @@ class Plan:
 
 
 def unpad(model: Model, context: Context) -> int:
-    """Only the real tokens are computed, and padded positions of the outputs become 0."""
+    """Compute only the real tokens, and make the padded positions of the outputs 0."""
     assert context.target.unpad is not None
     graph, mask = model.graph, mask_input(model, context.target.unpad)
     if graph.opset < FIRST_OPSET:
         raise InputError(f"--unpad needs opset {FIRST_OPSET}; add --opset {FIRST_OPSET}")
-    plan = Plan.of(mask)
+    plan = Unpadding.of(mask)
     outputs = plan.readers.outputs
     context.padded_outputs.update({graph.declared[at].name: x for at, x in outputs.items()})
     _explain(plan, context)
@@ -100,13 +100,13 @@ def unpad(model: Model, context: Context) -> int:
     return len(plan.nodes) + len(outputs)
 
 
-def _explain(plan: Plan, context: Context) -> None:
+def _explain(plan: Unpadding, context: Context) -> None:
     """Tell the user what the plan gains, and what it changes."""
-    tokens, obstacle = plan.tokens, plan.obstacle()
+    tokens, blocker = plan.tokens, plan.blocker()
     if not plan.nodes:
-        context.warnings.append(f"--unpad gains nothing: {_why_no_gain(tokens, obstacle)}")
+        context.warnings.append(f"--unpad gains nothing: {_why_no_gain(tokens, blocker)}")
     else:
-        share, rest = plan.share, f"; not in more, since {obstacle}" * bool(obstacle)
+        share, rest = plan.share, f"; not in more, since {blocker}" * bool(blocker)
         context.notes.append(f"--unpad skips the padding in {share:.0%} of the arithmetic{rest}")
         if not tokens.masks_attention and any(map(masked_operand, tokens.graph.nodes())):
             context.warnings.append(
@@ -122,14 +122,14 @@ def _explain(plan: Plan, context: Context) -> None:
         context.notes.append(f"padded positions are 0 in {listed(list(context.padded_outputs))}")
 
 
-def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
+def _why_no_gain(tokens: Tokens, blocker: str | None) -> str:
     name = repr(tokens.mask.name)
     readers = [user for value in tokens.masks for user in value.users()]
     lists = (user for user in readers if user.op == "NonZero")
     if packing := next((x for x in lists if len(x.operand(0).shape or ()) == 1), None):
         return f"{packing} already picks the real tokens"
-    if obstacle is not None:
-        return obstacle
+    if blocker is not None:
+        return blocker
     if inner := next((user for user in readers if user.graph is not tokens.graph), None):
         owner = inner.within(tokens.graph)
         hint = "; --set-input can choose one branch" * (owner is not None and owner.op == "If")
@@ -146,7 +146,9 @@ def _why_no_gain(tokens: Tokens, obstacle: str | None) -> str:
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan, context: Context) -> None:
+    """A rewriter applies an unpadding to its graph."""
+
+    def __init__(self, plan: Unpadding, context: Context) -> None:
         self._plan, self._tokens = plan, plan.tokens
         nodes = plan.tokens.graph.nodes()
         first = next(node for node in nodes if not plan.tokens.late.isdisjoint(node.results()))
@@ -216,7 +218,7 @@ class _Rewriter:
 
 
 def _where(graph: Builder, shown: Value, x: Value) -> Value:
-    """onnxruntime has Where for few dtypes, but float32 holds all numbers of the narrow ones."""
+    """Zero `x` where it is not shown. onnxruntime has no Where for narrow dtypes."""
     if bits(x.dtype) >= 32:
         return graph.Where(shown, x, graph.constant(0, x.dtype))
     return graph.Cast(_where(graph, shown, graph.Cast(x, to=TensorProto.FLOAT)), to=x.dtype)

@@ -33,9 +33,12 @@ def mask_values(mask: Value) -> dict[Value, None]:
 
 def masked_operand(node: Node) -> Value | None:
     """Return the operand by which an attention learns of a mask, if the node is one."""
-    if (at := POSITIONS.get(node.op)) is not None and not node.frozen:
+    if node.frozen:
+        return None
+    if (at := POSITIONS.get(node.op)) is not None:
         return node.input(at.mask) or node.input(at.bias)
-    return None if node.frozen else node.input({"Softmax": 0, "Attention": 3}.get(node.op, 99))
+    position = {"Attention": 3, "Softmax": 0}.get(node.op)
+    return None if position is None else node.input(position)
 
 
 def is_batch_first(part: Part) -> bool:
@@ -141,10 +144,8 @@ class Tokens:
             if (source := value.producer) is not None:
                 ends.append((source, True, source.outputs.index(value)))
             for node, is_result, position in ends:
-                if (
-                    node.graph is self.graph
-                    and (node, is_result, position, part) not in self._crossed
-                ):
+                is_new = (node, is_result, position, part) not in self._crossed
+                if is_new and node.graph is self.graph:
                     found = self.cross(node, position, part, from_result=is_result)
                     pending += self._reached(node, found) if found else ()
 

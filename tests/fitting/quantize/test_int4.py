@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
-from tests.fitting.quantize.cases import large
-from tests.support import f32, i64, model, ops, optimized, plain_session, rand
+from tests.support import f32, i64, model, ops, optimized, plain_session, rand, weights
 
 RMS = "p = Pow(x, two)  m = ReduceMean(p, last)  r = Sqrt(m)  n = Div(x, r)  h = Mul(n, s)"
 
@@ -29,10 +27,9 @@ def test_with_int4_a_lone_nan_shows_as_in_the_original(front, spreads, opset):
     constants = {"s": 1 + rand(64) / 9, "v": rand(64, 64), "two": f32(2), "last": i64([-1])}
     original = model(text, opset, w=rand(64, 96), **constants)
     result = optimized(original, quantize="int4", opset=opset)
-    assert ops(result)["Sub"] == spreads and TensorProto.FLOAT not in large(result)
+    assert ops(result)["Sub"] == spreads
+    assert any(name.startswith("w") and name.endswith("/int4") for name in weights(result))
     x = rand(64, 2, 64)
     x[range(64), 0, range(64)] = np.nan  # in every place, since vector code treats some otherwise
     expected, actual = (plain_session(each).run(None, {"x": x})[0] for each in (original, result))
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
-
-
