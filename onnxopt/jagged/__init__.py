@@ -1,7 +1,7 @@
 """Build models with the ops of domain `ai.onnxopt`, which docs/jagged.md describes."""
 
+from onnxopt.jagged.bodies import add_bodies
 from onnxopt.jagged.nodes import (
-    add_bodies,
     batched_bag_node,
     embedding_bag_node,
     index_select_node,

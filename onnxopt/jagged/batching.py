@@ -1,7 +1,6 @@
 """Write BatchedEmbeddingBag in standard ops: each feature is pooled as by EmbeddingBag."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -12,10 +11,13 @@ from onnxopt.jagged.writing import END
 
 
 class BatchedBody(PoolingBody):
+    """This pools one feature after the other, with `_table` and `_bits` set for each."""
+
     def __init__(self, variant: Sequence[str], opset: int) -> None:
         super().__init__(variant, opset)
         self._layout, self._widens = Layout.of(variant), False
         self._table, self._bits, self._label = "", 0, ""  # of the feature that is being written
+        self._decodings: list[str] = []
 
     def refuse(self, faults: str, message: str) -> None:
         super().refuse(faults, self._label + message)
@@ -28,8 +30,8 @@ class BatchedBody(PoolingBody):
         uneven = self.differ(self.Mul(batch, layout.key_count), lists)
         self.refuse(uneven, "offsets must have as many bags for each key")
         batch, blocks = self.after_guards(batch), []
-        if min(layout.bits) <= 8:
-            _ = self._decodings  # outside the subgraphs, which all read them
+        if min(layout.bits) <= 8:  # outside the subgraphs, which all read them
+            self._decodings = self._write_decodings()
         for feature, (key, table) in enumerate(zip(layout.keys, layout.tables, strict=True)):
             self._table, self._bits = f"table{table}", layout.bits[table]
             self._mode, self._label = MODES[layout.modes[feature]], f"feature {feature}: "
@@ -37,9 +39,8 @@ class BatchedBody(PoolingBody):
             blocks.append(self._pool(self.Slice("offsets", start, self.Add(last, 1))))
         return [self.Concat(*blocks, axis=1)]
 
-    @cached_property
-    def _decodings(self) -> list[str]:
-        """Return what a byte stands for: as the high one of a float16, and as two 4-bit codes.
+    def _write_decodings(self) -> list[str]:
+        """Write tables of what a byte means: as the high one of a float16, and as two 4-bit codes.
 
         The low byte of a float16 counts steps, whose size the high byte decides.
         """

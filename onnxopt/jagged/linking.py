@@ -5,7 +5,7 @@ from onnx import ModelProto
 from onnxopt.ir import Graph, Model, Node
 from onnxopt.ir.calls import functions_running
 from onnxopt.ir.tensor import bits
-from onnxopt.jagged import bodies, nodes
+from onnxopt.jagged import bodies
 from onnxopt.jagged.schemas import (
     BATCHED_BAG_OP,
     DOMAIN,
@@ -62,8 +62,9 @@ def can_add_our_ops(graph: Graph) -> bool:
 
 
 def write_bodies(model: Model, exported: ModelProto) -> None:
+    """Add the jagged ops' functions to a proto that was exported from `model`."""
     if our_nodes(model) and _can_write_bodies(model):
-        nodes.add_bodies(exported)
+        bodies.add_bodies(exported)
 
 
 def _can_write_bodies(model: Model) -> bool:

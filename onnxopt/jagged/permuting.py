@@ -7,6 +7,8 @@ from onnxopt.jagged.writing import INT64, Writer, tensor
 
 
 class PermutingBody(Writer):
+    """This writes the body of either op, for the optional inputs that `options` names."""
+
     def __init__(self, op: Permuting, options: Collection[str], opset: int) -> None:
         super().__init__(opset)
         self._op, self._options = op, options
@@ -41,6 +43,7 @@ class PermutingBody(Writer):
         return [new_lengths, *(self.Gather(name, rows) for name in others)]
 
     def _fixed_batch(self, indices: str) -> tuple[str, str]:
+        """Return where each chosen segment starts and ends in the flattened `lengths`."""
         batch = self.Gather(self.Concat(self.Shape("lengths"), [1], axis=0), 1)
         if self._op is not INDEX_SELECT:
             first = self.Mul(indices, batch)
@@ -75,6 +78,7 @@ class PermutingBody(Writer):
             self.refuse(unequal, "weights must be as long as values")
 
     def _checked_offsets(self, sizes: str, total: str, name: str, of: str) -> str:
+        """Return the prefix sums of `sizes`, and fail the run unless they end at `total`."""
         self.refuse(self.Less(sizes, 0), f"an entry of {name} is negative")
         offsets = self.offsets(sizes)
         # A sum that wraps around is negative on its way.

@@ -128,6 +128,7 @@ class PoolingBody(Writer):
         return self.Slice(self.Flatten(pooled, axis=2), [0], bags)
 
     def _one_by_one(self, starts: str, sizes: str, row_cost: str) -> str:
+        """Pool one bag in each trip of a Scan, and a long one in chunks."""
         chunk_size = self.Add(self.Div(_BLOCK_COST, row_cost), 1)
 
         def bag(start: str, end: str, is_long: str) -> str:

@@ -1,4 +1,4 @@
-"""These are the jagged ops' permanent signatures, which customops/src/ort/library.cc repeats."""
+"""These are the signatures of the jagged ops, which customops/src/ort/library.cc repeats."""
 
 import json
 from collections.abc import Sequence
@@ -36,6 +36,8 @@ Names = Sequence[object]  # of inputs or outputs; an absent one is falsy
 
 @dataclass(frozen=True)
 class Op:
+    """An op checks a node against its signature, and names the node's variant."""
+
     name: str
     inputs: tuple[str, ...]  # the first three are required
     attributes: ClassVar[tuple[str, ...]] = ()
@@ -66,6 +68,8 @@ def _are_exactly(count: int, outputs: Names) -> bool:
 
 @dataclass(frozen=True)
 class Permuting(Op):
+    """Such an op reorders lists. Its variant names the optional inputs that are there."""
+
     axis: int  # of `lengths`, along which the indices choose
 
     def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
@@ -79,6 +83,8 @@ class Permuting(Op):
 
 
 class Pooling(Op):
+    """This is EmbeddingBag. Its variant names the weights and any attribute off its default."""
+
     attributes = ("mode", "strict")
 
     def variant(self, proto: NodeProto, inputs: Names, outputs: Names, node: str) -> list[str]:
@@ -112,7 +118,7 @@ class Layout(NamedTuple):
 
 
 class Batched(Op):
-    """Its last input is repeated for each table, and its variant ends with its layout."""
+    """This is BatchedEmbeddingBag, with an input for each table. Its variant ends in a layout."""
 
     attributes = Layout._fields
 
@@ -165,6 +171,7 @@ def is_jagged(node: Node) -> bool:
 
 
 def is_ours(domain: str, name: str) -> bool:
+    """Return whether a proto's domain and name are those of a jagged op or its function."""
     return domain == DOMAIN and name in OPS
 
 

@@ -9,7 +9,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnxopt.ir.arguments import operand_names
 
-INT64, END = TensorProto.INT64, 2**63 - 1
+INT64 = TensorProto.INT64
+END = 2**63 - 1  # of a Slice that takes all the rest
 Operand = str | int | list[int]
 
 
@@ -72,6 +73,7 @@ class Writer:
         self.refuse(wrong, "an input has the wrong rank")
 
     def after_guards(self, value: str) -> str:
+        """Return a copy of an int64 value that is computed only after all refusals so far."""
         guard, self._guard = self._guard, None
         return self.Add(value, guard) if guard else value
 
@@ -82,6 +84,7 @@ class Writer:
         return self.Squeeze(size, axes=[0])
 
     def offsets(self, sizes: str) -> str:
+        """Return the prefix sums of a vector, from 0 up to its total."""
         return self.CumSum(self.Concat([0], sizes, axis=0), 0)
 
     def last(self, vector: str) -> str:

@@ -15,7 +15,8 @@ from onnxopt.jagged.schemas import (
     ROW_HEADER,
     Layout,
 )
-from onnxopt.torch_export.emitting import INT64, Tensor, exporter_op, op, translates, unused
+from onnxopt.jagged.writing import INT64
+from onnxopt.torch_export.emitting import Tensor, exporter_op, op, translates, unused
 
 
 @translates(

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import onnxscript
-from onnx import TensorProto, defs
+from onnx import defs
 
 from onnxopt.ir.tensor import dtype_name
 from onnxopt.jagged.schemas import DOMAIN, MOVABLE, VERSION, Op
@@ -13,8 +13,6 @@ from onnxopt.jagged.schemas import DOMAIN, MOVABLE, VERSION, Op
 op = onnxscript.opset18  # the exporter converts it to the opset asked for
 Tensor = Any  # the exporter's symbolic tensor
 Size = Any  # a number, or a scalar tensor
-INT64 = TensorProto.INT64
-END = 2**63 - 1  # of a Slice that takes all the rest
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 _DTYPES = [f"tensor({dtype_name(dtype)})" for dtype in MOVABLE]
 _KINDS = defs.OpSchema.AttrType

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnxopt.common.errors import InputError
-from onnxopt.torch_export.emitting import END, INT64, Size, Tensor, op, translates, vector
+from onnxopt.jagged.writing import END, INT64
+from onnxopt.torch_export.emitting import Size, Tensor, op, translates, vector
 
 
 @translates("fbgemm.asynchronous_complete_cumsum.default")

@@ -9,17 +9,8 @@ from onnxscript import ir
 
 from onnxopt.common.errors import InputError
 from onnxopt.jagged.schemas import DOMAIN, INDEX_SELECT, PERMUTE, Op
-from onnxopt.torch_export.emitting import (
-    END,
-    INT64,
-    Size,
-    Tensor,
-    exporter_op,
-    op,
-    translates,
-    unused,
-    vector,
-)
+from onnxopt.jagged.writing import END, INT64
+from onnxopt.torch_export.emitting import Size, Tensor, exporter_op, op, translates, unused, vector
 
 
 def _move(

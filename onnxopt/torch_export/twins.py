@@ -110,7 +110,7 @@ def _pooled(
 
 
 class _FloatBags(EmbeddingBagCollection):  # type: ignore[misc]
-    """The module itself takes the features apart, in ways that no optimizer can always undo."""
+    """This twin pools all tables in one op, where the module would take the features apart."""
 
     def _prepare(self) -> None:
         bags = self.embedding_bags.values()
@@ -134,8 +134,8 @@ class _FloatBags(EmbeddingBagCollection):  # type: ignore[misc]
         return KeyedTensor(self._embedding_names, self._lengths_per_embedding, pooled)
 
 
-class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
-    """The tables stay as they are stored."""
+class _QuantizedBags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
+    """This twin pools all quantized tables in one op, and leaves them as they are stored."""
 
     def _prepare(self) -> None:
         tables = list(_stored_tables(self))
@@ -164,8 +164,8 @@ class _Bags(quantized.EmbeddingBagCollection):  # type: ignore[misc]
         )
 
 
-class _Sequences(quantized.EmbeddingCollection):  # type: ignore[misc]
-    """Each feature is looked up by itself, with no permute."""
+class _QuantizedSequences(quantized.EmbeddingCollection):  # type: ignore[misc]
+    """This twin looks up each feature by itself, with no permute."""
 
     def _prepare(self) -> None:
         tables = list(_stored_tables(self))
@@ -188,7 +188,7 @@ class _Sequences(quantized.EmbeddingCollection):  # type: ignore[misc]
 
 
 class _Regroup(KTRegroupAsDict):  # type: ignore[misc]
-    """Blocks of columns are cut and joined. The module itself would keep the tracer's tensors."""
+    """This twin cuts and joins blocks of columns. The module would keep the tracer's tensors."""
 
     def _prepare(self) -> None:
         del self._permute_pooled_embs_impl
@@ -200,4 +200,4 @@ class _Regroup(KTRegroupAsDict):  # type: ignore[misc]
         return dict(zip(self._keys, self.embedding_cast(joined), strict=True))
 
 
-_TWINS: tuple[Any, ...] = _FloatBags, _Bags, _Sequences, _Regroup
+_TWINS: tuple[Any, ...] = _FloatBags, _QuantizedBags, _QuantizedSequences, _Regroup
