@@ -19,9 +19,10 @@ from onnxopt.ir.tensor import LARGE
 from onnxopt.optimizer.job import Job, Tell
 from onnxopt.optimizer.scoping import Names, scoped_jobs
 from onnxopt.report.folders import folder_report
+from onnxopt.storage.destinations import check_folders
 from onnxopt.storage.files import InputFile, check_unchanged
 from onnxopt.storage.folder_staging import StagedMember, stage_folder
-from onnxopt.storage.folders import check_folders, data_folders, entry_of, list_folder
+from onnxopt.storage.folders import data_folders, entry_of, list_folder
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.shared_data import SharedData
 from onnxopt.storage.writer import Serialized

@@ -29,9 +29,9 @@ from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
 from onnxopt.runtime.openvino import require_openvino
 from onnxopt.storage.arrays import source_files
+from onnxopt.storage.destinations import check_model_destination
 from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, read_skeleton
-from onnxopt.storage.staging import check_model_destination
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification.verdict import Settings
 

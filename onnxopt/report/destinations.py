@@ -6,8 +6,9 @@ from pathlib import Path
 
 from onnxopt.common.errors import InputError
 from onnxopt.report.provenance import Options, files_named
+from onnxopt.storage.destinations import check_destination
+from onnxopt.storage.external_data import data_files, is_data_of
 from onnxopt.storage.files import existing_ancestor
-from onnxopt.storage.staging import check_destination, data_files, is_data_of
 from onnxopt.storage.workspace import replacing
 
 _OUTPUTS = ("output", "out")  # the arguments that name what a command writes

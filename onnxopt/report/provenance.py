@@ -14,8 +14,8 @@ import numpy as np
 from onnxopt import __version__
 from onnxopt.common import options
 from onnxopt.storage.arrays import source_files
+from onnxopt.storage.external_data import data_files
 from onnxopt.storage.folders import list_folder
-from onnxopt.storage.staging import data_files
 
 Data = dict[str, Any]
 Options = Mapping[str, Any]  # the arguments of a call that are not at their defaults, by name

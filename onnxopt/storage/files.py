@@ -19,7 +19,11 @@ _ALIGNMENT = 64
 
 
 class InputFile:
-    """A file is opened for each read, since a model may have more than a process has handles."""
+    """An input file notices when it is changed, and then raises InputError.
+
+    Unless it is held, it is opened for each read: a model may have more files than a process has
+    handles.
+    """
 
     def __init__(self, path: Path) -> None:
         status = path.stat()

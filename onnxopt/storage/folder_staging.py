@@ -2,7 +2,6 @@
 
 import operator
 import os
-import re
 import shutil
 import stat
 from collections.abc import Callable, Collection, Iterator
@@ -12,10 +11,10 @@ from pathlib import Path
 
 from onnxopt.common.errors import InputError
 from onnxopt.storage import wire
+from onnxopt.storage.external_data import data_files, possible_readers, unused_data
 from onnxopt.storage.folders import entry_of, is_model
-from onnxopt.storage.shared_data import NAME_PATTERN, SharedData
-from onnxopt.storage.staging import data_files, possible_readers, unused_data
-from onnxopt.storage.workspace import Workspace, workspace
+from onnxopt.storage.shared_data import SharedData, is_shared_data
+from onnxopt.storage.workspace import Workspace, inherit_mode, set_mode, sync, workspace
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
 
 
@@ -40,7 +39,7 @@ class StagedMember:
 
 
 class StagedFolder:
-    """All files wait in `tree`, under their relative names, until the last model is checked."""
+    """A staged folder keeps all files in `tree`, until the last model has been checked."""
 
     def __init__(self, space: Workspace, output: Path) -> None:
         self.scratch, self.tree = space.folder, space.folder / "tree"
@@ -55,7 +54,7 @@ class StagedFolder:
             raise InputError(f"{source}: {error.strerror}") from None
         with file, (self.tree / name).open("wb") as copy:
             shutil.copyfileobj(file, copy)
-        _set_mode(self.tree / name, source.stat().st_mode | stat.S_IWUSR)
+        set_mode(self.tree / name, source.stat().st_mode | stat.S_IWUSR)
 
     def commit(self, models: Collection[Path], last_check: Callable[[], None]) -> None:
         """Replace the output's files. `last_check` may raise, and then nothing has changed."""
@@ -84,8 +83,8 @@ class StagedFolder:
         earlier = {name: self._prepare(index, name) for index, name in enumerate(names)}
         # The weights are as private as the most private of the models.
         modes = [(self.tree / name).stat().st_mode for name in names if is_model(name)]
-        for name in (name for name in names if re.fullmatch(NAME_PATTERN, name.name)):
-            _set_mode(self.tree / name, reduce(operator.and_, modes))
+        for name in filter(is_shared_data, names):
+            set_mode(self.tree / name, reduce(operator.and_, modes))
         folders = sorted(
             {f for name in names for f in name.parents if not (self._output / f).exists()}
         )
@@ -108,34 +107,27 @@ class StagedFolder:
     def _prepare(self, index: int, name: Path) -> Path | None:
         """Make a staged file ready to replace an earlier one, and return a backup of that."""
         staged, target = self.tree / name, self._output / name
-        with staged.open("rb+") as file:  # or a power cut could leave a name on unwritten blocks
-            os.fsync(file.fileno())
+        sync(staged)
         if not os.path.lexists(target):
             return None
-        if re.fullmatch(NAME_PATTERN, name.name):  # its name vouches for the same content
+        if is_shared_data(name):  # its name vouches for the same content
             return target
         backup = self.scratch / f"earlier-{index}"
         try:
             os.link(target, backup, follow_symlinks=False)
         except OSError:
             shutil.copy2(target, backup, follow_symlinks=False)
-        if not target.is_symlink():
-            _set_mode(staged, target.stat().st_mode)
+        inherit_mode(staged, target)
         return backup
 
     def _remove_unused_data(self, replaced: set[Path], written: set[Path]) -> None:
         """Remove the data of the replaced models and of killed runs, unless a model uses it."""
-        folders = {path.parent for path in written if re.fullmatch(NAME_PATTERN, path.name)}
+        folders = {path.parent for path in written if is_shared_data(path)}
         beside = (path for folder in folders for path in folder.glob("weights-*"))
-        data = replaced | {path for path in beside if re.fullmatch(NAME_PATTERN, path.name)}
+        data = replaced | set(filter(is_shared_data, beside))
         data = {path for path in data - written if path.is_relative_to(self._output.resolve())}
         for path in unused_data(data, possible_readers(data)):
             path.unlink(missing_ok=True)
-
-
-def _set_mode(path: Path, mode: int) -> None:
-    with suppress(OSError):  # some file systems have one mode for all files
-        path.chmod(mode & 0o777)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from onnxopt.common.errors import InputError
 
 @dataclass
 class Listing:
-    """All paths are relative to the folder."""
+    """A listing has the files of a folder, by their paths relative to it."""
 
     models: list[Path] = field(default_factory=list)
     others: list[Path] = field(default_factory=list)
@@ -19,12 +19,12 @@ class Listing:
 
 
 def is_model(path: Path) -> bool:
-    """macOS leaves a file `._model.onnx` with the attributes of `model.onnx`."""
+    """Return whether a name ends in .onnx. macOS keeps a file's attributes in `._model.onnx`."""
     return path.suffix.lower() == ".onnx" and not path.name.startswith("._")
 
 
 def list_folder(folder: Path, output: Path | None = None) -> Listing:
-    """Links are followed, as the Hugging Face cache needs. An `output` inside is passed over."""
+    """List all files but those of `output`. Links are followed, for the Hugging Face cache."""
     listing = Listing()
     try:
         for path in _walk(folder, [folder.resolve()], output and output.resolve(), listing.skipped):
@@ -57,47 +57,26 @@ def _walk(
             yield from _walk(path, [*around, real], output, skipped)
 
 
-def check_folders(source: Path, output: Path, listing: Listing) -> None:
-    """Refuse an output that could never be written, or that would overwrite other inputs."""
-    if os.fspath(output) == "-":
-        raise InputError("-: a folder cannot be written to a stream")
-    if output.suffix.lower() == ".onnx" and not output.is_dir():
-        raise InputError(f"{source} is a folder, so its output is one too, unlike {output}")
-    is_in_place = output.resolve() == source.resolve()
-    files = [*listing.models, *listing.others]
-    inputs = {} if is_in_place else {entry_of(source / name): name for name in files}
-    for name in files:
-        target = output / name
-        if blocker := next(
-            (p for p in target.parents if os.path.lexists(p) and not p.is_dir()), None
-        ):
-            raise InputError(f"{blocker}: not a folder, though {source / name} must go there")
-        if target.is_dir():
-            raise InputError(f"{target}: a folder, though {source / name} must go there")
-        if (other := inputs.get(entry_of(target), name)) != name:
-            raise InputError(f"{target}: the output would overwrite the input {source / other}")
-
-
 def data_folders(weights: Mapping[Path, Collection[Hashable]], output: Path) -> dict[Path, Path]:
-    """Return the folder of each model's data file, given marks of each model's weights.
+    """Return the folder of each model's data file, given a key for each of its weights.
 
     Runtimes read data only from a model's own folder or below it, and through no link. So a model
     can share the file of a folder further down, and models in sibling folders share nothing.
     """
-    marks = defaultdict[Path, set[Hashable]](set)
+    keys = defaultdict[Path, set[Hashable]](set)
     for model, own in weights.items():
-        marks[model.parent].update(own)
+        keys[model.parent].update(own)
 
     def can_serve(below: Path, folder: Path) -> bool:
+        """Return whether `below` is in reach of `folder`, with over a tenth of its weights."""
         if not (below.is_relative_to(folder) and str(below).isprintable()):
             return False
-        is_direct = (output / folder).resolve() / below.relative_to(folder) == (
-            output / below
-        ).resolve()
-        return is_direct and 10 * len(marks[below] & marks[folder]) > len(marks[folder])
+        direct = (output / folder).resolve() / below.relative_to(folder)
+        is_direct = direct == (output / below).resolve()
+        return is_direct and 10 * len(keys[below] & keys[folder]) > len(keys[folder])
 
     places: dict[Path, Path] = {}
-    for folder in sorted(marks, key=lambda path: (-len(path.parts), path)):
+    for folder in sorted(keys, key=lambda path: (-len(path.parts), path)):
         places[folder] = next((x for x in places.values() if can_serve(x, folder)), folder)
     return {model: places[model.parent] for model in weights}
 

@@ -136,6 +136,7 @@ class _Stripper:
         return end - start >= LARGE or _EXTERNAL_KEY in self.buffer[start:end]
 
     def _swap(self, start: int, end: int, _is_initializer: bool) -> list[wire.Piece] | None:
+        """Return a tensor with a ticket or its small data in `raw_data`, or None to keep it."""
         header, payload = self._split(start, end)
         if header.data_location == TensorProto.EXTERNAL:
             payload = self._external(header)
@@ -166,6 +167,7 @@ class _Stripper:
         return header, Region(self.origin.file, content, stop - content)
 
     def _decode(self, start: int, end: int) -> tuple[TensorProto, Payload | None]:
+        """Parse a tensor whose data is not one run of raw bytes, and return as `_split` does."""
         proto = TensorProto.FromString(self.buffer[start:end])
         size = byte_size(proto.data_type, tuple(proto.dims))
         if not 0 < size <= end - start:  # strings; or small integers, which varints store better

@@ -1,21 +1,26 @@
 """Write one data file for several models, with each distinct tensor in it once."""
 
+import hashlib
 import os
+import re
 from pathlib import Path
 
 import xxhash
 
-from onnxopt.ir.payload import CHUNK, Bytes, Region
+from onnxopt.ir.payload import Bytes, Region
 from onnxopt.ir.tensor import Tensor
 from onnxopt.ir.tensor_index import TensorIndex
 from onnxopt.storage.files import map_file
 from onnxopt.storage.writer import Serialized, aligned, write_pieces
 
-NAME_PATTERN = r"weights-[0-9a-f]{16}\.data"
+
+def is_shared_data(path: Path) -> bool:
+    """Return whether a file is named as `SharedData` names its own."""
+    return re.fullmatch(r"weights-[0-9a-f]{16}\.data", path.name) is not None
 
 
 class SharedData:
-    """Models are added one at a time. Each may be written several times until it is accepted.
+    """This file takes one model at a time, which may be written again until it is accepted.
 
     The file's final name has a digest of its content. So it never replaces another model's data,
     and the same input gives the same name.
@@ -69,15 +74,12 @@ class SharedData:
             self.path.unlink(missing_ok=True)
             return None
         os.truncate(self.path, self._size)
-        digest = xxhash.xxh3_64()
         with self.path.open("rb") as file:
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
+            digest = hashlib.file_digest(file, xxhash.xxh3_64)
         named = self.path.with_name(f"weights-{digest.hexdigest()}.data")
         for model in self._models:  # both names have one length, so the protobuf stays valid
-            model.write_bytes(
-                model.read_bytes().replace(self.path.name.encode(), named.name.encode())
-            )
+            renamed = model.read_bytes().replace(self.path.name.encode(), named.name.encode())
+            model.write_bytes(renamed)
         return self.path.rename(named)
 
     def read(self, offset: int, length: int) -> Bytes:

@@ -2,59 +2,20 @@
 
 import itertools
 import os
-import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxopt.common.errors import InputError, OutputError
 from onnxopt.ir.payload import Vault
 from onnxopt.storage import text, wire
-from onnxopt.storage.files import InputFile, check_unchanged, existing_ancestor, stamp
+from onnxopt.storage.external_data import data_files, is_data_of, possible_readers, unused_data
+from onnxopt.storage.files import InputFile, check_unchanged, stamp
 from onnxopt.storage.folders import entry_of
 from onnxopt.storage.reader import Origin, read_skeleton
 from onnxopt.storage.workspace import Workspace, workspace
 from onnxopt.storage.writer import PROTOBUF_LIMIT, Serialized, write_pieces
-
-# A rename would replace the link to a stream, or the file that the shell has opened for it.
-_STREAM = r"/dev/(std(in|out|err)|fd/\d+)|/proc/[^/]+/fd/\d+"
-
-
-def check_model_destination(
-    name: str | os.PathLike[str], external_data: bool | None, read: Iterable[Path]
-) -> Path:
-    """Refuse an output that cannot hold the model, or is one of the files in `read`."""
-    output = check_destination(name)
-    if external_data and (text_format := text.format_of(output)):
-        raise InputError(f"{output}: the {text_format} format is written without external data")
-    if output.suffix.lower() == ".ort":
-        raise InputError(f"{output}: onnxruntime would take it for its own format; name it .onnx")
-    for other in read:
-        if os.path.realpath(output) == os.path.realpath(other):
-            raise InputError(f"{output}: the model would overwrite {other}")
-    return output
-
-
-def check_destination(name: str | os.PathLike[str]) -> Path:
-    """Refuse an output path that could never be written, before any work is done."""
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"the output must be a path, not a {type(name).__name__}")
-    output = Path(name)
-    try:
-        if os.fspath(name) == "-" or re.fullmatch(_STREAM, os.path.abspath(output)):
-            raise InputError(f"{name}: this cannot be written to a stream; give a file name")
-        if os.fspath(name).endswith(("/", os.sep)):
-            raise InputError(f"{name}: a folder; give the output's file name")
-        if not output.name.isprintable():
-            raise InputError(f"{output}: the file name must be valid, printable text")
-        if not (above := existing_ancestor(output.parent)).is_dir():
-            raise InputError(f"{output}: {above} is not a folder")
-        if output.exists() and not output.is_file():
-            raise InputError(f"{output}: not a regular file; give the output's file name")
-    except OSError as error:
-        raise InputError(f"{output}: {error.strerror}") from None
-    return output
 
 
 class Staged:
@@ -143,6 +104,7 @@ class Staged:
         self.data, self.size = target, size
 
     def _data_named_files(self) -> list[Path]:
+        """Return the files beside the output that have a name which we give to its data."""
         folder = self._output.parent
         paths = (folder / name for name in os.listdir(folder) if is_data_of(self._output, name))
         return [path for path in paths if path.is_file()]
@@ -194,50 +156,8 @@ def _claim_entry(path: Path) -> str:
     return f"claim {path.name}"
 
 
-def is_data_of(output: Path, name: str) -> bool:
-    """Return whether `name` is one of the names that we give to the data of `output`."""
-    return re.fullmatch(re.escape(output.name) + r"(\.\d+)?\.data", name) is not None
-
-
-def data_files(model: Path) -> dict[str, Path]:
-    """Return a model's data files by location, or none if the model cannot be read."""
-    try:
-        files = read_skeleton(model, Vault())[1].data_files
-    except InputError:
-        return {}
-    return {location: file.path for location, file in files.items()}
-
-
-def possible_readers(data: Collection[Path]) -> Iterator[Path]:
-    """Yield the files that may be models with their weights in one of these data files.
-
-    A model reads data from its own folder or below. Beside the data, it may have any name.
-    """
-    beside = {path.parent.resolve() for path in data}
-    for folder in beside.union(*(own.parents for own in beside)):
-        for path in folder.glob("*"):
-            is_named = ".onnx" in path.name.lower() and not path.name.startswith(".onnxopt-")
-            if is_named and path.suffix != ".data":
-                yield path
-            elif folder in beside and os.path.isfile(path) and os.access(path, os.R_OK):
-                with path.open("rb") as file:
-                    if file.read(1) == b"\x08":  # the tag of ir_version, which comes first
-                        yield path
-
-
-def unused_data(
-    data: Iterable[Path], models: Iterable[Path], used: Iterable[Path] = ()
-) -> list[Path]:
-    """Return the data files that none of the models reads. One that we may not read keeps all."""
-    taken = set(used)
-    for model in filter(os.path.isfile, models):
-        if not os.access(model, os.R_OK):
-            return []
-        taken.update(data_files(model).values())
-    return [path for path in data if path.resolve() not in taken]
-
-
 def _is_replaced(model: Path, output: Path) -> bool:
+    """Return whether a commit to `output` replaces this model, or the file that it links to."""
     return entry_of(output) in (entry_of(model), Path(os.path.realpath(model)))
 
 

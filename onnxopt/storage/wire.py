@@ -114,6 +114,7 @@ def size_of(pieces: list[Piece]) -> int:
 
 
 def field(number: int, content: list[Piece]) -> list[Piece]:
+    """Return the pieces of a length-delimited field with this content."""
     return [_varint(number << 3 | LENGTH_DELIMITED) + _varint(size_of(content)), *content]
 
 

@@ -88,14 +88,26 @@ class Workspace:
     def install(self, staged: Path, target: Path) -> None:
         """Rename a file of the folder into place, with the permissions of the earlier output."""
         if self._output.exists():
-            # Without this, a power cut could leave the new name on blocks never written. A new
-            # output has no earlier content to lose, and is spared the wait.
-            with staged.open("rb+") as file:
-                os.fsync(file.fileno())
-            if not self._output.is_symlink():
-                with suppress(OSError):  # some file systems have one mode for all files
-                    shutil.copymode(self._output, staged)
+            sync(staged)  # a new output has no earlier content to lose, and is spared the wait
+            inherit_mode(staged, self._output)
         staged.replace(target)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file is on the disk, or a power cut could leave its name on unwritten blocks."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # some file systems have one mode for all files
+        path.chmod(mode & 0o777)
+
+
+def inherit_mode(staged: Path, earlier: Path) -> None:
+    """Give a file the permissions of the one that it replaces, unless that is a link."""
+    if not earlier.is_symlink():
+        set_mode(staged, earlier.stat().st_mode)
 
 
 @contextmanager

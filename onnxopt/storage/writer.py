@@ -27,6 +27,7 @@ class Serialized:
         self.committed: InputFile | None = None
 
     def embedded(self) -> list[wire.Piece]:
+        """Return the pieces of one file that holds the model with all its weights."""
         return wire.swap_tensors(self._buffer, self._has_ticket, self._embed)
 
     def external(self, location: str) -> tuple[list[wire.Piece], list[wire.Piece]]:
@@ -47,10 +48,8 @@ class Serialized:
         """Return the pieces of a model whose tensors lie in `location`, where `place` says."""
         # Not every consumer reads external data for attributes, so those move only if they must.
         for attributes_too in (False, True):
-            if (
-                wire.size_of(self._external(location, attributes_too, lambda _: 2**62))
-                <= PROTOBUF_LIMIT
-            ):
+            at_far_offsets = self._external(location, attributes_too, lambda _: 2**62)
+            if wire.size_of(at_far_offsets) <= PROTOBUF_LIMIT:
                 return self._external(location, attributes_too, place)
         raise OutputError("the model is over protobuf's 2 GB limit even without its weights")
 

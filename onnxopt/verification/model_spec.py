@@ -25,9 +25,9 @@ from onnxopt.runner.runner import Runner
 from onnxopt.runtime.memory import resident_bytes, scramble_heap, trim_heap, trim_pool
 from onnxopt.runtime.openvino import OpenVinoSession
 from onnxopt.runtime.session import Session
+from onnxopt.storage.external_data import data_files
 from onnxopt.storage.formats import is_text_model
 from onnxopt.storage.reader import ModelSource, read_skeleton
-from onnxopt.storage.staging import data_files
 from onnxopt.storage.writer import Serialized
 from onnxopt.verification import batches, edits
 from onnxopt.verification.in_place import referring_to_itself

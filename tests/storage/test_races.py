@@ -12,6 +12,7 @@ import pytest
 import onnxopt
 from onnxopt.storage import wire
 from onnxopt.storage.arrays import write_arrays
+from onnxopt.storage.reader import read_model
 from onnxopt.storage.workspace import Workspace
 from tests.storage.stepping import Run
 from tests.support import model, rand, session
@@ -238,7 +239,7 @@ def test_a_file_that_is_emptied_while_it_is_parsed_is_bad_input(tmp_path, monkey
 
     monkeypatch.setattr(wire, "swap_tensors", emptying)
     with pytest.raises(onnxopt.InputError, match=r"in\.onnx has changed"):
-        onnxopt.optimize(source, verify=False)
+        read_model(source)
 
 
 def test_a_pinned_value_that_changes_during_the_run_is_bad_input(tmp_path):
