@@ -48,7 +48,7 @@ def _ratios(entry: Entry, result: Path) -> list[float] | None:
         sessions = {}
         for path in paths[:: -1 if number % 2 else 1]:
             try:
-                sessions[path] = OpenVinoSession(path, timed=True)
+                sessions[path] = OpenVinoSession(path, threads=1)
             except RunError as error:
                 print(f"OpenVINO does not load {path}: {str(error)[-120:]}", file=sys.stderr)
                 return [inf] * len(_SIZES) if path == result else None

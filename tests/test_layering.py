@@ -4,7 +4,7 @@ from pathlib import Path
 import onnxopt
 
 ROOT = Path(onnxopt.__file__).parent
-LAYERS = "common ir storage runtime jagged ops analysis rewrite quirks passes rules fitting runner verification report optimizer testing torch_export cli __main__"
+LAYERS = "common ir storage runtime jagged ops analysis rewrite quirks passes rules fitting alternatives runner verification tuning report optimizer testing torch_export cli __main__"
 
 
 def imports():

@@ -40,6 +40,21 @@ def optimize(
     ctx: Context,
     model: Annotated[Path, flags.model_argument(metavar="IN")],
     output: Annotated[str, Argument(metavar="OUT")],  # a Path would drop a final slash
+    tune: Annotated[
+        bool, faster("--tune", help="Time other forms of convolutions here, and keep the fastest.")
+    ] = False,
+    tune_seconds: Annotated[
+        float | None, faster(metavar="SECONDS", help="Limit --tune. Default: 100.")
+    ] = None,
+    threads: Annotated[
+        int | None, faster(metavar="N", help="Tune for this many. Default: the runtime's.")
+    ] = None,
+    save_decisions: Annotated[
+        Path | None, faster(metavar="FILE", help="Write the choices of --tune as JSON.")
+    ] = None,
+    decisions: Annotated[
+        Path | None, faster(metavar="FILE", help="Apply saved choices, with no timing.")
+    ] = None,
     slice_output: Annotated[
         Repeated, faster(metavar="SLICE", help='Return a part of an output: "logits[:, -1:]".')
     ] = None,
@@ -82,7 +97,7 @@ def optimize(
         Repeated, smaller(metavar="NAMES", help="Return these tensors, cut the rest.")
     ] = None,
     max_growth: Annotated[
-        str | None, smaller(metavar="SIZE", help="How much folding may add to the file: 0, 10MB.")
+        str | None, smaller(metavar="SIZE", help="How much the file may grow: 0, 10MB.")
     ] = None,
     runtime: Annotated[str | None, flags.runtime_option(rich_help_panel=_TARGET)] = None,
     opset: Annotated[

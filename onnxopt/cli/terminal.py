@@ -7,7 +7,7 @@ from onnxopt.cli.console import print_line, print_table
 from onnxopt.cli.debugging import show_nonfinite
 from onnxopt.common.text import counted
 from onnxopt.common.units import MIB, format_size
-from onnxopt.report import folders, wording
+from onnxopt.report import folders, tuning, wording
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.schedule import Description
@@ -38,6 +38,10 @@ def show_optimization(report: dict[str, Any]) -> None:
     passes = [(p["name"], p["changes"], f"{p['seconds']:.3f}") for p in report["passes"]]
     if passes := [row for row in passes if row[1]]:
         print_table(("Pass", ">Changes", ">Seconds"), passes)
+    if report["tuning"] is not None:
+        if choices := tuning.choice_rows(report["tuning"]):
+            print_table(("Node", "Form", *(f">{label}" for label in tuning.COLUMNS)), choices)
+        print_line(tuning.summary(report["tuning"]))
     for note in report["notes"]:
         print_line(f"Note: {note}")
     show_verdict(report["verification"])

@@ -92,6 +92,9 @@ def _attempt(
                 target=replace(target, keep_float32=target.keep_float32 | (ports & kept)),
                 model=source / name,
                 scratch=staged.scratch,
+                choices=tuple(
+                    x for x in own.transform.choices if x.model in (None, name.as_posix())
+                ),
                 stored=shared.tensors if external else None,
             )
             with _naming(name, source):

@@ -17,9 +17,12 @@ from onnxopt.optimizer.transform import Input, Transform
 from onnxopt.report.notes import advice, float16_speed, warnings
 from onnxopt.report.provenance import Options
 from onnxopt.report.summary import count_ops
+from onnxopt.report.tuning import add_tuning
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, check_unchanged, suspecting_changes
 from onnxopt.storage.writer import Serialized
+from onnxopt.tuning.decisions import Choice
+from onnxopt.tuning.request import Request
 from onnxopt.verification.verdict import Settings
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class Job:
     require_verified: bool
     external_data: bool | None
     given: Options  # for the commands in the report
+    tuning: Request | None = None
 
     def run(self, destination: Destination, tell: Tell) -> Done:
         start, transform = time.perf_counter(), replace(self.transform, memo={})
@@ -60,13 +64,20 @@ class Job:
             external = self.external_data
             external = bool(source.origin.data_files) if external is None else external
             committer = Committer(destination, external, tell)
-            check = self._check(stack, source) if self.verify or measures else None
+            is_fed = measures or self.tuning is not None
+            check, measured = self._check(stack, source) if self.verify or is_fed else None, None
+            if check is not None and is_fed and not self.verify:
+                check.require_feeds()  # no verdict would say that an input was left out
             if check is not None and measures:
                 from onnxopt.optimizer.measuring import RangeMeasurer
 
-                if not self.verify:  # no verdict would say that an input was left out
-                    check.require_feeds()
                 transform = replace(transform, measure=RangeMeasurer(check, transform))
+            if check is not None and self.tuning is not None:
+                from onnxopt.optimizer.tuning import Tuner
+
+                measured = Tuner(check, transform, self.tuning, tell).run()
+                choices = (Choice(x["form"], x["tensor"]) for x in measured.choices)
+                transform = replace(transform, choices=tuple(choices))
             gains = Gains(transform, tell)
             if check is None or not self.verify:
                 gains.count_original(source)
@@ -91,6 +102,7 @@ class Job:
                 for x in schedule.describe(transform.rules)
                 if x.name in chosen
             ],
+            "tuning": None,
             "verification": verification,
             "notes": advice(model, made.context, made.trace, made.source.change, self.given),
             "seconds": time.perf_counter() - start,
@@ -98,6 +110,8 @@ class Job:
         }
         report["notes"] += made.source.change.notes
         report["notes"] += float16_speed(model, made.context, report["latency"], self.given)
+        if measured is not None or "decisions" in self.given:
+            add_tuning(report, measured, transform.choices, made.context.tuned)
         return Done(report, made.serialized, files, [*float32_ports(model.graph)])
 
     def _check(self, stack: ExitStack, source: Input) -> "ResultCheck":

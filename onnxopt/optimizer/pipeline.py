@@ -26,13 +26,14 @@ from onnxopt.report.destinations import check_writable, protected_files, write_r
 from onnxopt.report.provenance import Options, describe_files, files_read, given_options, provenance
 from onnxopt.rewrite.rules import RuleSources
 from onnxopt.rewrite.target import Target
-from onnxopt.rules import BUILT_IN
 from onnxopt.runtime.openvino import require_openvino
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.destinations import check_model_destination
 from onnxopt.storage.files import InputFile, SpillingVault
 from onnxopt.storage.reader import ModelSource, read_skeleton
 from onnxopt.storage.writer import Serialized
+from onnxopt.tuning.decisions import DecisionSource, decisions_text, read_decisions
+from onnxopt.tuning.request import tuning_request
 from onnxopt.verification.verdict import Settings
 
 _Outcome = tuple[dict[str, Any], Serialized | InputFile | None]  # the report, and the one model
@@ -85,6 +86,11 @@ def optimize(
     outputs: options.Names | None = None,
     slice_output: Indices | None = None,
     unpad: str | None = None,
+    tune: bool = False,
+    tune_seconds: float | None = None,
+    threads: int | None = None,
+    save_decisions: str | os.PathLike[str] | None = None,
+    decisions: DecisionSource | None = None,
     runtime: str | None = None,
     opset: int | None = None,
     custom_ops: bool = False,
@@ -123,22 +129,25 @@ def optimize(
     float16 = float16 or float16_io
     tell = progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
+    choices = None if decisions is None else read_decisions(decisions, rule_set)
+    inline_functions |= bool(tune or choices)  # a choice is for one call of a function
     chosen = schedule.select(
         rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )
+    tuning = tuning_request(given, (rule for rule in rule_set if rule.name in chosen))
     libraries = options.library_paths(op_library)
     settings = Settings(
         feed, rtol, atol, libraries, timeout, check_shape, min_cosine, search_time, runtime
     )
-    if verify and runtime == options.OPENVINO:
+    if (verify or tune) and runtime == options.OPENVINO:
         require_openvino()
     if custom_ops and runtime != options.ONNXRUNTIME:
         raise InputError(
             f"only onnxruntime has kernels for --custom-ops, and --runtime is {runtime}"
         )
-    if not verify and (require_verified or (feed and not float16)):
+    if not verify and (require_verified or (feed and not (float16 or tune))):
         raise InputError("--no-verify leaves nothing for --require-verified or --feed to do")
-    if check_shape and not (verify or float16):
+    if check_shape and not (verify or float16 or tune):
         raise InputError("--no-verify leaves nothing for --check-shape to do")
     _check_precision(given, float16)
     if unpad is not None and not isinstance(unpad, str):
@@ -162,6 +171,7 @@ def optimize(
     read = (
         source_files([*options.feed_sources(feed), *interface.values.values(), *libraries])
         + rule_set.files
+        + [Path(x) for x in [decisions] if isinstance(x, str | os.PathLike)]
     )
     avoided, kept = (frozenset(options.split_names(names)) for names in (avoid_ops, keep_float32))
     avoided = frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in avoided)
@@ -185,8 +195,10 @@ def optimize(
         runtime=runtime,
     )
     growth = None if max_growth is None else parse_size(max_growth)
-    transform = Transform(model, None, interface, target, growth, rule_set, chosen)
-    job = Job(transform, settings, verify, require_verified, external_data, given)
+    transform = Transform(
+        model, None, interface, target, growth, rule_set, chosen, choices=choices or ()
+    )
+    job = Job(transform, settings, verify, require_verified, external_data, given, tuning)
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
         from onnxopt.optimizer.folder import optimize_folder
 
@@ -200,7 +212,7 @@ def optimize(
         run = partial(_optimize_model, job, path, tell)
     # Iterators are used up by now, and the rules may have come as objects.
     named = given | {"op_library": libraries, "set_input": [*interface.values.values()]}
-    named["rules"] = [rule.file for rule in rule_set if rule.name not in BUILT_IN]
+    named["rules"] = [rule.file for rule in rule_set if rule.name not in schedule.BUILT_IN_NAMES]
     return _reported(run, given, named, report, digests)
 
 
@@ -219,9 +231,16 @@ def _reported(
 ) -> Result:
     """Run, and add the provenance to the report. `named` are the options with all their paths."""
     path = None if page is None else check_writable(page, "the HTML report", protected_files(named))
+    if (saved := given.get("save_decisions")) is not None:
+        others = protected_files({**named, "save_decisions": None})
+        saved = check_writable(saved, "--save-decisions", others)
     read = describe_files(files_read(named), digests)  # now, since the output may replace them
     report, model = run()
-    report |= provenance(given, read, describe_files(_files_written(report), digests))
+    written = _files_written(report)
+    if saved is not None:
+        write_report(saved, decisions_text(report))
+        written.append(saved)
+    report |= provenance(given, read, describe_files(written, digests))
     if path is not None:
         write_report(path, rendering.optimization_page(report))
     return Result(report, model)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from onnxopt.alternatives import ALTERNATIVES
 from onnxopt.common.errors import InputError
 from onnxopt.common.options import OPENVINO
 from onnxopt.common.text import suggestion
@@ -33,6 +35,8 @@ from onnxopt.rewrite.target import Target
 from onnxopt.rules import BUILT_IN
 from onnxopt.rules.casts import resolve_cast_like
 from onnxopt.rules.gemms import tied_weight_into_gemm
+from onnxopt.tuning.applying import apply_form
+from onnxopt.tuning.decisions import Choice
 
 
 def _pass(run: Callable[..., int], **keywords: Any) -> Step:
@@ -51,6 +55,11 @@ _CLEANUP = (
     _pass(inlining.inline_only_branches, needs_facts=True),
     _pass(shape_folding.fold_shapes, needs_facts=True, follow_up=shape_folding.size_folder),
 )
+_AFTER_TUNING = [
+    step
+    for step in _CLEANUP
+    if step.name in ("remove_dead_code", "pool_constants", "share_subexpressions", "fold_shapes")
+]
 _SLICES = _pass(move_slices, needs_facts=True, exact=False)
 _LAST = (
     _pass(constants.share_transposed_weights),
@@ -58,6 +67,8 @@ _LAST = (
     _pass(cleanup.remove_unused_opsets),
     _pass(annotation.annotate_shapes),
 )
+
+BUILT_IN_NAMES = frozenset(rule.name for rule in (*BUILT_IN, *ALTERNATIVES))
 
 _OUR_FAULT = Contract("this is a fault in onnxopt or in onnxruntime")
 _INLINING = Step("inlining", legalization.inline_for_target, contract=_OUR_FAULT)
@@ -146,6 +157,7 @@ def build_schedule(
     chosen: Collection[str],
     new_interface: bool,
     rounds: bool = True,
+    choices: Sequence[Choice] = (),
 ) -> Schedule:
     """Return the steps of one run, with only the `chosen` passes and rules.
 
@@ -156,11 +168,17 @@ def build_schedule(
         return [step for step in steps if step.name in chosen]
 
     rules = [rule for rule in rules if rule.name in chosen]
+    tuned = [
+        Step(rule.name, partial(apply_form, form=rule, tensors=tensors), needs_facts=True)
+        for rule in rules
+        if (tensors := {choice.tensor for choice in choices if choice.form == rule.name})
+    ]
     # This rule merges the batch with the sequence, so it waits for steps that follow those axes.
     late = [Rewrite(Stage.FUSE, [rule]) for rule in rules if rule is tied_weight_into_gemm]
     late *= target.quantize in (None, "float16")  # integer products read a tied weight as it is
     rules = [rule for rule in rules if rule is not tied_weight_into_gemm]
-    simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in Stage)
+    stages = (Stage.SIMPLIFY, Stage.RECOMPOSE, Stage.FUSE)
+    simplify, recompose, fuse = ([Rewrite(stage, rules)] * bool(rules) for stage in stages)
     rank = [_RANK] * (target.max_rank is not None)
     expand = [_EXPANSION] * bool(target.avoid_ops)
     tiers: list[Sequence[Step | Rewrite]]
@@ -179,6 +197,9 @@ def build_schedule(
         *[_QUANTIZE_OPSET, *only(_FIRST)] * (target.quantize is not None),
         Fixpoint([*tiers, late, rank, [BARRIERS]]),
         *lossy_steps(target) * rounds,
+        *tuned,
+        # Folding constants would store the weights that the forms make as the model loads.
+        *[Fixpoint([only(_AFTER_TUNING)])] * bool(tuned),
         *[_LOWERED] * (target.opset is not None),
         *[_EMPTY_CONSTANTS] * (target.runtime == OPENVINO),
         *[_OUTPUTS] * (new_interface or target.require_static or bool(rank)),
@@ -202,19 +223,22 @@ class Description:
 
 def all_rules(own: RuleSources | None = None) -> RuleSet:
     """Return the user's rules followed by the built-in ones. Raises InputError."""
-    rules = RuleSet(map(guarded, RuleSet(() if own is None else own)), BUILT_IN)
+    rules = RuleSet(map(guarded, RuleSet(() if own is None else own)), BUILT_IN, ALTERNATIVES)
     for step in (*_FIRST, *_CLEANUP, _SLICES, *_LAST, _INLINING, BARRIERS):
         if step.name in rules:
             raise InputError(f"a pass is named {step.name!r} already; rename your rule")
     return rules
 
 
-def describe(rules: RuleSet = BUILT_IN) -> list[Description]:
+def describe(rules: RuleSet | None = None) -> list[Description]:
     """Return the passes and rules that --skip and --only choose from."""
     passes = (*_FIRST, *_CLEANUP, _SLICES, *_LAST)
     return [
         *(Description(step.name, "passes", step.summary, step.exact) for step in passes),
-        *(Description(rule.name, rule.topic, rule.summary, rule.exact) for rule in rules),
+        *(
+            Description(rule.name, rule.topic, rule.summary, rule.exact)
+            for rule in rules or all_rules()
+        ),
     ]
 
 

@@ -23,7 +23,7 @@ from onnxopt.ir.exporter import export_model
 from onnxopt.ir.tensor_index import TensorIndex
 from onnxopt.jagged import linking
 from onnxopt.optimizer.batching import change_interface_and_batch
-from onnxopt.optimizer.schedule import build_schedule
+from onnxopt.optimizer.schedule import BUILT_IN_NAMES, build_schedule
 from onnxopt.optimizer.steps import Contract, Schedule, run_schedule, steps_of
 from onnxopt.passes.context import Budget, Context
 from onnxopt.quirks.quantization import check_quantized, may_not_load
@@ -31,10 +31,10 @@ from onnxopt.report.summary import count_ops
 from onnxopt.rewrite.rules import RuleSet
 from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
-from onnxopt.rules import BUILT_IN
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.staging import stage
 from onnxopt.storage.writer import Serialized
+from onnxopt.tuning.decisions import Choice
 
 
 @dataclass
@@ -71,6 +71,7 @@ class Transform:
     measure: Measure | None = None
     stored: TensorIndex | None = None  # the tensors of the models that share its data file
     rounds: bool = True  # whether the lossy steps run
+    choices: tuple[Choice, ...] = ()  # where alternatives apply
     memo: dict[Hashable, Any] = field(default_factory=dict)  # see `Context.memo`
 
     @property
@@ -78,7 +79,9 @@ class Transform:
         new_interface = (
             self.interface.sets_sizes or self.interface.cuts or bool(self.interface.slices)
         )
-        return build_schedule(self.target, self.rules, self.chosen, new_interface, self.rounds)
+        return build_schedule(
+            self.target, self.rules, self.chosen, new_interface, self.rounds, self.choices
+        )
 
     @property
     def contracts(self) -> dict[str, Contract]:
@@ -125,7 +128,7 @@ class Transform:
             raise
         # Folding has made more shapes known. After a user's rule, the check says who is at fault.
         is_excused = source.change.had_shape_errors or any(
-            name in self.rules and name not in BUILT_IN for name in set(trace.steps)
+            name in self.rules and name not in BUILT_IN_NAMES for name in set(trace.steps)
         )
         if self.interface.sets_sizes and not is_excused and limit is None:
             refuse_shape_errors(ir)

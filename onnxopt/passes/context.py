@@ -15,15 +15,15 @@ from onnxopt.rewrite.target import Target
 
 
 class Budget:
-    """A budget counts the bytes that folding may still add to the whole model."""
+    """A budget counts the bytes that folding and tuning may still add to the whole model."""
 
     def __init__(self, max_growth: int | None = 0, model_size: int = 0) -> None:
         self._left = 32 * KIB + model_size // 100 if max_growth is None else max_growth
         self._each = SMALL_GROWTH if max_growth is None else max_growth
 
-    def spend(self, growth: int) -> bool:
+    def spend(self, growth: int, is_one_fold: bool = True) -> bool:
         """Take `growth` out of the budget if it fits. Savings are not credited."""
-        if growth > min(self._left, self._each):
+        if growth > self._left or (is_one_fold and growth > self._each):
             return False
         self._left -= max(growth, 0)
         return True
@@ -55,6 +55,7 @@ class Context:
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.
     transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)
+    tuned: list[tuple[str, str]] = field(default_factory=list)  # each form, with its tensor
     layers: list[Layer] = field(default_factory=list)
     # Costly findings, such as a weight's codes by its digest. The runs on one model share it.
     memo: dict[Hashable, Any] = field(default_factory=dict)

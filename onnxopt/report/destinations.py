@@ -21,7 +21,7 @@ def protected_files(given: Options) -> list[Path]:
     if outputs and isinstance(model := given["model"], str | os.PathLike) and os.path.isdir(model):
         members = (path.relative_to(model) for path in read if path.is_relative_to(model))
         outputs += [outputs[0] / name for name in members]
-    return [*read, *outputs]
+    return [*read, *outputs, *map(Path, filter(None, [given.get("save_decisions")]))]
 
 
 def check_writable(name: str | os.PathLike[str], what: str, protected: Sequence[Path]) -> Path:

@@ -22,7 +22,8 @@ Options = Mapping[str, Any]  # the arguments of a call that are not at their def
 
 WHEELS = ("onnxruntime", "onnxruntime-gpu")
 # These arguments name files that a command reads.
-_MODELS, _ARRAYS, _OTHER_FILES = ("model", "a", "b"), ("feed", "set_input"), ("op_library", "rules")
+_MODELS, _ARRAYS = ("model", "a", "b"), ("feed", "set_input")
+_OTHER_FILES = ("op_library", "rules", "decisions")
 # These only say how a run is reported, and change no result.
 _REPORTING = ("json_path", "report", "quiet", "progress", "digests")
 

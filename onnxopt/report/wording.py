@@ -23,7 +23,10 @@ ACCURACY_COLUMNS = ("Largest error", "Cosine", "Worst row", "Strict cosine", "To
 def figures(report: Data) -> list[tuple[str, str, str, str]]:
     """Return the main figures of `optimize`, each as a label, before, after and the change."""
     rows = []
-    for label, key, text in (("Latency", "latency", _seconds), ("Memory", "memory", format_size)):
+    for label, key, text in (
+        ("Latency", "latency", seconds_text),
+        ("Memory", "memory", format_size),
+    ):
         if (found := report[key]) is not None:
             old, new = found["before"], found["after"]
             change = _change(old["median"], new["median"], digits=0)
@@ -110,7 +113,7 @@ def _scaled(number: int) -> str:
     return str(number)
 
 
-def _seconds(seconds: float) -> str:
+def seconds_text(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
 
 

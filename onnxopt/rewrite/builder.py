@@ -41,7 +41,7 @@ class Builder:
         self.moved: list[Node] = []  # out of a branch of the root
         self.refusal: Refusal | None = None  # the latest
         self.is_allowed = True
-        self._constants: list[Value] = []
+        self.constants: list[Value] = []
         self._has_rebuilt_root = False
 
     @property
@@ -50,7 +50,7 @@ class Builder:
 
     @property
     def is_untouched(self) -> bool:
-        return not (self.nodes or self._constants or self.refusal) and self.before is self.root
+        return not (self.nodes or self.constants or self.refusal) and self.before is self.root
 
     def can_emit(self, op: str, *dtypes: int) -> bool:
         """Return whether the opset and the target have `op`, for operands of these dtypes."""
@@ -159,7 +159,7 @@ class Builder:
             if node.op == "Constant" and (tensor := constant_of(node.output)):
                 node.graph.make_constant(node.output, tensor)
                 node.graph.remove(node)
-        self._constants += body.initializers
+        self.constants += body.initializers
         nodes, every, (result,) = body.nodes(), body.all_nodes(), body.outputs
         self.graph.splice(body, call)
         self.nodes += nodes
@@ -173,7 +173,7 @@ class Builder:
     def inline(self, branch: Graph) -> list[Value]:
         """Move a branch of the root in front of it, for good. Returns the branch's results."""
         self.moved += branch.nodes()
-        self._constants += branch.initializers
+        self.constants += branch.initializers
         return self.graph.hoist(branch, self.root)
 
     def _as_operand(self, name: str, given: Any, data: Operand) -> Value:
@@ -198,22 +198,22 @@ class Builder:
         return self.store(Tensor.from_array(array, self.graph.model.vault), hint)
 
     def store(self, tensor: Tensor, hint: str = "") -> Value:
-        self._constants.append(self.graph.add_constant(tensor, hint or self._hint("constant")))
-        return self._constants[-1]
+        self.constants.append(self.graph.add_constant(tensor, hint or self._hint("constant")))
+        return self.constants[-1]
 
     def discard(self) -> None:
         """Remove what was built and is not used."""
         for node in reversed(self.nodes):
             if not node.is_removed and not node.is_used:
                 node.graph.remove(node)
-        for value in self._constants:
+        for value in self.constants:
             if not value.uses and value in value.graph.initializers:
                 value.graph.drop_initializer(value)
 
     def commit(self, replacements: Mapping[Value, Value], name: str) -> list[Value]:
         """Make the rewrite that is called `name`. Returns the values that have lost a use."""
         nodes = [*self.nodes, *self.moved]
-        return replace_values(replacements, self.root, nodes, self._constants, self.discard, name)
+        return replace_values(replacements, self.root, nodes, self.constants, self.discard, name)
 
 
 def _rank(node: Node) -> int:

@@ -182,7 +182,7 @@ class Driver:
     def _commit(self, found: Replacement, builder: Builder, name: str) -> bool:
         if not builder.is_allowed:
             return False
-        replacements = _as_mapping(builder.root, found)
+        replacements = as_mapping(builder.root, found)
         if not any(old.uses for old in replacements):  # nothing would change
             return False
         readers = {old: old.users() for old in replacements}
@@ -237,7 +237,8 @@ def _is_wide(node: Node) -> bool:
     return len(node.inputs) + len(node.outputs) > _WIDE
 
 
-def _as_mapping(node: Node, found: Replacement) -> dict[Value, Value]:
+def as_mapping(node: Node, found: Replacement) -> dict[Value, Value]:
+    """Return the new value for each old one, from what a rule has returned for the node."""
     if isinstance(found, Value):
         found = {node.output: found}
     elif isinstance(found, list) and len(found) == len(node.outputs):

@@ -36,6 +36,7 @@ class Stage(IntEnum):
     SIMPLIFY = 1  # no-ops and chains, which bring the graph into a normal form
     RECOMPOSE = 2  # groups of nodes into one standard op
     FUSE = 3  # arithmetic into weights, which would otherwise take those groups apart
+    TUNE = 4  # an alternative, which applies only where --tune has measured it to be faster
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Rule:
 
     @functools.cached_property
     def topic(self) -> str:
-        return Path(self.file).stem
+        return "alternatives" if self.stage is Stage.TUNE else Path(self.file).stem
 
 
 def rule(

@@ -18,7 +18,6 @@ from onnxopt.common.text import one_line
 _REPORTING = ("openvino.tools.ovc", "openvino_telemetry")
 # By default it computes in bfloat16 or float16 where the CPU can, and quantizes activations.
 _EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
-_ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
 _SOURCE_LINES = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 _DTYPES = {"f16": "float16", "f32": "float", "f64": "double"}
 
@@ -43,19 +42,20 @@ def import_openvino() -> Any:
 
 
 class OpenVinoSession:
-    """This session runs on the CPU in full precision. A `timed` one has one thread.
+    """This session runs on the CPU in full precision. With 0 `threads`, OpenVINO decides.
 
     `data_folder` holds the external data of a model that is given as bytes. OpenVINO looks for that
     in the working directory, so give it only in a process of ours.
     """
 
     def __init__(
-        self, model: Path | bytes, timed: bool = False, data_folder: Path | None = None
+        self, model: Path | bytes, threads: int = 0, data_folder: Path | None = None
     ) -> None:
         with _errors(), chdir(data_folder) if data_folder else nullcontext():
             core = import_openvino().Core()
             read = core.read_model(model)
-            compiled = core.compile_model(read, "CPU", _EXACT | (_ONE_THREAD if timed else {}))
+            limit = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+            compiled = core.compile_model(read, "CPU", _EXACT | (limit if threads else {}))
             self._request = compiled.create_infer_request()
         self._inputs, self._outputs = (
             {name: port for port in ports for name in port.get_names()}

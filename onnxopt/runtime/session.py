@@ -39,6 +39,16 @@ def quiet_options(our_ops: bool = False, op_libraries: Sequence[str] = ()) -> An
     return options
 
 
+def as_written(options: Any) -> Any:
+    """Turn off onnxruntime's rewrites and prepacking in these options, and return them."""
+    import onnxruntime
+
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the file's
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
 class BaseSession:
     """This wraps an InferenceSession, and also takes and returns the dtypes that numpy lacks."""
 
@@ -75,6 +85,10 @@ class BaseSession:
         results = dict(zip(tensors + others, found, strict=True))
         return [results[name] for name in names]
 
+    def end_profiling(self) -> Path:
+        """Return the file of the profile that the options have asked for."""
+        return Path(self._session.end_profiling())
+
 
 class Session(BaseSession):
     """This session runs on the CPU and is meant for a few runs, as in folding and in the check."""
@@ -96,8 +110,6 @@ class Session(BaseSession):
         that users' sessions have, and one thread, which other programs disturb least.
         `data_folder` holds the external data of a model that is given as bytes.
         """
-        import onnxruntime
-
         options = quiet_options(our_ops, op_libraries)
         options.enable_cpu_mem_arena = timed
         options.enable_mem_pattern = options.enable_mem_reuse = not fresh_memory
@@ -106,10 +118,7 @@ class Session(BaseSession):
             # slow down the second run. Later runs are as fast without it.
             options.enable_mem_pattern, options.intra_op_num_threads = False, 1
         if literal:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the file's
-            options.intra_op_num_threads = 1
-            options.add_session_config_entry("session.disable_prepacking", "1")
+            as_written(options).intra_op_num_threads = 1
         if data_folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(data_folder))

@@ -264,7 +264,7 @@ def _opened(
     spec: ModelSpec, source: Path | bytes, data_folder: Path | None
 ) -> Session | OpenVinoSession:
     if spec.openvino:
-        return OpenVinoSession(source, spec.timed, data_folder)
+        return OpenVinoSession(source, int(spec.timed), data_folder)
     return Session(
         source,
         literal=spec.literal,

@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from onnxopt.common.text import counted
-from onnxopt.report import folders, wording
+from onnxopt.report import folders, tuning, wording
 from onnxopt.report.pages import markup
 from onnxopt.report.pages.markup import box, join, remark, section, short, tag
 
@@ -56,6 +56,7 @@ def _model(report: Data) -> tuple[Markup, ...]:
         join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
         join(box("Note:", _sentence(text)) for text in report["notes"]),
         section("Check", *_check(check)),
+        section("Tuning", *_tuning(report["tuning"])),
         section("Ops", *_ops(before["ops"], after["ops"])),
         section("Passes and rules", *_passes(report["passes"])),
     )
@@ -97,6 +98,13 @@ def _check(check: Data) -> list[Markup]:
         markup.table(columns, faults),
         markup.long_table((("Branches that the check never ran", "name"),), unrun),
     ]
+
+
+def _tuning(data: Data | None) -> list[Markup]:
+    if data is None:
+        return []
+    columns = (("Node", "op"), ("Form", "rule"), *((label, "n") for label in tuning.COLUMNS))
+    return [remark(tuning.summary(data)), markup.long_table(columns, tuning.choice_rows(data))]
 
 
 def _ops(before: dict[str, int], after: dict[str, int]) -> list[Markup]:

@@ -1,0 +1,124 @@
+"""Describe what --tune has measured, and which choices the result has."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxopt.alternatives import SPREADING
+from onnxopt.common.text import counted, listed
+from onnxopt.report.wording import seconds_text
+from onnxopt.tuning.decisions import Choice
+
+Data = dict[str, Any]
+Applied = Collection[tuple[str, str]]  # the form and the tensor of each rewrite
+
+COLUMNS = ("Places", "Before", "After")
+_BAR = 20
+
+
+@dataclass
+class Measured:
+    """This is all that one tuning has found."""
+
+    threads: int
+    cpu: str | None = None
+    runtime: str | None = None  # with its version
+    seconds: float = 0.0
+    regions: int = 0  # that differ, and take enough time to matter
+    timed: int = 0
+    unaffordable: int = 0  # places where a faster form did not fit the growth budget
+    whole: tuple[float, float] | None = None  # the seconds of the untuned and of the tuned model
+    choices: list[Data] = field(default_factory=list)
+    is_guessed: bool = False  # whether inputs have dynamic dims that the user has not sized
+    obstacle: str | None = None
+
+
+def progress_text(share: float) -> str:
+    done = round(_BAR * share)
+    return f"tuning [{'#' * done}{'-' * (_BAR - done)}] {share:.0%}"
+
+
+def add_tuning(
+    report: Data, measured: Measured | None, choices: Sequence[Choice], applied: Applied
+) -> None:
+    """Complete a model's report. Without a measurement, the choices have come from a file."""
+    report["tuning"] = _tuning(measured, applied)
+    report["notes"] += _notes(measured, applied)
+    report["warnings"] += _warnings(measured, choices, applied)
+
+
+def _tuning(measured: Measured | None, applied: Applied) -> Data:
+    if measured is None:
+        choices = [{"form": form, "tensor": tensor} for form, tensor in applied]
+        measured = Measured(0, choices=choices)
+    before, after = measured.whole or (None, None)
+    kept = set(applied)
+    return {
+        **{
+            key: getattr(measured, key) for key in ("cpu", "runtime", "seconds", "regions", "timed")
+        },
+        "threads": measured.threads or None,
+        "before": before,
+        "after": after,
+        "choices": [x for x in measured.choices if (x["form"], x["tensor"]) in kept],
+    }
+
+
+def _notes(measured: Measured | None, applied: Applied) -> list[str]:
+    notes = []
+    if spreading := sum(form in SPREADING for form, _ in applied):
+        notes.append(
+            f"in {counted(spreading, 'tuned convolution')}, a NaN or an infinity spreads to the "
+            "other positions of its tile"
+        )
+    if measured and not measured.obstacle and measured.timed < measured.regions:
+        notes.append(
+            f"--tune timed {measured.timed} of {counted(measured.regions, 'region')}; the others "
+            "failed to run alone, or need a longer --tune-seconds"
+        )
+    if measured and measured.unaffordable:
+        places = counted(measured.unaffordable, "place")
+        notes.append(f"a larger --max-growth may let --tune use a faster form in {places} more")
+    return notes
+
+
+def _warnings(measured: Measured | None, choices: Sequence[Choice], applied: Applied) -> list[str]:
+    if measured is not None:
+        if measured.obstacle:
+            return [f"the model was not tuned: {measured.obstacle}"]
+        guessed = (
+            "--tune has guessed the sizes of the inputs; give yours by --feed or --check-shape"
+        )
+        return [guessed] * (measured.is_guessed and measured.regions > 0)
+    done = {*applied, *((form, None) for form, _ in applied)}
+    idle = [x for x in choices if (x.form, x.tensor) not in done]
+    names = listed([f"{x.form} at {x.tensor!r}" if x.tensor else x.form for x in idle], 3)
+    return [
+        f"{len(idle)} of the {counted(len(choices), 'choice')} of --decisions did not apply, as "
+        f"with another model or other flags: {names}"
+    ] * bool(idle)
+
+
+def choice_rows(tuning: Data) -> list[tuple[str, ...]]:
+    """Return a row for each set of equal choices, with the time of one region in each form."""
+
+    def row(choice: Data) -> tuple[str, ...]:
+        times = (seconds_text(choice[key]) if key in choice else "" for key in ("before", "after"))
+        return choice.get("node", ""), choice["form"], *times
+
+    counts = Counter(map(row, tuning["choices"]))
+    return [(node, form, str(count), *times) for (node, form, *times), count in counts.items()]
+
+
+def summary(tuning: Data) -> str:
+    places = counted(len(tuning["choices"]), "place")
+    if tuning["cpu"] is None:
+        return f"Tuned in {places}." if tuning["choices"] else "Nothing was tuned."
+    threads = counted(tuning["threads"], "thread") if tuning["threads"] else "its default threads"
+    setting = f"on {tuning['cpu']}, in {tuning['runtime']} with {threads}"
+    if tuning["before"] is None:
+        return f"Nothing was tuned: no other form gained {setting}."
+    times = f"{seconds_text(tuning['before'])} untuned and {seconds_text(tuning['after'])} tuned"
+    lead = f"Tuned in {places}" if tuning["choices"] else "The untuned result was kept"
+    return f"{lead}: {times}, {setting}."

@@ -1,0 +1,1 @@
+"""Choose among the alternatives by timing them, and apply what was chosen."""
