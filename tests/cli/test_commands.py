@@ -1,3 +1,5 @@
+"""Each command prints its results, and refuses paths that cannot work."""
+
 import json
 import os
 

@@ -1,3 +1,5 @@
+"""The commands `diff` and `run --find-nonfinite` name the place at fault."""
+
 import json
 
 import numpy as np

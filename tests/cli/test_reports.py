@@ -1,3 +1,5 @@
+"""A report goes where it is asked to, and never takes the place of an input."""
+
 import json
 import os
 import resource

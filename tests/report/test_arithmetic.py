@@ -1,3 +1,5 @@
+"""Multiply-adds are counted exactly where the shapes tell them, and bounded elsewhere."""
+
 import numpy as np
 import pytest
 

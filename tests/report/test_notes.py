@@ -1,3 +1,5 @@
+"""The notes of a report advise flags, in commands that can be pasted."""
+
 import shlex
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""A page shows its report, escapes every name and stays small."""
+
 import json
 import re
 from html.parser import HTMLParser
