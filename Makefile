@@ -7,7 +7,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 # Where the machine has no node, one from conda-forge is put here.
 WITH_NODE := PATH="$$PATH:$(CURDIR)/build/node/bin"
 
-.PHONY: demo test test-slow test-models fuzz test-torch test-native test-install test-elsewhere gpu-check docs models bench
+.PHONY: demo test test-slow test-models fuzz test-torch test-native test-install test-elsewhere gpu-check docs picture models bench
 
 demo: $(VENV)/.with-dev
 	$(BIN)/python -m models.demo build/demo
@@ -57,6 +57,10 @@ gpu-check:
 
 docs: $(VENV)/.with-dev
 	$(BIN)/python -m onnxopt.cli.manual > docs/rules.md
+
+# The README's picture, from a real run. It shows times, so make it on an idle machine.
+picture: $(VENV)/.with-models
+	$(BIN)/python -m models.picture docs/report.svg
 
 models: $(VENV)/.with-models .venv-optimum/.ready
 	$(BIN)/python -m models
