@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 def abridged(names: Sequence[str], most: int) -> list[str]:
@@ -31,6 +31,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about a mistyped name, with any near matches."""
     near = difflib.get_close_matches(name, list(known))
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def no_such_port(kind: str, name: str, ports: Collection[str]) -> str:
+    """Return the message for an input or an output that the model does not have."""
+    hint = suggestion(name, ports) or f"; its {kind}s are {listed(list(ports), 12)}"
+    return f"the model has no {kind} {name!r}{hint}"
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:

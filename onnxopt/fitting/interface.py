@@ -9,6 +9,7 @@ from onnx import TensorShapeProto, ValueInfoProto
 from onnxopt.analysis.shape_errors import describe_shape_error, shape_errors
 from onnxopt.common.errors import InputError
 from onnxopt.common.indices import Index
+from onnxopt.common.text import no_such_port
 from onnxopt.fitting.cutting import cut, tensor_names
 from onnxopt.fitting.output_slices import slice_outputs
 from onnxopt.fitting.pinning import pin, pinned_arrays
@@ -137,7 +138,7 @@ def _set_shapes(
     overruled = False
     for name, shape in shapes.items():
         if name not in infos:
-            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(infos)}")
+            raise InputError(no_such_port("input", name, infos))
         value = next(value for value in graph.inputs if value.name == name)
         if value.stored is not None:
             raise InputError(f"input {name!r} has an initializer, whose shape cannot be changed")

@@ -7,7 +7,7 @@ from onnx import TensorShapeProto, ValueInfoProto
 from onnxopt.analysis.inference import infer_each_part
 from onnxopt.common.errors import InputError
 from onnxopt.common.indices import Index, Item
-from onnxopt.common.text import listed, suggestion
+from onnxopt.common.text import no_such_port
 from onnxopt.ir import Model, Value
 from onnxopt.ops.indexing import OPEN_ENDS
 from onnxopt.ops.standard import fixed_sizes
@@ -23,8 +23,7 @@ def slice_outputs(model: Model, indices: Mapping[str, Index]) -> None:
     names = [info.name for info in graph.declared]
     infer_each_part(model)
     for name in sorted(indices.keys() - set(names)):
-        hint = suggestion(name, names) or f"; its outputs are {listed(names)}"
-        raise InputError(f"--slice-output: the model has no output {name!r}{hint}")
+        raise InputError(f"--slice-output: {no_such_port('output', name, names)}")
     sliced: dict[str, Value] = {}
     for position, (info, value) in enumerate(zip(graph.declared, graph.outputs, strict=True)):
         if info.name in indices:

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
 from onnxopt.common.errors import InputError
-from onnxopt.common.text import suggestion
+from onnxopt.common.text import no_such_port
 from onnxopt.ir import Array, Model, Tensor
 from onnxopt.ir.tensor import bits, dtype_name, numpy_dtype
 from onnxopt.ops.standard import declared_dims, fixed_sizes
@@ -26,8 +26,7 @@ def pinned_arrays(model: Model, values: Mapping[str, Any]) -> dict[str, Array]:
     arrays = {}
     for name, content in values.items():
         if name not in infos:
-            hint = suggestion(name, infos) or f"; its inputs are {', '.join(infos)}"
-            raise InputError(f"--set-input: the model has no input {name!r}{hint}")
+            raise InputError(f"--set-input: {no_such_port('input', name, infos)}")
         if name in model.graph.annotated:
             raise InputError(f"--set-input: {name!r} is named by an annotation or a training graph")
         arrays[name] = _with_shape(infos[name], _with_dtype(infos[name], content))

@@ -209,8 +209,9 @@ def _quantized_rows(graph: Builder, x: Value) -> tuple[Value, Value, Value, Valu
 
 def _with_spread_nans(graph: Builder, x: Value) -> tuple[Value]:
     """Fill each row that has a NaN with NaNs, since the 4-bit kernel rounds a lone one away."""
-    mean = graph.ReduceMean(x, axes=_row_axes(graph))
-    return (graph.Add(x, graph.Sub(mean, mean)),)
+    op = "ReduceSum" if graph.can_emit("ReduceSum") else "ReduceMean"
+    sums = graph.node(op, x, axes=_row_axes(graph)).output
+    return (graph.Add(x, graph.Clip(sums, min=0.0, max=0.0)),)  # 0, even if the sum overflows
 
 
 class Int4(Coded):
@@ -226,14 +227,17 @@ class Int4(Coded):
         return self._store(self._codes.scales, "scale")
 
     def _lookup(self, graph: Builder, indices: Value) -> Value:
+        def shaped(x: Value, *row: int) -> Value:
+            return graph.Reshape(x, vector(graph, graph.Shape(indices), *row))
+
+        # No tensor has more than two axes for a row, so that tokens stay within --max-rank 4.
+        blocks = self._codes.scales.shape[1]
+        padded = blocks * BLOCK
         both_halves = graph.constant(np.stack(np.divmod(range(256), 16)[::-1], 1) - _ZERO, FLOAT)
         pairs = graph.Cast(graph.Gather(self._values, indices), to=TensorProto.INT32)
-        scales = graph.Unsqueeze(graph.Gather(self._scales, indices), axes=[-2, -1])
-        padded = BLOCK * self._codes.scales.shape[1]
-        rows = graph.Reshape(
-            graph.Mul(graph.Gather(both_halves, pairs), scales),
-            vector(graph, graph.Shape(indices), padded),
-        )
+        codes = shaped(graph.Gather(both_halves, shaped(pairs, padded // 2)), blocks, BLOCK)
+        scales = graph.Unsqueeze(graph.Gather(self._scales, indices), axes=[-1])
+        rows = shaped(graph.Mul(codes, scales), padded)
         if padded == self._width:
             return rows
         return graph.Slice(rows, starts=[0], ends=[self._width], axes=[-1])

@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnxopt.analysis.costs import multiply_adds, usual_size
 from onnxopt.analysis.demand import Crossing, Part, complete, lanes
 from onnxopt.common.errors import InputError
-from onnxopt.common.text import listed, suggestion
+from onnxopt.common.text import listed, no_such_port
 from onnxopt.fitting.unpad.flags import Flags
 from onnxopt.fitting.unpad.packing import Packer, packed_nodes
 from onnxopt.fitting.unpad.polarity import check_polarity
@@ -29,8 +29,7 @@ def mask_input(model: Model, name: str) -> Value:
     """Return the input that --unpad names. Raise InputError unless it can be a mask."""
     inputs = {value.name: value for value in model.graph.inputs}
     if (mask := inputs.get(name)) is None:
-        hint = suggestion(name, inputs) or f"; its inputs are {listed(list(inputs))}"
-        raise InputError(f"--unpad: the model has no input {name!r}{hint}")
+        raise InputError(f"--unpad: {no_such_port('input', name, inputs)}")
     dtype = mask.info.type.tensor_type.elem_type if mask.info else 0
     if len(fixed_sizes(mask.info) or ()) != 2 or not bits(dtype):
         raise InputError(f"--unpad needs numbers of the shape [batch, length], unlike {name!r}")

@@ -62,7 +62,7 @@ def test_gemm(kind, attributes, x, w, c):
 def test_standard_ops_reach_one_kernel(kind, kernel):
     result = optimized(product(), quantize=kind)
     assert [entry.domain for entry in result.opset_import] == [""]
-    assert loaded_ops(result) - {"ReduceMean", "Sub", "Add"} == {kernel}  # those are for NaNs
+    assert loaded_ops(result) - {"ReduceSum", "Clip", "Add"} == {kernel}  # those are for NaNs
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""--quantize int4 must not hide a NaN, as onnxruntime's kernel would by itself."""
+"""--quantize int4 with NaNs, which onnxruntime's kernel would hide, and with a target's limits."""
 
 import numpy as np
 import pytest
 
+from tests.fitting.quantize.cases import IDS, quantized, tied
 from tests.support import f32, i64, model, ops, optimized, plain_session, rand, weights
 
 RMS = "p = Pow(x, two)  m = ReduceMean(p, last)  r = Sqrt(m)  n = Div(x, r)  h = Mul(n, s)"
@@ -27,9 +28,23 @@ def test_with_int4_a_lone_nan_shows_as_in_the_original(front, spreads, opset):
     constants = {"s": 1 + rand(64) / 9, "v": rand(64, 64), "two": f32(2), "last": i64([-1])}
     original = model(text, opset, w=rand(64, 96), **constants)
     result = optimized(original, quantize="int4", opset=opset)
-    assert ops(result)["Sub"] == spreads
+    assert ops(result)["Clip"] == spreads
     assert any(name.startswith("w") and name.endswith("/int4") for name in weights(result))
     x = rand(64, 2, 64)
     x[range(64), 0, range(64)] = np.nan  # in every place, since vector code treats some otherwise
-    expected, actual = (plain_session(each).run(None, {"x": x})[0] for each in (original, result))
-    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    (expected,) = plain_session(original).run(None, {"x": x})
+    for each in (result, optimized(result)):
+        (actual,) = plain_session(each).run(None, {"x": x})
+        np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+
+
+@pytest.mark.parametrize("avoided", ["ReduceMean", "ReduceSum"])
+def test_a_row_whose_sum_overflows_gets_no_nan(avoided):
+    original = model(
+        "(float[N,64] x) => (float[N,96] y) { y = MatMul(x, w) }", w=rand(64, 96) / 1e3
+    )
+    quantized(original, "int4", [{"x": np.full((2, 64), -1e37, np.float32)}], avoid_ops=avoided)
+
+
+def test_a_lookup_of_tokens_needs_only_four_axes():
+    quantized(tied(), "int4", IDS, max_rank=4)
