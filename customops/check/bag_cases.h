@@ -1,9 +1,11 @@
 // Inputs for both ops on bags: seeded random ones, broken ones, and the workloads that are timed.
 #pragma once
 
+#include <optional>
+
 #include "bag/bags.h"
 #include "bag/floats.h"
-#include "cases.h"
+#include "generator.h"
 
 namespace onnxopt::check {
 
@@ -40,7 +42,7 @@ class BagGenerator : public Generator {
   using Generator::Generator;
 
   // A call of EmbeddingBag, or one of BatchedEmbeddingBag that reads each key at least once.
-  BagCase any_bags() {
+  BagCase any() {
     BagCase made;
     const bool batched = below(2), weighted = below(4) == 0;
     made.strict = batched || below(2);
@@ -80,7 +82,7 @@ class BagGenerator : public Generator {
   }
 
   // Gives a case with at least one bag one fault.
-  void spoil_bags(BagCase& made) {
+  void spoil(BagCase& made) {
     const int64_t count = made.indices.size(), b = below(made.offsets.size() - 1);
     const int64_t far = made.offset_width == 8 ? INT64_MAX : INT32_MAX;
     if (made.strict && below(2)) {
@@ -102,8 +104,8 @@ class BagGenerator : public Generator {
   }
 
   // `count` bags in all, for as many keys as there are tables.
-  BagCase bag_workload(int64_t tables, int64_t rows, int64_t width, int bits, int64_t count,
-                       int64_t mean) {
+  BagCase workload(int64_t tables, int64_t rows, int64_t width, int bits, int64_t count,
+                   int64_t mean) {
     BagCase made;
     made.key_count = tables;
     made.rows = rows;

@@ -125,13 +125,13 @@ inline void check_replay(const BagCase& given, const Pooled& expected) {
 
 inline void check_bag_case(int seed) {
   BagGenerator generator(seed);
-  BagCase given = generator.any_bags();
+  BagCase given = generator.any();
   const Pooled pooled = compare_devices(given);
   require(pooled.second.empty(), pooled.second);
   if (given.offsets.size() == 1) return;
   if (seed % 8 == 0) check_launches_and_waits(given);
   if (seed % 4 == 0) check_replay(given, pooled);
-  generator.spoil_bags(given);
+  generator.spoil(given);
   const Pooled refused = compare_devices(given);
   require(!refused.second.empty(), "the bags accept bad data");
   if (seed % 4 == 0) check_replay(given, refused);
@@ -139,7 +139,7 @@ inline void check_bag_case(int seed) {
 
 // A CUDA graph needs several launches to carry the list of so many features.
 inline void check_replay_of_many_tables() {
-  const BagCase given = BagGenerator(0).bag_workload(60, 9, 8, 32, 60, 2);
+  const BagCase given = BagGenerator(0).workload(60, 9, 8, 32, 60, 2);
   check_replay(given, compare_variants(given));
 }
 
@@ -190,12 +190,12 @@ inline void time_bag_workloads() {
   constexpr int64_t kScale = kEmulated ? 1 : 1024, kRows = 1000 * kScale;
   BagGenerator make(0);
   std::printf("\nBags, GB/s of rows read\n%-28s %7s %8s\n", "workload", "MB", "onnxopt");
-  time_bag_workload("lists of 20, width 64", make.bag_workload(1, kRows, 64, 32, 64 * kScale, 20));
-  time_bag_workload("lists of 20, width 17", make.bag_workload(1, kRows, 17, 32, 64 * kScale, 20));
-  time_bag_workload("8 long lists, width 64", make.bag_workload(1, kRows, 64, 32, 8, 200 * kScale));
+  time_bag_workload("lists of 20, width 64", make.workload(1, kRows, 64, 32, 64 * kScale, 20));
+  time_bag_workload("lists of 20, width 17", make.workload(1, kRows, 17, 32, 64 * kScale, 20));
+  time_bag_workload("8 long lists, width 64", make.workload(1, kRows, 64, 32, 8, 200 * kScale));
   for (const int bits : {32, 16, 8, 4}) {
     time_bag_workload(("26 tables of " + std::to_string(bits) + " bits").c_str(),
-                      make.bag_workload(26, kRows / 10, 64, bits, 26 * 4 * kScale, 20));
+                      make.workload(26, kRows / 10, 64, bits, 26 * 4 * kScale, 20));
   }
 }
 

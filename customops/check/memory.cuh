@@ -1,10 +1,12 @@
 // What an op needs of onnxruntime, in host memory or on the GPU.
 #pragma once
 
+#include <cstring>
 #include <thread>
 
-#include "cases.h"
+#include "common/call.h"
 #include "common/cuda_launch.cuh"
+#include "generator.h"
 
 namespace onnxopt::check {
 

@@ -4,7 +4,7 @@
 
 namespace onnxopt {
 
-void run_on_cuda(const Request& request, Caller& caller) { CudaReorder(caller).run(request); }
+void reorder_on_cuda(const Request& request, Caller& caller) { CudaReorder(caller).run(request); }
 
 void pool_on_cuda(const Batch& batch, Resources& resources) { CudaBags(resources).pool(batch); }
 

@@ -47,8 +47,8 @@ struct Bags : BagOptions {
   ONNXOPT_SHARED int64_t offset(int64_t b) const { return offsets[first + b]; }
   // An offset as Slice reads it. That leaves a sound one as it is, and makes any safe to follow.
   ONNXOPT_SHARED int64_t bound(int64_t b) const {
-    const int64_t given = offset(b);
-    return given < 0 ? most(given + indices.count, 0) : least(given, indices.count);
+    const int64_t raw = offset(b);
+    return raw < 0 ? most(raw + indices.count, 0) : least(raw, indices.count);
   }
   ONNXOPT_SHARED Span span(int64_t b) const {
     const int64_t begin = bound(b);
@@ -80,6 +80,6 @@ struct Batch {
 void pool_on_cuda(const Batch& batch, Resources& resources);
 
 // Throws BadData for the first fault, if any, of a call whose integers are in host memory.
-void report_fault(const Batch& batch);
+void check_data(const Batch& batch);
 
 }  // namespace onnxopt

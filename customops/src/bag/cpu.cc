@@ -148,7 +148,7 @@ bool pool(const Batch& batch, Resources& resources, const CpuVariant& variant) {
     work = tasks.stretches.back().end();
   }
   // Rows of no width leave nothing to pool, but the data is checked all the same.
-  if (tasks.stretches.size() < batch.features.size()) report_fault(batch);
+  if (tasks.stretches.size() < batch.features.size()) check_data(batch);
   const int64_t bags = batch.size() * tasks.stretches.size();
   const int64_t count = least(work / kWorkPerTask, least(bags, kMostTasks));
   if (count < 2) return tasks.pool(0, work);
@@ -182,8 +182,8 @@ const CpuVariant& best_cpu_variant() {
 
 void pool_on_cpu(const Batch& batch, Resources& resources, const CpuVariant& variant) {
   if (batch.size() == 0 || pool(batch, resources, variant)) return;
-  report_fault(batch);
-  throw BadData("the inputs changed while the op was running");
+  check_data(batch);
+  throw BadData(kInputsChanged);
 }
 
 }  // namespace onnxopt

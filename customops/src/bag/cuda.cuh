@@ -232,8 +232,8 @@ class CudaBags : CudaDevice {
       bags.indices = indices;
       bags.offsets = offsets;
     }
-    report_fault(batch);
-    throw BadData("the inputs changed while the op was running");
+    check_data(batch);
+    throw BadData(kInputsChanged);
   }
 };
 

@@ -36,7 +36,7 @@ void check_indices(const Bags& bags, const std::string& where) {
 
 }  // namespace
 
-void report_fault(const Batch& batch) {
+void check_data(const Batch& batch) {
   if (batch.size() == 0) return;
   const auto place = [&](const char* kind, int64_t number) {
     return batch.keyed ? kind + to_string(number) + ": " : "";

@@ -54,11 +54,11 @@ struct Row {
 // values for the columns that they share, so an odd width needs no mask and no scalar tail.
 // `Item` is the type of the weights and of the output.
 template <class V, int kBits, class Item, Step kStep, int kVectors>
-bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
+bool pool_panel(const Bags& original, const Panel panel, const BagRange& range) {
   using Vector = typename V::Vector;
   constexpr int kBytes = header_bytes(kBits) + (kVectors * V::kLanes * kBits + 7) / 8;
   constexpr int64_t kRowsAhead = rows_ahead(kBytes);
-  const Bags bags = given;  // in registers, since the stores could alias the original
+  const Bags bags = original;  // in registers, since the stores could alias the original
   const Item* const weights = static_cast<const Item*>(bags.weights);
   const uint8_t* const table = static_cast<const uint8_t*>(bags.table.data);
   const uint64_t row_bytes = header_bytes(kBits) + uint64_t(bags.table.width) * kBits / 8;
@@ -86,7 +86,7 @@ bool pool_panel(const Bags& given, const Panel panel, const BagRange& range) {
         if (straddles) prefetch(ahead + last_byte);
       }
       int64_t index = bags.indices[i];
-      if (ONNXOPT_RARELY(!bags.has(index)) && !bags.has(index = given.row(i))) return false;
+      if (ONNXOPT_RARELY(!bags.has(index)) && !bags.has(index = original.row(i))) return false;
       const Row<V, kBits> row(table + index * row_bytes, header_bytes(kBits) + skipped);
       const Vector weight = kStep == Step::kAddWeighted ? V::all(weights[i]) : start;
       ONNXOPT_UNROLL

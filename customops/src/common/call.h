@@ -19,6 +19,9 @@ struct BadData : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// This is left to say when a kernel has met bad data, and `check_data` then finds none.
+constexpr char kInputsChanged[] = "the inputs changed while the op was running";
+
 // An int32 or int64 array, in the memory of the device that runs the op.
 struct Integers {
   const void* data = nullptr;

@@ -81,20 +81,21 @@ void* OrtCall::stream() {
 
 std::optional<Tensor> OrtCall::input(int position) const {
   size_t count = 0, rank = 0;
-  Tensor tensor{};
   check(api_, api_.KernelContext_GetInputCount(context_, &count));
   if (position < 0 || size_t(position) >= count) return std::nullopt;
-  check(api_, api_.KernelContext_GetInput(context_, position, &tensor.value));
-  if (!tensor.value) return std::nullopt;
+  const OrtValue* value = nullptr;
+  check(api_, api_.KernelContext_GetInput(context_, position, &value));
+  if (!value) return std::nullopt;
   OrtTensorTypeAndShapeInfo* info = nullptr;
-  check(api_, api_.GetTensorTypeAndShape(tensor.value, &info));
+  check(api_, api_.GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)>
       owner(info, api_.ReleaseTensorTypeAndShapeInfo);
+  Tensor tensor{};
   check(api_, api_.GetTensorElementType(info, &tensor.dtype));
   check(api_, api_.GetDimensionsCount(info, &rank));
   tensor.shape.resize(rank);
   check(api_, api_.GetDimensions(info, tensor.shape.data(), rank));
-  tensor.data = data_of(const_cast<OrtValue*>(tensor.value));
+  tensor.data = data_of(const_cast<OrtValue*>(value));
   return tensor;
 }
 

@@ -13,7 +13,6 @@ namespace onnxopt {
 using Shape = std::vector<int64_t>;
 
 struct Tensor {
-  const OrtValue* value;
   const void* data;
   int dtype;
   Shape shape;

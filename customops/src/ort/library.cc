@@ -13,7 +13,7 @@
 namespace onnxopt {
 namespace {
 
-constexpr Signature kOps[] = {
+constexpr Signature kReorderOps[] = {
     {"JaggedPermute", false, 7, 4, 5, 6},
     {"KeyedJaggedIndexSelect", true, 5, -1, 4, -1},
 };
@@ -61,7 +61,13 @@ struct Kernel : ort::CustomOp {
     GetExecutionProviderType = [](Op k) { return of(k).provider.name; };
     GetStartVersion = [](Op) { return 1; };
     GetInputType = [](Op k, size_t i) { return of(k).dtypes[i]; };
+    // An op may replace these.
     GetInputCharacteristic = [](Op, size_t i) { return presence(i); };
+    GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
+    GetInputMemoryType = [](Op, size_t) { return ort::kOnDevice; };
+    GetOutputTypeCount = [](Op) { return size_t{1}; };
+    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+
     struct Node {
       const Self& kernel;
       Placement placement;
@@ -114,7 +120,7 @@ struct ReorderKernel : Kernel<ReorderKernel> {
   }
 
   const Signature& read_options(const OrtKernelInfo*) const { return op; }
-  static constexpr auto run = compute;
+  static constexpr auto run = compute_reorder;
 
   const Signature& op;
   int dtypes[7];
@@ -123,11 +129,7 @@ struct ReorderKernel : Kernel<ReorderKernel> {
 struct BagKernel : Kernel<BagKernel> {
   BagKernel(const ort::Api& api, Provider provider, int table, int indices, int offsets)
       : Kernel(api, "EmbeddingBag", provider), dtypes{table, indices, offsets, table} {
-    GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
-    GetInputMemoryType = [](Op, size_t) { return ort::kOnDevice; };
-    GetOutputTypeCount = [](Op) { return size_t{1}; };
     GetOutputType = [](Op k, size_t) { return of(k).dtypes[0]; };
-    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
   }
 
   BagOptions read_options(const OrtKernelInfo* info) const { return read_bag_options(api, info); }
@@ -141,16 +143,12 @@ struct BatchKernel : Kernel<BatchKernel> {
   BatchKernel(const ort::Api& api, Provider provider, int indices, int offsets)
       : Kernel(api, "BatchedEmbeddingBag", provider),
         dtypes{indices, offsets, ort::kFloat, ort::kAnyDtype} {
-    GetInputTypeCount = [](Op k) { return std::size(of(k).dtypes); };
     GetInputCharacteristic = [](Op, size_t i) {
       return i == kFirstTable ? ort::kVariadic : i == 2 ? ort::kOptional : ort::kRequired;
     };
     GetVariadicInputMinArity = [](Op) { return 1; };
     GetVariadicInputHomogeneity = [](Op) { return 0; };
-    GetInputMemoryType = [](Op, size_t) { return ort::kOnDevice; };
-    GetOutputTypeCount = [](Op) { return size_t{1}; };
     GetOutputType = [](Op, size_t) { return ort::kFloat; };
-    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
   }
 
   BatchOptions read_options(const OrtKernelInfo* info) const {
@@ -165,17 +163,18 @@ struct Domain {
   explicit Domain(const ort::Api& table) : api(table) {
     check(api, api.CreateCustomOpDomain("ai.onnxopt", &handle));
     for (const Provider& provider : kProviders) {
-      for (const Signature& op : kOps) add_kernels(op, provider);
+      for (const Signature& op : kReorderOps) add_reorder_kernels(op, provider);
       add_bag_kernels(provider);
     }
   }
 
-  void add_kernels(const Signature& op, Provider provider) {
+  void add_reorder_kernels(const Signature& op, Provider provider) {
     for (const int weights : kDtypes) {
       for (const int indices : kIntegers) {
         for (const int lengths : kIntegers) {
           for (const int batch_sizes : kIntegers) {
-            add(kernels.emplace_back(api, op, provider, indices, lengths, weights, batch_sizes));
+            add(reorder_kernels.emplace_back(api, op, provider, indices, lengths, weights,
+                                             batch_sizes));
             if (op.batch_sizes < 0) break;
           }
         }
@@ -199,7 +198,7 @@ struct Domain {
 
   const ort::Api api;
   OrtCustomOpDomain* handle = nullptr;
-  std::deque<ReorderKernel> kernels;
+  std::deque<ReorderKernel> reorder_kernels;
   std::deque<BagKernel> bag_kernels;
   std::deque<BatchKernel> batch_kernels;
 };

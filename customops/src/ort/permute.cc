@@ -94,12 +94,12 @@ class Call final : public OrtCall, public Caller {
 
 }  // namespace
 
-void compute(const Placement& placement, const Signature& op, OrtKernelContext* context) {
+void compute_reorder(const Placement& placement, const Signature& op, OrtKernelContext* context) {
   Call call(placement, op, context);
 #ifdef ONNXOPT_CUDA_TARGETS
-  if (placement.on_cuda) return run_on_cuda(call.request(), call);
+  if (placement.on_cuda) return reorder_on_cuda(call.request(), call);
 #endif
-  run_on_cpu(call.request(), call);
+  reorder_on_cpu(call.request(), call);
 }
 
 }  // namespace onnxopt

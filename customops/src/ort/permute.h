@@ -15,6 +15,6 @@ enum Input { kIndices, kLengths, kValues, kWeights };
 constexpr int kOutputCount = 3;  // one for each input from kLengths to kWeights
 
 // Throws BadData, or any other exception if onnxruntime or CUDA fails.
-void compute(const Placement& placement, const Signature& op, OrtKernelContext* context);
+void compute_reorder(const Placement& placement, const Signature& op, OrtKernelContext* context);
 
 }  // namespace onnxopt

@@ -49,7 +49,7 @@ class Reordering {
 
   void run() {
     const Integers& lengths = request_.lengths;
-    if (request_.keys == 0) report_fault(request_);  // as no index will be read
+    if (request_.keys == 0) check_data(request_);  // as no index will be read
     Starts first_sample{nullptr, selection_.stride};
     if (request_.batch_sizes) first_sample = starts(*request_.batch_sizes, lengths.count);
     // Where a group is a single list, the size of its segment is also its entry in `lengths`.
@@ -177,8 +177,8 @@ class Reordering {
     table[0] = 0;
     for (int64_t i = 1; i <= count; ++i) table[i] = add(table[i], table[i - 1]);
     if (table[count] != kBad && table[count] == wanted.value_or(table[count])) return;
-    report_fault(request_);
-    throw BadData("the inputs changed while the op was running");
+    check_data(request_);
+    throw BadData(kInputsChanged);
   }
 
   void write_sizes(const Listing<Offset>& listing, void* output) {
@@ -224,7 +224,7 @@ class Reordering {
 }  // namespace
 }  // namespace onnxopt::cpu
 
-void onnxopt::run_on_cpu(const Request& request, Caller& caller) {
+void onnxopt::reorder_on_cpu(const Request& request, Caller& caller) {
   if (most(request.values.count, request.lengths.count) <= INT32_MAX) {
     cpu::Reordering<int32_t>(request, caller).run();
   } else {

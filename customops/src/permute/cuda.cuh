@@ -64,9 +64,9 @@ __device__ inline void refuse(const Reordering& job, Totals found) {
   const Plan& plan = job.plan;
   const Totals input = totals(join_stage(plan.input));
   if (thread != 0) return;
-  const char* fault = plan.has_batch_sizes() && input.samples != plan.given.samples
+  const char* fault = plan.has_batch_sizes() && input.samples != plan.input_sizes.samples
                           ? "batch_sizes are negative or do not sum to the number of lengths"
-                      : !plan.agree(input, plan.given)
+                      : !plan.agree(input, plan.input_sizes)
                           ? "lengths are negative or do not sum to the number of values"
                       : found.rows == kBad ? "an index is out of range, or the output overflows"
                       : found.rows != job.wanted.rows ? "total is wrong"
@@ -188,9 +188,9 @@ class CudaReorder : protected CudaDevice {
       const auto indices = bring(request.indices), lengths = bring(request.lengths);
       const auto batch_sizes =
           request.batch_sizes ? bring(*request.batch_sizes) : std::vector<int64_t>();
-      report_fault(request);
+      check_data(request);
     }
-    if (!sound) throw BadData("the inputs changed while the op was running");
+    if (!sound) throw BadData(kInputsChanged);
     return wanted;
   }
 

@@ -30,7 +30,7 @@ struct Plan {
   Selection selection;
   Integers lengths, batch_sizes;
   Stage input, output;
-  Totals given;  // by the input's shapes
+  Totals input_sizes;  // as its shapes give them
   int64_t *row_sources, *sample_sources;
 
   ONNXOPT_SHARED bool has_batch_sizes() const { return input.samples.parts != 0; }
@@ -63,7 +63,7 @@ struct GroupStarts {
 };
 
 // The items of a prefix sum: sizes as the user gave them...
-struct GivenSizes {
+struct InputSizes {
   Integers sizes;
 
   __device__ int64_t operator()(int64_t i) const { return sizes[i] < 0 ? kBad : sizes[i]; }
@@ -87,7 +87,7 @@ struct SelectedSizes {
 __device__ inline void scan_input_part(const Plan& plan, int part) {
   const int row_parts = plan.input.rows.parts;
   const bool in_rows = part < row_parts;
-  scan_part(GivenSizes{in_rows ? plan.lengths : plan.batch_sizes},
+  scan_part(InputSizes{in_rows ? plan.lengths : plan.batch_sizes},
             in_rows ? plan.input.rows : plan.input.samples, in_rows ? part : part - row_parts);
 }
 
@@ -100,7 +100,7 @@ __device__ inline void scan_output_part(const Plan& plan, int part) {
                             {input, plan.selection.stride, in_rows},
                             in_rows ? plan.row_sources : plan.sample_sources};
   scan_part(sizes, in_rows ? plan.output.rows : plan.output.samples,
-            in_rows ? part : part - row_parts, plan.agree(totals(input), plan.given));
+            in_rows ? part : part - row_parts, plan.agree(totals(input), plan.input_sizes));
 }
 
 static __global__ void __launch_bounds__(kThreads) scan_input(const Plan plan) {

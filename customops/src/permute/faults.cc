@@ -32,7 +32,7 @@ void check_total(const char* name, std::optional<int64_t> given, int64_t found, 
 
 }  // namespace
 
-void report_fault(const Request& request) {
+void check_data(const Request& request) {
   const Selection selection = select(request);
   for (int64_t i = 0; i < request.indices.count; ++i) {
     if (request.indices[i] < 0 || request.indices[i] >= selection.choices) {

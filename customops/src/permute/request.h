@@ -39,12 +39,12 @@ class Caller : public virtual Resources {
   ~Caller() = default;
 };
 
-void run_on_cpu(const Request& request, Caller& caller);
+void reorder_on_cpu(const Request& request, Caller& caller);
 // Waits for the device only if a total is missing. If it need not, bad data gives lengths of -1,
 // zeros in the other outputs, and a line on the standard output.
-void run_on_cuda(const Request& request, Caller& caller);
+void reorder_on_cuda(const Request& request, Caller& caller);
 
-// Throws BadData for the first fault in a request whose integers are in host memory.
-void report_fault(const Request& request);
+// Throws BadData for the first fault, if any, of a request whose integers are in host memory.
+void check_data(const Request& request);
 
 }  // namespace onnxopt

@@ -1,17 +1,12 @@
-// Inputs for the GPU check: seeded random ones, broken ones, and the workloads that are timed.
+// Inputs for both reordering ops: seeded random ones, broken ones, and the workloads that are
+// timed.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <random>
-#include <vector>
-
+#include "generator.h"
 #include "permute/request.h"
 
 namespace onnxopt::check {
 
-using List = std::vector<int64_t>;
 enum class Form { kPermute, kVariableBatch, kSelect };
 
 struct Case {
@@ -25,15 +20,9 @@ struct Case {
   std::optional<int64_t> total, total_samples;
 };
 
-inline int64_t sum(const List& list) {
-  return std::accumulate(list.begin(), list.end(), int64_t{0});
-}
-
-class Generator {
+class PermuteGenerator : public Generator {
  public:
-  explicit Generator(uint64_t seed) : random_(seed) {}
-
-  int64_t below(int64_t limit) { return int64_t(random_() % uint64_t(limit)); }
+  using Generator::Generator;
 
   Case any() {
     Case made;
@@ -99,28 +88,6 @@ class Generator {
     made.indices = shuffled(form == Form::kSelect ? batch : keys);
     return made;
   }
-
- protected:
-  int64_t one_of(const List& options) { return options[below(options.size())]; }
-
-  List shuffled(int64_t count) {
-    List list(count);
-    std::iota(list.begin(), list.end(), 0);
-    std::shuffle(list.begin(), list.end(), random_);
-    return list;
-  }
-
-  // Even, nearly all empty, or with one that outweighs the rest.
-  List sizes(int64_t count, int64_t mean) {
-    const int64_t style = below(3);
-    List list(count);
-    for (int64_t& size : list) size = style == 1 && below(600) ? 0 : below(2 * mean + 1);
-    if (style == 2 && count) list[below(count)] = 5000 + below(20000);
-    return list;
-  }
-
- private:
-  std::mt19937_64 random_;
 };
 
 }  // namespace onnxopt::check
