@@ -30,6 +30,7 @@ def annotate_values(model: Model, unstated: Collection[Value]) -> None:
 
 
 def annotate_outputs(model: Model) -> None:
+    """Add what is known to the declared outputs, and drop a subgraph's shapes that are wrong."""
     names = _unambiguous_names(model.graph)
     inputs = set(model.graph.inputs)
     for info, value in zip(model.graph.declared, model.graph.outputs, strict=True):

@@ -96,9 +96,8 @@ def cross(
             return None
         moved = tuple(_reshaped(site, shape_of(start), shape_of(other)) for site in part)
         before, after = (moved, part) if from_result else (part, moved)
-        return (
-            complete(moved) and Crossing({0: before}, {0: after}, (Flow.ROWS,) * len(part))
-        ) or None
+        crossing = Crossing({0: before}, {0: after}, (Flow.ROWS,) * len(part))
+        return crossing if complete(moved) else None
     by_axis = {(x.results if from_result else x.operands).get(position): x for x in lanes_of(node)}
     if any(site.axis not in by_axis for site in part):
         return None
@@ -159,10 +158,11 @@ class Demand:
     def parts(self, value: Value) -> list[Part]:
         """Return the demand on a value whose readers have had their turn. [] means all of it."""
         noted = self._noted.get(value, {})
-        reads = (
-            [x for x in noted.values() if x is not None] if len(noted) == len(value.uses) else []
-        )
-        return [x for x in dict.fromkeys(reads[0]) if all(x in r for r in reads)] if reads else []
+        if len(noted) != len(value.uses):
+            return []
+        if not (reads := [parts for parts in noted.values() if parts is not None]):
+            return []
+        return [part for part in dict.fromkeys(reads[0]) if all(part in read for read in reads)]
 
     def walk(self, accepts: Callable[[Node, Crossing], bool]) -> Iterator[tuple[Node, Crossing]]:
         """Yield the nodes that need to compute only a part, from the last to the first."""

@@ -5,7 +5,8 @@ else is derived, since exporters leave stale `value_info` behind and reuse the n
 holds for every input on which the model runs at all.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
 from onnxopt.analysis.calls import Calls
 from onnxopt.analysis.input_dims import InputDims
@@ -19,9 +20,9 @@ from onnxopt.ops.facts import (
     Fact,
     fact_of,
     is_static,
-    known_items,
     record,
     record_constant,
+    single_item,
 )
 from onnxopt.ops.standard import fact_from_type, facts_from_onnx, fixed_sizes, without_dims
 from onnxopt.ops.table import op_info
@@ -60,8 +61,13 @@ def infer_each_part(model: Model) -> None:
 
 
 class Inference:
+    """An inference records the facts of a graph's values, or those of one node's results.
+
+    It may rule out a branch of an If because the nodes behind the If would fail on its results,
+    unless it is only `supposing`.
+    """
+
     def __init__(self, inputs: InputDims | None = None, *, supposing: bool = False) -> None:
-        """While `supposing`, nothing is concluded from the nodes that follow an If."""
         self.taken: dict[Node, Graph] = {}  # the Ifs that can only ever take that one branch
         self.errors: dict[str, str] = {}  # by op, what a faulty shape rule has raised
         self.failing: set[Node] = set()  # on every input
@@ -77,6 +83,7 @@ class Inference:
         self._changing: dict[Value, set[int]] = {}
 
     def main_graph(self, graph: Graph, doubts_scalars: bool) -> None:
+        """Infer the main graph, and start again when a node shows more about an input dim."""
         while True:
             self._certain, facts = True, self._inputs.facts(graph)
             if doubts_scalars:
@@ -89,6 +96,7 @@ class Inference:
             return
 
     def parts_of(self, graph: Graph) -> None:
+        """Infer the main graph, without concluding anything about its inputs from its nodes."""
         self._graph(graph, self._inputs.facts(graph))
 
     def require(self, dim: Dim, lower_bound: int) -> None:
@@ -188,9 +196,7 @@ class Inference:
             raise CannotRunError
         if len(possible) == 2 and not self._supposing and _ranks_differ(*possible):
             # TorchScript writes squeeze(x, axis) so. What follows often accepts only one rank.
-            possible = [
-                branch for branch in possible if self._could_follow(node, branch)
-            ] or possible
+            possible = [x for x in possible if self._could_follow(node, x)] or possible
         if len(possible) == 1:
             self.taken[node] = possible[0]
         outputs = zip(*(branch.outputs for branch in possible), strict=True)
@@ -233,7 +239,7 @@ class Inference:
         self.body(body, [*map(_control, body.inputs[:2]), *carried])
         facts = []
         for before, formal, after in zip(carried, formals, outputs[: len(starts)], strict=True):
-            facts.append(fact := _common([before, _stateless(fact_of(after))]))
+            facts.append(fact := _common(before, _stateless(fact_of(after))))
             if fact.shape != before.shape:
                 axes = (axis for axis, size in enumerate(fact.shape or ()) if size is None)
                 self._changing.setdefault(formal, set()).update(axes if fact.shape else [_RANK])
@@ -291,10 +297,8 @@ def _is_possible(shape: Sequence[Dim | None]) -> bool:
 def open_branches(node: Node) -> list[Graph]:
     """Return the branches that an If's condition allows, the else branch first."""
     branches = [node.subgraph("else_branch"), node.subgraph("then_branch")]
-    condition = known_items(node.operand(0))
-    if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
-        return [branches[condition.item()]]
-    return branches
+    condition = single_item(node.operand(0))
+    return [branches[condition]] if isinstance(condition, int) else branches
 
 
 def _is_understood(node: Node) -> bool:
@@ -323,12 +327,8 @@ def trip_count(loop: Node) -> Dim | None:
     again = body.outputs[0]
     if again.producer is not None and again.producer.op == "Identity":
         again = again.producer.operand(0)
-    for condition in (loop.input(1), None if again is body.inputs[1] else again):
-        items = None if condition is None else known_items(condition)
-        if condition is not None and (items is None or items.reshape(-1).tolist() != [1]):
-            return None
-    items = None if limit is None else known_items(limit)
-    return None if items is None else items.item()
+    conditions = filter(None, (loop.input(1), None if again is body.inputs[1] else again))
+    return single_item(limit) if all(single_item(x) == 1 for x in conditions) else None
 
 
 def _stacked(value: Value, trips: Dim | None, axis: int = 0) -> Fact:
@@ -354,7 +354,7 @@ def _ranks_differ(first: Graph, second: Graph) -> bool:
 
 def _either(branches: list[Fact]) -> Fact:
     """Return the fact of an If's result. A size that differs is at most the larger of the two."""
-    fact = _common(branches)
+    fact = reduce(_common, branches)
     if fact.shape is None:
         return fact
     shape = list(fact.shape)
@@ -365,12 +365,8 @@ def _either(branches: list[Fact]) -> Fact:
     return fact._replace(shape=tuple(shape))
 
 
-def _common(alternatives: Iterable[Fact]) -> Fact:
-    """Return what one or two alternative facts have in common."""
-    first, *others = alternatives
-    if not others:
-        return first
-    (second,) = others
+def _common(first: Fact, second: Fact) -> Fact:
+    """Return what two alternative facts have in common."""
     shape = items = container = None
     if first.shape is not None and second.shape is not None:
         if len(first.shape) == len(second.shape):

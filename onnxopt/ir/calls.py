@@ -9,7 +9,7 @@ from onnxopt.ir.node import Node
 
 
 def functions_callees_first(model: Model) -> list[Graph]:
-    calls = {function: callees(function) for function in model.functions.values()}
+    calls = {function: _callees(function) for function in model.functions.values()}
     try:
         return list(graphlib.TopologicalSorter(calls).static_order())
     except graphlib.CycleError as error:
@@ -17,7 +17,7 @@ def functions_callees_first(model: Model) -> list[Graph]:
         raise InputError(f"local function {name!r} calls itself, which ONNX forbids") from None
 
 
-def callees(root: Graph) -> list[Graph]:
+def _callees(root: Graph) -> list[Graph]:
     called = (root.model.callee(node) for node in root.all_nodes())
     return [function for function in called if function is not None]
 

@@ -188,6 +188,7 @@ def atoms_in(dim: Dim) -> Iterator[Atom]:
 
 
 def bounds(dim: Dim) -> tuple[Bound, Bound]:
+    """Return a lower and an upper bound of a dim, which need not be tight."""
     if isinstance(dim, int):
         return dim, dim
     low: Bound = 0

@@ -151,6 +151,7 @@ class Graph:
         return min(inner, key=lambda node: node.position, default=self.sink)
 
     def link(self, node: Node, before: Node) -> None:
+        """Put a node in front of another, and give it a position between its neighbours."""
         node.graph, node.previous, node.next = self, before.previous, before
         before.previous.next = node
         before.previous, self._walk = node, None

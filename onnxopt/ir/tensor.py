@@ -49,6 +49,15 @@ def bits(dtype: int) -> int:
     return _PACKED_BITS.get(dtype_name(dtype).upper(), 8 * numpy_dtype(dtype).itemsize)
 
 
+def is_float(dtype: int) -> bool:
+    return dtype == TensorProto.DOUBLE or "float" in dtype_name(dtype)
+
+
+def is_integer(dtype: int) -> bool:
+    """Return whether a dtype is one of the integers that numpy has natively."""
+    return bool(bits(dtype)) and numpy_dtype(dtype).kind in "iu"
+
+
 def is_foreign_dtype(dtype: int) -> bool:
     """Return whether numpy has the dtype only through ml_dtypes, as it does bfloat16."""
     return bool(bits(dtype)) and numpy_dtype(dtype).isbuiltin == 2

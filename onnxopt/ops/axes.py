@@ -10,10 +10,12 @@ from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Shape
 from onnxopt.ops import groups
+from onnxopt.ops.equations import equation_of
 from onnxopt.ops.facts import static
 from onnxopt.ops.indexing import reduced_axes, slice_arguments
 from onnxopt.ops.info import AxisMap, Flow, Lane, OpInfo
 
+ONE_AXIS_SOFTMAX_OPSET = 13  # before it, Softmax and its kin work on an axis and all behind it
 _SCORING = {
     *("kv_num_heads", "q_num_heads", "qk_matmul_output_mode"),
     *("scale", "softcap", "softmax_precision"),
@@ -136,7 +138,8 @@ def reduce(node: Node) -> Iterator[Lane]:
 
 def mixed_axes(node: Node) -> range:
     """Return the axes over which a Softmax or a normalization works."""
-    is_single = node.op == "LpNormalization" or (node.op.endswith("max") and node.graph.opset >= 13)
+    is_new_softmax = node.op.endswith("max") and node.graph.opset >= ONE_AXIS_SOFTMAX_OPSET
+    is_single = is_new_softmax or node.op == "LpNormalization"
     first = _axis(node, -1 if is_single or node.op.endswith("Normalization") else 1)
     return range(first, first + 1 if is_single else _rank(node))
 
@@ -230,21 +233,14 @@ def gemm(node: Node) -> Iterator[Lane]:
 
 @_maps("Einsum")
 def einsum(node: Node) -> Iterator[Lane]:
-    left, arrow, right = node.get("equation", "").replace(" ", "").partition("->")
-    ranks = [*(len(_shape(value)) for value in node.operands()), len(_shape(node.output))]
-    terms = []
-    for term, rank in zip([*left.split(","), right], ranks, strict=True) if arrow else ():
-        head, _, tail = term.partition("...")
-        terms.append([*head, *range(len(head) + len(tail) - rank, 0), *tail])
+    if (equation := equation_of(node)) is None or equation.is_ambiguous:
+        return
+    terms, result = equation.terms, equation.result
     for label in dict.fromkeys(label for term in terms for label in term):
-        if all(term.count(label) <= 1 for term in terms):
+        if all(term.count(label) <= 1 for term in (*terms, result)):
             axes = {i: term.index(label) for i, term in enumerate(terms) if label in term}
-            kept = axes.pop(len(terms) - 1, None)
-            yield (
-                Lane(axes, {}, Flow.MIXED)
-                if kept is None
-                else Lane(axes, {0: kept}, Flow.BROADCAST)
-            )
+            kept = {0: result.index(label)} if label in result else {}
+            yield Lane(axes, kept, Flow.BROADCAST if kept else Flow.MIXED)
 
 
 @_maps("DequantizeLinear", "QuantizeLinear")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.jagged.schemas import BATCHED_BAG_OP, EMBEDDING_BAG_OP, PERMUTING_OPS, layout_of
-from onnxopt.ops.facts import broadcast
+from onnxopt.ops.equations import equation_of
 from onnxopt.ops.groups import ops
 from onnxopt.ops.info import Cost, OpInfo
 from onnxopt.ops.jagged import feature_widths
@@ -20,7 +20,7 @@ def no_product(_: Node) -> Dim:
     return 0
 
 
-MOVING = OpInfo(PERMUTING_OPS, cost=no_product)
+FREE = OpInfo(PERMUTING_OPS, cost=no_product)
 # These have products, for which no formula is written here.
 UNCOUNTED = OpInfo(
     ops("""
@@ -80,26 +80,17 @@ def conv_transpose(node: Node) -> Dim | None:
 @_counts("Einsum")
 def einsum(node: Node) -> Dim | None:
     """Multiply from left to right, and sum over each label as soon as nothing else needs it."""
-    equation = node.get("equation", "").replace(" ", "").replace("...", ".")
-    left, arrow, right = equation.partition("->")
-    if not arrow:
-        right = "".join(label for label in left if label == "." or left.count(label) == 1)
-    terms, operands = left.split(","), node.operands()
-    if len(terms) != len(operands):
+    if (equation := equation_of(node)) is None:
         return None
     total: Dim = 0
-    sizes: dict[str, Shape] = {}  # of the labels in the product so far
-    for position, (term, operand) in enumerate(zip(terms, operands, strict=True)):
-        if (rest := operand.shape) is None:
-            return None
-        later = right + "".join(terms[position + 1 :])
-        for label in term:
-            width = len(operand.shape or ()) - len(term) + 1 if label == "." else 1
+    sizes: dict[str, Dim] = {}  # of the labels in the product so far
+    for position, (term, operand) in enumerate(zip(equation.terms, node.operands(), strict=True)):
+        later = set(equation.result).union(*equation.terms[position + 1 :])
+        for label, size in zip(term, operand.shape or (), strict=True):
             if label in sizes or label in later:
-                sizes[label] = broadcast(sizes.get(label, ()), rest[:width]) or ()
-            rest = rest[width:]
+                sizes[label] = dims.broadcast(sizes.get(label, 1), size)
         if position:
-            total = total + dims.product(map(dims.product, sizes.values()))
+            total = total + dims.product(sizes.values())
         sizes = {label: size for label, size in sizes.items() if label in later}
     return total
 

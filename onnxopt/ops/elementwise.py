@@ -37,10 +37,10 @@ COMMUTATIVE = OpInfo(
 )
 
 
-def _less(a: Dim, b: Dim) -> Dim | None:
-    return (
-        1 if dims.at_most(a + 1, b) else 0 if dims.at_most(b, a) else dims.if_negative(a - b, 1, 0)
-    )
+def _less(a: Dim, b: Dim) -> Dim:
+    if dims.at_most(a + 1, b):
+        return 1
+    return 0 if dims.at_most(b, a) else dims.if_negative(a - b, 1, 0)
 
 
 def _equal(a: Dim, b: Dim) -> Dim:

@@ -17,6 +17,8 @@ ITEM_DTYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 
 
 class Fact(NamedTuple):
+    """The items of a small integer tensor are its elements, as numbers or symbolic dims."""
+
     dtype: int = 0  # 0 if unknown, or not a tensor
     shape: Sequence[Dim | None] | None = None  # each None gets a symbol of its own
     items: Array | None = None  # of Dim objects, in the tensor's shape
@@ -29,6 +31,8 @@ class CannotRunError(Exception):
 
 
 class Deduction(Protocol):
+    """A shape rule tells this what its node demands of the sizes."""
+
     def require(self, dim: Dim, lower_bound: int) -> None:
         """Note that the node being inferred fails unless dim >= lower_bound."""
 
@@ -48,6 +52,7 @@ def fact_key(fact: Fact) -> Hashable:
 
 
 def record(value: Value, fact: Fact) -> None:
+    """Store a fact in a value, with a new symbol for each size that is not known."""
     value.dtype, shape, value.items, value.container, value.single = fact
     if shape is not None and None in shape:
         shape = [dims.symbol() if dim is None else dim for dim in shape]
@@ -73,9 +78,16 @@ def can_have_items(dtype: int, shape: Sequence[Dim | None] | None) -> bool:
 
 
 def known_items(value: Value) -> Array | None:
+    """Return the items of a small constant, or those that inference has found."""
     if value.items is None and value.const and can_have_items(value.dtype, value.shape):
         value.items = value.const.numpy().astype(np.int64).astype(object)
     return value.items
+
+
+def single_item(value: Value | None) -> Dim | None:
+    """Return the item of a tensor of one element, if it is known."""
+    items = None if value is None else known_items(value)
+    return items.item() if items is not None and items.size == 1 else None
 
 
 def items_of(value: Value) -> Array | None:
@@ -113,6 +125,7 @@ def static(node: Node, name: str, default: Any = ()) -> Any:
 
 
 def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
+    """Broadcast shapes, or return None if one is not known. Raises CannotRunError."""
     result: Shape = ()
     for shape in shapes:
         if shape is None:
@@ -122,11 +135,12 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
         elif shape != result[max(len(result) - len(shape), 0) :]:
             lead = len(shape) - len(result)
             pairs = zip((1,) * lead + result, (1,) * -lead + shape, strict=True)
-            result = tuple([_broadcast(a, b) for a, b in pairs])
+            result = tuple([broadcast_sizes(a, b) for a, b in pairs])
     return result
 
 
 def broadcast(*shapes: Shape | None) -> Shape | None:
+    """Broadcast shapes, or return None if one is not known or they do not fit."""
     try:
         return broadcast_shapes(*shapes)
     except CannotRunError:
@@ -140,7 +154,8 @@ def fits_into(small: Value, large: Value) -> bool:
     return large.shape is not None and broadcast(large.shape, small.shape) == large.shape
 
 
-def _broadcast(a: Dim, b: Dim) -> Dim:
+def broadcast_sizes(a: Dim, b: Dim) -> Dim:
+    """Return the size that two sizes broadcast to. Raises CannotRunError if they cannot."""
     if isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b):
         raise CannotRunError
     return dims.broadcast(a, b)

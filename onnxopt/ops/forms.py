@@ -28,16 +28,12 @@ from onnxopt.ir import Array, Node, Value
 from onnxopt.ir.arguments import operand_names
 from onnxopt.ir.dims import Shape
 from onnxopt.ir.schemas import NEWEST_OPSET, find_schema
-from onnxopt.ir.tensor import dtype_name, numpy_dtype
+from onnxopt.ir.tensor import dtype_name, is_float, numpy_dtype
 from onnxopt.jagged.writing import END, Operand, Writer
 from onnxopt.ops.info import Avoids, OpInfo
 from onnxopt.ops.standard import type_of
 
 Form = Callable[..., str | Sequence[str]]
-
-
-def is_float(dtype: int) -> bool:
-    return dtype == TensorProto.DOUBLE or "float" in dtype_name(dtype).lower()
 
 
 class NoFormError(Exception):

@@ -19,7 +19,7 @@ from onnxopt.jagged.schemas import (
     permuting_op,
     variant_of,
 )
-from onnxopt.ops.facts import Deduction, Fact, known_items
+from onnxopt.ops.facts import Deduction, Fact, single_item
 from onnxopt.ops.info import OpInfo, infers
 
 
@@ -48,8 +48,8 @@ def _permuted(node: Node, _: Deduction) -> list[Fact]:
     if operand(node, "batch_sizes") is None:
         count = indices.shape[0] if indices.shape else None
     else:
-        count = _total(operand(node, "total_samples"))
-    if (rows := _total(operand(node, "total"))) is None:
+        count = single_item(operand(node, "total_samples"))
+    if (rows := single_item(operand(node, "total"))) is None:
         rows = dims.symbol()  # one for values and weights alike
     moved = (resized(value, 0, rows) for value in node.inputs[2:4] if value is not None)
     return [resized(lengths, op.axis, count), *moved]
@@ -109,8 +109,3 @@ def choices(node: Node) -> Dim | None:
     assert op is not None
     shape = (operand(node, "batch_sizes") or node.operand(1)).shape
     return shape[op.axis] if shape is not None and len(shape) > op.axis else None
-
-
-def _total(value: Value | None) -> Dim | None:
-    items = None if value is None else known_items(value)
-    return items.item() if items is not None and items.size == 1 else None

@@ -7,14 +7,16 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
+from onnxopt.ops.equations import equation_of
 from onnxopt.ops.facts import (
     CannotRunError,
     Deduction,
     Fact,
     broadcast_shapes,
+    broadcast_sizes,
     is_static,
     items_of,
-    known_items,
+    single_item,
 )
 from onnxopt.ops.info import infers
 
@@ -38,22 +40,14 @@ def matmul(node: Node, deduction: Deduction) -> Fact:
 @infers("Einsum")
 def einsum(node: Node, _: Deduction) -> Fact:
     """Broadcast the sizes of each label, where ONNX's own inference takes the first operand's."""
-    dtype, operands = node.operand(0).dtype, node.operands()
-    left, arrow, right = node.get("equation").replace(" ", "").replace("...", ".").partition("->")
-    sizes: dict[str, Shape | None] = {}
-    for term, operand in zip(left.split(","), operands, strict=True):
-        if operand.shape is None:
-            return Fact(dtype)
-        rest = operand.shape
-        for label in term:
-            width = len(operand.shape) - len(term) + 1 if label == "." else 1
-            sizes[label] = broadcast_shapes(sizes.get(label, ()), rest[:width])
-            rest = rest[width:]
-    if not arrow:  # the ellipsis, then the labels that occur once; runtimes differ on their case
-        if left != left.lower():
-            return Fact(dtype)
-        right = "".join(sorted(key for key in sizes if key == "." or left.count(key) == 1))
-    return Fact(dtype, [size for label in right for size in sizes.get(label) or ()])
+    dtype, equation = node.operand(0).dtype, equation_of(node)
+    if equation is None or equation.is_ambiguous:
+        return Fact(dtype)
+    sizes: dict[str, Dim] = {}
+    for term, operand in zip(equation.terms, node.operands(), strict=True):
+        for label, size in zip(term, operand.shape or (), strict=True):
+            sizes[label] = broadcast_sizes(sizes.get(label, 1), size)
+    return Fact(dtype, [sizes[label] for label in equation.result])
 
 
 @infers("Gemm")
@@ -87,8 +81,7 @@ def stft(node: Node, _: Deduction) -> Fact:
 
 
 def _positive_scalar(value: Value | None) -> Dim | None:
-    items = None if value is None else known_items(value)
-    size = items.item() if items is not None and items.size == 1 else None
+    size = single_item(value)
     return size if size is not None and dims.is_positive(size) else None
 
 
@@ -96,14 +89,17 @@ def _geometry(node: Node, kernel: Shape) -> list[tuple[Dim, int, int]]:
     """Return each spatial axis's dilated kernel size, stride and total padding."""
     count = len(kernel)
     strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
-    explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
-    pads = (node.get("pads") if explicit else None) or [0] * 2 * count
+    pads = _explicit_pads(node) or [0] * 2 * count
     if min(strides, default=1) < 1:
         raise ValueError("a stride must be positive")
     return [
         ((kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i] + pads[count + i])
         for i in range(count)
     ]
+
+
+def _explicit_pads(node: Node) -> list[int]:
+    return list(node.get("pads", ())) if node.get("auto_pad", "") in ("NOTSET", "") else []
 
 
 def _is_same_padded(node: Node) -> bool:
@@ -151,8 +147,7 @@ def pool(node: Node, _: Deduction) -> list[Fact]:
     x, kernel = node.operand(0), tuple(node.get("kernel_shape", ()))
     shape: list[Dim | None] = [None] * (2 + len(kernel))
     if x.shape is not None:
-        explicit = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
-        heads = (node.get("pads") if explicit else None) or [0] * len(kernel)
+        heads = _explicit_pads(node) or [0] * len(kernel)
         axes = zip(x.shape[2:], kernel, heads, _geometry(node, kernel), strict=False)
         shape = [
             *x.shape[:2],

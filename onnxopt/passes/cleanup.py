@@ -17,6 +17,7 @@ def remove_dead_code(model: Model, _context: Context) -> int:
 
 
 def sweep(graph: Graph, is_removable: Callable[[Node], bool]) -> int:
+    """Remove the unused nodes and initializers of a graph and its subgraphs, and count them."""
     removed = 0
     for node in reversed(graph.nodes()):
         if not node.is_used and is_removable(node):

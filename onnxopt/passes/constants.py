@@ -1,4 +1,4 @@
-"""Constants become initializers, and each is stored once."""
+"""Make initializers of constants, and store each of them once."""
 
 from onnx import TensorProto, helper
 

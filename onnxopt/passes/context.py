@@ -39,6 +39,8 @@ class Layer(NamedTuple):
 
 @dataclass
 class Context:
+    """A context holds what the steps of one run read, and what they leave for later ones."""
+
     target: Target = field(default_factory=Target)
     budget: Budget = field(default_factory=Budget)
     measure: Measure | None = None  # runs a model on the check's inputs

@@ -16,7 +16,7 @@ from onnxopt.common.units import MIB
 from onnxopt.ir import Model, Node, Tensor, Value
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.schemas import schema_of
-from onnxopt.ir.tensor import LARGE, bits, byte_size, numpy_dtype
+from onnxopt.ir.tensor import LARGE, byte_size, is_integer
 from onnxopt.ops import groups
 from onnxopt.ops.standard import infer_with_onnx
 from onnxopt.passes.context import Context
@@ -54,6 +54,8 @@ def fold_constants(model: Model, context: Context) -> int:
 
 
 class _Wave:
+    """A wave collects the nodes whose results have known sizes, and folds them in groups."""
+
     def __init__(self, context: Context) -> None:
         self.folded = 0
         self.constants: list[Value] = []  # the results of the folded nodes
@@ -279,10 +281,10 @@ def _connected(nodes: list[Node]) -> Iterable[list[Node]]:
                 leader[find(node)] = find(value.producer)
             elif value.const is not None and value.const.nbytes >= LARGE:
                 leader[find(node)] = find(first_reader.setdefault(value, node))
-    groups: dict[Node, list[Node]] = {}
+    by_leader: dict[Node, list[Node]] = {}
     for node in nodes:
-        groups.setdefault(find(node), []).append(node)
-    return groups.values()
+        by_leader.setdefault(find(node), []).append(node)
+    return by_leader.values()
 
 
 def _is_read_outside(value: Value, nodes: set[Node]) -> bool:
@@ -295,7 +297,7 @@ def _may_trap(node: Node, types: dict[Value, TypeProto]) -> bool:
         return False
     divisor = node.operand(1).const
     dtype = divisor.dtype if divisor else types[node.operand(1)].tensor_type.elem_type
-    if not bits(dtype) or numpy_dtype(dtype).kind not in "iu":
+    if not is_integer(dtype):
         return False
     if divisor is None or divisor.nbytes > _MEMORY_PER_NODE:
         return True

@@ -36,14 +36,9 @@ def if_inliner(_context: Context) -> Apply:
 
 def _branch_to_inline(node: Node, choose: Callable[[Node], Graph | None]) -> Graph | None:
     branch = choose(node) if node.op == "If" and not node.frozen else None
-    if (
-        branch is None
-        or branch.inputs
-        or branch.annotated
-        or len(branch.outputs) != len(node.outputs)
-    ):
+    if branch is None or branch.inputs or branch.annotated:
         return None
-    return branch
+    return branch if len(branch.outputs) == len(node.outputs) else None
 
 
 def _inline_ifs(graph: Graph, choose: Callable[[Node], Graph | None]) -> int:
@@ -71,6 +66,7 @@ def inline_functions(model: Model, _context: Context) -> int:
 
 
 def inline_calls(model: Model, only: Collection[Graph] | None = None) -> int:
+    """Inline the calls of all functions, or of `only` these. Returns the number of calls."""
     templates: dict[Graph, FunctionProto | None] = {}
     inlined, pending = 0, model.graph.nodes()[::-1]
     while pending:

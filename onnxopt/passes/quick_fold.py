@@ -106,11 +106,8 @@ def _compute(node: Node, operands: list[Array | None]) -> Array | None:
     if op == "Cast":
         target = node.get("to")
         plain = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.BOOL)
-        return (
-            first.astype(numpy_dtype(target))
-            if target in plain and first.dtype.kind in "bi"
-            else None
-        )
+        is_exact = target in plain and first.dtype.kind in "bi"
+        return first.astype(numpy_dtype(target)) if is_exact else None
     if op == "Concat":
         return np.concatenate(arrays, node.get("axis"), casting="no")
     if op == "Gather":

@@ -152,7 +152,7 @@ class _Sharing:
         build = self._vector if value.items.ndim else self._scalar
         if (new := build(items, builder)) is None:
             return None
-        return new if _weight(builder.nodes) < _weight(_freed_by(value)) - 1e-6 else None
+        return new if _cost(builder.nodes) < _cost(_freed_by(value)) - 1e-6 else None
 
     def _scalar(self, items: tuple[Dim, ...], builder: Builder) -> Value | None:
         if (vector := self._find(INT64, (1,), items)) is not None:
@@ -213,7 +213,7 @@ def _freed_by(value: Value) -> list[Node]:
     return freed
 
 
-def _weight(nodes: Iterable[Node]) -> float:
+def _cost(nodes: Iterable[Node]) -> float:
     """Return the cost of some nodes. Each change lowers it, so changes come to an end.
 
     Between equal counts of nodes it prefers fewer operands, and the shape of an input to that of a

@@ -1,1 +1,1 @@
-"""What a runtime gets wrong or lacks, and how a result is kept clear of it."""
+"""This package knows what each runtime gets wrong or lacks, and keeps a result clear of it."""

@@ -1,4 +1,4 @@
-"""Forms that onnxruntime gets wrong while it loads a model, and the barrier that prevents each.
+"""Find the forms that onnxruntime gets wrong while it loads a model, and put a barrier in each.
 
 Any rewrite may bring such a form about, if only by removing a node that stood in its way. So they
 are looked for once the rules are done. A barrier is a Reshape that changes nothing. It copies no
@@ -17,14 +17,15 @@ from onnxopt.ir.arguments import argument
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.node import BARRIER_NOTE
-from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.ir.tensor import bits, is_integer
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, known_items, static
 from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
-from onnxopt.quirks.false_norms import is_false_norm, is_number, looks_like_norm, made_by
+from onnxopt.quirks.false_norms import is_false_norm, looks_like_norm, made_by
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.driver import FIRST_OPSET
+from onnxopt.rewrite.matching import scalar
 from onnxopt.rewrite.target import Target
 
 _UNION_OPSET = 11  # before it, inference takes the shape of either branch for that of both
@@ -69,7 +70,7 @@ def _stop_fusions(node: Node, is_usual: bool, splits: dict[Value, dict[int, Valu
     elif node.op in _USUAL_ROOTS and not is_usual and _would_be_harmed(node):
         inserted += _shield(node, 0)
     elif node.op == "Split" and len(node.inputs) == 1 and "split" not in node.attributes:
-        inserted += _part_splits(node, splits.setdefault(node.operand(0), {}))
+        inserted += _separate_splits(node, splits.setdefault(node.operand(0), {}))
     return inserted
 
 
@@ -83,7 +84,7 @@ def lift_barriers(model: Model, _context: object) -> int:
 
 
 def _barrier(builder: Builder, x: Value, target: Value | list[Dim] | None = None) -> Value:
-    """By default the target is all 0, which keeps every dim."""
+    """Build a barrier behind `x`. By default its target is all 0, which keeps every dim."""
     if target is None:
         target = builder.Shape(x) if x.shape is None else [0] * len(x.shape)
     barrier = builder.node("Reshape", x, shape=target)
@@ -104,10 +105,6 @@ def _shield(node: Node, position: int) -> bool:
     return True
 
 
-def _is_integral(value: Value) -> bool:
-    return bool(bits(value.dtype)) and numpy_dtype(value.dtype).kind in "iu"
-
-
 def _misread_operands(node: Node) -> Iterator[int]:
     """Yield the positions of the operands whose sources would be fused with the node wrongly."""
     for position, value in enumerate(node.inputs[:2]):
@@ -117,7 +114,8 @@ def _misread_operands(node: Node) -> Iterator[int]:
         if pair == ("Relu", "Clip"):  # it refuses to load any other dtype
             wrong = value.dtype not in (0, TensorProto.FLOAT, TensorProto.FLOAT16)
         elif pair == ("Div", "Mul"):  # (1 / x) * y becomes y / x
-            wrong = is_number(source.operand(0)) and (_is_integral(value) or _adds_axes(source))
+            wrong = scalar(source.operand(0)) is not None
+            wrong = wrong and (is_integer(value.dtype) or _adds_axes(source))
         elif pair == ("Cast", "Cast"):  # it drops a round trip, but not from the subgraphs
             first, result = source.operand(0), node.output
             wrong = first.dtype == result.dtype and bits(value.dtype) >= bits(first.dtype)
@@ -145,7 +143,7 @@ def _pad_before_pool(node: Node) -> Node | None:
 
 
 def _pads_an_empty_axis(pool: Node) -> bool:
-    """A pool refuses such an axis once it has taken the Pad in."""
+    """Return whether a Pad fills an axis that may be empty, which the fused pool would refuse."""
     if (pad := _pad_before_pool(pool)) is None or argument(pad, "value", 0) != 0:
         return False
     shape = pad.operand(0).shape
@@ -156,13 +154,13 @@ def _adds_axes(node: Node) -> bool:
     """Return whether a constant of one element raises the rank of the other operand."""
     a, b = node.operands()
     return any(
-        is_number(number) and shape is not None and len(number.shape or ()) > len(shape)
+        scalar(number) is not None and shape is not None and len(number.shape or ()) > len(shape)
         for number, shape in ((a, () if b.single else b.shape), (b, () if a.single else a.shape))
     )
 
 
 def _follows_transpose(value: Value, depth: int = 4) -> bool:
-    """onnxruntime moves a Transpose down through elementwise ops."""
+    """Return whether onnxruntime may move a Transpose down to the value, past elementwise ops."""
     node = made_by(value, "Transpose", *groups.ELEMENTWISE)
     if node is None or node.op == "Transpose" or not depth:
         return node is not None and node.op == "Transpose"
@@ -170,7 +168,7 @@ def _follows_transpose(value: Value, depth: int = 4) -> bool:
 
 
 def _sums_a_transpose(node: Node, depth: int = 8) -> bool:
-    """onnxruntime moves the Transpose behind the sum, which then adds up one row at a time."""
+    """Return whether onnxruntime moves a Transpose behind a sum, which then adds row by row."""
     source = made_by(node.input(0), "Transpose", *groups.ELEMENTWISE) if node.op in _SUMS else None
     while source is not None and source.op != "Transpose" and (depth := depth - 1):
         varying = {value for value in source.operands() if constant_of(value) is None}
@@ -182,13 +180,16 @@ def _sums_a_transpose(node: Node, depth: int = 8) -> bool:
 
 def _is_long_sum(node: Node) -> bool:
     x, axes = node.operand(0), reduced_axes(node)
-    if _is_integral(x) or x.shape is None or axes is None:
-        return not _is_integral(x)
+    if is_integer(x.dtype) or x.shape is None or axes is None:
+        return not is_integer(x.dtype)
     return not dims.at_most(dims.product(x.shape[axis] for axis in axes), _LONGEST_SUM)
 
 
-def _part_splits(node: Node, by_count: dict[int, Value]) -> int:
-    """Even splits of one tensor are taken for equal, even into different numbers of parts."""
+def _separate_splits(node: Node, by_count: dict[int, Value]) -> int:
+    """Give even Splits of one tensor different operands if they differ in their number of parts.
+
+    onnxruntime would take them for equal.
+    """
     x, count = node.operand(0), len(node.outputs)
     if "num_outputs" in node.attributes:
         return 0
@@ -215,7 +216,7 @@ def misjudged_results(node: Node) -> list[Value]:
 
 
 def _restate_size(node: Node) -> int:
-    """onnxruntime believes ONNX's inference at load, so the barrier tells it the kernel's size."""
+    """State the kernel's size in a barrier, since onnxruntime believes ONNX's inference at load."""
     if not (results := misjudged_results(node)):
         return 0
     target = _disputed_target(node)
@@ -232,7 +233,10 @@ def _restate_size(node: Node) -> int:
 
 
 def _hide_branch_shapes(node: Node) -> int:
-    """The targets depend on the condition, which is 1 in the branch, so none can be folded."""
+    """Hide from ONNX's inference the shapes in which the branches of an If differ.
+
+    Each target is multiplied by the condition, which is 1 in the branch, so none can be folded.
+    """
     branches, hidden = [node.subgraph("then_branch"), node.subgraph("else_branch")], 0
     for position, pair in enumerate(zip(*(branch.outputs for branch in branches), strict=True)):
         for branch, value in zip(branches, pair, strict=True):

@@ -1,4 +1,4 @@
-"""Declared shapes, true as they are, that would make onnxruntime fail or run more slowly."""
+"""Find the true shapes that would make onnxruntime fail or slow down if they were declared."""
 
 import copy
 from collections.abc import Iterable, Sequence

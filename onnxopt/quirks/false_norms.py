@@ -1,4 +1,4 @@
-"""Nodes that onnxruntime takes for a written-out normalization, and whether they are one."""
+"""Find the nodes that onnxruntime takes for a normalization, and tell whether they are one."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.arguments import argument
 from onnxopt.ops.facts import fits_into
 from onnxopt.ops.indexing import reduced_axes
+from onnxopt.rewrite.matching import scalar
 
 
 def made_by(value: Value | None, *ops: str) -> Node | None:
@@ -14,12 +15,8 @@ def made_by(value: Value | None, *ops: str) -> Node | None:
     return node if node is not None and node.op in ops else None
 
 
-def is_number(value: Value) -> bool:
-    return value.const is not None and value.const.size == 1 and value.const.is_real
-
-
 class _Norm(NamedTuple):
-    """x / Sqrt(mean + epsilon) * scale + bias, where the mean is that of a power of x."""
+    """This stands for x / Sqrt(mean + epsilon) * scale + bias, with the mean of a power of x."""
 
     x: Value
     power: Node
@@ -44,7 +41,7 @@ def is_false_norm(division: Node, came_so: bool) -> bool:
 
 
 def _as_norm(division: Node) -> _Norm | None:
-    """onnxruntime goes by the ops, and looks at few of their attributes and operands."""
+    """Match a normalization as onnxruntime does: by the ops, and few of their arguments."""
     root = made_by(division.operand(1), "Sqrt")
     total = root and made_by(root.operand(0), "Add")
     if total is None:
@@ -73,7 +70,6 @@ def _is_true_norm(norm: _Norm) -> bool:
     if not all(mean.get("keepdims", 1) and reduced_axes(mean) == axes for mean in means):
         return False
     exponent = norm.power.operand(1)
-    if not (is_number(norm.epsilon) and is_number(exponent)) or exponent.const is None:
+    if scalar(norm.epsilon) is None or scalar(exponent) != 2:
         return False
-    others = (norm.epsilon, exponent, *norm.affine)
-    return exponent.const.numpy().item() == 2 and all(fits_into(value, x) for value in others)
+    return all(fits_into(value, x) for value in (norm.epsilon, exponent, *norm.affine))

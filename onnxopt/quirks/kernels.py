@@ -1,9 +1,9 @@
-"""Kernels that onnxruntime's CPU provider lacks, or that compute something of their own."""
+"""List the kernels that onnxruntime's CPU provider lacks, or that depart from ONNX."""
 
 from onnx import TensorProto
 
 from onnxopt.ir import Node
-from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.ir.tensor import bits, is_integer, numpy_dtype
 
 _NO_DOUBLE = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -24,14 +24,14 @@ def departs_from_definition(node: Node) -> bool:
     """Return whether the kernel rounds integers at other steps than the op's definition does."""
     if node.op not in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
         return False
-    return "float" not in numpy_dtype(node.operand(0).dtype or TensorProto.FLOAT).name
+    return is_integer(node.operand(0).dtype)
 
 
 def fails_in_float16(node: Node) -> bool:
     """Return whether onnxruntime would fail on the node once it is converted."""
-    if node.op.startswith("Scatter"):  # the kernels refuse that, and only once they run
+    if node.op.startswith("Scatter"):  # the kernels refuse a reduction, and only once they run
         return bool(node.get("reduction", "none") != "none")
-    # It crashes as it fuses that across a Cast from float16.
+    # onnxruntime crashes as it fuses such a Transpose with the MatMul across a Cast from float16.
     return node.op == "Transpose" and _moves_a_products_batch(node)
 
 

@@ -1,4 +1,4 @@
-"""What OpenVINO gets wrong as it reads a model."""
+"""Work around what OpenVINO gets wrong as it reads a model."""
 
 import numpy as np
 from onnx import helper, numpy_helper

@@ -1,4 +1,4 @@
-"""Quantized models that onnxruntime can no longer load at a higher opset."""
+"""Refuse an opset at which onnxruntime can no longer load a quantized model."""
 
 import tempfile
 from pathlib import Path
@@ -27,9 +27,10 @@ def may_not_load(model: Model, old_opset: int, opset: int) -> bool:
 
 
 def check_quantized(model: Model, result: Serialized, old_opset: int) -> None:
-    """From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses.
+    """Raise OpsetError if onnxruntime cannot load the result because its opset was raised.
 
-    Where it does so depends on how it moves other nodes, so only loading the result can tell.
+    From opset 21, onnxruntime adds nodes around signed quantizations that it then refuses. Where
+    it does so depends on how it moves other nodes, so only loading the result can tell.
     """
     if not may_not_load(model, old_opset, model.graph.opset):
         return

@@ -1,4 +1,4 @@
-"""The engine that applies rules. What this module exports is public, for users' own rules."""
+"""This package applies rules. What this module exports is public, for users' own rules."""
 
 from onnxopt.ir.arguments import argument
 from onnxopt.ops.facts import fits_into, static, symbolic

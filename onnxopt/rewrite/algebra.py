@@ -10,6 +10,7 @@ from onnxopt.ops.facts import fits_into
 from onnxopt.rewrite.matching import FLOAT16, scalar, single_use_producer, sole_user, source
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
+SCALING = ("Mul", "Div")
 _DEPTH = 6
 ROUNDS_TO_INTEGERS = 2**22  # adding this much and taking it off again is a way to round a float32
 _LARGEST_PEELED = 128  # of a shift; a larger one cancels digits, so its order matters
@@ -19,6 +20,7 @@ Terms = dict[tuple[Value, ...], float]
 
 
 def product(*values: Value) -> tuple[Value, ...]:
+    """Return the key of a product in `Terms`, whatever the order of its factors."""
     return tuple(sorted(values, key=id))
 
 
@@ -66,6 +68,7 @@ def is_rounded(found: float, true: float, dtype: int) -> bool:
 
 
 def equals(found: Terms, wanted: Terms, dtype: int) -> bool:
+    """Return whether two polynomials are equal, up to the rounding of their coefficients."""
     same_products = found.keys() == wanted.keys()
     return same_products and all(is_rounded(found[key], wanted[key], dtype) for key in wanted)
 

@@ -82,8 +82,11 @@ class Builder:
             return f"has no kernel for {dtype_name(dtypes[0])}"
         return None
 
-    def _admit(self, node: Node, like: Node | None = None) -> None:
-        """The root may be rebuilt as what it is, and so may any node whose op is not avoided."""
+    def _check_op(self, node: Node, like: Node | None = None) -> None:
+        """Refuse the rewrite if the opset or the target lacks a new node's op.
+
+        The target need not have the op of the root, or of a node that is copied and not avoided.
+        """
         dtypes = tuple(value.dtype if value else 0 for value in node.inputs)
         reason = self._schema_objection(node.op, dtypes)
         if node.op == self.root.op and not self._has_rebuilt_root:
@@ -93,8 +96,8 @@ class Builder:
         if reason is not None:
             self.refusal, self.is_allowed = Refusal(node.op, reason), False
 
-    def _mind_rank(self, node: Node) -> None:
-        """Only a root that has too many axes already may be rewritten with too many."""
+    def _check_rank(self, node: Node) -> None:
+        """Refuse the rewrite if a new node passes --max-rank, and the root did not."""
         if (limit := self.target.max_rank) is not None and _rank(node) > limit >= _rank(self.root):
             self.refusal, self.is_allowed = Refusal(node.op, "passes --max-rank"), False
 
@@ -144,9 +147,9 @@ class Builder:
         self.nodes.append(node)
         if "::" not in op and op not in microsoft.KNOWN.ops:
             _check_against_schema(node, given)
-        self._admit(node, like)
+        self._check_op(node, like)
         Inference(supposing=True).node(node)
-        self._mind_rank(node)
+        self._check_rank(node)
         if like is not None:
             node.inherit_notes(like)
         return node
@@ -166,8 +169,8 @@ class Builder:
         for node in nodes:
             Inference(supposing=True).node(node)
         for node in every:
-            self._admit(node)
-            self._mind_rank(node)
+            self._check_op(node)
+            self._check_rank(node)
         return result
 
     def inline(self, branch: Graph) -> list[Value]:

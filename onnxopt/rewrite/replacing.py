@@ -38,7 +38,7 @@ def replace_values(
     for old, new in replacements.items():
         if new in built and old.producer is not None and old.producer.is_removed:
             built.remove(new)
-            _succeed(old, new)
+            _inherit(old, new)
     return relieved
 
 
@@ -70,7 +70,7 @@ def _extend_history(consumed: Iterable[Node], made: Iterable[Node], name: str) -
         node.history = history
 
 
-def _succeed(old: Value, new: Value) -> None:
+def _inherit(old: Value, new: Value) -> None:
     """Give a new value the name and the facts of the old one that it stands for."""
     if new.graph is old.graph:
         new.name, new.info = old.name, old.info

@@ -1,4 +1,4 @@
-"""What the result must be fit for, as plain data."""
+"""Describe what the result must be fit for, as plain data."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from onnxopt.ir.schemas import MICROSOFT, NEWEST_OPSET, is_onnxruntimes_own
 
 @dataclass(frozen=True)
 class Target:
-    """What the user wants of the result, beyond its inputs and outputs."""
+    """A target holds what the user wants of the result, beyond its inputs and outputs."""
 
     opset: int | None = None  # if the user has asked for one, and so for its ops
     custom_ops: bool = False  # whether rules may bring in our own ops

@@ -1,4 +1,4 @@
-"""The record of what one run has done to a model."""
+"""Record what one run has done to a model."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Tally:
 
 
 class Refusal(NamedTuple):
-    """An op that a rule could not use, and why."""
+    """A refusal names an op that a rule could not use, and says why."""
 
     op: str
     reason: str

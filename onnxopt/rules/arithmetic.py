@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir import Node, Value
-from onnxopt.ir.tensor import numpy_dtype
+from onnxopt.ir.tensor import is_integer
 from onnxopt.ops import groups
 from onnxopt.ops.facts import fits_into
 from onnxopt.ops.random import is_training_dropout
@@ -120,7 +120,7 @@ def _combined(node: Node, graph: Builder, x: Value, a: Value, b: Value) -> Value
 def merge_integer_constants(node: Node, graph: Builder) -> Value | None:
     """(x + a) + b = x + (a + b) for integers; Mul alike"""
     found = _two_constants(node)
-    if found is None or numpy_dtype(found[1].dtype).kind not in "iu":
+    if found is None or not is_integer(found[1].dtype):
         return None
     return _combined(node, graph, *found)
 

@@ -8,12 +8,11 @@ import numpy as np
 from onnxopt.ir import Node, Value
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ir.tensor import numpy_dtype
-from onnxopt.rewrite.algebra import peel
+from onnxopt.rewrite.algebra import SCALING, peel
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import (
     FLOAT16,
     axis_of,
-    either_order,
     other_operand,
     permutation,
     rank,
@@ -34,7 +33,6 @@ from onnxopt.rules.repeats import repeat_of
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 from onnxopt.rules.transposes import before_transpose, transposed
 
-_SCALING = ("Mul", "Div")
 _HEADS_FIRST, _HEADS_THIRD = [0, 1, 2, 3], [0, 2, 1, 3]
 
 
@@ -86,7 +84,7 @@ def _match(graph: Builder, softmax: Node) -> _Match | None:
     guard = _nan_guard(weights)
     mixing = product_after(guard or weights)
     scores, maskings = _unmasked(softmax.operand(0))
-    scores, scale, _ = peel(scores, _SCALING)
+    scores, scale, _ = peel(scores, SCALING)
     pairing = product_before(graph, scores)
     if mixing is None or pairing is None:
         return None
@@ -118,11 +116,8 @@ def _nan_guard(weights: Value) -> Value | None:
         return None
     if sole_user(test.output, "Where") is not choice or choice.inputs[2] is not weights:
         return None
-    return (
-        choice.output
-        if scalar(choice.operand(1)) == 0 and choice.output.shape == weights.shape
-        else None
-    )
+    is_guard = scalar(choice.operand(1)) == 0 and choice.output.shape == weights.shape
+    return choice.output if is_guard else None
 
 
 def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
@@ -130,7 +125,7 @@ def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
     steps: list[tuple[Node, Value]] = []
     while len(steps) < 4 and (node := single_use_producer(scores, "Add", "Where")) is not None:
         if node.op == "Add":
-            sides = [value for value, _ in either_order(node) if _leads_to_product(value)]
+            sides = [value for value in node.operands() if _leads_to_product(value)]
         else:
             # Adding such a number replaces any score, just as choosing it does.
             fills = [(scalar(node.inputs[3 - side]), node.operand(side)) for side in (1, 2)]
@@ -143,7 +138,7 @@ def _unmasked(scores: Value) -> tuple[Value, list[tuple[Node, Value]]]:
 
 
 def _leads_to_product(value: Value, depth: int = 7) -> bool:
-    node = single_use_producer(value, "MatMul", "Add", "Where", "Reshape", "Squeeze", *_SCALING)
+    node = single_use_producer(value, "MatMul", "Add", "Where", "Reshape", "Squeeze", *SCALING)
     if node is None or node.op == "MatMul" or not depth:
         return node is not None and node.op == "MatMul"
     return any(_leads_to_product(operand, depth - 1) for operand in node.operands())
@@ -151,9 +146,9 @@ def _leads_to_product(value: Value, depth: int = 7) -> bool:
 
 def _scaled_view(value: Value, perm: list[int]) -> tuple[_View, float]:
     """Return a view and its scale, which may be applied on either side of a Transpose."""
-    value, outer, _ = peel(value, _SCALING)
+    value, outer, _ = peel(value, SCALING)
     value, perm = before_transpose(value, perm)
-    value, inner, _ = peel(value, _SCALING)
+    value, inner, _ = peel(value, SCALING)
     return _View(*before_transpose(before_idle_reshape(value), perm)), outer * inner
 
 
@@ -255,12 +250,9 @@ def _with_zero_weights(graph: Builder, match: _Match, values: Value, y: Value) -
 
 
 def _unrotated(view: _View) -> tuple[_View, Node | None]:
+    """Return the view in front of the RotaryEmbedding that makes it, if any, and that node."""
     node = single_use_producer(view.value, "RotaryEmbedding") if view.perm == _HEADS_FIRST else None
-    return (
-        (view, None)
-        if node is None
-        else (_View(*before_transpose(node.operand(0), view.perm)), node)
-    )
+    return _View(*before_transpose(node.operand(0), view.perm)) if node else view, node
 
 
 def _can_merge_heads(match: _Match) -> bool:
@@ -276,11 +268,9 @@ def _merge_heads(graph: Builder, view: _View) -> Value:
     (x, _), rotary = _unrotated(view)
     heads, size = view.shape[1::2]
     x = graph.Reshape(x, shape=[0, 0, heads * size])
-    return (
-        x
-        if rotary is None
-        else graph.RotaryEmbedding(x, *rotary.inputs[1:], like=rotary, num_heads=heads)
-    )
+    if rotary is None:
+        return x
+    return graph.RotaryEmbedding(x, *rotary.inputs[1:], like=rotary, num_heads=heads)
 
 
 def _broadcast_operands(
@@ -296,9 +286,8 @@ def _broadcast_operands(
     grown = [x for x, result in zip((q, k, v), found, strict=True) if result is not x]
     # Copies cost more than the op saves where a batch of 1 is meant to be broadcast, or where
     # stored keys serve a few new queries.
-    if any(
-        nonempty_sizes(x)[0] == 1 for x in grown if any(nonempty_sizes(v)[0] != 1 for v, _ in batch)
-    ):
+    has_batch = any(nonempty_sizes(value)[0] != 1 for value, _ in batch)
+    if has_batch and any(nonempty_sizes(x)[0] == 1 for x in grown):
         return None
     return None if q.producer and any(x.producer is None for x in grown) else found
 

@@ -192,11 +192,8 @@ def _row(vector: Value) -> tuple[Value, int] | None:
         index = cuts[0][0] if cuts.keys() == {0} and (part.shape or ())[:1] == (1,) else None
     elif axis_of(node, matrix) == 0 and node.op == "Gather":
         index = integer(node.operand(1))
-    elif axis_of(node, matrix) == 0 and argument(node, "split") in (None, [1] * len(node.outputs)):
-        is_even = node.input(1) is None or node.operand(1).const is not None
-        index = (
-            node.outputs.index(part) if is_even and matrix.shape[0] == len(node.outputs) else None
-        )
+    elif axis_of(node, matrix) == 0 and argument(node, "split") in ((), [1] * len(node.outputs)):
+        index = node.outputs.index(part) if matrix.shape[0] == len(node.outputs) else None
     is_inside = index is not None and index >= 0 and dims.at_most(index + 1, matrix.shape[0])
     return (matrix, index) if index is not None and is_inside else None
 
@@ -222,7 +219,7 @@ def _after_zero(value: Value) -> Value | None:
         is_zero = uniform(zero) == 0 and (zero.shape or ())[-1:] == (1,)
         is_joined = len(node.inputs) == 2 and axis_of(node, value) == last
         return _uncast(node.operand(1)) if is_zero and is_joined else None
-    is_plain = node.get("mode", "constant") in ("constant", b"constant") and not node.input(3)
+    is_plain = node.get("mode", "constant") == "constant" and not node.input(3)
     is_zero = (fill := node.input(2)) is None or uniform(fill) == 0
     is_single = argument(node, "pads") == [*[0] * last, 1, *[0] * (last + 1)]
     return _uncast(node.operand(0)) if is_plain and is_zero and is_single else None

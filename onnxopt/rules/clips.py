@@ -37,8 +37,6 @@ def merge_clips(node: Node, graph: Builder) -> Value | None:
     low, high = max(lows, default=None), min(highs, default=None)
     if low is not None and high is not None and low >= high:
         return None
-    if graph.opset < 11:
-        low, high = (None if bound is None else float(bound) for bound in (low, high))
     return graph.Clip(inner.operand(0), min=low, max=high)
 
 

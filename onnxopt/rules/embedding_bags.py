@@ -14,22 +14,22 @@ from onnxopt.jagged.linking import can_add_our_ops
 from onnxopt.jagged.pooling import CAST_LIKE_OPSET, FEWEST_BAGS
 from onnxopt.jagged.schemas import EMBEDDING_BAG, EMBEDDING_BAG_OP, LENIENT
 from onnxopt.jagged.writing import END
-from onnxopt.ops.facts import known_items
+from onnxopt.ops.facts import single_item
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOAT, FLOAT16, integer, rank, scalar, sole_user, source
 from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.loop_terms import (
-    Body,
     Call,
     Count,
     Entry,
     Fixed,
-    Lane,
     Last,
+    LoopBody,
     NoBagError,
     Number,
     Pool,
+    Series,
     Step,
     need,
 )
@@ -43,7 +43,7 @@ _MOST_PADDING = 512  # zeros that are stored to fill up the offsets of a Loop wi
 class _Match:
     result: Value  # [bags, columns]
     pool: Pool
-    count: Lane
+    count: Series
     trips: dims.Dim | None
 
 
@@ -51,10 +51,8 @@ class _Match:
 def fuse_bag_loop(node: Node, graph: Builder) -> dict[Value, Value] | None:
     """Loop(ReduceSum(table[indices[start:end]])) = EmbeddingBag, also mean and max; --custom-ops"""
     found = _match(node) if can_add_our_ops(node.graph) else None
-    dtype = found and found.pool.rows.table.dtype
-    if found is None or not (
-        dtype == FLOAT or (dtype == FLOAT16 and graph.opset >= CAST_LIKE_OPSET)
-    ):
+    dtypes = (FLOAT, FLOAT16) if graph.opset >= CAST_LIKE_OPSET else (FLOAT,)
+    if found is None or found.pool.rows.table.dtype not in dtypes:
         return None
     if not graph.can_emit(EMBEDDING_BAG_OP):
         return None
@@ -89,7 +87,7 @@ def _read_loop(loop: Node) -> _Match:
     counters = [i for i in carried if integer(loop.inputs[2 + i]) == 0]
     ranks = {graph.inputs[2 + i]: len(loop.operand(2 + i).shape or ()) for i in counters}
     # onnxruntime passes i as a vector where it is declared so.
-    body = Body(graph, {graph.inputs[0]: len(fixed_sizes(graph.inputs[0].info) or ()), **ranks})
+    body = LoopBody(graph, {graph.inputs[0]: len(fixed_sizes(graph.inputs[0].info) or ()), **ranks})
     need(all(body.term(graph.outputs[1 + i]) == Step(1) for i in counters))
     count = _trip_count(loop, body)
 
@@ -123,7 +121,7 @@ def _lacks_nan(table: Value) -> bool:
     return not any(np.isnan(np.frombuffer(c, dtype)).any() for c in table.const.payload.chunks())
 
 
-def _trip_count(loop: Node, body: Body) -> Lane:
+def _trip_count(loop: Node, body: LoopBody) -> Series:
     """Return the n of a Loop that is `for i in range(n)`, or `while i < n`."""
     graph, limit, entry = loop.subgraphs[0], loop.inputs[0], loop.inputs[1]
     going_on = graph.outputs[0]
@@ -140,20 +138,19 @@ def _trip_count(loop: Node, body: Body) -> Lane:
         if (first := source(entry, "Less")) is not None:
             need(integer(first.operand(0)) == 0 and first.operand(1) is limit)
         else:
-            need(scalar(entry) is True and (items := known_items(limit)) is not None)
-            need(items is not None and items.size == 1 and dims.is_positive(items.item()))
-    count = body.lane(limit)
+            need(scalar(entry) is True and dims.is_positive(single_item(limit) or 0))
+    count = body.series(limit)
     need(isinstance(count, Fixed | Number) and limit.dtype == _INT64)
-    body.trips = None if (items := known_items(limit)) is None else items.item()
+    body.trips = single_item(limit)
     return count
 
 
 class _Lowering:
-    """A lowering computes terms for all trips at once: a lane becomes a vector or a number."""
+    """A lowering computes terms for all trips at once: a series becomes a vector or a number."""
 
     def __init__(self, found: _Match, graph: Builder) -> None:
         self._found, self._graph, self._rows = found, graph, found.pool.rows
-        self._lanes: dict[Lane, Value] = {}
+        self._built: dict[Series, Value] = {}
 
     def replacement(self, pool: Callable[..., Value]) -> dict[Value, Value] | None:
         graph, term, result = self._graph, self._found.pool, self._found.result
@@ -201,13 +198,9 @@ class _Lowering:
     @cached_property
     def _count(self) -> Value:
         """Build the number of trips, as a vector of one."""
-        count, trips = (
-            self._graph.Reshape(self._lane(self._found.count), shape=[1]),
-            self._found.trips,
-        )
-        return (
-            count if trips is not None and dims.is_nonnegative(trips) else self._not_negative(count)
-        )
+        count = self._graph.Reshape(self._series(self._found.count), shape=[1])
+        is_known = (trips := self._found.trips) is not None and dims.is_nonnegative(trips)
+        return count if is_known else self._not_negative(count)
 
     @cached_property
     def _offsets(self) -> Value:
@@ -221,8 +214,8 @@ class _Lowering:
         if end != Entry(start.vector, start.shift + 1):
             start = self._joined(start, end)
         if final is not None:
-            last = graph.Cast(graph.Reshape(self._lane(final), shape=[1]), to=start.vector.dtype)
-            return graph.Concat(self._lane(start), last, axis=0)
+            last = graph.Cast(graph.Reshape(self._series(final), shape=[1]), to=start.vector.dtype)
+            return graph.Concat(self._series(start), last, axis=0)
         vector, trips = self._reached(start.vector), self._found.trips
         size = (start.vector.shape or ())[0]
         # A Loop that fills a sequence has failed if there was no trip.
@@ -250,17 +243,17 @@ class _Lowering:
         end = self._graph.Add(self._count, self._graph.integers([shift + more]))
         return self._graph.Slice(vector, starts=[shift], ends=end)
 
-    def _column(self, lane: Lane) -> Value:
-        return self._graph.Reshape(self._lane(lane), shape=[-1, 1])
+    def _column(self, series: Series) -> Value:
+        return self._graph.Reshape(self._series(series), shape=[-1, 1])
 
-    def _lane(self, lane: Lane) -> Value:
-        if lane not in self._lanes:
-            self._lanes[lane] = self._lowered(lane)
-        return self._lanes[lane]
+    def _series(self, series: Series) -> Value:
+        if series not in self._built:
+            self._built[series] = self._lowered(series)
+        return self._built[series]
 
-    def _lowered(self, lane: Lane) -> Value:
+    def _lowered(self, series: Series) -> Value:
         graph = self._graph
-        match lane:
+        match series:
             case Number(number, dtype):
                 return graph.constant(number, dtype)
             case Fixed(value, size):
@@ -273,10 +266,10 @@ class _Lowering:
                 )
                 return graph.Add(steps, graph.integers(shift))
             case Last():
-                return graph.Equal(self._lane(Step(1)), self._count)
+                return graph.Equal(self._series(Step(1)), self._count)
             case Call(op, arguments, to):
-                return graph.node(op, *map(self._lane, arguments), to=to).output
-        assert isinstance(lane, Count)
+                return graph.node(op, *map(self._series, arguments), to=to).output
+        assert isinstance(series, Count)
         return self._sizes()
 
     def _sizes(self) -> Value:

@@ -35,12 +35,12 @@ def add_into_gemm(node: Node, graph: Builder) -> Value | None:
         inner = single_use_producer(product, "MatMul", "Gemm")
         if inner is None or inner.input(2) is not None or not _is_plain_product(inner, graph):
             continue
-        if addend is not product and addend.shape is not None and _is_within(addend, product):
+        if addend is not product and addend.shape is not None and _suits_gemm(addend, product):
             return graph.Gemm(*inner.inputs[:2], addend, like=inner, beta=None)
     return None
 
 
-def _is_within(addend: Value, product: Value) -> bool:
+def _suits_gemm(addend: Value, product: Value) -> bool:
     """Return whether Gemm can take the addend. Unlike Add, it broadcasts one way only."""
     sizes = zip((addend.shape or ())[::-1], (product.shape or ())[::-1], strict=False)
     return fits_into(addend, product) and all(size in (1, whole) for size, whole in sizes)

@@ -9,7 +9,7 @@ from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
-from onnxopt.rewrite.algebra import peel
+from onnxopt.rewrite.algebra import SCALING, peel
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import single_use_producer, sole_user, source
 from onnxopt.rules.reshapes import reshaped_from
@@ -46,7 +46,7 @@ def product_before(graph: Builder, result: Value) -> Product | None:
     """Return the product that only `result` is made of."""
     if (node := single_use_producer(result, "MatMul")) is not None:
         return Product(result, node.operand(0), node.operand(1))
-    grouped, scale, _ = peel(_before_reshapes(result), ("Mul", "Div"))
+    grouped, scale, _ = peel(_before_reshapes(result), SCALING)
     node = single_use_producer(grouped, "MatMul")
     if node is None or not _is_grouping(grouped, result) or not (right := _shared_heads(node)):
         return None

@@ -133,6 +133,7 @@ def matrix_key(value: Value) -> Hashable:
 
 
 def summed_by_row(sums: Value) -> Hashable:
+    """Return the `matrix_key` of the matrix whose rows these are the sums of, or None."""
     node = source(sums, "ReduceSum")
     if node is None or argument(node, "axes") not in ([1], [-1]):
         return None

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from onnxopt.ir import Graph, Node, Value, dims
 from onnxopt.ir.arguments import argument, operand_for
 from onnxopt.ops import groups
-from onnxopt.ops.facts import is_static, known_items
+from onnxopt.ops.facts import is_static, single_item
 from onnxopt.rewrite.matching import (
     FLOAT,
     FLOAT16,
@@ -41,44 +41,44 @@ def need(condition: object) -> None:
         raise NoBagError
 
 
-class Lane:
-    """A lane has one number for each trip."""
+class Series:
+    """A series has one number for each trip."""
 
 
 @dataclass(frozen=True)
-class Number(Lane):
+class Number(Series):
     number: float
     dtype: int
 
 
 @dataclass(frozen=True)
-class Fixed(Lane):
-    """This lane is a value from outside the Loop, or its size along the first axis."""
+class Fixed(Series):
+    """This series is a value from outside the Loop, or its size along the first axis."""
 
     value: Value
     size: bool = False
 
 
 @dataclass(frozen=True)
-class Step(Lane):
+class Step(Series):
     shift: int  # i + shift
 
 
 @dataclass(frozen=True)
-class Last(Lane):
-    """This lane says whether the trip is the last one."""
+class Last(Series):
+    """This series says whether the trip is the last one."""
 
 
 @dataclass(frozen=True)
-class Entry(Lane):
+class Entry(Series):
     vector: Value
     shift: int  # vector[i + shift]
 
 
 @dataclass(frozen=True)
-class Call(Lane):
+class Call(Series):
     op: str
-    arguments: tuple[Lane, ...]
+    arguments: tuple[Series, ...]
     to: int | None = None
 
 
@@ -87,8 +87,8 @@ class Span:
     """A span is vector[start:end], perhaps as a column."""
 
     vector: Value
-    start: Lane
-    end: Lane
+    start: Series
+    end: Series
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,14 @@ class Rows:
 
     table: Value
     indices: Value
-    start: Lane
-    end: Lane
+    start: Series
+    end: Series
     weights: Value | None = None
     broadcasts: bool = False  # whether indices and weights are broadcast against each other first
 
 
 @dataclass(frozen=True)
-class Count(Lane):
+class Count(Series):
     rows: Rows
 
 
@@ -114,14 +114,14 @@ class Pool:
 
     rows: Rows
     mode: str
-    factor: Lane | None = None
-    fills: tuple[tuple[Lane, float], ...] = ()  # then, in turn: where this holds, that number
+    factor: Series | None = None
+    fills: tuple[tuple[Series, float], ...] = ()  # then, in turn: where this holds, that number
 
 
-Term = Lane | Span | Rows | Pool
+Term = Series | Span | Rows | Pool
 
 
-class Body:
+class LoopBody:
     """A body gives the term of each of its values, or raises NoBagError if there is none."""
 
     def __init__(self, graph: Graph, counters: dict[Value, int]) -> None:
@@ -136,20 +136,20 @@ class Body:
         if value not in self._terms:
             found = self._outer(value) if self._is_outer(value) else self._computed(value)
             self.ranks[value] = self._rank(value, found)
-            need(self.ranks[value] in ((0, 1) if isinstance(found, Lane) else (1, 2)))
+            need(self.ranks[value] in ((0, 1) if isinstance(found, Series) else (1, 2)))
             self._terms[value] = found
         return self._terms[value]
 
-    def lane(self, value: Value | None) -> Lane:
+    def series(self, value: Value | None) -> Series:
         found = None if value is None else self.term(value)
-        if not isinstance(found, Lane):
+        if not isinstance(found, Series):
             raise NoBagError
         return found
 
     def _is_outer(self, value: Value) -> bool:
         return value.const is not None or value.graph not in self._inner
 
-    def _outer(self, value: Value) -> Lane:
+    def _outer(self, value: Value) -> Series:
         need(value.shape in ((), (1,)))
         return Fixed(value) if (number := scalar(value)) is None else Number(number, value.dtype)
 
@@ -192,7 +192,7 @@ class Body:
         first = self.term(node.operand(0))
         if node.op == "Identity" or (node.op in _RESHAPING and not isinstance(first, Rows)):
             return first
-        if isinstance(first, Lane) and node.op in _ARITHMETIC:
+        if isinstance(first, Series) and node.op in _ARITHMETIC:
             return self._arithmetic(node)
         if node.op == "Mul":
             return self._weighted(node)
@@ -200,24 +200,23 @@ class Body:
             return _pool(node, first)
         if node.op == "Div" and isinstance(first, Pool) and first.mode == "sum" and not first.fills:
             need(first.rows.weights is None)
-            factor = Call("Div", (_count(first, value.dtype), self.lane(node.operand(1))))
+            factor = Call("Div", (_count(first, value.dtype), self.series(node.operand(1))))
             return Pool(first.rows, "mean", factor)
         raise NoBagError
 
-    def _arithmetic(self, node: Node) -> Lane:
+    def _arithmetic(self, node: Node) -> Series:
         need(set(node.attributes) <= {"to", "saturate"})
-        op, lanes = node.op, tuple(map(self.lane, node.inputs))
+        op, operands = node.op, tuple(map(self.series, node.inputs))
         if op == "Greater":
-            op, lanes = "Less", lanes[::-1]
-        for a, b in either_order(node) if len(lanes) == 2 else ():
-            step, other = self.lane(a), self.lane(b)
+            op, operands = "Less", operands[::-1]
+        for a, b in either_order(node) if len(operands) == 2 else ():
+            step, other = self.series(a), self.series(b)
             if isinstance(step, Step) and op == "Add" and isinstance(other, Number):
                 return Step(step.shift + int(other.number))
-            if step == Step(0) and op == "Equal" and isinstance(other, Number | Fixed | Call):
-                items = known_items(b)
-                if items is not None and items.item() + 1 == self.trips:
-                    return Last()
-        return Call(op, lanes, node.get("to"))
+            is_test = step == Step(0) and op == "Equal" and isinstance(other, Number | Fixed | Call)
+            if is_test and self.trips is not None and single_item(b) == self.trips - 1:
+                return Last()
+        return Call(op, operands, node.get("to"))
 
     def _gather(self, node: Node) -> Term:
         data = node.operand(0)
@@ -233,7 +232,7 @@ class Body:
         data = node.operand(0)
         need(argument(node, "axes") in ((), [0]) and argument(node, "steps") in ((), [1]))
         need(self._is_outer(data) and data.shape)
-        start, end = (self.lane(operand_for(node, name)) for name in ("starts", "ends"))
+        start, end = (self.series(operand_for(node, name)) for name in ("starts", "ends"))
         if rank(data) == 2:
             return _gathered_rows(data, start, end)
         need(rank(data) == 1)
@@ -267,14 +266,14 @@ class Body:
         raise NoBagError
 
     def _choice(self, node: Node, position: int) -> Term:
-        condition = self.lane(node.operand(0))
+        condition = self.series(node.operand(0))
         then, otherwise = (node.subgraph(f"{n}_branch").outputs[position] for n in ("then", "else"))
         second = self.term(otherwise)
         if isinstance(second, Pool) and (number := uniform(then)) is not None:
             need(then.shape in _row_shapes(second))
             return _filled(second, condition, number, then.dtype)
         first = self.term(then)
-        if isinstance(first, Lane) and isinstance(second, Lane):
+        if isinstance(first, Series) and isinstance(second, Series):
             return Call("Where", (condition, first, second))
         if isinstance(first, Rows) and isinstance(second, Rows):
             need(replace(first, end=second.end) == second)
@@ -301,19 +300,19 @@ def _reshaped_rank(node: Node, term: Term, before: int) -> int:
         need(not isinstance(term, Span) or given == [-1, 1])
         return len(given)
     if node.op == "Squeeze":
-        need(isinstance(term, Lane) or (isinstance(term, Pool) and given == [0]))
+        need(isinstance(term, Series) or (isinstance(term, Pool) and given == [0]))
         return before - 1 if given else 0
     need(given in ([[1], [-1]] if isinstance(term, Span) else [[0], [-1 - before]]))
     return before + 1
 
 
-def _rows(table: Value, indices: Value, start: Lane, end: Lane) -> Rows:
+def _rows(table: Value, indices: Value, start: Series, end: Series) -> Rows:
     need(rank(table) == 2 and table.dtype in FLOATS)
     need(rank(indices) == 1 and indices.dtype in INDICES)
     return Rows(table, indices, start, end)
 
 
-def _gathered_rows(matrix: Value, start: Lane, end: Lane) -> Rows:
+def _gathered_rows(matrix: Value, start: Series, end: Series) -> Rows:
     """Return the rows of a matrix that was gathered, weighted and widened before the Loop."""
     cast = source(matrix, "Cast")
     if cast and (cast.operand(0).dtype, matrix.dtype) == (FLOAT16, FLOAT):
@@ -347,7 +346,7 @@ def _pool(node: Node, rows: Rows) -> Pool:
     return Pool(rows, mode, fills=((empty, float("-inf")),) * (mode == "max"))
 
 
-def _filled(pool: Pool, condition: Lane, number: Any, dtype: int) -> Pool:
+def _filled(pool: Pool, condition: Series, number: Any, dtype: int) -> Pool:
     """Return the pool with `number` for empty bags. Any other bag could hold a failing index."""
     start, end = pool.rows.start, pool.rows.end
     ends = {end, end.arguments[2]} if isinstance(end, Call) and end.op == "Where" else {end}
@@ -362,11 +361,11 @@ def _filled(pool: Pool, condition: Lane, number: Any, dtype: int) -> Pool:
     )
 
 
-def _count(pool: Pool, dtype: int) -> Lane:
+def _count(pool: Pool, dtype: int) -> Series:
     need(dtype != FLOAT16)  # which rounds a count above 2,048, and overflows on a long bag
     return Call("Cast", (Count(pool.rows),), dtype)
 
 
-def _factor_of_mean(pool: Pool, dtype: int) -> Lane:
+def _factor_of_mean(pool: Pool, dtype: int) -> Series:
     need(pool.mode != "max" and pool.rows.weights is None)
     return _count(pool, dtype) if pool.mode == "sum" else pool.factor or Number(1, dtype)

@@ -35,6 +35,8 @@ _MOST_NORMALIZED = 1 << 18  # elements, for each of which the op needs a scale
 
 
 class _Mean(NamedTuple):
+    """This stands for the mean of `x` over its last axes, plus a shift."""
+
     x: Value
     axes: int  # how many, all at the end
     shift: float  # what is added to it
@@ -90,7 +92,7 @@ def recompose_normalization(node: Node, graph: Builder) -> dict[Value, Value] | 
     if variance is None or deviation is None or deviation.shape is None or variance.shift < 0:
         return None
     centred = _centred(deviation, variance.axes)
-    op, x = (_NORMALIZATIONS[1], deviation) if centred is None else (_NORMALIZATIONS[0], centred[0])
+    op, x = ("LayerNormalization", centred[0]) if centred else ("RMSNormalization", deviation)
     if not graph.can_emit(op):
         return None
     found = _division(node.output, exponent < 0, deviation, centred)
@@ -175,11 +177,8 @@ def _is_summed_over_rows(value: Value) -> bool:
 def batch_to_layer_normalization(node: Node, graph: Builder) -> Value | None:
     """BatchNormalization of one sample by its own statistics = LayerNormalization (opset 17)"""
     x, scale, bias, mean, variance = node.operands()  # Keras writes its layer so
-    if (
-        len(node.outputs) > 1
-        or node.get("training_mode", 0)
-        or not graph.can_emit(_NORMALIZATIONS[0])
-    ):
+    is_training = len(node.outputs) > 1 or node.get("training_mode", 0)
+    if is_training or not graph.can_emit("LayerNormalization"):
         return None
     if x.dtype != FLOAT or not x.shape or x.shape[0] != 1 or not is_static(inner := x.shape[2:]):
         return None

@@ -28,11 +28,7 @@ def _constant_padding(node: Node | None) -> _Padding | None:
     if not pads or axes is None or fill is None or min(pads) < 0:
         return None
     if axes:
-        if (
-            count is None
-            or len(pads) != 2 * len(axes)
-            or not all(-count <= a < count for a in axes)
-        ):
+        if not count or len(pads) != 2 * len(axes) or not -count <= min(axes) <= max(axes) < count:
             return None
         given, pads = pads, [0] * 2 * count
         for index, axis in enumerate(axes):

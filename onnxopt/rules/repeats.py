@@ -1,4 +1,4 @@
-"""A product needs no copies of a matrix, such as those of the keys for each head of a group."""
+"""Multiply without copies of a matrix, such as those of the keys for each head of a group."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
 from onnxopt.ops.facts import symbolic
-from onnxopt.rewrite.algebra import number
+from onnxopt.rewrite.algebra import SCALING, number
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import (
     axis_of,
@@ -20,8 +20,7 @@ from onnxopt.rewrite.matching import (
 from onnxopt.rewrite.rules import Stage, rule
 from onnxopt.rules.reshapes import reshape_to, reshaped_from
 
-_SCALING = ("Mul", "Div")
-_BETWEEN = ("Cast", "Transpose", *_SCALING)
+_BETWEEN = ("Cast", "Transpose", *SCALING)
 _REPEATING = ("Concat", "Expand", "Gather", "Tile")
 
 
@@ -141,14 +140,14 @@ def _unrepeated(node: Node, graph: Builder, side: int) -> dict[Value, Value] | N
 
 
 def _is_transposed_matrix(value: Value) -> bool:
-    """Runtimes read such an operand in place, but only with no Reshape behind its Transpose."""
+    """Return whether the last axis has moved. Runtimes read that in place, but not reshaped."""
     _, steps = _before_steps(value)
     return _moved(-1, steps) != -1
 
 
 def _varying(node: Node) -> Value | None:
     """Return the operand of a node that treats all copies alike, or None for any other node."""
-    if node.op not in _SCALING:
+    if node.op not in SCALING:
         return node.operand(0) if node.op == "Cast" or permutation(node) else None
     if number(node, 1) is not None:
         return node.operand(0)
@@ -245,7 +244,7 @@ def _product(
     x, axis, times = repeat.x, _moved(repeat.axis, steps), repeat.times
     heads = other.shape[axis]
     count = dims.floordiv(heads, times)
-    scaling = sole_user(node.output, *_SCALING)
+    scaling = sole_user(node.output, *SCALING)
     scalings = [scaling] if scaling and _varying(scaling) else []
 
     def multiply(other: Value, x: Value, split: int | None = None) -> Value:

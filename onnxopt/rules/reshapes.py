@@ -3,6 +3,7 @@
 from onnxopt.ir import Node, Value, dims
 from onnxopt.ir.dims import Shape
 from onnxopt.ops import groups
+from onnxopt.ops.axes import ONE_AXIS_SOFTMAX_OPSET
 from onnxopt.ops.facts import symbolic
 from onnxopt.passes.shape_folding import constant_target
 from onnxopt.rewrite.builder import Builder
@@ -12,7 +13,7 @@ from onnxopt.rewrite.rules import rule
 _CANDIDATES = (*sorted(groups.RESHAPING), "Expand", "Transpose")
 
 
-def only_reshapes(node: Node) -> bool:
+def _only_reshapes(node: Node) -> bool:
     """Return whether a node keeps its elements in order, as some Expands and Transposes do."""
     before, after = node.operand(0).shape, node.output.shape
     if node.op in groups.RESHAPING:
@@ -27,8 +28,9 @@ def only_reshapes(node: Node) -> bool:
 
 
 def reshaped_from(value: Value) -> Value | None:
+    """Return the tensor that has the same elements in another shape, one node earlier."""
     node = source(value, *_CANDIDATES)
-    return node.operand(0) if node is not None and only_reshapes(node) else None
+    return node.operand(0) if node is not None and _only_reshapes(node) else None
 
 
 def reshape_to(graph: Builder, x: Value, shape: Shape) -> Value | None:
@@ -61,14 +63,14 @@ def _extra_ones(longer: Shape, shorter: Shape) -> list[int]:
 def remove_same_reshape(node: Node, graph: Builder) -> Value | None:
     """Reshape(x) = x where the shape stays; Flatten, Squeeze and Expand alike"""
     x = node.operand(0)
-    return x if same_shape(x, node.output) and only_reshapes(node) else None
+    return x if same_shape(x, node.output) and _only_reshapes(node) else None
 
 
 @rule(*_CANDIDATES, exact=True)
 def merge_reshapes(node: Node, graph: Builder) -> Value | None:
     """Reshape(Reshape(x)) = Reshape(x); Flatten, Squeeze and Unsqueeze alike"""
     x = reshaped_from(node.operand(0))
-    if x is None or not only_reshapes(node):
+    if x is None or not _only_reshapes(node):
         return None
     if node.output.shape is not None and (merged := reshape_to(graph, x, node.output.shape)):
         return merged
@@ -105,10 +107,9 @@ def remove_reshapes_around(node: Node, graph: Builder) -> Value | None:
         return None
     if inner.op in groups.UNARY:
         return graph.node(inner.op, x, like=inner).output
-    shape = inner.output.shape
-    if not shape or axis_of(inner, inner.output, -1 if graph.opset >= 13 else 1) != len(shape) - 1:
+    shape, default = inner.output.shape, -1 if graph.opset >= ONE_AXIS_SOFTMAX_OPSET else 1
+    if not shape or shape[-1] != x.shape[-1]:
         return None
-    last = len(x.shape) - 1
-    return (
-        graph.node(inner.op, x, like=inner, axis=last).output if shape[-1] == x.shape[-1] else None
-    )
+    if axis_of(inner, inner.output, default) != len(shape) - 1:
+        return None
+    return graph.node(inner.op, x, like=inner, axis=len(x.shape) - 1).output

@@ -72,12 +72,8 @@ def widen_rotary_embedding(node: Node, graph: Builder) -> dict[Value, Value] | N
     if part.shape is None or len(part.shape) != 4 or not isinstance(width := part.shape[3], int):
         return None
     whole = split.operand(0)
-    if (
-        not width
-        or axis_of(split, part) != 3
-        or axis_of(join, part) != 3
-        or not is_static((whole.shape or ())[3:])
-    ):
+    is_last_axis = axis_of(split, part) == axis_of(join, part) == 3
+    if not width or not is_last_axis or not is_static((whole.shape or ())[3:]):
         return None
     wide = graph.RotaryEmbedding(whole, *node.inputs[1:], like=node, rotary_embedding_dim=width)
     return {join.output: wide}

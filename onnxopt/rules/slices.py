@@ -114,20 +114,16 @@ def remove_whole_gather(node: Node, graph: Builder) -> Value | None:
     x, indices = node.operand(0), node.operand(1).const
     if indices is None or len(indices.shape) != 1 or not same_shape(x, node.output):
         return None
-    return (
-        x if indices.size < 1 << 16 and indices.numpy().tolist() == [*range(indices.size)] else None
-    )
+    is_whole = indices.size < 1 << 16 and indices.numpy().tolist() == [*range(indices.size)]
+    return x if is_whole else None
 
 
 @rule("Unsqueeze", exact=True)
 def gather_keeping_axis(node: Node, graph: Builder) -> Value | None:
     """Unsqueeze(Gather(x, i)) = Gather(x, [i]) where it restores the same axis"""
     inner = single_use_producer(node.operand(0), "Gather")
-    if (
-        inner is None
-        or inner.operand(1).shape != ()
-        or (index := integer(inner.operand(1))) is None
-    ):
+    index = integer(inner.operand(1)) if inner and inner.operand(1).shape == () else None
+    if inner is None or index is None:
         return None
     axis, axes = axis_of(inner, inner.operand(0)), static(node, "axes")
     if axis is None or axes != [axis]:

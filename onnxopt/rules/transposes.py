@@ -1,4 +1,4 @@
-"""Transposes merge, and move through elementwise ops wherever that leaves fewer of them."""
+"""Merge Transposes, and move them through elementwise ops wherever that leaves fewer."""
 
 from collections.abc import Sequence
 
@@ -118,14 +118,11 @@ def _lift_through(node: Node, graph: Builder, ops: frozenset[str]) -> Value | No
     if perm is None or not region:
         return None
     inside = {node, *region}
-    leaves = [
-        v
-        for v in dict.fromkeys(v for n in region for v in n.operands())
-        if v.producer not in inside
-    ]
+    read = dict.fromkeys(value for inner in region for value in inner.operands())
+    leaves = [value for value in read if value.producer not in inside]
     if sum(_added_transposes(leaf, perm, inside) for leaf in leaves) > 0:
         return None
-    if not any(source(leaf, "Transpose") and _is_within(leaf, inside) for leaf in leaves):
+    if not any(source(leaf, "Transpose") and _is_read_only_by(leaf, inside) for leaf in leaves):
         return None
     moved = {leaf: _transpose_leaf(graph, leaf, perm) for leaf in leaves}
     for inner in region:
@@ -143,12 +140,12 @@ def _region(root: Node, ops: frozenset[str]) -> list[Node]:
             if inner is None or inner.op not in ops or inner.frozen or inner in found:
                 continue
             near = inner.graph is root.graph and len(found) <= _LARGEST_REGION
-            if near and same_shape(value, root.operand(0)) and _is_within(value, set(found)):
+            if near and same_shape(value, root.operand(0)) and _is_read_only_by(value, set(found)):
                 found.append(inner)
     return found[:0:-1]
 
 
-def _is_within(value: Value, nodes: set[Node]) -> bool:
+def _is_read_only_by(value: Value, nodes: set[Node]) -> bool:
     return all(user in nodes for user, _ in value.uses)
 
 
@@ -160,7 +157,7 @@ def _is_movable_constant(value: Value, inside: set[Node]) -> bool:
     tensor = value.const
     if tensor is None or not tensor.is_numeric:
         return False
-    return tensor.nbytes <= (8 * MIB if _is_within(value, inside) else SMALL_GROWTH)
+    return tensor.nbytes <= (8 * MIB if _is_read_only_by(value, inside) else SMALL_GROWTH)
 
 
 def _added_transposes(leaf: Value, perm: list[int], inside: set[Node]) -> float:
@@ -169,7 +166,7 @@ def _added_transposes(leaf: Value, perm: list[int], inside: set[Node]) -> float:
     if rank(leaf) != len(perm) or leaf.const is not None:
         return np.inf
     x, merged = before_transpose(leaf, perm)
-    return (merged != sorted(merged)) - (x is not leaf and _is_within(leaf, inside))
+    return (merged != sorted(merged)) - (x is not leaf and _is_read_only_by(leaf, inside))
 
 
 def _transpose_leaf(graph: Builder, leaf: Value, perm: list[int]) -> Value:

@@ -43,14 +43,10 @@ class _Affine(NamedTuple):
 
 
 def _floats(value: Value | None) -> Array | None:
-    if (
-        value is None
-        or value.const is None
-        or value.dtype not in FLOATS
-        or value.const.nbytes > MIB
-    ):
+    tensor = None if value is None else value.const
+    if tensor is None or tensor.dtype not in FLOATS or tensor.nbytes > MIB:
         return None
-    return value.const.numpy().astype(np.float64)
+    return tensor.numpy().astype(np.float64)
 
 
 def _read_affine(node: Node) -> _Affine | None:
@@ -82,6 +78,8 @@ def _read_batch_norm(node: Node) -> _Affine | None:
 
 @dataclass
 class _Layer:
+    """A layer is a convolution or a product, with a constant weight and bias."""
+
     node: Node
     weight: Value
     bias: Array | None  # for a MatMul, that of the Add behind it
@@ -117,8 +115,8 @@ class _Layer:
         """Return a view of the weights as [group, output channel, input channel, position]."""
         if not self.is_convolution:
             return (array if self.node.get("transB", 0) else array.T)[None, :, :, None]
-        groups = self.node.get("group", 1)
-        view = array.reshape(groups, array.shape[0] // groups, array.shape[1], -1)
+        group = self.node.get("group", 1)
+        view = array.reshape(group, array.shape[0] // group, array.shape[1], -1)
         return view if self.node.op == "Conv" else view.swapaxes(1, 2)
 
     def channels(self, axis: int) -> tuple[int, int]:

@@ -138,7 +138,7 @@ def products():
     yield case("Einsum", IMAGE, (1, 4, 6, 3), equation="...ij,...jk->...ik", lanes=4)
     yield case("Einsum", IMAGE, equation="i...j->j...", lanes=3)
     yield case("Einsum", (3, 4, 4), equation="bii->bi", lanes=1)
-    yield case("Einsum", (3, 4), (4, 5), equation="ij,jk", lanes=0)
+    yield case("Einsum", (3, 4), (4, 5), equation="ij,jk", lanes=2)
 
 
 def quantization():

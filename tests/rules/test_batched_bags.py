@@ -14,6 +14,7 @@ SPLIT = """wide = Cast<to=7>(lengths)  sizes = ReduceSum<keepdims=0>(wide, [1])
     v0, v1, v2 = Split(values, sizes)  w0, w1, w2 = Split(factors, sizes)"""
 AT_ONCE = """sums = CumSum(wide, -1)  padded = Pad(sums, [0, 1, 0, 0])  r0, r1, r2 = Split(padded, [1, 1, 1])
     o0 = Squeeze(r0, [0])  o1 = Squeeze(r1, [0])  o2 = Squeeze(r2, [0])"""
+EVENLY = AT_ONCE.replace("Split(padded, [1, 1, 1])", "Split<num_outputs=3>(padded)")
 REORDERED = """rows = Gather(wide, [2, 0, 1])  sums = CumSum(rows, 1)  padded = Pad(sums, [0, 1, 0, 0])
     o2 = Gather(padded, 0)  o0 = Gather(padded, 1)  o1 = Gather(padded, 2)"""
 BY_KEY = " ".join(
@@ -52,7 +53,9 @@ def optimized(original, tolerance=1e-5, **options):
     return result.model
 
 
-@pytest.mark.parametrize("offsets", [AT_ONCE, REORDERED, BY_KEY], ids=["all", "reordered", "each"])
+@pytest.mark.parametrize(
+    "offsets", [AT_ONCE, EVENLY, REORDERED, BY_KEY], ids=["all", "even", "reordered", "each"]
+)
 @pytest.mark.parametrize("bags", [BAGS, WEIGHTED], ids=["modes", "weighted"])
 def test_siblings_become_one_op(offsets, bags):
     found = ops(optimized(build(f"{SPLIT} {offsets} {bags}")))

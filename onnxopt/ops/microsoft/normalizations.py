@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnxopt.ir import Node
 from onnxopt.ir.arguments import from_front
 from onnxopt.ir.schemas import SIMPLIFIED_NORM
-from onnxopt.ops import axes
+from onnxopt.ops import axes, elementwise
 from onnxopt.ops.costs import no_product
 from onnxopt.ops.facts import Deduction, Fact
 from onnxopt.ops.info import Flow, Lane, OpInfo
@@ -21,12 +21,12 @@ _OTHERS = "GatherBlockQuantized", "QLinearSoftmax", "RotaryEmbedding"
 
 FREE = OpInfo(named(*_GELUS, *_SKIPPING, *EMBEDDING, *_OTHERS, SIMPLIFIED_NORM), cost=no_product)
 GELUS = OpInfo(named(*_GELUS), axes=axes.elementwise.axes)
-SIMPLIFIED = OpInfo([SIMPLIFIED_NORM], axes=axes.layer_normalization.axes)
-
-
-@describes("infer", *_GELUS, "QLinearSoftmax", "RotaryEmbedding")
-def same_shape(node: Node, _: Deduction) -> Fact:
-    return Fact(node.operand(0).dtype, node.operand(0).shape)
+SHAPE_KEEPING = OpInfo(
+    named(*_GELUS, "QLinearSoftmax", "RotaryEmbedding"), infer=elementwise.same_as_first.infer
+)
+SIMPLIFIED = OpInfo(
+    [SIMPLIFIED_NORM], infer=elementwise.rms_normalization.infer, axes=axes.layer_normalization.axes
+)
 
 
 @describes("axes", "QLinearSoftmax")
@@ -48,11 +48,6 @@ def rotary_axes(node: Node) -> Iterator[Lane]:
         yield from (Lane({0: own, 1: axis}, {0: own}) for axis, own in enumerate((0, steps)))
     else:
         yield from (*straight([0]), *straight([steps], Flow.MIXED))
-
-
-@describes("infer", SIMPLIFIED_NORM)
-def simplified(node: Node, _: Deduction) -> Fact:
-    return Fact(node.operand(1).dtype, node.operand(0).shape)
 
 
 @describes("infer", *_SKIPPING)

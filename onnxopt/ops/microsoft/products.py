@@ -9,9 +9,9 @@ from onnxopt.ir.arguments import from_front
 from onnxopt.ir.dims import Dim
 from onnxopt.ops import axes, costs, layers
 from onnxopt.ops.facts import Deduction, Fact
-from onnxopt.ops.info import Lane
+from onnxopt.ops.info import Lane, OpInfo
 from onnxopt.ops.microsoft.analogues import Analogue, like, rank_of, straight
-from onnxopt.ops.microsoft.signatures import describes
+from onnxopt.ops.microsoft.signatures import describes, named
 
 _MATMUL = layers.matmul, axes.matmul, costs.matmul
 _GEMM = layers.gemm, axes.gemm, costs.gemm
@@ -88,10 +88,7 @@ def quantized_lstm(node: Node, _: Deduction) -> list[Fact]:
     return [Fact(x.dtype, (steps, *state)), Fact(x.dtype, state), Fact(x.dtype, state)]
 
 
-@describes("cost", "DynamicQuantizeLSTM")
-def quantized_lstm_cost(node: Node) -> Dim | None:
-    assert costs.recurrent.cost is not None
-    return costs.recurrent.cost(node)
+QUANTIZED_LSTM = OpInfo(named("DynamicQuantizeLSTM"), cost=costs.recurrent.cost)
 
 
 @describes("infer", "GatherBlockQuantized")

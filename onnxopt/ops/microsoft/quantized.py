@@ -4,7 +4,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Node
 from onnxopt.ops import axes, elementwise, indexing, layers
-from onnxopt.ops.costs import MOVING as FREE
+from onnxopt.ops.costs import FREE
 from onnxopt.ops.microsoft.analogues import RESULT, Analogue, like, rank_of
 
 _ELEMENTWISE = elementwise.broadcasting, axes.elementwise, FREE

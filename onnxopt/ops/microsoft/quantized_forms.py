@@ -7,10 +7,10 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.ir.tensor import bits, numpy_dtype
+from onnxopt.ops.axes import ONE_AXIS_SOFTMAX_OPSET
 from onnxopt.ops.forms import Body, NoFormError, expands
 
 _PER_AXIS_OPSET, _FLOAT16_OPSET, _ANY_WIDTH_OPSET = 13, 19, 21
-_ONE_AXIS_SOFTMAX_OPSET = 13
 WINDOW = ("auto_pad", "kernel_shape", "pads", "strides")
 
 
@@ -116,14 +116,11 @@ def quantize(body: Body, x: str, scale: str, zero: str = "", *, axis: int = 1) -
     if _has_standard_twin(body, scale, along := _axis_of(body, scale, axis), dtype):
         return body.QuantizeLinear(*filter(None, (x, scale, zero)), axis=along)
     step, offset = (_aligned(body, each, x, along) for each in (scale, zero))
-    codes, limits = (
-        body.Add(body.Round(body.Div(body.floats(x), step)), offset),
-        np.iinfo(numpy_dtype(dtype)),
-    )
+    codes = body.Add(body.Round(body.Div(body.floats(x), step)), offset)
+    limits = np.iinfo(numpy_dtype(dtype))
     low, high = body.number(limits.min), body.number(limits.max)
-    return body.Cast(
-        body.Where(body.Greater(codes, low), body.Min(codes, high), low), to=dtype
-    )  # NaN is low
+    clipped = body.Where(body.Greater(codes, low), body.Min(codes, high), low)  # NaN becomes low
+    return body.Cast(clipped, to=dtype)
 
 
 def _requantized(
@@ -196,10 +193,10 @@ def softmax(
     y = dequantized(body, x, x_scale, x_zero)
     if axis == -1 or axis == body.rank(x) - 1:
         y = body.Softmax(y, axis=-1)
-    elif opset < _ONE_AXIS_SOFTMAX_OPSET:
+    elif opset < ONE_AXIS_SOFTMAX_OPSET:
         y = body.Reshape(body.Softmax(body.Flatten(y, axis=axis), axis=-1), body.Shape(x))
     else:
-        body.needs(_ONE_AXIS_SOFTMAX_OPSET)
+        body.needs(ONE_AXIS_SOFTMAX_OPSET)
         y = body.Softmax(y, axis=axis)
     # The kernel multiplies by a whole number of steps.
     return _quantized(body, y, body.Reciprocal(body.Floor(body.Reciprocal(scale))), zero, x)

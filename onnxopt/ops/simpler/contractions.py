@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from onnxopt.ir import dims
 from onnxopt.ir.dims import Dim
-from onnxopt.ops.forms import Body, NoFormError, is_float, spells
+from onnxopt.ops.equations import parse_equation
+from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.moves import repeats
 from onnxopt.ops.simpler.sizes import Size, counting, size_of, with_axes
 from onnxopt.ops.sizes import product, total, vector
@@ -39,7 +40,7 @@ def gemm(
 
 @dataclass
 class _Term:
-    """A tensor with a label and a size for each axis."""
+    """A term is a tensor with a label and a size for each axis."""
 
     name: str
     labels: list[str]
@@ -50,31 +51,6 @@ class _Term:
 
     def size(self, body: Body, label: str) -> Size:
         return size_of(body, self.name, self.shape, self.labels.index(label))
-
-
-def _labels(text: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the back, as they are broadcast."""
-    head, dots, tail = text.partition("...")
-    hidden = rank - len(head) - len(tail)
-    if hidden < 0 or (hidden and not dots):
-        raise ValueError(f"{text!r} does not label {rank} axes")
-    return [*head, *(f".{number}" for number in reversed(range(hidden))), *tail]
-
-
-def _parsed(body: Body, operands: tuple[str, ...], equation: str) -> tuple[list[_Term], list[str]]:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [
-        _Term(name, _labels(text, body.rank(name)), body.shape(name))
-        for name, text in zip(operands, left.split(","), strict=True)
-    ]
-    if not arrow:
-        once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
-        if once != sorted(once, key=lambda label: (label.isupper(), label)):
-            raise NoFormError("has no form without '->', as runtimes sort its labels differently")
-        right = "".join(["...", *once])
-    hidden = {label for term in terms for label in term.labels if label.startswith(".")}
-    count = len(right.replace("...", "")) + len(hidden) * ("..." in right)
-    return terms, _labels(right, count)
 
 
 def _permuted(body: Body, term: _Term, order: list[int]) -> _Term:
@@ -138,7 +114,7 @@ def _stretched(body: Body, term: _Term, other: _Term, labels: list[str]) -> _Ter
 
 
 def _multiplied(body: Body, a: _Term, b: _Term, needed: set[str]) -> _Term:
-    """One free axis of each term makes the matrices. All the others are broadcast."""
+    """Contract two terms. One free axis of each makes the matrices, and the others broadcast."""
     a, b = _summed(body, a, {*needed, *b.labels}), _summed(body, b, {*needed, *a.labels})
     inner = [label for label in a.labels if label not in needed]
     outer = [label for label in dict.fromkeys(a.labels + b.labels) if label in needed]
@@ -172,14 +148,15 @@ def _sizes(a: _Term, b: _Term, labels: list[str]) -> tuple[Dim, ...]:
 @spells("Einsum")
 def einsum(body: Body, *operands: str, equation: str) -> str:
     """Contract the operands from left to right."""
-    terms, wanted = _parsed(body, operands, equation)
+    labels, wanted, is_ambiguous = parse_equation(equation, [*map(body.rank, operands)])
+    if is_ambiguous:
+        raise NoFormError("has no form without '->', as runtimes sort its labels differently")
     body.working = body.dtype(operands[0])
-    if is_float(body.working):
+    if body.is_float:
         body.working = body.wide_dtype(operands[0])
-    result, *rest = (_diagonal(body, _Term(body.worked(t.name), t.labels, t.shape)) for t in terms)
+    terms = map(_Term, map(body.worked, operands), labels, map(body.shape, operands))
+    result, *rest = (_diagonal(body, term) for term in terms)
     for position, term in enumerate(rest, 1):
         later = (label for each in rest[position:] for label in each.labels)
         result = _multiplied(body, result, term, {*wanted, *later})
-    if not set(wanted) <= set(result.labels):
-        raise ValueError(f"no operand has some label of the result in {equation!r}")
     return body.narrowed(_aligned(body, _summed(body, result, set(wanted)), wanted), operands[0])

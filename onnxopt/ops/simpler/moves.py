@@ -6,8 +6,9 @@ from onnx import TensorProto
 
 from onnxopt.ir.arguments import argument, from_front
 from onnxopt.ir.dims import Shape
+from onnxopt.ir.tensor import is_float
 from onnxopt.jagged.writing import tensor
-from onnxopt.ops.forms import Body, NoFormError, is_float, spells
+from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.choices import gathered
 from onnxopt.ops.simpler.sizes import Size, counting, size_of, with_axes
 from onnxopt.ops.sizes import product, quotient, total, vector
@@ -32,7 +33,7 @@ def _piece(body: Body, x: str, axis: int, start: Size, size: Size) -> str:
 
 
 def _even_sizes(body: Body, x: str, axis: int, count: int) -> list[Size]:
-    """Each part is rounded up, and the last takes what is left."""
+    """Return the sizes of an even Split. Each is rounded up, and the last takes what is left."""
     shape = body.operands[x].shape
     whole = body.size(x, axis) if shape is None else size_of(body, x, shape, axis)
     rounded = total(body, whole, count - 1)

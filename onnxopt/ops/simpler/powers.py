@@ -5,8 +5,9 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.ir.tensor import is_float
 from onnxopt.ops.facts import broadcast_shapes
-from onnxopt.ops.forms import Body, NoFormError, is_float, spells
+from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.choices import equals, gathered, less, mask, ones_like
 
 _MOST_MULTIPLIED = 64  # the error of repeated squaring grows with the exponent
@@ -32,7 +33,7 @@ def _sign(body: Body, is_negative: str) -> str:
 
 
 def _fractional(body: Body, x: str, exponent: float) -> str:
-    """A negative base gives NaN, but -inf and -0.0 count as positive."""
+    """Write a power that is NaN for a negative base, where -inf and -0.0 count as positive."""
     is_lowest = less(body, x, -body.largest)
     base = body.first_of(
         lambda: body.Where(is_lowest, math.inf, x), lambda: body.Mul(x, _sign(body, is_lowest))

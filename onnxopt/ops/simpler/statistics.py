@@ -11,13 +11,13 @@ from onnx import TensorProto
 from onnxopt.ir import dims
 from onnxopt.ir.arguments import argument
 from onnxopt.jagged.writing import END
+from onnxopt.ops.axes import ONE_AXIS_SOFTMAX_OPSET
 from onnxopt.ops.forms import Body, NoFormError, spells
 from onnxopt.ops.simpler.choices import gathered, less, mask
 from onnxopt.ops.simpler.powers import fixed_power, whole_power
 from onnxopt.ops.simpler.sizes import axes_from, flat_places, size_of, spelled_axes, with_axes
 from onnxopt.ops.sizes import product, vector
 
-_ONE_AXIS_OPSET = 13  # before it, Softmax and its kin work on an axis and all behind it
 _CHANNEL_SCALES_OPSET = 21  # before it, GroupNormalization has a scale for each group
 _TRAINING_MODE_OPSET = 14  # before it, a BatchNormalization trains if it has several results
 
@@ -183,7 +183,7 @@ def local_response_normalization(
 
 
 def _softmax_axes(body: Body, x: str, axis: int | None) -> list[int]:
-    if body.node.graph.opset < _ONE_AXIS_OPSET:
+    if body.node.graph.opset < ONE_AXIS_SOFTMAX_OPSET:
         return axes_from(body, x, 1 if axis is None else axis)
     return spelled_axes(body, x, [-1 if axis is None else axis])
 

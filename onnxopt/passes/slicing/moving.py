@@ -91,7 +91,7 @@ def _remainder(graph: Builder, root: Node, x: Value, done: int | None) -> Value:
 
 
 class _Mover:
-    """Each new node stands just in front of the old one."""
+    """A mover builds the nodes of one move, each just in front of the old one."""
 
     def __init__(self, graph: Builder, move: Move) -> None:
         self._graph, self._steps, self._selection = graph, move.steps, move.selection

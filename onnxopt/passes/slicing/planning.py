@@ -178,7 +178,10 @@ def _can_count(node: Node, crossing: Crossing, selection: Selection) -> bool:
 
 
 def dequantized(value: Value, site: Site) -> Crossing | None:
-    """Runtimes fuse a DequantizeLinear with its reader, so a selection is made in front of it."""
+    """Follow a site back through the DequantizeLinear that makes the value, if there is one.
+
+    Runtimes fuse that node with its reader, so a selection is made in front of it.
+    """
     node = value.producer
     if node is None or node.op not in groups.DEQUANTIZING:
         return None
