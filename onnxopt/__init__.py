@@ -17,7 +17,8 @@ from onnxopt.common.errors import (
 if TYPE_CHECKING:
     from onnxopt import jagged
     from onnxopt.ir import Node, Value
-    from onnxopt.optimizer.pipeline import Result, optimize
+    from onnxopt.optimizer.pipeline import optimize
+    from onnxopt.optimizer.result import Result
     from onnxopt.report.diff import diff
     from onnxopt.rewrite import Builder, Rule, Stage, rule
     from onnxopt.runner.runner import Runner
@@ -54,7 +55,7 @@ __all__ = [
 
 # Importing onnx takes longer than all of `onnxopt --help`, so these wait until they are needed.
 _HOMES = {
-    "Result": "optimizer.pipeline",
+    "Result": "optimizer.result",
     "optimize": "optimizer.pipeline",
     **dict.fromkeys(("Node", "Value"), "ir"),
     **dict.fromkeys(("Builder", "Rule", "Stage", "rule"), "rewrite"),

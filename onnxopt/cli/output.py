@@ -34,9 +34,9 @@ class Output:
     def prepare(self, arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         """Take the parsed arguments. Raise unless each report can be written without harm."""
         from onnxopt.report.destinations import check_writable, protected_files
-        from onnxopt.report.provenance import given_options
+        from onnxopt.report.provenance import explicit_arguments
 
-        self.options = given_options({n: x for n, x in arguments.items() if x != ()}, defaults)
+        self.options = explicit_arguments({n: x for n, x in arguments.items() if x != ()}, defaults)
         self.is_quiet = arguments.get("quiet", False)
         json_path, page_path = arguments.get("json_path"), arguments.get("report")
         protected = protected_files(self.options) if json_path or page_path else []

@@ -1,36 +1,26 @@
 """Print each command's report as tables and lines."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from onnxopt.cli.console import print_line, print_table
+from onnxopt.cli.console import print_line, print_notes, print_table, print_verdict
 from onnxopt.cli.debugging import show_nonfinite
 from onnxopt.common.text import counted
 from onnxopt.common.units import MIB, format_size
-from onnxopt.report import folders, tuning, wording
+from onnxopt.report import Data, folders, tuning, wording
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.schedule import Description
 
 _MOST_OUTPUTS = 6  # of a table of accuracy, which has the worst first
-_VERDICTS = {
-    "agree": ("Checked: original and result agree", "green"),
-    "differ": ("The models differ:", "red"),
-    "not_checked": ("Not checked:", "yellow"),
-    "skipped": ("Not checked:", "yellow"),
-}
 
 
-def show_optimization(report: dict[str, Any]) -> None:
-    before, after = report["input"], report["output"]
+def show_optimization(report: Data) -> None:
     figures = wording.figures(report)
     print_table(("", ">Before", ">After", "Change"), figures, bold_rows=len(figures))
     for line in (*wording.conditions(report), ""):
         print_line(line)
-    rows = [
-        (op, before["ops"].get(op, 0), after["ops"].get(op, 0))
-        for op in sorted({*before["ops"], *after["ops"]})
-    ]
+    rows = [(op, *counts) for op, counts in wording.op_counts(report).items()]
     changed = [row for row in rows if row[1] != row[2]]
     if same := sum(row[1] for row in rows if row[1] == row[2]):
         changed.append(("(unchanged ops)", same, same))
@@ -42,25 +32,22 @@ def show_optimization(report: dict[str, Any]) -> None:
         if choices := tuning.choice_rows(report["tuning"]):
             print_table(("Node", "Form", *(f">{label}" for label in tuning.COLUMNS)), choices)
         print_line(tuning.summary(report["tuning"]))
-    for note in report["notes"]:
-        print_line(f"Note: {note}")
+    print_notes(report["notes"])
     show_verdict(report["verification"])
-    files = " and ".join(filter(None, (after["path"], after["data_path"])))
-    print_line(f"Wrote {files} in {report['seconds']:.2f} s")
+    print_line(f"Wrote {wording.output_text(report)} in {report['seconds']:.2f} s")
 
 
-def show_folder(report: dict[str, Any]) -> None:
+def show_folder(report: Data) -> None:
     columns = ("Model", *(f">{label}" for label in folders.COLUMNS), "Check")
     print_table(columns, folders.model_rows(report))
     print_line(folders.size_text(report))
-    for note in report["notes"]:
-        print_line(f"Note: {note}")
+    print_notes(report["notes"])
     show_verdict(report["verification"])
     copied = counted(len(report["copied"]), "other file")
     print_line(f"Wrote {report['output']['path']}, with {copied}, in {report['seconds']:.2f} s")
 
 
-def show_verdict(verdict: dict[str, Any]) -> None:
+def show_verdict(verdict: Data) -> None:
     if rows := wording.accuracy_rows(verdict.get("accuracy", {})):
         columns = (
             f"Output, on {verdict['inputs']} inputs",
@@ -69,11 +56,11 @@ def show_verdict(verdict: dict[str, Any]) -> None:
         if len(rows) > _MOST_OUTPUTS + 1:
             rows[_MOST_OUTPUTS:] = [(f"and {len(rows) - _MOST_OUTPUTS:,} better ones", *[""] * 5)]
         print_table(columns, rows)
-    lead, colour = _VERDICTS[verdict["verdict"]]
-    print_line(f"{lead} {verdict['detail']}", colour)
+    lead = wording.VERDICT_LEADS[verdict["verdict"]]
+    print_verdict(verdict["verdict"], f"{lead} {verdict['detail']}")
 
 
-def show_plan(data: dict[str, Any]) -> None:
+def show_plan(data: Data) -> None:
     peak = data["peak"]
     rows = [
         (
@@ -90,13 +77,12 @@ def show_plan(data: dict[str, Any]) -> None:
     alive = [(t["name"], t["kind"], t["type"], format_size(t["bytes"])) for t in peak["tensors"]]
     print_table(("Alive at the peak", "Kind", "Type", ">Size"), alive)
     where = "" if peak["step"] is None else f" at step {peak['step']}, {rows[peak['step']][3]}"
-    for note in data["notes"]:
-        print_line(f"Note: {note}")
+    print_notes(data["notes"])
     print_line(f"Peak: {format_size(peak['bytes'])} of tensors{where}")
     print_line(f"Least --memory-budget: {data['least_budget'] // MIB}MiB")
 
 
-def show_run(data: dict[str, Any]) -> None:
+def show_run(data: Data) -> None:
     print_table(("Tensor", "Type"), [(port["name"], port["type"]) for port in data["results"]])
     load, run = data["load_seconds"], data["run_seconds"]
     print_line(f"Loaded in {load:.2f} s, compiled and ran in {run:.2f} s")
@@ -109,7 +95,7 @@ def show_run(data: dict[str, Any]) -> None:
         show_nonfinite(data["nonfinite"])
 
 
-def show_install(data: dict[str, Any]) -> None:
+def show_install(data: Data) -> None:
     states = data["jagged_ops"]
     facts = [
         *data["versions"].items(),
@@ -127,8 +113,7 @@ def show_install(data: dict[str, Any]) -> None:
         print_line(f"{name:25}{fact}")
 
 
-def show_model(data: dict[str, Any]) -> None:
-
+def show_model(data: Data) -> None:
     def amount(key: str) -> str:
         return f"{data[key]['count']}, {format_size(data[key]['bytes'])}"
 
@@ -161,8 +146,8 @@ def show_model(data: dict[str, Any]) -> None:
     _show_arithmetic(data["arithmetic"], data["workload"])
 
 
-def _show_arithmetic(arithmetic: dict[str, Any], workload: dict[str, Any]) -> None:
-    def amount(part: dict[str, Any]) -> tuple[int, str, str]:
+def _show_arithmetic(arithmetic: Data, workload: Data) -> None:
+    def amount(part: Data) -> tuple[int, str, str]:
         share = "" if part["share"] is None else f"{part['share']:.1%}"
         return part["nodes"], wording.count_text(part), share
 

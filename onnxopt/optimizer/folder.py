@@ -17,6 +17,7 @@ from onnxopt.fitting.float16.ranges import FLOAT
 from onnxopt.ir.payload import Vault
 from onnxopt.ir.tensor import LARGE
 from onnxopt.optimizer.job import Job, Tell
+from onnxopt.optimizer.result import Result
 from onnxopt.optimizer.scoping import Names, scoped_jobs
 from onnxopt.report.folders import folder_report
 from onnxopt.storage.destinations import check_folders
@@ -44,8 +45,8 @@ class _Member:
 
 def optimize_folder(
     job: Job, source: Path, output: Path, protected: Collection[Path], tell: Tell
-) -> tuple[dict[str, Any], None]:
-    """Return the report, and no model. The files in `protected` must not be overwritten."""
+) -> Result:
+    """Optimize each model. The files in `protected` are read, and must not be overwritten."""
     start, kept = time.perf_counter(), set[str]()
     # Each model chooses the types of its own ports, so the first attempt may leave a mismatch.
     while isinstance(report := _attempt(job, source, output, protected, tell, kept), set):
@@ -55,7 +56,7 @@ def optimize_folder(
         report["notes"].append(
             f"--float16-io left these ports in float32, {reason}: {listed(sorted(kept), 8)}"
         )
-    return report | {"seconds": time.perf_counter() - start}, None
+    return Result(report | {"seconds": time.perf_counter() - start}, None)
 
 
 def _attempt(

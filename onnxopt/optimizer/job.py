@@ -1,4 +1,4 @@
-"""Optimize one model: read, transform, write, verify, report."""
+"""Optimize one model: read it, transform it, and write, check and report the result."""
 
 import time
 from collections.abc import Callable, Collection
@@ -15,7 +15,7 @@ from onnxopt.optimizer.gains import Gains
 from onnxopt.optimizer.steps import steps_of
 from onnxopt.optimizer.transform import Input, Transform
 from onnxopt.report.notes import advice, float16_speed, warnings
-from onnxopt.report.provenance import Options
+from onnxopt.report.provenance import Arguments
 from onnxopt.report.summary import count_ops
 from onnxopt.report.tuning import add_tuning
 from onnxopt.storage.arrays import source_files
@@ -47,7 +47,7 @@ class Job:
     verify: bool
     require_verified: bool
     external_data: bool | None
-    given: Options  # for the commands in the report
+    arguments: Arguments  # for the commands in the report
     tuning: Request | None = None
 
     def run(self, destination: Destination, tell: Tell) -> Done:
@@ -104,13 +104,13 @@ class Job:
             ],
             "tuning": None,
             "verification": verification,
-            "notes": advice(model, made.context, made.trace, made.source.change, self.given),
+            "notes": advice(model, made.context, made.trace, made.source.change, self.arguments),
             "seconds": time.perf_counter() - start,
             "warnings": warnings(model, made.context, verification, transform.interface.cuts),
         }
         report["notes"] += made.source.change.notes
-        report["notes"] += float16_speed(model, made.context, report["latency"], self.given)
-        if measured is not None or "decisions" in self.given:
+        report["notes"] += float16_speed(model, made.context, report["latency"], self.arguments)
+        if measured is not None or "decisions" in self.arguments:
             add_tuning(report, measured, transform.choices, made.context.tuned)
         return Done(report, made.serialized, files, [*float32_ports(model.graph)])
 
@@ -124,7 +124,7 @@ class Job:
 
 
 def _watching(files: list[InputFile], progress: Tell) -> Tell:
-    """The check and the search for a fault read the input again, so it must stay the same."""
+    """Return a `progress` that also raises if an input has changed, since it is read again."""
 
     def tell(step: str) -> None:
         progress(step)

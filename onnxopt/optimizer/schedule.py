@@ -1,4 +1,4 @@
-"""Every pass and rule by name, and the order in which they run."""
+"""Name every pass and rule, and give the order in which they run."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -215,6 +215,8 @@ def unfolding_schedule() -> Schedule:
 
 @dataclass(frozen=True)
 class Description:
+    """This is a pass or a rule as `onnxopt rules` lists it."""
+
     name: str
     topic: str
     summary: str

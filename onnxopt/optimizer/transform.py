@@ -39,7 +39,7 @@ from onnxopt.tuning.decisions import Choice
 
 @dataclass
 class Input:
-    """A model that has the interface that the user asked for. The steps change it in place."""
+    """An input is a model with the interface that the user asked for. The steps change it."""
 
     ir: Model
     origin: Origin
@@ -51,6 +51,8 @@ class Input:
 
 @dataclass
 class Output:
+    """An output is what one run of the schedule has made of an input."""
+
     source: Input
     serialized: Serialized
     context: Context
@@ -59,7 +61,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Transform:
-    """It holds all that decides the result, so that running it again gives the same."""
+    """A transform holds all that decides the result, so that running it again gives the same."""
 
     model: ModelSource
     scratch: Path | None

@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxopt.common.errors import InputError
-from onnxopt.report.provenance import Options, files_named
+from onnxopt.report.provenance import Arguments, files_named
 from onnxopt.storage.destinations import check_destination
 from onnxopt.storage.external_data import data_files, is_data_of
 from onnxopt.storage.files import existing_ancestor
 from onnxopt.storage.workspace import replacing
 
-_OUTPUTS = ("output", "out")  # the arguments that name what a command writes
+_OUTPUTS = ("output", "out", "save_decisions")  # these arguments name what a command writes
 
 
-def protected_files(given: Options) -> list[Path]:
+def protected_files(arguments: Arguments) -> list[Path]:
     """Return the files that a run with these options reads or writes, apart from its reports."""
-    read = files_named(given)
-    outputs = [Path(given[name]) for name in _OUTPUTS if given.get(name)]
-    if outputs and isinstance(model := given["model"], str | os.PathLike) and os.path.isdir(model):
+    read = files_named(arguments)
+    outputs = [Path(arguments[name]) for name in _OUTPUTS if arguments.get(name)]
+    model, output = arguments.get("model"), arguments.get("output")
+    if output and isinstance(model, str | os.PathLike) and os.path.isdir(model):
         members = (path.relative_to(model) for path in read if path.is_relative_to(model))
-        outputs += [outputs[0] / name for name in members]
-    return [*read, *outputs, *map(Path, filter(None, [given.get("save_decisions")]))]
+        outputs += [Path(output, name) for name in members]
+    return [*read, *outputs]
 
 
 def check_writable(name: str | os.PathLike[str], what: str, protected: Sequence[Path]) -> Path:

@@ -21,7 +21,7 @@ from onnxopt.ir.schemas import NEWEST_OPSET
 from onnxopt.jagged.linking import our_nodes
 from onnxopt.ops.standard import fixed_sizes
 from onnxopt.passes.context import Context
-from onnxopt.report.provenance import Options
+from onnxopt.report.provenance import Arguments
 from onnxopt.rewrite.builder import NEEDS_CUSTOM_OPS
 from onnxopt.rewrite.trace import Trace
 from onnxopt.rules import BUILT_IN
@@ -30,12 +30,12 @@ _FUSED_OPSET = 23  # which has Attention, RMSNormalization and RotaryEmbedding
 _INTERFACE = ("dim", "input_shape", "set_input", "inputs", "outputs", "slice_output", "unpad")
 
 
-def command_line(given: Options, **changes: Any) -> str:
+def command_line(arguments: Arguments, **changes: Any) -> str:
     """Return the shell command that repeats a call of `optimize`, with these keywords changed.
 
     What only Python can pass, such as a ModelProto or an array, becomes a word in capitals.
     """
-    keywords = dict(given)
+    keywords = dict(arguments)
     files = [
         _word(keywords.pop("model"), "IN.onnx"),
         _word(keywords.pop("output", None), "OUT.onnx"),
@@ -72,7 +72,7 @@ def _word(value: object, placeholder: str) -> str:
 
 
 def advice(
-    model: Model, context: Context, trace: Trace, change: InterfaceChange, given: Options
+    model: Model, context: Context, trace: Trace, change: InterfaceChange, arguments: Arguments
 ) -> list[str]:
     """Return notes on what was left alone or removed, and on the flags that would change it."""
     notes, inputs = list(context.notes), model.graph.inputs
@@ -110,11 +110,11 @@ def advice(
         notes.append(
             f"--opset {_FUSED_OPSET} makes single ops of this decoder's normalizations and "
             "attentions, which speeds up steps with a short cache, though not with a long one: "
-            f"{command_line(given, opset=_FUSED_OPSET)}"
+            f"{command_line(arguments, opset=_FUSED_OPSET)}"
         )
     for text, changes in context.savings:
-        if not any(given.get(name) for name in changes.keys() - {"opset"}):
-            notes.append(f"{text}: {command_line(given, **changes)}")
+        if not any(arguments.get(name) for name in changes.keys() - {"opset"}):
+            notes.append(f"{text}: {command_line(arguments, **changes)}")
     held_back = Counter((rule, x) for (rule, _), x in refusals.items() if rule not in BUILT_IN)
     for (rule, (op, reason)), count in held_back.items():
         notes.append(f"{rule} left {counted(count, 'node')} alone, since {op} {reason}")
@@ -145,7 +145,7 @@ def _gains_from_fused_ops(model: Model, context: Context, refused: list[str]) ->
 
 
 def float16_speed(
-    model: Model, context: Context, latency: Mapping[str, Any] | None, given: Options
+    model: Model, context: Context, latency: Mapping[str, Any] | None, arguments: Arguments
 ) -> list[str]:
     """Return a note if the result of --float16 is slower on the CPU, or is likely to be."""
     if not context.target.float16:
@@ -160,8 +160,8 @@ def float16_speed(
         finding = "float16 products are usually slower on a CPU, most of all in steps of one token"
     else:
         return []
-    kind = given.get("quantize")
-    command = command_line(given, float16=None, float16_io=None, quantize=kind or "float16")
+    kind = arguments.get("quantize")
+    command = command_line(arguments, float16=None, float16_io=None, quantize=kind or "float16")
     if kind:
         return [f"{finding}; for a CPU, leave the arithmetic in float32: {command}"]
     return [

@@ -13,12 +13,12 @@ import numpy as np
 
 from onnxopt import __version__
 from onnxopt.common import options
+from onnxopt.report import Data
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.external_data import data_files
 from onnxopt.storage.folders import list_folder
 
-Data = dict[str, Any]
-Options = Mapping[str, Any]  # the arguments of a call that are not at their defaults, by name
+Arguments = Mapping[str, Any]  # the arguments of a call that are not at their defaults, by name
 
 WHEELS = ("onnxruntime", "onnxruntime-gpu")
 # These arguments name files that a command reads.
@@ -28,7 +28,7 @@ _OTHER_FILES = ("op_library", "rules", "decisions")
 _REPORTING = ("json_path", "report", "quiet", "progress", "digests")
 
 
-def given_options(arguments: Options, defaults: Options) -> Data:
+def explicit_arguments(arguments: Arguments, defaults: Arguments) -> Data:
     """Return the arguments that may change the result, and are not at their defaults."""
     return {
         name: value
@@ -37,11 +37,11 @@ def given_options(arguments: Options, defaults: Options) -> Data:
     }
 
 
-def provenance(given: Options, read: list[Data], written: list[Data]) -> Data:
+def provenance(arguments: Arguments, read: list[Data], written: list[Data]) -> Data:
     """Return the keys that every report has. The lists are those of `describe_files`."""
     return {
-        "versions": versions(given.get("runtime") == options.OPENVINO),
-        "options": _plain(given),
+        "versions": versions(arguments.get("runtime") == options.OPENVINO),
+        "options": _plain(arguments),
         "files": {"read": read, "written": written},
     }
 
@@ -55,19 +55,22 @@ def versions(with_openvino: bool = False) -> dict[str, str]:
     return found
 
 
-def files_named(given: Options) -> list[Path]:
+def files_named(arguments: Arguments) -> list[Path]:
     """Return the files that the options name as inputs, with all those in a folder of models."""
-    files = [file for model in _paths(given, _MODELS) for file in _files_at(model, given)]
-    return [*files, *source_files(_items(given, _ARRAYS)), *_paths(given, _OTHER_FILES)]
+    files = [file for model in _paths(arguments, _MODELS) for file in _files_at(model, arguments)]
+    return [*files, *source_files(_items(arguments, _ARRAYS)), *_paths(arguments, _OTHER_FILES)]
 
 
-def files_read(given: Options) -> list[Path]:
+def files_read(arguments: Arguments) -> list[Path]:
     """Return the files that the options name as inputs, and the external data of the models."""
-    models = _paths(given, _MODELS)
+    models = _paths(arguments, _MODELS)
     data = [
         (model.parent / name, path) for model in models for name, path in data_files(model).items()
     ]
-    return [*files_named(given), *(beside if beside.is_file() else path for beside, path in data)]
+    return [
+        *files_named(arguments),
+        *(beside if beside.is_file() else path for beside, path in data),
+    ]
 
 
 def describe_files(paths: Iterable[Path], digests: bool = True) -> list[Data]:
@@ -86,19 +89,19 @@ def _describe(path: Path, with_digest: bool) -> Data:
     return entry
 
 
-def _files_at(model: Path, given: Options) -> list[Path]:
-    if not (os.path.isdir(model) and (output := given.get("output"))):
+def _files_at(model: Path, arguments: Arguments) -> list[Path]:
+    if not (os.path.isdir(model) and (output := arguments.get("output"))):
         return [model]
     listing = list_folder(model, Path(output))
     return [model / name for name in (*listing.models, *listing.others)]
 
 
-def _paths(given: Options, names: Iterable[str]) -> list[Path]:
-    return [Path(item) for item in _items(given, names) if isinstance(item, str | os.PathLike)]
+def _paths(arguments: Arguments, names: Iterable[str]) -> list[Path]:
+    return [Path(item) for item in _items(arguments, names) if isinstance(item, str | os.PathLike)]
 
 
-def _items(given: Options, names: Iterable[str]) -> list[object]:
-    values = (given.get(name) for name in names)
+def _items(arguments: Arguments, names: Iterable[str]) -> list[object]:
+    values = (arguments.get(name) for name in names)
     return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
 
 

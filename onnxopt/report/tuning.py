@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from onnxopt.alternatives import SPREADING
 from onnxopt.common.text import counted, listed
+from onnxopt.report import Data
 from onnxopt.report.wording import seconds_text
 from onnxopt.tuning.decisions import Choice
 
-Data = dict[str, Any]
 Applied = Collection[tuple[str, str]]  # the form and the tensor of each rewrite
 
 COLUMNS = ("Places", "Before", "After")

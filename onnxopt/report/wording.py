@@ -6,8 +6,7 @@ from typing import Any
 
 from onnxopt.common.text import cosine_text, listed
 from onnxopt.common.units import format_size
-
-Data = dict[str, Any]
+from onnxopt.report import Data
 
 _SOURCES = {
     "feed": "For --feed",
@@ -15,6 +14,12 @@ _SOURCES = {
     "generated": "For the generated input",
     "fixed": "For the input",
     "assumed": "For the assumed input",
+}
+VERDICT_LEADS = {
+    "agree": "Checked: original and result agree",
+    "differ": "The models differ:",
+    "not_checked": "Not checked:",
+    "skipped": "Not checked:",
 }
 _BRIEF_SECONDS = 1e-3
 ACCURACY_COLUMNS = ("Largest error", "Cosine", "Worst row", "Strict cosine", "Top-1")
@@ -43,6 +48,18 @@ def figures(report: Data) -> list[tuple[str, str, str, str]]:
         old, new = report["input"][key], report["output"][key]
         rows.append((label, text(old), text(new), _change(old, new)))
     return rows
+
+
+def op_counts(report: Data) -> dict[str, tuple[int, int]]:
+    """Return how many nodes of each op there are before and after."""
+    before, after = report["input"]["ops"], report["output"]["ops"]
+    return {op: (before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})}
+
+
+def output_text(report: Data) -> str:
+    """Return the files that the result was written to."""
+    files = report["output"]["path"], report["output"]["data_path"]
+    return " and ".join(filter(None, files)) or "memory"
 
 
 def accuracy_rows(accuracy: Data) -> list[tuple[str, ...]]:

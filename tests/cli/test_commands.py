@@ -25,6 +25,7 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
         "latency",
         "memory",
         "passes",
+        "tuning",
         "verification",
         "notes",
         "seconds",

@@ -77,7 +77,7 @@ def test_the_optimization_page_has_every_op_and_pass(report):
         assert rows[op][:2] == [str(number), str(report["output"]["ops"].get(op, 0))]
     for p in report["passes"]:
         assert rows[p["name"]] == [str(p["changes"]), f"{p['seconds']:.3f}", summaries[p["name"]]]
-    assert "Original and result agree" in page.text
+    assert "original and result agree" in page.text
 
 
 def test_the_page_leads_with_the_gains(report):

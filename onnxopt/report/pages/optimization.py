@@ -1,30 +1,17 @@
 """Render the page of `onnxopt optimize --report`."""
 
 from pathlib import Path
-from typing import Any
 
 from markupsafe import Markup
 
 from onnxopt.common.text import counted
-from onnxopt.report import folders, tuning, wording
+from onnxopt.report import Data, folders, tuning, wording
 from onnxopt.report.pages import markup
-from onnxopt.report.pages.markup import box, join, remark, section, short, tag
-
-Data = dict[str, Any]
-
-_VERDICTS = {
-    "agree": ("Agree", "Original and result agree", "good"),
-    "differ": ("Differ", "The models differ:", "bad"),
-    "not_checked": ("Not checked", "Not checked:", "warn"),
-    "skipped": ("Skipped", "Not checked:", "warn"),
-}
-_LONGEST_SENTENCE = 2000
+from onnxopt.report.pages.markup import box, join, remark, section, sentence, short, tag
 
 
 def optimization_page(report: Data) -> str:
-    before, after = report["input"], report["output"]
-    source = before["path"] or "a model"
-    files = " and ".join(filter(None, (after["path"], after["data_path"]))) or "memory"
+    source, files = report["input"]["path"] or "a model", wording.output_text(report)
     subtitle = f"From {source} to {files} in {report['seconds']:.2f} s"
     return markup.page(f"Optimized {Path(source).name}", subtitle, *_model(report))
 
@@ -36,15 +23,15 @@ def folder_page(report: Data) -> str:
         f"Optimized {Path(source).name or source}",
         f"From {source} to {output} in {report['seconds']:.2f} s",
         remark(folders.size_text(report)),
-        join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
+        join(box("Warning:", text, "warn") for text in report["warnings"]),
         section("Models", markup.table(columns, folders.model_rows(report))),
         join(markup.fold(short(model["name"]), *_model(model)) for model in report["models"]),
     )
 
 
 def _model(report: Data) -> tuple[Markup, ...]:
-    before, after, check = report["input"], report["output"], report["verification"]
-    word, _, tone = _VERDICTS[check["verdict"]]
+    check = report["verification"]
+    word, tone = check["verdict"].replace("_", " ").capitalize(), markup.TONES[check["verdict"]]
     error = "" if check["error"] is None else f"largest error {check['error']:.2g}"
     cards = [
         (label, _figure(new), f"from {old}", change)
@@ -52,12 +39,12 @@ def _model(report: Data) -> tuple[Markup, ...]:
     ]
     return (
         markup.cards(*cards, ("Check", tag("span", word, class_=f"toned {tone}"), error)),
-        remark(_sentence(" ".join(wording.conditions(report)))),
-        join(box("Warning:", _sentence(text), "warn") for text in report["warnings"]),
-        join(box("Note:", _sentence(text)) for text in report["notes"]),
+        remark(sentence(" ".join(wording.conditions(report)))),
+        join(box("Warning:", text, "warn") for text in report["warnings"]),
+        join(box("Note:", text) for text in report["notes"]),
         section("Check", *_check(check)),
         section("Tuning", *_tuning(report["tuning"])),
-        section("Ops", *_ops(before["ops"], after["ops"])),
+        section("Ops", *_ops(wording.op_counts(report))),
         section("Passes and rules", *_passes(report["passes"])),
     )
 
@@ -67,19 +54,15 @@ def _figure(text: str) -> Markup:
     return join([number, tag("small", sign, noise) if sign else ""])
 
 
-def _sentence(text: str) -> str:
-    return short(text, _LONGEST_SENTENCE)
-
-
 def _check(check: Data) -> list[Markup]:
-    _, lead, tone = _VERDICTS[check["verdict"]]
-    parts = [box(lead, _sentence(check["detail"]), tone)]
+    verdict = check["verdict"]
+    parts = [box(wording.VERDICT_LEADS[verdict], check["detail"], markup.TONES[verdict])]
     if check["error"]:
         relative = check["relative_error"]
         scaled = "" if relative is None else f", and {relative:.3g} relative to its output's scale"
         parts.append(tag("p", f"The largest difference found is {check['error']:.3g}{scaled}."))
     faults = [
-        (f["rule"], short(f["tensor"] or ""), short(f["node"] or ""), _sentence(f["detail"]))
+        (f["rule"], short(f["tensor"] or ""), short(f["node"] or ""), sentence(f["detail"]))
         for f in check["faults"]
     ]
     columns = (
@@ -107,8 +90,7 @@ def _tuning(data: Data | None) -> list[Markup]:
     return [remark(tuning.summary(data)), markup.long_table(columns, tuning.choice_rows(data))]
 
 
-def _ops(before: dict[str, int], after: dict[str, int]) -> list[Markup]:
-    pairs = {op: (before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})}
+def _ops(pairs: dict[str, tuple[int, int]]) -> list[Markup]:
     most = max(map(max, pairs.values()), default=0)
     order = sorted(pairs.items(), key=lambda e: (-abs(e[1][0] - e[1][1]), -e[1][0]))
     rows = [
