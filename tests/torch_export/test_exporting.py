@@ -264,11 +264,16 @@ def test_the_keyed_select(torch, tmp_path):
 
 def test_the_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, page = {}, (Path(__file__).parents[2] / "docs/torchrec.md").read_text()
-    (tmp_path / "guide.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    names, docs = {}, Path(__file__).parents[2] / "docs"
+    guide, reference = (
+        re.findall(r"```python\n(.*?)```", (docs / name).read_text(), re.S)
+        for name in ("recommender.md", "torchrec.md")
+    )
+    code = "".join([*guide, *reference]).replace("served.onnx", "ranker.onnx")
+    (tmp_path / "guide.py").write_text(code)
     exec(compile((tmp_path / "guide.py").read_text(), tmp_path / "guide.py", "exec"), names)
     expected = names["model"](*map(names["torch"].from_numpy, names["feed"].values()))
     np.testing.assert_allclose(names["scores"], expected.detach().numpy(), 1e-4, 1e-5)
-    assert ops(onnx.load("ranker.optimized.onnx"))["BatchedEmbeddingBag"] == 1
+    assert ops(onnx.load("ranker.onnx"))["BatchedEmbeddingBag"] == 1
     feed = names["feed"]
     assert_agree(["ranker.int8.onnx"], [(feed, as_arrays(names["served"], feed))])
