@@ -235,7 +235,8 @@ def test_every_public_name_flag_and_keyword_is_described():
         flag for c in SUBCOMMANDS.values() for p in c.params for flag in p.opts if flag[:2] == "--"
     }
     assert [flag for flag in flags - {"--verify"} if flag not in manual] == []
-    keywords = set(inspect.signature(onnxopt.optimize).parameters) - {"model", "output", "progress"}
+    only_in_python = {"model", "output", "progress", "digests"}
+    keywords = set(inspect.signature(onnxopt.optimize).parameters) - only_in_python
     assert {f"--{keyword.replace('_', '-')}" for keyword in keywords} <= flags
 
 
