@@ -10,6 +10,7 @@ from onnxopt.ir.node import Node
 
 # The newest standard opset that the shape rules and the rewrite rules were checked against.
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
+BROADCASTING_OPSET = 7  # before it, broadcasting and many ops worked differently
 # onnxruntime defines this op in the standard domain.
 SIMPLIFIED_NORM = "SimplifiedLayerNormalization"
 

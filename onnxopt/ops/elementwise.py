@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Array, Node, Value, dims
 from onnxopt.ir.dims import Dim
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ops import groups
 from onnxopt.ops.facts import (
     ITEM_DTYPES,
@@ -132,7 +133,7 @@ def unary(node: Node, _: Deduction) -> Fact:
 
 @infers(*groups.BROADCASTING)
 def broadcasting(node: Node, _: Deduction) -> Fact | None:
-    if node.graph.opset < 7:
+    if node.graph.opset < BROADCASTING_OPSET:
         return None
     operands = node.operands()
     typed = operands[1:] if node.op == "Where" else operands[:1] if node.op == "Pow" else operands

@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto
 from onnxopt.analysis.effects import Effects
 from onnxopt.ir import Graph, Model, Node, Tensor, Value
 from onnxopt.ir.payload import Vault
-from onnxopt.ir.schemas import find_schema, schema_of, version_of
+from onnxopt.ir.schemas import BROADCASTING_OPSET, find_schema, schema_of, version_of
 from onnxopt.jagged.schemas import is_jagged
 from onnxopt.ops import groups
 from onnxopt.ops.table import op_info
@@ -203,8 +203,8 @@ def _would_need_bad_identity(node: Node) -> bool:
 
 
 def _operands(node: Node, inputs: Sequence[Hashable]) -> Hashable:
-    # Before opset 7, only the second operand could be broadcast.
-    if len(node.inputs) == 2 and op_info(node).commutative and node.graph.opset >= 7:
+    # In older opsets, only the second operand could be broadcast.
+    if len(inputs) == 2 and op_info(node).commutative and node.graph.opset >= BROADCASTING_OPSET:
         return frozenset(inputs)
     operands = tuple(inputs)
     while operands and operands[-1] is None:

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Array, Node, Tensor
 from onnxopt.ir.constants import SMALL_GROWTH
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ir.tensor import LARGE, bits, numpy_dtype
 from onnxopt.ops import groups
 
@@ -36,7 +37,9 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 
 def quick_fold(node: Node, operands: Operands) -> Tensor | None:
     """Return the node's only result if that costs little. A large one is a lazy view."""
-    if len(node.outputs) != 1 or not operands or operands[0] is None or node.graph.opset < 7:
+    if node.graph.opset < BROADCASTING_OPSET:
+        return None
+    if len(node.outputs) != 1 or not operands or operands[0] is None:
         return None
     try:
         if (view := _view(node, operands[0], operands)) is not None:

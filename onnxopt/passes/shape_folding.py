@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from onnxopt.ir import Graph, Model, Node, Value, dims
 from onnxopt.ir.dims import Dim, Shape
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ops.facts import is_static, known_items
 from onnxopt.passes.context import Context
 from onnxopt.rewrite.builder import Builder
@@ -147,7 +148,7 @@ class _Sharing:
             return builder.constant(value.items, value.dtype)
         if (earlier := self._find(value.dtype, value.shape, items)) is not None:
             return earlier
-        if value.dtype != INT64 or value.items.ndim > 1 or builder.opset < 7:
+        if value.dtype != INT64 or value.items.ndim > 1 or builder.opset < BROADCASTING_OPSET:
             return None
         build = self._vector if value.items.ndim else self._scalar
         if (new := build(items, builder)) is None:

@@ -17,6 +17,7 @@ from onnxopt.ir.arguments import argument
 from onnxopt.ir.constants import constant_of
 from onnxopt.ir.dims import Dim
 from onnxopt.ir.node import BARRIER_NOTE
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ir.tensor import bits, is_integer
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static, known_items, static
@@ -24,7 +25,6 @@ from onnxopt.ops.indexing import reduced_axes
 from onnxopt.ops.standard import facts_from_onnx
 from onnxopt.quirks.false_norms import is_false_norm, looks_like_norm, made_by
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import FIRST_OPSET
 from onnxopt.rewrite.matching import scalar
 from onnxopt.rewrite.target import Target
 
@@ -51,7 +51,7 @@ def usual_fusions(model: Model) -> dict[str, set[Node]]:
 def insert_barriers(model: Model, target: Target, usual: Collection[Node]) -> int:
     """Add a barrier wherever onnxruntime would go wrong. The facts must be fresh."""
     inserted, fuses = 0, target.is_for_onnxruntime
-    for graph in (graph for graph in model.scopes() if graph.opset >= FIRST_OPSET):
+    for graph in (graph for graph in model.scopes() if graph.opset >= BROADCASTING_OPSET):
         splits: dict[Value, dict[int, Value]] = {}
         for node in graph.nodes():
             if fuses:

@@ -7,6 +7,7 @@ from onnx import TensorProto
 from onnxopt.analysis.demand import Crossing, Site, exact_shape
 from onnxopt.analysis.discontinuities import in_front_of_steps
 from onnxopt.ir import Model, Node, Value
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ops import groups
 from onnxopt.ops.facts import is_static
 from onnxopt.ops.indexing import slice_arguments
@@ -16,14 +17,13 @@ from onnxopt.passes.slicing.branches import enter_branches
 from onnxopt.passes.slicing.planning import Move, dequantized, names_axes, new_target, plan_move
 from onnxopt.passes.slicing.selection import selections
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.driver import FIRST_OPSET
 
 _TAKING = ("Gather", "Slice")
 
 
 def move_slices(model: Model, context: Context) -> int:
     """A Slice or a Gather moves toward the inputs, for as long as that saves arithmetic."""
-    nodes = [n for root in model.roots() if root.opset >= FIRST_OPSET for n in root.all_nodes()]
+    nodes = [node for node in model.all_nodes() if node.graph.opset >= BROADCASTING_OPSET]
     roots = [node for node in nodes if node.op in _TAKING and _may_move(node)]
     brittle, changes = in_front_of_steps(nodes) if roots else set(), 0
     merge = twin_finder(context)
