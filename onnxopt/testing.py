@@ -20,7 +20,7 @@ from onnxopt.common.options import library_paths
 from onnxopt.ir import Array
 from onnxopt.optimizer.pipeline import optimize
 from onnxopt.optimizer.schedule import all_rules, describe
-from onnxopt.rewrite.rules import RuleSet, RuleSources
+from onnxopt.rewrite.rules import RuleSet, RuleSources, Stage
 from onnxopt.runtime.session import Session
 
 __all__ = ["assert_rewrites", "assert_unchanged", "parse"]
@@ -29,13 +29,18 @@ Feed = dict[str, Array]
 
 # In each feed, the named dims take one row of these sizes, in order of appearance.
 SIZES = ((2, 3, 5, 4), (1, 1, 1, 1), (4, 1, 2, 3), (0, 3, 2, 2), (2, 0, 3, 3))
+_LONGER_SIZES = (
+    (2, 61, 37, 5),
+    (1, 130, 17, 9),
+    (0, 19, 23, 2),
+)  # past the windows of convolutions
 SPECIALS = np.array([0.0, -0.0, np.nan, np.inf, -np.inf], np.float32)
 _LITERAL = re.compile(r"(?<!\w)\[[-\d.e, ]*\]|(?<![\w.])-?\d[\d.]*(?:e-?\d+)?(?![\d,]*\])")
 
 
 def assert_rewrites(
     before: str,
-    after: str,
+    after: str | None,
     rules: RuleSources | None = None,
     *,
     opset: int = 18,
@@ -48,15 +53,23 @@ def assert_rewrites(
     Only `rules` run if any are given, and otherwise all that is built in. Both graphs run at
     several sizes, among them 0 and 1. Exact rules must keep every bit, also of NaN, infinities
     and -0.0. `run=False` is for an op that onnxruntime lacks. Other keywords go to `optimize`.
+
+    An alternative among the `rules` applies wherever it matches. Where its form is too long to
+    write out, `after` may be None, which asks only that the rules change something.
     """
-    original, expected = (parse(text, opset, constants) for text in (before, after))
+    original = parse(before, opset, constants)
     own = [] if rules is None else list(RuleSet(rules))
     options = {"verify": False, "rules": own, "only": [rule.name for rule in own], **options}
+    if choices := [{"form": rule.name} for rule in own if rule.stage is Stage.TUNE]:
+        options["decisions"] = {"choices": choices}
     result = optimize(original, **options)
-    assert_same_structure(result.model, expected)
     fired = {entry["name"] for entry in result.report["passes"] if entry["changes"]}
+    if after is not None:
+        assert_same_structure(result.model, parse(after, opset, constants))
+    elif fired.isdisjoint(rule.name for rule in own):
+        raise AssertionError("the rules have changed nothing")
     exact = all(entry.exact for entry in describe(all_rules(own)) if entry.name in fired)
-    feeds = [*feeds_for(original, SIZES, exact)]
+    feeds = [*feeds_for(original, SIZES + _LONGER_SIZES * bool(choices), exact)]
     feeds += [] if options.get("trust_dim_names") else untied_feeds(original)
     if run:
         _assert_same_results(original, result.model, feeds, exact, options.get("op_library", ()))

@@ -1,0 +1,234 @@
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxopt
+from onnxopt.common.errors import InputError, RuleError, RunError
+from onnxopt.rewrite import Stage, rule
+from onnxopt.testing import assert_same, parse
+from onnxopt.tuning import contest
+from onnxopt.tuning.contest import Outcome
+from onnxopt.verification.isolation import Worker
+from tests.support import cli, ops, rand, session
+
+STACK = """(float[N,4,L] x) => (float[N,4,L] y) {
+    a = Conv<pads=[1,1]>(x, W4x4x3a)  p = Softmax(a)
+    b = Conv<pads=[1,1]>(p, W4x4x3b)  q = Softmax(b)
+    c = Conv<pads=[1,1]>(q, W4x4x3c)  r = Softmax(c)
+    d = Conv<pads=[2,2]>(r, W4x4x5)  y = Softmax(d) }"""
+FEED = {"x": rand(1, 4, 64)}
+FLAT = "conv_1d_as_2d"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stand in for the times, which no test may depend on. The contestants still have to run."""
+
+    class Clock:
+        region, smaller, whole = 0.5, 0.5, 0.5  # the share of the time that any other form takes
+        contests = 0
+
+    def call(worker, seconds, function, *arguments):
+        if function is not contest.compete:
+            return real(worker, seconds, function, *arguments)
+        runtime, models, feeds, _ = arguments
+        for model in models:
+            run = runtime.load(model)
+            assert all(run(feed) >= 0 for feed in feeds)
+        is_region = isinstance(models[0], bytes)
+        Clock.contests += is_region
+        shares = [Clock.region, Clock.smaller] if is_region else [Clock.whole] * len(feeds)
+        return [
+            {n: Outcome(1.0, share + n / 1000, share < 1) for n in range(1, len(models))}
+            for share in shares[: len(feeds)]
+        ]
+
+    real = Worker.call
+    monkeypatch.setattr(Worker, "call", call)
+    return Clock
+
+
+def tuned(text=STACK, output=None, **options):
+    return onnxopt.optimize(parse(text), output, **{"tune": True, "feed": FEED, **options})
+
+
+def places(result):
+    return sorted((x["form"], x["tensor"]) for x in result.report["tuning"]["choices"])
+
+
+def test_equal_regions_are_timed_once_and_sizes_stay_dynamic(clock):
+    result = tuned()
+    assert places(result) == [(FLAT, name) for name in "abcd"]
+    assert clock.contests == result.report["tuning"]["timed"] <= 3
+    assert result.report["verification"]["verdict"] == "agree"
+    assert result.model.graph.output == parse(STACK).graph.output
+    feed = {"x": rand(3, 4, 5)}
+    assert_same(*(session(each).run(None, feed) for each in (parse(STACK), result.model)))
+
+
+@pytest.mark.parametrize("change", [{"region": 0.99}, {"smaller": 1.2}, {"whole": 1.0}])
+def test_noise_a_loss_at_another_size_or_a_slower_whole_keep_the_untuned_result(clock, change):
+    for name, share in change.items():
+        setattr(clock, name, share)
+    assert tuned().model == onnxopt.optimize(parse(STACK), verify=False).model
+
+
+def test_saved_decisions_give_the_same_bytes_without_a_run(clock, tmp_path, monkeypatch):
+    tuned(output=tmp_path / "a.onnx", save_decisions=tmp_path / "choices.json")
+    monkeypatch.setattr(Worker, "call", None)
+    options = {"decisions": tmp_path / "choices.json", "verify": False}
+    result = onnxopt.optimize(parse(STACK), tmp_path / "b.onnx", **options)
+    assert len(places(result)) == 4
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
+
+
+def test_the_file_stays_within_the_growth_budget(clock):
+    untuned = onnxopt.optimize(parse(STACK), verify=False).model.ByteSize()
+    result = tuned(max_growth=2500)
+    assert 0 < len(places(result)) < 4
+    assert result.model.ByteSize() <= untuned + 2500
+    assert any("--max-growth" in note for note in result.report["notes"])
+    decisions = {"choices": [{"form": FLAT}]}
+    result = onnxopt.optimize(parse(STACK), verify=False, decisions=decisions, max_growth=0)
+    assert not places(result)
+
+
+def test_a_node_in_a_branch_is_tuned(clock):
+    text = """(float[N,4,L] x, bool c) => (float[N,4,M] y) { y = If(c) <
+        then_branch = t () => (float[N,4,M] a) { a = Conv(x, W4x4x3) },
+        else_branch = e () => (float[N,4,M] b) { b = Conv(x, W4x4x5) }> }"""
+    assert places(tuned(text, feed={**FEED, "c": np.array(False)})) == [(FLAT, "b")]
+
+
+@rule("Softmax", exact=False, stage=Stage.TUNE)
+def wrong_softmax(node, graph):
+    """Softmax(x) = Sigmoid(x)"""
+    return graph.Sigmoid(node.operand(0))
+
+
+def test_the_search_for_a_fault_finds_a_wrong_alternative_and_keeps_the_others(clock):
+    result = tuned(rules=wrong_softmax)
+    assert [fault["rule"] for fault in result.report["verification"]["faults"]] == ["wrong_softmax"]
+    assert places(result) == [(FLAT, name) for name in "abcd"]
+
+
+def test_an_alternative_that_raises_is_named(clock):
+    @rule("Softmax", exact=True, stage=Stage.TUNE)
+    def broken(node, graph):
+        return 1 / 0
+
+    with pytest.raises(RuleError, match=r"broken fails.*test_tune\.py"):
+        tuned(rules=broken)
+
+
+def test_exact_applies_no_saved_form_and_says_so():
+    decisions = {"choices": [{"form": "conv_in_2_columns", "tensor": "a"}]}
+    result = onnxopt.optimize(parse(STACK), verify=False, decisions=decisions, exact=True)
+    assert not places(result)
+    assert "conv_in_2_columns at 'a'" in result.report["warnings"][0]
+    result = onnxopt.optimize(parse(STACK), verify=False, decisions=decisions)
+    assert any("NaN" in note for note in result.report["notes"])
+
+
+def test_too_little_time_leaves_the_model_untuned():
+    result = tuned(tune_seconds=1e-3)
+    assert "--tune-seconds" in result.report["warnings"][0]
+    assert (places(result), result.report["verification"]["verdict"]) == ([], "agree")
+
+
+def test_guessed_sizes_get_a_warning(clock):
+    assert "guessed the sizes" in tuned(feed=None, verify=False).report["warnings"][0]
+    assert not tuned(feed=None, check_shape={"x": [1, 4, 50]}, verify=False).report["warnings"]
+
+
+def test_each_model_of_a_folder_has_its_own_choices(clock, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    onnx.save(parse(STACK), source / "one.onnx")
+    onnx.save(parse("(float[N,4,L] x) => (float[N,4,L] a) { a = Relu(x) }"), source / "two.onnx")
+    saved = tmp_path / "choices.json"
+    onnxopt.optimize(source, tmp_path / "a", tune=True, feed=FEED, save_decisions=saved)
+    assert {choice["model"] for choice in json.loads(saved.read_text())["choices"]} == {"one.onnx"}
+    assert not onnxopt.optimize(source, tmp_path / "b", decisions=saved).report["warnings"]
+    assert (tmp_path / "a/one.onnx").read_bytes() == (tmp_path / "b/one.onnx").read_bytes()
+
+
+def test_what_stays_in_float32_is_tuned_after_a_lossy_step(clock):
+    result = tuned(float16=True, keep_float32="Conv")
+    assert len(places(result)) == 4
+    assert "Squeeze" in ops(result.model)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_the_command_times_for_real_and_names_the_machine(tmp_path, runtime):
+    if find_spec(runtime) is None:
+        pytest.skip(f"{runtime} is not installed")
+    onnx.save(parse(STACK), tmp_path / "in.onnx")
+    flags = ["--tune", "--threads", "1", "--check-shape", "x:1,4,500", "--runtime", runtime]
+    reports = ["--save-decisions", "d.json", "--json", "r.json", "--report", "r.html"]
+    run = cli(tmp_path, "optimize", "in.onnx", "out.onnx", *flags, *reports)
+    assert run.returncode == 0, run.stderr
+    tuning = json.loads((tmp_path / "r.json").read_text())["tuning"]
+    assert tuning["timed"] == tuning["regions"] > 0
+    assert tuning["runtime"].startswith(f"{runtime} ")
+    assert tuning["cpu"] in (tmp_path / "r.html").read_text()
+    assert json.loads((tmp_path / "d.json").read_text())["choices"] == tuning["choices"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threads": 2}, "--threads needs --tune"),
+        ({"save_decisions": "d.json"}, "--save-decisions needs --tune"),
+        ({"tune": True, "exact": True}, "--exact rules them all out"),
+        ({"tune": True, "threads": 0}, "--threads must be"),
+        ({"tune": True, "tune_seconds": float("nan")}, "--tune-seconds must be"),
+        ({"tune": True, "decisions": {"choices": []}}, "nothing to do"),
+        ({"decisions": "missing.json"}, "cannot read missing.json"),
+        ({"decisions": __file__}, "is not the JSON"),
+        ({"decisions": {"choices": [], "format": 2}}, "newer onnxopt"),
+        ({"decisions": {"choices": [{"form": "conv_1d_as_3d"}]}}, FLAT),
+        ({"decisions": {"choices": [{"form": "merge_transposes"}]}}, "no alternative"),
+        ({"decisions": {"choices": [{"form": FLAT, "tensors": "a"}]}}, "unknown key"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        onnxopt.optimize(parse(STACK), **options)
+
+
+def test_the_saved_decisions_overwrite_no_other_file_of_the_run(tmp_path):
+    onnx.save(parse(STACK), source := tmp_path / "in.onnx")
+    for taken in (source, tmp_path / "out.onnx"):
+        with pytest.raises(InputError, match="would overwrite"):
+            onnxopt.optimize(source, tmp_path / "out.onnx", tune=True, save_decisions=taken)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_decisions_that_an_editor_has_saved_again_still_apply(tmp_path, encoding):
+    text = json.dumps({"choices": [{"form": FLAT, "tensor": "a"}]}, indent=1)
+    (path := tmp_path / "d.json").write_text(text, encoding, newline="\r\n")
+    assert places(onnxopt.optimize(parse(STACK), verify=False, decisions=path)) == [(FLAT, "a")]
+
+
+class Scripted:
+    """This runtime's models are lists of the times that they will take, where None is a failure."""
+
+    def load(self, times):
+        upcoming = iter(times)
+
+        def run(_feed):
+            if (seconds := next(upcoming)) is None:
+                raise RunError("it fails")
+            return seconds
+
+        return run
+
+
+def test_a_contest_tells_a_gain_from_noise_and_from_a_slow_spell():
+    spell = [1, 1, 1, 3, 3, 1]
+    models = [spell, [0.9 * x for x in spell], [1, 0.5, 0.8, 3.3, 3.3, 0.9], [None], [9] * 4]
+    (outcomes,) = contest.compete(Scripted(), models, [{}], 0)
+    assert {n: outcome.gains(0.03) for n, outcome in outcomes.items()} == {1: True, 2: False}
