@@ -8,6 +8,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from onnxopt.cli.console import write
 from onnxopt.cli.output import Output, output_of
+from onnxopt.cli.plain_values import taking_plain_values
 
 
 def _show_help(ctx: Context, _option: object, wanted: bool) -> None:
@@ -16,16 +17,19 @@ def _show_help(ctx: Context, _option: object, wanted: bool) -> None:
         raise Exit
 
 
-class _PipeSafeHelp:
-    """With this `--help`, a pipe that was closed early is no error."""
+class _Parameters:
+    """These parameters are quick to parse, and to `--help` a pipe closed early is no error."""
 
     def get_help_option(self, ctx: Any) -> Any:
         option = super().get_help_option(ctx)  # type: ignore[misc]
         option.callback = _show_help
         return option
 
+    def get_params(self, ctx: Any) -> Any:
+        return [*map(taking_plain_values, super().get_params(ctx))]  # type: ignore[misc]
 
-class Group(_PipeSafeHelp, TyperGroup):
+
+class Group(_Parameters, TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj = Output(args)
         with output_of(ctx).reporting_failure():
@@ -36,7 +40,7 @@ class Group(_PipeSafeHelp, TyperGroup):
             return super().invoke(ctx)
 
 
-class Command(_PipeSafeHelp, TyperCommand):
+class Command(_Parameters, TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         defaults = {option.name or "": option.default for option in self.params}
         output_of(ctx).prepare({name: ctx.params[name] for name in defaults}, defaults)

@@ -88,7 +88,7 @@ def optimize(
 
     If `model` is a folder, so is `output`, and each model in it is optimized.
     The keywords are the flags of `onnxopt optimize`; `progress` is called with each step's name.
-    Without `digests`, the report has no SHA-256 of the files, which takes about a second a GB.
+    Without `digests`, the report has no `versions`, `options` and `files`. It saves a second a GB.
     Raises an OnnxoptError, and then leaves `output` as it was, unless only `report` or
     `save_decisions` could not be written.
     """

@@ -61,13 +61,14 @@ def run_and_report(
     path = None if page is None else check_writable(page, "the HTML report", protected_files(named))
     if (saved := named.pop("save_decisions", None)) is not None:
         saved = check_writable(saved, "--save-decisions", protected_files(named))
-    read = describe_files(files_read(named), digests)  # now, since the output may replace them
+    read = describe_files(files_read(named) if digests else [])  # before the output replaces them
     result = run()
     written = _files_written(result.report)
     if saved is not None:
         write_report(saved, decisions_text(result.report))
         written.append(saved)
-    result.report |= provenance(arguments, read, describe_files(written, digests))
+    if digests:
+        result.report |= provenance(arguments, read, describe_files(written))
     if path is not None:
         write_report(path, rendering.optimization_page(result.report))
     return result

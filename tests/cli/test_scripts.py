@@ -114,8 +114,7 @@ def test_a_folder_lists_all_its_files(command):
 def test_no_digest_is_computed_for_nobody(command, monkeypatch):
     monkeypatch.setattr(hashlib, "file_digest", Mock(side_effect=AssertionError))
     assert command(f"optimize in.onnx out.onnx {FAST}").status == 0
-    files = onnxopt.optimize("in.onnx", verify=False, digests=False).report["files"]
-    assert files == {"read": [{**described("in.onnx")[0], "sha256": None}], "written": []}
+    assert "files" not in onnxopt.optimize("in.onnx", verify=False, digests=False).report
 
 
 RULE = "import onnxopt\n@onnxopt.rule('Relu', exact=True)\ndef mine(node, graph):\n    'A rule.'\n    {}\n"

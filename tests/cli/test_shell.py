@@ -125,6 +125,11 @@ def test_a_pipe_gets_each_option_on_one_line(cli):
         assert option.opts[0] in line and option.help in line
 
 
+def test_an_unchecked_run_imports_nothing_slow_that_it_does_not_need(cli):
+    names = imported(cli(*OPTIMIZE, "--runtime", "portable", env=LIST_IMPORTS))
+    assert not names & {"pydantic", "onnxopt.verification.reference"}
+
+
 def test_the_page_code_is_imported_only_for_a_page(cli):
     for flags, expected in (((), False), (("--report", "r.html"), True)):
         names = imported(cli("plan", "in.onnx", *flags, env=LIST_IMPORTS))
