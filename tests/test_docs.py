@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.main import get_command
 
 import onnxopt
+from models.picture import draw
 from onnxopt.cli import app
 from onnxopt.optimizer.schedule import describe
 from tests.fitting import test_unpad_fused as fused
@@ -217,6 +219,20 @@ def test_links(page):
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_pages_that_the_source_cites_exist():
+    sources = [*ROOT.glob("onnxopt/**/*.py"), *ROOT.glob("customops/src/**/*.*")]
+    cited = {page for path in sources for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert cited and [page for page in cited if not (ROOT / page).exists()] == []
+
+
+def test_the_picture_shows_a_report(folder):
+    report = onnxopt.optimize("in.onnx", quantize="float16", feed="in.npz").report
+    texts = [element.text for element in ElementTree.fromstring(draw(report))]
+    assert {"Latency", "Size", "Checked: original and result agree, to a cosine of 1.000"} <= set(
+        texts
+    )
 
 
 def test_the_readme_lists_every_page():
