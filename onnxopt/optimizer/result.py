@@ -58,9 +58,10 @@ def run_and_report(
     `parsed_paths` has the files of those arguments that may have come as iterators or as objects.
     """
     named = {**arguments, **parsed_paths}
+    if (saved := named.get("save_decisions")) is not None:
+        others = protected_files({**named, "save_decisions": None})
+        saved = check_writable(saved, "--save-decisions", others)
     path = None if page is None else check_writable(page, "the HTML report", protected_files(named))
-    if (saved := named.pop("save_decisions", None)) is not None:
-        saved = check_writable(saved, "--save-decisions", protected_files(named))
     read = describe_files(files_read(named) if digests else [])  # before the output replaces them
     result = run()
     written = _files_written(result.report)

@@ -31,10 +31,12 @@ def test_the_page_takes_the_place_of_no_input(tmp_path, name):
         onnxopt.diff(source, SMALL, feed=f"k={value}", report=tmp_path / name)
 
 
-@pytest.mark.parametrize("keywords", [{"report": True}, {"output": 5, "report": "r.html"}])
+@pytest.mark.parametrize(
+    "keywords", [{"report": True}, {"output": 5}, {"tune": True, "save_decisions": 5}]
+)
 def test_a_destination_that_is_no_path_is_an_input_error(keywords):
     with pytest.raises(onnxopt.InputError, match="must be a path"):
-        onnxopt.optimize(SMALL, **keywords)
+        onnxopt.optimize(SMALL, **{"report": "r.html", **keywords})
 
 
 def test_options_that_only_python_can_pass_are_plain_data():
