@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 # Stealing keeps neighbouring tests on one worker, so a module's fixtures are seldom made twice.
 PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+# Each of these markers has a target below. `test` and `test-slow` divide the other tests.
+ORDINARY := not (elsewhere or gpu or install or models or torch)
 # Where the machine has no node, one from conda-forge is put here.
 WITH_NODE := PATH="$$PATH:$(CURDIR)/build/node/bin"
 
@@ -16,11 +18,11 @@ test: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q $(PARALLEL)
+	$(BIN)/pytest -q $(PARALLEL) -m 'not slow and $(ORDINARY)'
 
 # The exhaustive sweeps, and the tests that need large models or many processes.
 test-slow: $(VENV)/.with-dev
-	$(BIN)/pytest -q $(PARALLEL) -m 'slow and not (elsewhere or gpu or install or models or torch)'
+	$(BIN)/pytest -q $(PARALLEL) -m 'slow and $(ORDINARY)'
 
 # Five small real models, downloaded into models/cache, through the optimizer and the runner.
 test-models: $(VENV)/.with-dev
@@ -28,7 +30,7 @@ test-models: $(VENV)/.with-dev
 
 # The property tests, on many more examples and with new ones each time.
 fuzz: $(VENV)/.with-dev
-	$(BIN)/pytest -q -m '' tests/properties --hypothesis-profile fuzz
+	$(BIN)/pytest -q tests/properties --hypothesis-profile fuzz
 
 # The jagged ops against FBGEMM and TorchRec.
 test-torch: $(VENV)/.with-dev $(VENV)/.fbgemm

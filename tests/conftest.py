@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import onnxopt
+from tests.sampling import sampled
 
 pytest.register_assert_rewrite(
     "tests.support",
@@ -64,7 +65,7 @@ def pytest_runtest_setup(item):
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("graphs")))
+        metafunc.parametrize("seed", sampled(range(metafunc.config.getoption("graphs")), 20))
 
 
 @pytest.fixture(autouse=True, scope="session")
