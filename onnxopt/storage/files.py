@@ -5,7 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -54,9 +54,9 @@ class InputFile:
                 return
         raise InputError(f"{self._name} has changed while it was in use; try again")
 
-    def open(self) -> IO[bytes]:
+    def open(self, buffering: int = -1) -> IO[bytes]:
         try:
-            file = self.path.open("rb")
+            file = self.path.open("rb", buffering)
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
         try:
@@ -73,14 +73,9 @@ class InputFile:
     def read(self, offset: int, length: int) -> Bytes:
         if self._copy is not None:
             return self._copy.read(offset, length)
-        if self._held is not None:  # its position would be shared between threads
+        with nullcontext(self._held) if self._held else self.open(buffering=0) as file:
             parts = range(offset, offset + length, GIB)  # one call reads less than 2 GiB
-            data = b"".join(_read_at(self._held, at, min(GIB, parts.stop - at)) for at in parts)
-            self._unchanged(self._held)
-            return data
-        with self.open() as file:
-            file.seek(offset)
-            data = file.read(length)
+            data = b"".join([_read_at(file, at, min(GIB, parts.stop - at)) for at in parts])
             self._unchanged(file)  # it may have been written to during the read
             return data
 
