@@ -11,7 +11,7 @@ import onnxopt
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.sections import HEADLINES, SECTIONS
 from benchmarks.tools import PEERS
-from models.catalogue import ALL_MODELS
+from models.catalogue import ALL_MODELS, TUNED_MODELS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("only", nargs="*", help=f"all, models' names, or: {', '.join(SECTIONS)}")
@@ -24,10 +24,11 @@ arguments = parser.parse_args()
 peers = [peer for peer in PEERS if arguments.only or peer != "onnxoptimizer"]
 if arguments.peers is not None:
     peers = [peer for peer in arguments.peers.split(",") if peer]
-if unknown := (set(arguments.only) - {"all", *SECTIONS, *ALL_MODELS}) | (set(peers) - set(PEERS)):
+known = ALL_MODELS | TUNED_MODELS
+if unknown := (set(arguments.only) - {"all", *SECTIONS, *known}) | (set(peers) - set(PEERS)):
     parser.error(f"unknown: {', '.join(sorted(unknown))}")
 names = [name for name in SECTIONS if name in arguments.only or "all" in arguments.only]
-models = [name for name in ALL_MODELS if name in arguments.only]
+models = [name for name in known if name in arguments.only]
 
 compileall.compile_dir(Path(onnxopt.__file__).parent, quiet=1)  # as pip has done for the peers
 board = Scoreboard(peers, [*map(int, arguments.threads.split(","))], models)

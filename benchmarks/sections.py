@@ -19,6 +19,7 @@ from benchmarks import (
     scale,
     serving,
     tables,
+    tune,
 )
 from benchmarks.scoreboard import Scoreboard
 
@@ -33,6 +34,7 @@ HEADLINES: dict[str, Callable[[Scoreboard], None]] = {
 }
 SECTIONS = HEADLINES | {
     "results": results.bench,
+    "tune": tune.bench,
     "opset": real_models.bench_opset,
     "serving": serving.bench,
     "torchrec": recommenders.bench,

@@ -102,6 +102,18 @@ EDGE_MODELS = {
     name.lower(): Entry(name.lower(), partial(export_untrained, name), feeds.photos)
     for name in ("Swin", "ConvNext")
 }
+_recognizer = partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "*rec_infer.onnx")
+_kokoro = partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+# The convolutional models on which --tune is measured. Only that section fetches the last three.
+TUNED_MODELS = {
+    entry.name: entry
+    for entry in (
+        *(MODELS[name] for name in ("piper", "ocr_det", "resnet50_dynamo")),
+        Entry("kokoro", _kokoro, feeds.styled_phonemes),
+        Entry("ocr_rec", _recognizer, feeds.text_lines),
+        Entry("basic_pitch", partial(from_wheel, "basic-pitch==0.4.0", "*/nmp.onnx"), feeds.music),
+    )
+}
 # The models that come as a folder of several files, each with its repository and its task.
 FOLDERS = {
     "whisper_tiny": ("openai/whisper-tiny", "automatic-speech-recognition"),

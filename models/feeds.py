@@ -79,6 +79,30 @@ def phonemes(size: int) -> Feed:
     }
 
 
+def styled_phonemes(size: int) -> Feed:
+    """Return Kokoro's phoneme ids with a random voice, since its voices are separate files."""
+    random = np.random.default_rng(0)
+    return {
+        "input_ids": np.array([[0, *random.integers(43, 110, (10, 30)[size]), 0]], np.int64),
+        "style": random.standard_normal((1, 256), np.float32) / 10,
+        "speed": np.ones(1, np.float32),
+    }
+
+
+def music(size: int) -> Feed:
+    """Return windows of two seconds, each with a triad and some noise."""
+    seconds = np.arange(43844) / 22050
+    roots = 220 * 1.5 ** np.arange((1, 3)[size])[:, None]
+    wave = np.mean([np.sin(2 * np.pi * roots * k / 4 * seconds) for k in (4, 5, 6)], axis=0)
+    wave += np.random.default_rng(size).normal(0, 0.02, wave.shape)
+    return {"serving_default_input_2:0": wave[..., None].astype(np.float32)}
+
+
+def text_lines(size: int) -> Feed:
+    """Return the strips that a recognizer gets from a detector."""
+    return page_of(*((1, 48, 160), (6, 48, 320))[size])
+
+
 def page(size: int) -> Feed:
     batch, height, width = ((1, 96, 160), (2, 256, 320))[size]
     return page_of(batch, height, width, size)
