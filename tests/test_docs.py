@@ -81,6 +81,7 @@ def folder(tmp_path, monkeypatch):
     Path("whisper").mkdir()
     onnx.save(example, "whisper/encoder_model.onnx")
     Path("mine.py").write_text(blocks(ROOT / "docs/writing-a-rule.md", "python")[0])
+    Path("tuned.json").write_text('{"format": 1, "choices": []}')
     np.savez("in.npz", input=rand(2, 576), sr=np.array(16000))
     return tmp_path
 
