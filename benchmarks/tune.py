@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import tools
+from benchmarks import soundness, tools
 from benchmarks.ratios import Contestant, over_the_original
 from benchmarks.scoreboard import Scoreboard, on_threads
 from benchmarks.tools import OURS
@@ -45,7 +45,12 @@ def _measure(board: Scoreboard, entry: Entry, threads: int, table: str, gains: s
         flags = ["--tune", "--threads", str(threads), "--feed", str(feed), "--json", str(report)]
         tools.measure(OURS, entry.path(), untuned)
         run = tools.measure(OURS, entry.path(), tuned, _LIMIT, flags)
-        contestants = {"untuned": Contestant(untuned), "tuned": Contestant(tuned)}
+        # Kokoro's waveform drifts with the rounding of onnxruntime's rewrites, so those are off.
+        outputs = (soundness.outputs(entry, path, literal=True) for path in (entry.path(), tuned))
+        if fault := soundness.disagreement(entry, *outputs):
+            raise AssertionError(f"the tuned {entry.name} is wrong: {fault}")
+        paths = {"untuned": untuned, "tuned": tuned}
+        contestants = {name: Contestant(path, must_agree=False) for name, path in paths.items()}
         inputs = {_GIVEN: given, _OTHER: entry.feed(0)}
         found = over_the_original(entry, contestants, inputs, _ROUNDS, threads)
         board.note(entry.name, gains, _saved(report))

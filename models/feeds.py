@@ -84,7 +84,7 @@ def styled_phonemes(size: int) -> Feed:
     random = np.random.default_rng(0)
     return {
         "input_ids": np.array([[0, *random.integers(43, 110, (10, 30)[size]), 0]], np.int64),
-        "style": random.standard_normal((1, 256), np.float32) / 10,
+        "style": random.standard_normal((1, 256), np.float32) / 100,
         "speed": np.ones(1, np.float32),
     }
 

@@ -4,7 +4,7 @@ Sizes, counts and bucket edges are often computed in floats, and come out as who
 In another order, 6 / 3 may give 1.9999999, of which Floor makes 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from onnx import TensorProto
 
@@ -19,7 +19,12 @@ _PLAIN = groups.MOVING | groups.ops("""
     Sqrt Sub Sum Where""")
 
 
-def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
+def brittle_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Return the nodes whose results must keep every bit, so that only exact rewrites apply."""
+    return _in_front_of_steps(nodes) | _in_front_of_phases(nodes)
+
+
+def _in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
     """Return the plain arithmetic between each discontinuous op and the nearest product."""
     pending = [value for node in nodes for value in _stepped(node)]
     found: set[Node] = set()
@@ -31,6 +36,26 @@ def in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
         if node.op in _PLAIN or node.op in groups.PRODUCTS:
             found.add(node)
             pending += node.operands() if node.op in _PLAIN else ()
+    return found
+
+
+def _in_front_of_phases(nodes: Sequence[Node]) -> set[Node]:
+    """Return all arithmetic in front of each running sum of floats that becomes an angle.
+
+    A vocoder sums its pitch up to a phase of many thousand turns, where one bit is a wide angle.
+    """
+    angles = _float_ancestors((n for n in nodes if n.op in ("Cos", "Sin")), _PLAIN | {"Resize"})
+    return _float_ancestors(node for node in angles if node.op == "CumSum")
+
+
+def _float_ancestors(nodes: Iterable[Node], ops: Collection[str] | None = None) -> set[Node]:
+    """Return the nodes whose floats reach these, through any ops or only through the given ones."""
+    pending, found = [value for node in nodes for value in node.operands()], set[Node]()
+    while pending:
+        node = (value := pending.pop()).producer
+        if node and node not in found and value.dtype in _FLOATS and (not ops or node.op in ops):
+            found.add(node)
+            pending += node.operands()
     return found
 
 

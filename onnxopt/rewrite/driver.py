@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from onnx import TensorProto
 
-from onnxopt.analysis.discontinuities import in_front_of_steps
+from onnxopt.analysis.discontinuities import brittle_nodes
 from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.refinement import refine
 from onnxopt.common.errors import OutputError, RuleError
@@ -83,7 +83,7 @@ class Driver:
         self._visits = dict.fromkeys(chosen, _Visit.TOUCHED if touches_all else _Visit.FIRST)
         # These would make the heap as large as the graph, and each step on it slower.
         ahead = sorted(chosen, key=attrgetter("place"), reverse=True)
-        self._brittle, start = in_front_of_steps(nodes), len(self._trace.steps)
+        self._brittle, start = brittle_nodes(nodes), len(self._trace.steps)
         with _frozen(self._protected(nodes)):
             while self._visits and not self._trace.is_stopped:
                 if ahead and not (self._heap and self._heap[0][0] < ahead[-1].place):

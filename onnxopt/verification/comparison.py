@@ -195,7 +195,13 @@ class Comparison:
             if not how or noise.is_within_noise(reference, trial, name, actual):
                 continue
             if not noise.is_undefined(reference, trial, name):
-                if not noise.is_chaotic(reference, trial, name, actual):
+                is_chaotic = noise.is_chaotic(reference, trial, name, actual)
+                if is_chaotic and (gap := self._gap_as_written(trial, name, seeded)):
+                    gaps[name] = gap
+                    note = f"compared without onnxruntime's rewrites on {trial.label}: {name}"
+                    reference.search.notes += [note] * (note not in reference.search.notes)
+                    continue
+                if not (is_chaotic and trial.is_large):
                     every = [errors(results[each], found[each]) for each in results]
                     self._difference = _Difference(trial, name, seeded, every)
                     return f"on {trial.label}, output {name!r} {how}"
@@ -204,6 +210,18 @@ class Comparison:
             del results[name], gaps[name]
         for name, gap in gaps.items():
             self._errors.setdefault(name, []).append(gap)
+        return None
+
+    def _gap_as_written(self, trial: Trial, name: str, seeded: bool) -> Errors | None:
+        """Return the errors of an output that agrees once onnxruntime rewrites neither model."""
+        reference = self._reference
+        if trial.fed_back or (expected := reference.unoptimized.get(trial)) is None:
+            return None
+        model = replace(reference.spec_of(self._result), literal=True, seeded=seeded)
+        with suppress(RunError):
+            if not isinstance(found := self._run(model, [trial])[trial], str):
+                pair = expected[name], found[name]
+                return None if difference(*pair, reference.tolerance_of(name)) else errors(*pair)
         return None
 
     def _agreement(self, seeded: bool, traced: bool) -> Verdict:

@@ -53,12 +53,13 @@ def is_undefined(reference: Reference, trial: Trial, name: str) -> bool:
 
 
 def is_chaotic(reference: Reference, trial: Trial, name: str, actual: Any) -> bool:
-    """Return whether mere rounding changes the original as much, on a large input.
+    """Return whether mere rounding changes the original as much.
 
-    Among thousands of scores, some are tied so nearly that a ranking or a threshold flips.
+    Among thousands of scores, some are tied so nearly that a ranking or a threshold flips. And the
+    phase of a vocoder drifts with the last bit of its pitch.
     """
     tolerance = reference.tolerance_of(name)
-    if not trial.is_large or tolerance.is_user_set:
+    if tolerance.is_user_set:
         return False
     expected = trial.output(name)
     share, gap = share_beyond(expected, actual, tolerance), distance(expected, actual)

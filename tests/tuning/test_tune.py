@@ -232,3 +232,12 @@ def test_a_contest_tells_a_gain_from_noise_and_from_a_slow_spell():
     models = [spell, [0.9 * x for x in spell], [1, 0.5, 0.8, 3.3, 3.3, 0.9], [None], [9] * 4]
     (outcomes,) = contest.compete(Scripted(), models, [{}], 0)
     assert {n: outcome.gains(0.03) for n, outcome in outcomes.items()} == {1: True, 2: False}
+
+
+def test_nothing_changes_the_rounding_in_front_of_a_phase(clock):
+    text = """(float[N,4,L] x) => (float[N,4,L] y) {
+        a = Conv(x, W4x4x1a)  pitch = Mul(a, 0.3)  sum = CumSum(pitch, 2)  phase = Mul(sum, 1885.0)
+        s = Sin(phase)  y = Conv(s, W4x4x1b) }"""
+    result = tuned(text)
+    assert places(result) == [(FLAT, "y")]
+    assert ops(result.model)["Mul"] == 2

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from onnx import TensorProto
 
 from onnxopt.analysis.demand import Crossing, Site, exact_shape
-from onnxopt.analysis.discontinuities import in_front_of_steps
+from onnxopt.analysis.discontinuities import brittle_nodes
 from onnxopt.ir import Model, Node, Value
 from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ops import groups
@@ -25,7 +25,7 @@ def move_slices(model: Model, context: Context) -> int:
     """A Slice or a Gather moves toward the inputs, for as long as that saves arithmetic."""
     nodes = [node for node in model.all_nodes() if node.graph.opset >= BROADCASTING_OPSET]
     roots = [node for node in nodes if node.op in _TAKING and _may_move(node)]
-    brittle, changes = in_front_of_steps(nodes) if roots else set(), 0
+    brittle, changes = brittle_nodes(nodes) if roots else set(), 0
     merge = twin_finder(context)
     while roots:
         if (root := roots.pop()).is_removed or not _may_move(root):
