@@ -9,7 +9,7 @@ from onnxopt.alternatives.convolution import Convolution, convolve
 from onnxopt.ir import Array, Node, Value
 from onnxopt.ops import groups
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.matching import FLOAT, either_order, single_use_producer, source
+from onnxopt.rewrite.matching import FLOAT, either_order, same_shape, single_use_producer, source
 from onnxopt.rewrite.rules import Stage, rule
 
 
@@ -29,17 +29,25 @@ def scale_as_conv(node: Node, graph: Builder) -> Value | None:
     if (found := _with_channel_constant(node)) is None:
         return None
     x, last = found
+    if node.op == "Mul" and (add := sole_user(node.output, "Add")) and _with_channel_constant(add):
+        return None  # the shift takes this scale along
     scale, shift = (last, None) if node.op == "Mul" else (np.ones_like(last), last)
     product = single_use_producer(x, "Mul") if node.op == "Add" else None
     if product is not None and (found := _with_channel_constant(product)) is not None:
         x, scale = found
-    # Conv refuses an image without pixels, so it must have come from one.
-    activation = source(x, *groups.UNARY, "Clip")
-    if source(activation.operand(0) if activation else x, "Conv") is None:
+    if not _has_pixels(x):
         return None
     weight = graph.constant(scale.reshape(-1, 1, 1, 1), FLOAT)
     bias = None if shift is None else graph.constant(shift, FLOAT)
     return graph.Conv(x, weight, bias, group=len(scale))
+
+
+def _has_pixels(x: Value, hops: int = 4) -> bool:
+    """Return whether an image has the shape of a Conv's result. Conv refuses an empty one."""
+    node = source(x, "Conv", *groups.ELEMENTWISE) if hops else None
+    if node is None or node.op == "Conv":
+        return node is not None
+    return any(same_shape(x, other) and _has_pixels(other, hops - 1) for other in node.operands())
 
 
 def _with_channel_constant(node: Node) -> tuple[Value, Array] | None:

@@ -41,6 +41,7 @@ class Builder:
         self.moved: list[Node] = []  # out of a branch of the root
         self.refusal: Refusal | None = None  # the latest
         self.is_allowed = True
+        self.prefix = ""  # of the new values' names, in place of the name of the root's result
         self.constants: list[Value] = []
         self._has_rebuilt_root = False
 
@@ -187,7 +188,7 @@ class Builder:
         return self.integers(np.ravel(given))
 
     def _hint(self, suffix: str) -> str:
-        return f"{next(filter(None, self.root.outputs)).name}/{suffix}"
+        return f"{self.prefix or next(filter(None, self.root.outputs)).name}/{suffix}"
 
     def integers(self, values: Any) -> Value:
         """Add an int64 constant."""

@@ -29,7 +29,7 @@ def apply_form(model: Model, context: Context, form: Rule, tensors: Collection[s
     stored: set[Any] = set()
 
     def at_roots(node: Node, graph: Builder) -> Replacement:
-        if node not in roots or (found := form(node, graph)) is None or not graph.is_allowed:
+        if node not in roots or (found := build(form, node, graph)) is None:
             return None
         size, constants = growth(graph)
         new = {key: constants[key] for key in constants.keys() - stored}
@@ -43,6 +43,13 @@ def apply_form(model: Model, context: Context, form: Rule, tensors: Collection[s
     if changes := run_rule(model, context, replace(form, apply=at_roots)):
         run_rule(model, context, keep_unit_axis)
     return changes
+
+
+def build(form: Rule, node: Node, graph: Builder) -> Replacement:
+    """Return what an alternative makes of a node, unless the target rules that out."""
+    graph.prefix = "tuned"  # a form has many nodes, and some exporters give names of kilobytes
+    found = form(node, graph)
+    return found if graph.is_allowed else None
 
 
 def run_rule(model: Model, context: Context, rule: Rule) -> int:

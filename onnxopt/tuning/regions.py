@@ -16,9 +16,9 @@ from onnxopt.passes.context import Context
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.driver import as_mapping
 from onnxopt.rewrite.rules import Rule
-from onnxopt.tuning.applying import growth, run_rule
+from onnxopt.tuning.applying import build, growth, run_rule
 
-_MOST_HOPS = 3
+_MOST_HOPS, _MOST_READERS = 3, 2  # more neighbours would drown the gain in their noise
 _PASSED = groups.ELEMENTWISE | {"BatchNormalization", "PRelu"}
 
 
@@ -53,8 +53,7 @@ def proposals(model: Model, context: Context, forms: Iterable[Rule]) -> dict[Nod
     for form in forms:
 
         def note(node: Node, graph: Builder, form: Rule = form) -> None:
-            made = form(node, graph)
-            if made is None or not graph.is_allowed:
+            if (made := build(form, node, graph)) is None:
                 return
             replacements, calls = as_mapping(node, made), [*map(_Call.of, graph.nodes)]
             replaced = _unneeded(replacements)
@@ -169,7 +168,8 @@ def _neighbours(core: set[Node], upstream: bool) -> set[Node]:
         if upstream:
             near = {v.producer for node in front for v in node.operands() if v.producer}
         else:
-            near = {user for node in front for v in node.results() for user in v.users()[:4]}
+            made = (v for node in front for v in node.results() if len(v.uses) <= _MOST_READERS)
+            near = {user for value in made for user in value.users()}
         graph = next(iter(core)).graph
         near = {n for n in near - core if n.graph is graph and (n.op in _PASSED or n.op == "Conv")}
         found, front = found | near, {node for node in near if node.op != "Conv"}

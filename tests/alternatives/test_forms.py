@@ -118,7 +118,7 @@ def test_the_unit_axis_is_kept_from_one_convolution_to_the_next():
 
 def test_a_scale_and_a_shift_become_a_depthwise_convolution():
     head = "(float[N,2,H,W] x) => (y) { c = Conv(x, w)  r = Relu(c) "
-    constants = {"w": rand(3, 2, 1, 1), "t": rand(3, 1, 1)}
+    constants = {"w": rand(3, 2, 2, 2), "t": rand(3, 1, 1)}
     form, after = FORMS["scale_as_conv"], head + "y = Conv<group=3>(r, W, W) }"
     assert_rewrites(head + "y = Add(t, r) }", after, form, constants=constants)
     text = head + "m = Mul(r, 2.0)  a = Add(m, t)  y = Conv<pads=[1,1,1,1]>(a, W2x3x3x3) }"
