@@ -1,5 +1,7 @@
 import compileall
+import gc
 import sys
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -8,7 +10,6 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import onnxopt
-from tests.sampling import sampled
 
 pytest.register_assert_rewrite(
     "tests.support",
@@ -65,7 +66,27 @@ def pytest_runtest_setup(item):
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", sampled(range(metafunc.config.getoption("graphs")), 20))
+        metafunc.parametrize("seed", range(metafunc.config.getoption("graphs")))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Mark the cases that `sampled(n)` leaves out. A prime n varies each stacked parameter."""
+    counts = Counter()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "sampled" in marks and not marks & {"gpu", "slow"}:
+            test, (step,) = (
+                (item.parent, item.originalname),
+                item.get_closest_marker("sampled").args,
+            )
+            if counts[test] % step:
+                item.add_marker("slow")
+            counts[test] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk the thousands of tests
 
 
 @pytest.fixture(autouse=True, scope="session")

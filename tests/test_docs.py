@@ -86,6 +86,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command(folder, line):
     done = subprocess.run(
@@ -136,6 +137,7 @@ def save_export(folder, network, words):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+@pytest.mark.slow
 def test_the_guide_to_an_embedding_service(tmp_path):
     encoder = layer(ADDED, inputs="int64[B,S] input_ids, int64[B,S] mask")
     table = rand(64, 32)
@@ -148,6 +150,7 @@ def test_the_guide_to_an_embedding_service(tmp_path):
     assert {"NonZero", "MatMulInteger"} <= set(ops(onnx.load(tmp_path / "served/model.onnx")))
 
 
+@pytest.mark.slow
 def test_the_guide_to_a_language_model(tmp_path):
     """The stand-in adds its attention to a token's embedding, and scores the next word highest."""
     words = ["The", "capital", "of", "France", "is", "Paris", *(f"w{n}" for n in range(57))]
@@ -172,6 +175,7 @@ def test_the_guide_to_a_language_model(tmp_path):
     assert next(sizes) < 0.3 * next(sizes)
 
 
+@pytest.mark.slow
 def test_the_guide_to_an_edge_device(tmp_path):
     classifier = model(
         """(float[B,C,H,W] pixel_values) => (float[B,3] logits) {
@@ -193,6 +197,7 @@ def test_the_guide_to_an_edge_device(tmp_path):
     assert (result.opset_import[0].version, {"Gemm", "Erf"} & set(ops(result))) == (13, set())
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_the_guide_to_a_recommender(tmp_path):
     score = float(follow("recommender", tmp_path).removeprefix("Score:"))

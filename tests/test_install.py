@@ -97,6 +97,7 @@ def run(*command, cwd=None, **variables):
     """Returns the output. Nothing that could lead back to the checkout is passed on."""
     ours = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "PYTEST_", "PYTHONPATH", "ONNXOPT_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile numpy anew
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
     )

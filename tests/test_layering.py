@@ -1,4 +1,5 @@
 import ast
+from functools import cache
 from pathlib import Path
 
 import onnxopt
@@ -7,14 +8,17 @@ ROOT = Path(onnxopt.__file__).parent
 LAYERS = "common ir storage runtime jagged ops analysis rewrite quirks passes rules fitting alternatives runner verification tuning report optimizer testing torch_export cli __main__"
 
 
+@cache
 def imports():
     """Each part of the package, with the dotted name of something that it imports."""
+    found = []
     for path in ROOT.rglob("*.py"):
         own = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else ():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 lead = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((own, f"{lead}{alias.name}".split(".")) for alias in node.names)
+                found += [(own, f"{lead}{alias.name}".split(".")) for alias in node.names]
+    return found
 
 
 def test_a_package_imports_only_from_those_before_it():

@@ -7,6 +7,8 @@ from tests.analysis.oracle import check_facts
 from tests.properties.random_graphs import SIZES, feed, passes_checker, random_graph
 from tests.support import assert_same, optimized, session
 
+pytestmark = pytest.mark.sampled(19)
+
 
 def test_facts_hold_at_every_size(seed):
     _, runs = check_facts(random_graph(seed), map(feed, SIZES))

@@ -52,6 +52,7 @@ def applied(form, text, constants, **options):
     return original, result.model
 
 
+@pytest.mark.sampled(3)
 @EACH
 @pytest.mark.parametrize("opset", [11, 18])
 def test_a_form_computes_the_same_at_every_size(form, case, opset):

@@ -10,6 +10,8 @@ import onnxopt
 from models.demo import build
 from tests.support import model, ops
 
+pytestmark = pytest.mark.sampled(7)
+
 
 def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
     done = cli("optimize", "in.onnx", "out.onnx", "--json", "report.json", "--dim", "batch=1")
@@ -39,6 +41,7 @@ def test_optimize_prints_a_table_and_writes_json(cli, tmp_path):
         assert report[side]["ops"] == ops(onnx.load(tmp_path / name))
 
 
+@pytest.mark.slow
 def test_skip_and_only_choose_the_passes(cli):
     def run(*flags):
         return json.loads(
@@ -100,6 +103,7 @@ def test_inspect_finds_the_transposed_duplicate(cli):
     assert data["transposed_duplicates"] == {"count": 1, "bytes": 256_000}
 
 
+@pytest.mark.slow
 def test_names_from_a_model_are_printed_as_text(cli, tmp_path):
     odd = model("(float x) => (float y) { y = Neg(x) }")
     odd.graph.input[0].name = odd.graph.node[0].input[0] = "[bold]\x1b[2J"
@@ -112,6 +116,7 @@ def test_rules_and_version(cli):
     assert cli("--version").stdout == f"onnxopt {onnxopt.__version__}\n"
 
 
+@pytest.mark.slow
 def test_the_json_report_never_lands_on_weights(cli, tmp_path):
     onnx.save(build(), tmp_path / "x.onnx", save_as_external_data=True, location="weights.bin")
     assert cli("inspect", "x.onnx", "--json", "weights.bin").returncode == 2

@@ -18,6 +18,8 @@ from onnx import helper
 import onnxopt
 from tests.support import assert_same, cli, contents, model, ops, rand, session
 
+pytestmark = pytest.mark.sampled(23)
+
 GOOD_TEXT = "(float[N,32] x) => (float[N,32] y) { i = Identity(x)  y = MatMul(i, w) }"
 GOOD = model(GOOD_TEXT, w=rand(32, 32))
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
@@ -144,6 +146,7 @@ def test_what_is_just_within_the_limits_works(source):
     assert not onnxopt.optimize(source, verify=False, inline_functions=True).model.functions
 
 
+@pytest.mark.slow
 def test_a_newer_opset_passes_through_with_a_warning(tmp_path):
     onnx.save(
         model("(float x) => (float y) { i = Identity(x)  y = Neg(i) }", 99), tmp_path / "in.onnx"
@@ -193,6 +196,7 @@ def test_paths_and_names_as_typed(tmp_path, shape):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["verify a.onnx b.onnx", "plan a.onnx", "run a.onnx", "run a.onnx --fetch y"]
 )
@@ -226,6 +230,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "calls"),
     [(signal.SIGINT, 1), (signal.SIGTERM, 3), *((signal.SIGKILL, n) for n in range(1, 7))],
@@ -259,6 +264,7 @@ def test_a_signal_in_mid_write_leaves_the_model_whole_in_place(tmp_path, number,
     assert number == signal.SIGKILL or not [entry for entry in tmp_path.iterdir() if entry.is_dir()]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_leaves_the_earlier_output(tmp_path):
     resource = pytest.importorskip("resource")
     onnx.save(GOOD, tmp_path / "m.onnx")
@@ -274,6 +280,7 @@ def test_a_disk_that_fills_up_leaves_the_earlier_output(tmp_path):
     assert contents(tmp_path) == before and os.listdir(tmp_path) == ["m.onnx"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
 def test_new_files_get_the_usual_permissions(tmp_path, umask, mode):
     onnx.save(GOOD, tmp_path / "in.onnx")

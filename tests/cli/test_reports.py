@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import model
 
+pytestmark = pytest.mark.sampled(13)
+
 COMMANDS = [("optimize", "in.onnx", "out.onnx", "--no-verify"), ("plan", "in.onnx")]
 
 
@@ -55,6 +57,7 @@ def test_a_bad_path_for_the_page_is_refused_before_any_work(cli, tmp_path, flags
     assert done.returncode == 2 and message in line and files(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--report", "--json"])
 def test_a_report_that_does_not_fit_leaves_the_old_one(cli, tmp_path, flag):
     (tmp_path / "r").write_text("earlier")
@@ -68,6 +71,7 @@ def test_a_report_that_does_not_fit_leaves_the_old_one(cli, tmp_path, flag):
     assert files(tmp_path) == before and "Peak:" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_dim_name_that_is_not_utf8(cli, tmp_path):
     """The reader refuses such a name for a node, an op or a tensor, but a dim only loses its name."""
     odd = model("(float[DIMS] x) => (y) { y = Neg(x) }").SerializeToString()
@@ -76,6 +80,7 @@ def test_a_dim_name_that_is_not_utf8(cli, tmp_path):
     assert "1 was taken for axis 0 of x" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_file_name_that_is_not_utf8(cli, tmp_path):
     name = os.fsdecode(b"<b>\xff.onnx")
     onnx.save(model("(float x) => (float y) { y = Neg(x) }"), tmp_path / name)
@@ -106,6 +111,7 @@ def test_a_destination_that_would_do_harm_is_refused(cli, tmp_path, arguments, m
     assert done.returncode == 2 and message in done.stderr and files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_dev_stdout_is_appended_to_like_stdout(cli, tmp_path):
     (log := tmp_path / "log").write_text("earlier\n")
     with log.open("a") as stdout:
@@ -114,6 +120,7 @@ def test_dev_stdout_is_appended_to_like_stdout(cli, tmp_path):
     assert earlier == "earlier" and "ops" in json.loads(report)
 
 
+@pytest.mark.slow
 def test_run_names_a_provider_that_did_not_start(cli, tmp_path):
     if (cuda := "CUDAExecutionProvider") not in onnxruntime.get_available_providers():
         pytest.skip("this onnxruntime has no provider that could fail to start")

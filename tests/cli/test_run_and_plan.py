@@ -27,6 +27,7 @@ def test_plan_prints_the_order_the_releases_and_the_peak(folder):
         assert expected in done.stdout
 
 
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

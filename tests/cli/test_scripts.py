@@ -18,6 +18,8 @@ import onnxopt
 from onnxopt import cli
 from tests.support import f32, model, rand
 
+pytestmark = pytest.mark.sampled(5)
+
 TEXT = "(float[N,16] x) => (float[N,64] y) { t = MatMul(x, w)  u = Relu(t)  y = Mul(u, k) }"
 FAST = "--no-verify"
 

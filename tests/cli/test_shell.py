@@ -18,6 +18,8 @@ from onnxopt.cli import app
 from onnxopt.optimizer.schedule import describe
 from tests.support import model
 
+pytestmark = pytest.mark.sampled(11)
+
 COMMANDS = get_command(app).commands
 OPTIMIZE = ("optimize", "in.onnx", "out.onnx", "--no-verify")
 HEAVY = {"numpy", "onnx", "onnxruntime", "rich", "onnxopt.report.pages"}
@@ -130,6 +132,7 @@ def test_an_unchecked_run_imports_nothing_slow_that_it_does_not_need(cli):
     assert not names & {"pydantic", "onnxopt.verification.reference"}
 
 
+@pytest.mark.slow
 def test_the_page_code_is_imported_only_for_a_page(cli):
     for flags, expected in (((), False), (("--report", "r.html"), True)):
         names = imported(cli("plan", "in.onnx", *flags, env=LIST_IMPORTS))
@@ -170,12 +173,14 @@ def test_each_rule_is_offered_on_one_line_with_its_formula_as_text(cli):
     assert "p[q]" in offered["merge_transposes"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_unless_it_is_turned_off(cli):
     assert COLOUR.search(on_terminal(cli, OPTIMIZE)[0])
     screen, _ = on_terminal(cli, OPTIMIZE, NO_COLOR="1")
     assert "Not checked" in screen and not COLOUR.search(screen)
 
 
+@pytest.mark.slow
 def test_there_is_no_spinner_if_either_stream_is_a_pipe(cli):
     hide_cursor = "\x1b[?25l"
     assert hide_cursor in on_terminal(cli, OPTIMIZE)[0]
@@ -184,6 +189,7 @@ def test_there_is_no_spinner_if_either_stream_is_a_pipe(cli):
     assert hide_cursor not in screen and done.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [OPTIMIZE, ("plan", "in.onnx"), ("inspect", "in.onnx"), ("rules",), ("optimize", "-h")],
@@ -194,6 +200,7 @@ def test_a_pipe_gets_plain_whole_lines(cli, arguments):
     assert narrow.count("\n") == cli(*arguments, env={"COLUMNS": "500"}).stdout.count("\n") > 5
 
 
+@pytest.mark.slow
 def test_a_long_name_is_whole_and_pads_no_other_row(cli, tmp_path):
     odd = model("(float x, float z) => (float y) { y = Neg(z) }")
     odd.graph.input[0].name = "é" * 20_000
@@ -202,6 +209,7 @@ def test_a_long_name_is_whole_and_pads_no_other_row(cli, tmp_path):
     assert r"\xe9" * 20_000 + "  float[]\nz      float[]\n" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_changes_neither_the_work_nor_the_status(cli, tmp_path, closed_pipe):
     done = cli(*OPTIMIZE, "--json", "r.json", stdout=closed_pipe)
     assert (done.returncode, done.stderr) == (0, "") and (tmp_path / "r.json").exists()
@@ -217,6 +225,7 @@ def test_a_closed_pipe_changes_neither_the_work_nor_the_status(cli, tmp_path, cl
     assert cli("inspect", "missing.onnx", stderr=closed_pipe).returncode == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [OPTIMIZE, ("--help",), ("--version",)])
 def test_stdout_may_be_closed_from_the_start(cli, arguments):
     done = cli(*arguments, preexec_fn=lambda: os.close(1))

@@ -168,6 +168,7 @@ def checked(original, **options):
     return shapes([*result.model.graph.input, *result.model.graph.output]), result.report
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("batch", "options", "size"),
     [

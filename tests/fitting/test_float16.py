@@ -49,6 +49,7 @@ def test_weights_and_arithmetic_are_converted_between_two_casts():
     assert ops(converted(result.model).model) == ops(result.model)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("body", "kept"),
     [
@@ -118,6 +119,7 @@ def test_the_model_is_measured_again_once_a_rule_is_left_out(monkeypatch):
         onnxopt.optimize(original, float16=True, opset=23, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_rounding_counts_only_on_the_declared_shapes():
     body = """h = MatMul(x, W32x2000)  a = Shape<end=1>(x)  b = Shape(z)  d = Sub(a, b)  f = Cast<to=1>(d)
         gain = Mul(f, 300.0)  k = Mul(h, gain)  y = Tanh(k)  y2 = Neg(h)"""
@@ -207,6 +209,7 @@ def test_a_large_weight_goes_through_files(tmp_path):
     np.testing.assert_array_equal(numpy_helper.to_array(tensor), table.astype("e"), strict=True)
 
 
+@pytest.mark.sampled(29)
 @pytest.mark.parametrize("number", range(60))
 def test_a_random_graph_still_loads_and_keeps_its_types(number):
     original = random_graphs.random_graph(number)

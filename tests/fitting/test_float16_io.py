@@ -13,6 +13,8 @@ from tests.rules.harness import parse, typed
 from tests.support import f32, graphs, model, ops, plain_session, rand, weights
 from tests.verification.test_decoders import AS_USED, cached, merged
 
+pytestmark = pytest.mark.sampled(5)
+
 X = "float[N,8] x"
 LAYER = typed(parse(X, "m = MatMul(x, W8x8)  y = Tanh(m)"))
 
@@ -154,6 +156,7 @@ def test_the_result_is_timed():
     assert converted(LAYER, feed={"x": rand(4, 8)}).report["latency"] is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", ["encoder", "decoder", None])
 def test_the_models_of_a_folder_fit_together(tmp_path, wide):
     (source := tmp_path / "in").mkdir()
@@ -199,6 +202,7 @@ def test_without_a_timing_of_its_steps_the_graph_decides(monkeypatch):
     assert not is_noted(LAYER, verify=False, float16=False)
 
 
+@pytest.mark.slow
 def test_a_glob_applies_to_the_models_of_a_folder_that_it_matches(tmp_path):
     (source := tmp_path / "in").mkdir()
     for name, original in (("layer", LAYER), ("decoder", cached())):

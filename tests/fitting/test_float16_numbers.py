@@ -46,6 +46,7 @@ def computes_in_float16(result):
     return [node.op_type for node in nodes if types.get(node.output[0]) == TensorProto.FLOAT16]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "body",
     [
@@ -94,6 +95,7 @@ def test_a_phase_is_followed_through_subgraphs(body):
     np.testing.assert_allclose(got, session(original).run(None, feed)[0], atol=1e-3)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "head",
     [
@@ -174,6 +176,7 @@ SPECTRA = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("volume", [3e4, 3e-5])
 @pytest.mark.parametrize("spectrum", SPECTRA.values(), ids=SPECTRA)
 @pytest.mark.parametrize(

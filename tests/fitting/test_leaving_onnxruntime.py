@@ -55,6 +55,7 @@ def test_the_opset_that_a_refusal_names_does_it():
     assert "Softmax" in ops(optimized(original, avoid_ops="com.microsoft", opset=13))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("avoided", "left"),
     [
@@ -142,6 +143,7 @@ def test_the_check_stays_strict_where_the_kernel_quantizes_its_input(monkeypatch
     assert onnxopt.verify(product(1.002), result).verdict == "differ"  # less than it rounds by
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("opset", [None, 23])
 @pytest.mark.parametrize("lengths_are_inputs", [False, True])
 def test_a_decoder_of_the_model_builder(lengths_are_inputs, opset):

@@ -44,6 +44,7 @@ def negative_arguments(result):
             yield from (node.op_type for numbers in found if np.min(numbers, initial=0) < 0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("opset", "body"),
     [

@@ -178,6 +178,7 @@ def test_the_statistics_of_a_layer_normalization_beside_a_large_mean(results):
     assert_same([f32(wanted[name]) for name in names.split(", ")], found)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize("form", [*cases.FORMS, "sum", "max"])
 def test_one_of_our_ops_becomes_its_body(form, opset):

@@ -10,6 +10,8 @@ from onnxopt.fitting.unpad import flags
 from tests.rules.harness import parse
 from tests.support import optimized, plain_session, rand, session
 
+pytestmark = pytest.mark.sampled(7)
+
 INPUTS = "float[B,S,32] x, int64[B,S] mask"
 ADDED = """m = Cast<to=1>(mask)  n = Sub(1.0, m)  o = Mul(n, -10000.0)  bias = Unsqueeze(o, [1, 2])
     masked = Add(scores, bias)"""
@@ -196,6 +198,7 @@ def test_the_report_names_the_flags_that_would_help():
     assert not [note for note in flagged.report["notes"] if "onnxopt optimize" in note]
 
 
+@pytest.mark.slow
 def test_heads_are_found_when_a_reshape_takes_the_length_of_the_mask():
     """torch.export reads each size off any input that it knows to have it."""
     original = layer(
@@ -263,6 +266,7 @@ def test_the_check_tries_a_sequence_without_a_real_token(monkeypatch):
         onnxopt.optimize(layer(CHOSEN, "y = Gather<axis=1>(h, 0)"), unpad="mask")
 
 
+@pytest.mark.slow
 def test_a_second_run_says_that_the_work_is_done():
     report = onnxopt.optimize(optimized(layer(), unpad="mask"), unpad="mask").report
     assert "already picks the real tokens" in str(report["warnings"])

@@ -28,6 +28,7 @@ def sample(dtype, count):
     return (np.arange(count) % 2).astype(np.float32).astype(helper.tensor_dtype_to_np_dtype(dtype))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("external", [False, True])
 @pytest.mark.parametrize("count", [0, 5, 4099])
 @pytest.mark.parametrize("dtype", DTYPES, ids=TensorProto.DataType.Name)

@@ -71,7 +71,11 @@ def _engine(name):
     return Engine(name, find_library(), "CUDAExecutionProvider")
 
 
-_KERNELS = ["kernel", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+_KERNELS = [
+    "kernel",
+    pytest.param("emulated", marks=pytest.mark.slow),  # which must be compiled first
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 
 
 @pytest.fixture(params=[*_KERNELS, "body"])

@@ -126,6 +126,7 @@ def test_widths_around_every_vector_and_panel(kernel, bits, mode, weighted):
         assert_same_numbers(run(case), layout.reference(case))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("widths", [ODD, ALIGNED])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_mixed_tables_and_repeated_keys_at_any_batch_size(engine, widths, weighted):
@@ -145,6 +146,7 @@ def test_every_combination_of_integers(kernel, indices, offsets):
     assert_same_numbers(MIXED.load(kernel, case)(case), MIXED.reference(case))
 
 
+@pytest.mark.slow
 def test_hundreds_of_tables(kernel):
     every = [*range(300)]
     layout = Layout(300, [32, 16, 8, 4] * 75, every[::-1], every, ["sum", "mean", "max"] * 100)

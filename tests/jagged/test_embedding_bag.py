@@ -23,6 +23,8 @@ from tests.jagged.bag_cases import (
 )
 from tests.support import I64_MAX, assert_same
 
+pytestmark = pytest.mark.sampled(5)
+
 EVERY_KIND = pytest.mark.parametrize(("mode", "weighted"), KINDS)
 EVERY_DTYPE = pytest.mark.parametrize("dtype", [np.float32, np.float16])
 I64_MIN = -I64_MAX - 1
@@ -244,6 +246,7 @@ def test_weights_need_mode_sum(kernel, mode):
         kernel.session(with_attributes(case, mode=mode)).run(None, case)
 
 
+@pytest.mark.sampled(13)
 @EVERY_KIND
 @EVERY_DTYPE
 @pytest.mark.parametrize("opset", [11, 13, 15, 17, 18, 24])
@@ -302,6 +305,7 @@ def test_the_best_variant_for_this_cpu_is_chosen(cpu_kernel):
     assert variant().decode() == wanted
 
 
+@pytest.mark.sampled(13)
 @EVERY_KIND
 @EVERY_DTYPE
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
@@ -328,6 +332,7 @@ def test_rows_wider_than_a_block(engine):
         assert_same_numbers(pool(engine, case), reference(case))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize(
     ("lengths", "width", "mode", "weighted"),

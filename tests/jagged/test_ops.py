@@ -23,6 +23,8 @@ from tests.jagged.cases import (
     with_totals,
 )  # fmt: skip
 
+pytestmark = pytest.mark.sampled(5)
+
 BY_HAND = {
     "1d": ([4, 3, 3], [6, 7, 8, 9, 0, 1, 2, 3, 4, 5]),
     "2d": ([[0, 4], [1, 2], [3, 0]], [6, 7, 8, 9, 0, 1, 2, 3, 4, 5]),
@@ -38,6 +40,7 @@ def test_an_example_worked_out_by_hand(engine, form):
         assert [r.tolist() for r in results] == [lengths, values, [v / 2 for v in values]]
 
 
+@pytest.mark.sampled(19)
 def test_random_cases_match_numpy(engine, seed):
     case = random_case(seed)
     assert_same_bits(engine.run(case), reference(case))
@@ -89,6 +92,7 @@ def test_the_kernel_wins_over_the_body(kernel):
         kernel.session(build(case)).run(None, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_work_that_spans_many_tasks(engine, form):
     """Enough lengths, segments and bytes for each step of the CPU's kernel to be split."""
@@ -104,6 +108,7 @@ def test_work_that_spans_many_tasks(engine, form):
     assert_same_bits(engine.run(case), reference(case))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize("indices", ["permute", "indices"])
 def test_a_body_takes_two_integers_for_each_row_however_skewed_the_lists(indices):
@@ -123,6 +128,7 @@ def test_one_session_serves_several_threads(engine):
             assert_same_bits(found, reference(case))
 
 
+@pytest.mark.slow
 def test_a_total_past_int32(kernel):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 8 << 30:
         pytest.skip("needs 8 GiB of memory")

@@ -18,6 +18,8 @@ from tests.jagged.cases import (
 from tests.rules.harness import parse
 from tests.support import assert_holds, ops, optimized, session, weights
 
+pytestmark = pytest.mark.sampled(5)
+
 FIXED = "int64[3,B] lengths, int64[N] values, float[N] weights"
 VARIABLE = "int64[L] lengths, int64[N] values, float[N] weights, int64[3] batch_sizes"
 X = "lengths, values, weights"

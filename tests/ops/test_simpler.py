@@ -82,6 +82,7 @@ def filled(kind, *shape, seed=0):
     return np.asarray(corners(kind)[numbers % 7] if "float" in kind else numbers, dtype_of(kind))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("call", ACTIVATIONS)
 @pytest.mark.parametrize(
     ("kind", "also"),
@@ -321,6 +322,7 @@ BLOCK = """n = LayerNormalization(x, w)  g = Gelu(n)  p = Gemm<transB=1>(g, m, w
 USUAL = "LayerNormalization,Gelu,Gemm,HardSwish,Split,Where,Pow,Einsum,Mish,Tanh"
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("also", ["", "Erf,HardSigmoid,Sigmoid,Clip,Relu,Min,Expand,ReduceMean"])
 @pytest.mark.parametrize("opset", [None, 7, 11])
 def test_many_ops_at_once_and_at_a_lower_opset(opset, also):

@@ -63,6 +63,7 @@ def steep(harmful):
     return model(text, **{f"w{i}": rand(64, 64, seed=i) * gain for i, gain in gains.items()})
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("build", "options"),
     [
@@ -106,6 +107,7 @@ def test_a_lower_floor_accepts_more():
     assert not wide(result.model)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"float16": True}, {"float16_io": True}])
 def test_the_floor_hides_no_wrong_rule(options):
     @onnxopt.rule("Tanh", exact=False)
@@ -121,6 +123,7 @@ def test_the_floor_hides_no_wrong_rule(options):
     assert wide(result.model) <= {"first"}
 
 
+@pytest.mark.slow
 def test_padding_that_is_skipped_counts_for_nothing():
     original, feed = layer(), feed_for(np.arange(20) < [[3], [2]])
     result = onnxopt.optimize(original, quantize="int4", unpad="mask", feed=feed)

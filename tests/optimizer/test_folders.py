@@ -74,6 +74,7 @@ def test_equal_and_transposed_weights_are_stored_once(source, tmp_path):
     assert len(contents(out)) == 6 and sorted(os.listdir(tmp_path)) == ["in", "out"]
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_files_also_over_an_earlier_output(source, tmp_path):
     onnxopt.optimize(source, first := tmp_path / "first", verify=False)
     onnxopt.optimize(source, second := tmp_path / "second", verify=False, float16=True)
@@ -87,6 +88,7 @@ def test_each_file_can_stay_whole(source, tmp_path):
     assert (data_sizes(out), report["shared_bytes"]) == ({}, 0)
 
 
+@pytest.mark.slow
 def test_data_lies_in_or_below_the_folder_of_each_model(source, tmp_path):
     for name in ("onnx/a.onnx", "onnx/b.onnx", "sibling/c.onnx"):
         (source / name).parent.mkdir(exist_ok=True)
@@ -99,6 +101,7 @@ def test_data_lies_in_or_below_the_folder_of_each_model(source, tmp_path):
     assert_same_results(expected, out)
 
 
+@pytest.mark.slow
 def test_in_place_removes_the_old_data_unless_a_backup_uses_it(source):
     expected, old = results(source), (source / "decoder.onnx").read_bytes()
     (source / "decoder.onnx.bak").write_bytes(old)
@@ -118,6 +121,7 @@ def test_optimizing_one_file_again_leaves_the_others_whole(source):
         assert_same_results(expected, source)
 
 
+@pytest.mark.slow
 def test_a_hub_cache_of_links_with_hidden_files_and_an_output_inside(source, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for path in source.iterdir():
@@ -164,6 +168,7 @@ def test_a_flag_that_fits_nowhere_is_an_error(source, tmp_path, options):
     assert os.listdir(tmp_path) == ["in"]
 
 
+@pytest.mark.slow
 def test_a_rule_at_fault_in_one_model_leaves_nothing_of_its_tries(source, tmp_path):
     @rule("Sigmoid", exact=True)
     def wrong(node, graph):
@@ -183,6 +188,7 @@ def test_a_model_that_fails_is_named_and_nothing_is_replaced(source):
     assert contents(source) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", range(6))
 def test_a_rename_that_fails_is_undone(source, tmp_path, monkeypatch, failing):
     onnxopt.optimize(source, out := tmp_path / "out", verify=False, external_data=False)
@@ -209,6 +215,7 @@ onnxopt.optimize(sys.argv[1], sys.argv[1], verify=False)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renames", [0, 1, 3])
 def test_a_kill_leaves_whole_models_and_the_next_run_tidies_up(source, renames):
     expected = results(source)
@@ -241,6 +248,7 @@ def test_bad_folders_are_named(source, tmp_path):
     assert os.listdir(tmp_path) == ["in"]
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_report(source, tmp_path):
     def run(*flags):
         return cli(tmp_path, "optimize", f"{source}/", "out/", *flags)
@@ -252,6 +260,7 @@ def test_the_command_prints_one_report(source, tmp_path):
     assert "would overwrite" in run("--json", "out/config.json").stderr
 
 
+@pytest.mark.slow
 def test_data_is_not_shared_through_a_link_or_without_common_weights(source, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (source / "linked").symlink_to(elsewhere)
@@ -266,6 +275,7 @@ def test_data_is_not_shared_through_a_link_or_without_common_weights(source, tmp
     assert data_sizes(source).keys() == {".", "unrelated"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["KEPT.ONNX", "kept.pb"])
 def test_data_stays_for_a_model_of_any_name(source, tmp_path, name):
     onnxopt.optimize(source, out := tmp_path / "out", verify=False)
@@ -274,6 +284,7 @@ def test_data_stays_for_a_model_of_any_name(source, tmp_path, name):
     assert onnx.load(out / name, "protobuf").graph.initializer[0].raw_data == W.tobytes()
 
 
+@pytest.mark.slow
 def test_private_models_keep_their_weights_private(source, tmp_path):
     for path in (source / "encoder.onnx", source / "config.json"):
         path.chmod(0o600)

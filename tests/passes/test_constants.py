@@ -157,6 +157,7 @@ HEAD = """(int64[B,S] ids) => (float[?,?,?] y) {{
 TOKENS = [{"ids": np.ones(shape, np.int64)} for shape in ((2, 3), (1, 1), (0, 3), (2, 0))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", ["w = Identity(head)", "w = Transpose(table)"])
 def test_a_large_tied_embedding_is_read_without_a_transpose(weight):
     table = rand(8192, 32)

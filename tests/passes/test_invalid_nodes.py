@@ -23,6 +23,7 @@ def test_an_argument_that_is_no_integer(op, data, argument):
     assert ops(optimized(model(text, w=rand(1), k=argument))) == {op: 1}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize(
     ("dtype", "fill"), [("c8", 1j), ("f4", np.nan), ("f4", 1), ("i8", 1), ("?", True), ("O", "1")]

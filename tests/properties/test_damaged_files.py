@@ -173,6 +173,7 @@ def test_the_sound_files_are_read_and_optimized(path, index):
     assert onnxopt.optimize(path).report["verification"]["verdict"] == "agree"
 
 
+@pytest.mark.slow
 @effort(8)
 @given(data=DAMAGED)
 def test_the_scanner_agrees_with_protobuf_or_refuses(path, data):
@@ -182,6 +183,7 @@ def test_the_scanner_agrees_with_protobuf_or_refuses(path, data):
         read_model(path)
 
 
+@pytest.mark.slow
 @effort(8)
 @given(data=DAMAGED)
 def test_optimize_works_or_raises_one_of_our_errors(path, data):

@@ -14,7 +14,7 @@ import onnxopt
 from tests.properties.effort import share_of
 from tests.properties.heavy_graphs import random_heavy_graph
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 # It measures as `onnxopt run` does, but runs twice, since the first run may leave memory behind.
 TWO_RUNS = """

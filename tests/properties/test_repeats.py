@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import event, given, note
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from onnxopt import optimize
 from tests.properties.effort import effort
 from tests.rules.harness import accepted, parse
 from tests.support import assert_same, optimized, plain_session, rand, session
+
+pytestmark = pytest.mark.slow
 
 
 def listed(items):

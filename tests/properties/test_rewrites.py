@@ -1,6 +1,7 @@
 """Random graphs with nested subgraphs and shared constants keep their results at every size."""
 
 import onnx
+import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from tests.properties.effort import effort
 from tests.properties.nested_graphs import nested_graph
 from tests.properties.random_graphs import passes_checker, valid_runs
 from tests.support import assert_same, optimized, run_plain, session
+
+pytestmark = pytest.mark.slow
 
 
 def loads(model):

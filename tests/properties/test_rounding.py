@@ -78,6 +78,7 @@ class Chain(Growth):
         return np.abs(found - self.exact).max()
 
 
+@pytest.mark.slow
 @effort(0.5)
 @given(st.randoms(use_true_random=True))
 def test_the_error_stays_at_the_level_of_the_original(choices):

@@ -16,6 +16,8 @@ from tests.properties.random_graphs import valid_runs
 from tests.properties.token_graphs import USUAL, TokenGrowth
 from tests.support import I64_MAX, assert_same, i64, optimized, session
 
+pytestmark = pytest.mark.slow
+
 SIZES = [
     USUAL,
     *({"b": b, "s": s} for b, s in ((1, 1), (1, 8), (3, 1), (2, 3), (0, 8), (3, 0), (4, 11))),

@@ -4,12 +4,15 @@ import re
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import note
 
 import onnxopt
 from tests.properties.effort import share_of
 from tests.properties.token_graphs import TokenGrowth
 from tests.support import session
+
+pytestmark = pytest.mark.slow
 
 PADDINGS = {
     "right": lambda places, counts: places < counts,

@@ -150,6 +150,7 @@ def test_downsampling_keeps_a_spike_wherever_it_is(length):
         assert spike in kept and len(set(kept)) == min(length, 10)
 
 
+@pytest.mark.slow
 def test_a_large_plan_stays_light_and_keeps_its_peaks():
     sizes = [1] * 50_000
     sizes[31_337], sizes[777] = 4096, 2048

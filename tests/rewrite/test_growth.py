@@ -57,6 +57,7 @@ def feed_for(original):
     return feed
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_result_is_right_and_simplified(name):
     family = FAMILIES[name]
@@ -67,6 +68,7 @@ def test_the_result_is_right_and_simplified(name):
         assert ops(result) == SIMPLIFIED[name]
 
 
+@pytest.mark.sampled(17)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_three_times_the_size_takes_less_than_four_times_the_calls(name, monkeypatch):
     monkeypatch.setattr(Graph, "check", lambda _: None)  # only tests call it after each rewrite

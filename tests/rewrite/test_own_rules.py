@@ -42,11 +42,13 @@ def run(*arguments):
     return subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_guides_rule_passes_the_guides_test(mine):
     mine.with_name("test_mine.py").write_text(EXAMPLE_TEST)
     assert "2 passed" in run("pytest", "-q", "-p", "no:cacheprovider", "test_mine.py").stdout
 
 
+@pytest.mark.slow
 def test_the_command_line_applies_lists_and_skips_it(mine):
     optimize = "onnxopt", "optimize", "in.onnx", "out.onnx", "--rules", "mine.py", "--json", "-"
     report = json.loads(run(*optimize).stdout)
@@ -232,6 +234,7 @@ def test_the_harness_tells_a_near_miss_from_a_match():
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "apply",
     [
@@ -262,6 +265,7 @@ def test_a_file_imports_its_neighbours_and_a_rule_counts_once(mine, monkeypatch)
     del sys.modules["mine"]
 
 
+@pytest.mark.slow
 def test_what_a_rule_prints_stays_out_of_the_report(mine):
     mine.write_text(
         f"print('loading')\n{WRONG}".replace("    return", "    print(node)\n    return")

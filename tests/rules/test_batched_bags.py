@@ -9,6 +9,8 @@ import onnxopt
 from tests.rules.harness import parse
 from tests.support import ops, plain_session, weights
 
+pytestmark = pytest.mark.sampled(9)
+
 INPUTS = "int32[3,B] lengths, int64[N] values, float[N] factors"
 SPLIT = """wide = Cast<to=7>(lengths)  sizes = ReduceSum<keepdims=0>(wide, [1])
     v0, v1, v2 = Split(values, sizes)  w0, w1, w2 = Split(factors, sizes)"""
@@ -113,6 +115,7 @@ def test_quantized_tables_go_straight_to_the_op(options, tolerance, dtype, colum
     assert all(array.size < 100 for array in stored.values() if array.dtype == np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"float16": True}])
 @pytest.mark.parametrize(
     ("name", "widths"),
@@ -137,6 +140,7 @@ def test_a_table_too_faint_for_float16_scales_keeps_its_digits():
     assert 0 < np.linalg.norm(x - y) < 0.01 * np.linalg.norm(x)
 
 
+@pytest.mark.slow
 def test_float16_halves_the_tables():
     original = build(f"{SPLIT} {AT_ONCE} {BAGS}".replace("W40x", "W400x"))
     result = optimized(original, 1e-3, float16=True)

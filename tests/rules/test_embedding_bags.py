@@ -13,6 +13,8 @@ from tests.jagged.bag_cases import LENGTHS
 from tests.rules.harness import parse
 from tests.support import INF, NAN, assert_holds, assert_same, f32, ops, optimized, rand, session
 
+pytestmark = pytest.mark.sampled(5)
+
 CPU = ["CPUExecutionProvider"]
 INPUTS = "int64[N] indices, int64[M] offsets, float[N] weights"
 TABLE = rand(9, 4)
@@ -243,6 +245,7 @@ def assert_same_with_either_flag(original, feed, exact=False):
     return found
 
 
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 @pytest.mark.parametrize(
     ("name", "opset"),
@@ -254,6 +257,7 @@ def test_every_distribution_of_lengths(name, opset, lengths):
     assert_same_with_either_flag(loop(LOOPS[name], opset=opset, table=table), lists(lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize("lengths", [[1000] * 500, [500_000] + [1] * 2000], ids=["long", "skewed"])
 def test_the_standard_ops_hold_few_rows_at_a_time(lengths):

@@ -33,6 +33,7 @@ def least_for(source, feed):
     return refusal.value.least
 
 
+@pytest.mark.slow
 def test_a_refusal_gives_the_least_that_would_do(folder):
     path, feed = folder / "model.onnx", {"t0": rand(8, WIDTH)}
     least = least_for(path, feed)
@@ -54,6 +55,7 @@ def test_a_refusal_gives_the_least_that_would_do(folder):
     )
 
 
+@pytest.mark.slow
 def test_weights_stay_resident_as_far_as_the_budget_allows(folder):
     path, small, large = folder / "model.onnx", {"t0": rand(8, WIDTH)}, {"t0": rand(1024, WIDTH)}
     loaded, resident = runner(path, memory_budget=least_for(path, small) + 40 * MIB, pack=False), []
@@ -69,6 +71,7 @@ def test_weights_stay_resident_as_far_as_the_budget_allows(folder):
     assert everything.cache_info().resident_bytes >= LAYERS * 4 * MIB
 
 
+@pytest.mark.slow
 @needs_pool
 def test_what_is_not_resident_is_packed_and_then_nothing_is_built(folder):
     path, feed = folder / "model.onnx", {"t0": rand(8, WIDTH)}
@@ -130,6 +133,7 @@ def test_run_stays_within_a_budget_smaller_than_the_model(folder):
     assert_same(session(folder / "model.onnx").run(None, {"t0": rand(8, WIDTH)}), [results["t24"]])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize(
     ("dtype", "layer", "shape"),
@@ -268,6 +272,7 @@ def test_what_malloc_gives_a_kernel_of_unknown_size_counts():
     assert loaded.cache_info().builds == 0
 
 
+@pytest.mark.slow
 @needs_pool
 def test_a_refusal_inside_a_parallel_loop_is_no_crash(tmp_path):
     source, feed = hidden(

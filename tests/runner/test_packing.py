@@ -130,6 +130,7 @@ def test_a_full_disk_only_costs_speed(budget, monkeypatch):
 
 
 class TestWhole:
+    @pytest.mark.sampled(19)
     def test_random_graphs(self, seed):
         source = random_graph(seed)
         ours, theirs = runner(source, 4, memory_budget="1GiB"), session(source)
@@ -140,6 +141,7 @@ class TestWhole:
                 continue
             assert_same(expected, ours.run(None, inputs))
 
+    @pytest.mark.slow
     def test_it_is_one_session_until_a_run_needs_the_room(self, layers):
         loaded, large = runner(layers, memory_budget="140MiB"), {"t0": rand(4096, WIDTH)}
         loaded.run(None, FEED)

@@ -27,6 +27,7 @@ def plan_of(source, fetch=(), segment_nodes=400, **dims):
         return describe_plan(source, fetch, {}, dims)
 
 
+@pytest.mark.sampled(19)
 @pytest.mark.parametrize("segment_nodes", [1, 3, 400])
 def test_random_plans_pass_the_checker(seed, segment_nodes):
     source = random_graph(seed)
@@ -70,6 +71,7 @@ def test_the_checker_refuses_a_wrong_plan(spoil):
         check_plan(CAPTURES, plan)
 
 
+@pytest.mark.sampled(19)
 def test_sizes_are_those_of_a_real_run(seed):
     source, inputs = random_graph(seed), feed(SIZES[0])
     shapes = {name: list(array.shape) for name, array in inputs.items()}

@@ -80,6 +80,7 @@ except onnxopt.InputError as error:
 """
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be cut")
 @pytest.mark.parametrize("how", ["cut", "in place", "pieces", "no library"])
 def test_a_file_that_is_overwritten_during_a_run_is_an_error(tmp_path, how):
@@ -127,6 +128,7 @@ done.set(), thread.join()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only there")
 @pytest.mark.parametrize("budget", ["", "50MiB", "1GiB"])
 def test_a_forked_child_runs_and_exits(tmp_path, budget):

@@ -34,6 +34,7 @@ def tapped(source, names):
     return session(copy)
 
 
+@pytest.mark.sampled(19)
 @pytest.mark.parametrize(("segment_nodes", "budget"), [(1, None), (4, "1GiB")])
 def test_any_tensors_of_a_random_graph(seed, segment_nodes, budget):
     source = random_graph(seed)

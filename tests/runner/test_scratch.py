@@ -95,6 +95,7 @@ def compare():
         yield taken_and_planned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("one", TYPICAL, ids=lambda one: one.op)
 def test_the_plan_is_close(compare, one):
     real, plan = compare(one, is_close=True)
@@ -102,6 +103,7 @@ def test_the_plan_is_close(compare, one):
 
 
 # The budget itself counts the float32 weights of MatMulNBits.
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("op", [op for op in RECIPES if op != "ms.MatMulNBits"])
 def test_the_plan_is_a_bound(compare, op):
     if op == "ms.GroupQueryAttention" and onnxruntime.__version__.startswith("1.27."):

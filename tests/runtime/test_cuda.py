@@ -87,6 +87,7 @@ def test_the_cpu_cannot_answer_for_the_gpu():
     assert done.stdout.startswith("failed")
 
 
+@pytest.mark.slow
 def test_the_gpu_check_does_not_pass_without_a_gpu():
     tests = "tests/jagged/test_bad_data.py"
     done = without_gpu("-m", "pytest", "-q", "--require-gpu", "-m", "gpu", tests)

@@ -180,6 +180,7 @@ def test_missing_short_and_outlying_external_data_are_refused(tmp_path):
         onnxopt.optimize(source)
 
 
+@pytest.mark.slow
 def test_every_truncation_is_refused(tmp_path):
     data = model(
         "(float[300] x) => (float[300] y) { y = Add(x, w) }", w=rand(300)
@@ -190,6 +191,7 @@ def test_every_truncation_is_refused(tmp_path):
             onnxopt.optimize(tmp_path / "m.onnx", verify=False)
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_process(tmp_path):
     from models.demo import build
 

@@ -56,6 +56,7 @@ def stopped_runs(folder, source, earlier=True, **options):
         yield out, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locks", [True, False])
 @pytest.mark.parametrize(("earlier", "external"), [(True, True), (False, True), (True, False)])
 def test_two_runs_leave_one_whole_output(tmp_path, locks, earlier, external):
@@ -71,6 +72,7 @@ def test_two_runs_leave_one_whole_output(tmp_path, locks, earlier, external):
     assert winners == {"a", "b"}
 
 
+@pytest.mark.slow
 def test_a_run_neither_holds_up_nor_harms_another_output(tmp_path):
     a, b = save("a", tmp_path / "a.onnx"), save("b", tmp_path / "b.onnx")
     for out, first in stopped_runs(tmp_path, a):
@@ -79,6 +81,7 @@ def test_a_run_neither_holds_up_nor_harms_another_output(tmp_path):
         assert (first.finish(), name_of(out), name_of(other)) == ("done", "a", "b")
 
 
+@pytest.mark.slow
 def test_a_run_in_place_does_not_undo_another_run(tmp_path):
     b = save("b", tmp_path / "b.onnx")
     states = set()
@@ -89,6 +92,7 @@ def test_a_run_in_place_does_not_undo_another_run(tmp_path):
     assert states == {"done", "InputError"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "locks"), [("fresh", True), ("in place", True), ("earlier", True), ("earlier", False)]
 )
@@ -102,6 +106,7 @@ def test_a_kill_leaves_a_whole_output_and_the_next_run_tidies_up(tmp_path, start
         assert not locks or sorted(os.listdir(out.parent)) == ["m.onnx", "m.onnx.data"]
 
 
+@pytest.mark.slow
 def test_a_file_that_takes_the_name_of_a_killed_runs_data_is_kept(tmp_path):
     a = save("a", tmp_path / "a.onnx")
     for out, run in stopped_runs(tmp_path, a, earlier=False):
@@ -202,6 +207,7 @@ def test_an_input_that_changes_during_the_run_is_bad_input(
     assert steps[-1] == when and not [*tmp_path.glob("out*"), *tmp_path.glob(".*")]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("output", ["out.onnx", None])
 @pytest.mark.parametrize("verdict", ["agree", "differ", "not_checked"])
 def test_no_verdict_counts_if_the_input_changed_under_it(tmp_path, monkeypatch, output, verdict):

@@ -86,6 +86,7 @@ def content(source):
     return source.SerializeToString()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("suffix", FORMATS)
 @pytest.mark.parametrize("case", CASES)
 def test_a_text_output_equals_the_binary_one_or_is_refused(tmp_path, case, suffix):
@@ -150,6 +151,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("renamed", [False, True])
 @pytest.mark.parametrize(("suffix", "edit"), EDITS)
 def test_text_that_onnx_loads_is_read_under_any_name(tmp_path, suffix, edit, renamed):

@@ -144,6 +144,7 @@ def test_guessed_sizes_get_a_warning(clock):
     assert not tuned(feed=None, check_shape={"x": [1, 4, 50]}, verify=False).report["warnings"]
 
 
+@pytest.mark.slow
 def test_each_model_of_a_folder_has_its_own_choices(clock, tmp_path):
     (source := tmp_path / "in").mkdir()
     onnx.save(parse(STACK), source / "one.onnx")
@@ -161,6 +162,7 @@ def test_what_stays_in_float32_is_tuned_after_a_lossy_step(clock):
     assert "Squeeze" in ops(result.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_the_command_times_for_real_and_names_the_machine(tmp_path, runtime):
     if find_spec(runtime) is None:

@@ -205,6 +205,7 @@ class TestFaults:
         assert onnxopt.verify(swapped, swapped) and onnxopt.verify(swapped, cached())
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(
     ("source", "options", "conditions"),
     [

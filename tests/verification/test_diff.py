@@ -226,6 +226,7 @@ def test_a_failing_node_keeps_what_was_compared_before_it():
     assert jump(data) == "h" and "in the second model, Reshape node 'y' failed" in data["failure"]
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_crash_are_errors():
     with pytest.raises(onnxopt.RunError, match="no answer in 2 s"):
         onnxopt.diff(ENDLESS, ENDLESS, feed={"x": f32([1])}, timeout=2)

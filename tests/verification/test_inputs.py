@@ -18,6 +18,8 @@ from onnxopt.verification.isolation import worker
 from onnxopt.verification.verdict import Settings
 from tests.support import f32, i64, model, rand
 
+pytestmark = pytest.mark.sampled(5)
+
 
 def fed(source, interface=None, **settings):
     transform = Transform(

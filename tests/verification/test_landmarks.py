@@ -24,6 +24,7 @@ def build(inputs, body):
     return model(f"({inputs}) => (y) {{ {body} }}", domains={"ai.onnx.ml": 3}, **used)
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(
     ("inputs", "body", "right", "wrong"),
     [
@@ -82,6 +83,7 @@ def test_float16_is_measured_at_landmarks_without_an_alarm(body):
     assert {t.data_type for t in result.model.graph.initializer if t.dims == [16, 16]} == {10}
 
 
+@pytest.mark.slow
 def test_a_large_input_is_moved_to_its_range_in_place():
     source = build("float[1,3,1024,2048] x", "s = Div(x, white)  y = Min(s, six)")
     tracemalloc.start()

@@ -99,6 +99,7 @@ def test_an_original_that_only_openvino_runs_is_checked_there():
     assert onnxopt.verify(swish(1), swish(2), **IN_OPENVINO).verdict == "differ"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "options",
     [{"unpad": "mask"}, {"float16_io": True}, {"outputs": "merged", "external_data": True}],

@@ -27,6 +27,7 @@ def layer(tail, seed=0, inner="t"):
     return model(text, w=rand(8, 8, seed=seed), **NUMBERS)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("tail", INSENSITIVE)
 def test_an_output_that_hardly_moves_hides_no_difference(tail):
     assert onnxopt.verify(layer(tail), layer(tail, seed=1)).verdict == "differ"
@@ -69,6 +70,7 @@ def test_the_error_is_the_largest_of_all_elements(tail, offset):
     assert found.relative_error == pytest.approx(0.5 / 20000, rel=0.05)
 
 
+@pytest.mark.slow
 def test_only_the_tensors_in_use_are_in_memory():
     a, b = (model(f"(float[1,3,1024,2048] x) => (y) {{ y = {op}(x, k) }}", k=f32(k)) for op, k in (("Mul", 1 / 3), ("Div", 3)))  # fmt: skip
     tracemalloc.start()

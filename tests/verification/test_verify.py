@@ -21,6 +21,8 @@ from onnxopt.verification.isolation import CrashError, worker
 from tests.jagged import cases
 from tests.support import cli, f32, i64, model, rand
 
+pytestmark = pytest.mark.sampled(5)
+
 
 def network(axis=-1, epsilon=1e-5, row=None, table_row=None):
     w, table = rand(16, 16), rand(50_000, 16)
@@ -85,6 +87,7 @@ def test_a_trees_thresholds_are_met():
     assert onnxopt.verify(a, b).verdict == "differ"
 
 
+@pytest.mark.slow
 def test_a_rounding_that_falls_the_other_way_raises_no_alarm():
     text = "(float[400000] x) => (y) {{ {}  y = Cast<to=6>(m) }}"
     a, b = (
@@ -299,6 +302,7 @@ class TestUserFeeds:
         with pytest.raises(onnxopt.InputError, match=message):
             onnxopt.optimize(folder / "a.onnx", feed=feed)
 
+    @pytest.mark.slow
     def test_unchecked_is_a_warning_unless_a_check_is_required(self, folder):
         refused = cli(folder, "optimize", "a.onnx", "out.onnx", "--require-verified")
         assert (refused.returncode, (folder / "out.onnx").exists()) == (1, False)
@@ -347,6 +351,7 @@ ENDLESS = model(
 PLAIN = model("(float[1] x) => (float[1] y) { y = Neg(x) }")
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_verdict():
     assert onnxopt.verify(PLAIN, PLAIN)  # which starts the worker
     found = [onnxopt.verify(*pair, timeout=3) for pair in ((ENDLESS, PLAIN), (PLAIN, ENDLESS))]

@@ -163,6 +163,7 @@ def test_the_searched_scale_beats_min_max():
     assert error(w, ours) < 0.97 * error(blocks, plain)
 
 
+@pytest.mark.slow
 @every_kind
 def test_the_models_of_a_folder_share_their_codes(kind, tmp_path):
     (source := tmp_path / "in").mkdir()

@@ -21,6 +21,8 @@ from tests.ops.microsoft.forms import (
 )
 from tests.support import f32, i64, rand
 
+pytestmark = pytest.mark.sampled(5)
+
 
 def mask_of(kind, batch, length, total):
     """The first row of the batch is padded, and the second is masked wholly."""

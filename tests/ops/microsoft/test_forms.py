@@ -25,6 +25,8 @@ from tests.ops.microsoft.forms import (
 )
 from tests.support import f32, i64, rand
 
+pytestmark = pytest.mark.sampled(3)
+
 
 @opsets
 @floats

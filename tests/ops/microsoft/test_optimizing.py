@@ -10,6 +10,8 @@ from tests.ops.microsoft.cases import CASES, i32, octets, positive
 from tests.rules.harness import parse
 from tests.support import assert_same, i64, ops, optimized, plain_session, rand, runner, session
 
+pytestmark = pytest.mark.sampled(7)
+
 each_case = pytest.mark.parametrize("each", CASES, ids=lambda each: each.op)
 PACKED = {"w": octets(32, 2, 8), "scales": positive(32, 2) / 20}
 PRODUCT = "com.microsoft.MatMulNBits<K=32, N=32, block_size=16>"
