@@ -9,7 +9,14 @@ from onnxopt.alternatives.convolution import Convolution, convolve
 from onnxopt.ir import Array, Node, Value
 from onnxopt.ops import groups
 from onnxopt.rewrite.builder import Builder
-from onnxopt.rewrite.matching import FLOAT, either_order, same_shape, single_use_producer, source
+from onnxopt.rewrite.matching import (
+    FLOAT,
+    either_order,
+    same_shape,
+    single_use_producer,
+    sole_user,
+    source,
+)
 from onnxopt.rewrite.rules import Stage, rule
 
 
