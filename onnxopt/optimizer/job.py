@@ -21,7 +21,7 @@ from onnxopt.report.tuning import add_tuning
 from onnxopt.storage.arrays import source_files
 from onnxopt.storage.files import InputFile, check_unchanged, suspecting_changes
 from onnxopt.storage.writer import Serialized
-from onnxopt.tuning.decisions import Choice
+from onnxopt.tuning.decisions import as_choices
 from onnxopt.tuning.request import Request
 from onnxopt.verification.verdict import Settings
 
@@ -76,8 +76,7 @@ class Job:
                 from onnxopt.optimizer.tuning import Tuner
 
                 measured = Tuner(check, transform, self.tuning, tell).run()
-                choices = (Choice(x["form"], x["tensor"]) for x in measured.choices)
-                transform = replace(transform, choices=tuple(choices))
+                transform = replace(transform, choices=as_choices(measured.choices))
             gains = Gains(transform, tell)
             if check is None or not self.verify:
                 gains.count_original(source)

@@ -36,7 +36,7 @@ from onnxopt.rules import BUILT_IN
 from onnxopt.rules.casts import resolve_cast_like
 from onnxopt.rules.gemms import tied_weight_into_gemm
 from onnxopt.tuning.applying import apply_form
-from onnxopt.tuning.decisions import Choice
+from onnxopt.tuning.decisions import WITHOUT, Choice
 
 
 def _pass(run: Callable[..., int], **keywords: Any) -> Step:
@@ -167,7 +167,8 @@ def build_schedule(
     def only(steps: Iterable[Step]) -> list[Step]:
         return [step for step in steps if step.name in chosen]
 
-    rules = [rule for rule in rules if rule.name in chosen]
+    forms = {choice.form for choice in choices}
+    rules = [rule for rule in rules if rule.name in chosen and WITHOUT + rule.name not in forms]
     tuned = [
         Step(rule.name, partial(apply_form, form=rule, tensors=tensors), needs_facts=True)
         for rule in rules

@@ -34,7 +34,7 @@ from onnxopt.rewrite.trace import Trace
 from onnxopt.storage.reader import ModelSource, Origin, read_model
 from onnxopt.storage.staging import stage
 from onnxopt.storage.writer import Serialized
-from onnxopt.tuning.decisions import Choice
+from onnxopt.tuning.decisions import WITHOUT, Choice
 
 
 @dataclass
@@ -108,6 +108,7 @@ class Transform:
         ir, old_opset, trace = source.ir, source.ir.graph.opset, Trace(limit)
         context = Context(self.target, Budget(self.max_growth, source.origin.size), self.measure)
         context.stored, context.memo = self.stored, self.memo
+        context.tuned += [(x.form, None) for x in self.choices if x.form.startswith(WITHOUT)]
         try:
             run_schedule(self.schedule, ir, context, trace, tell)
         except OpsetError as error:

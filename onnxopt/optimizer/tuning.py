@@ -1,11 +1,9 @@
 """Carry out --tune: profile the untuned result, time its regions, and then time it as a whole."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.options import OPENVINO, library_paths
@@ -20,19 +18,24 @@ from onnxopt.rewrite.rules import Stage
 from onnxopt.storage.writer import Serialized
 from onnxopt.tuning import contest
 from onnxopt.tuning.applying import tensor_of
-from onnxopt.tuning.decisions import Choice
+from onnxopt.tuning.contest import Sighting
+from onnxopt.tuning.decisions import WITHOUT, as_choices
 from onnxopt.tuning.regions import proposals
 from onnxopt.tuning.request import Request
-from onnxopt.tuning.search import NOISE, Search, Win, affordable
+from onnxopt.tuning.search import NOISE, Search, affordable
 from onnxopt.verification import model_spec
+from onnxopt.verification.trial import Trial
 
-_MOST_FEEDS, _SECONDS_PER_FEED = 3, 3.0  # of the last contest
+T = TypeVar("T")
+Data = dict[str, Any]
+
+_MOST_FEEDS, _SECONDS_PER_FEED = 3, 3.0  # of a contest of whole models
 _LEAST_GAIN = 0.01
 
 
 @dataclass
 class Tuner:
-    """A tuner makes the choices for one model. Whatever goes wrong leaves it untuned."""
+    """A tuner makes the choices for one model. An obstacle ends it with those made so far."""
 
     check: ResultCheck
     transform: Transform
@@ -47,6 +50,7 @@ class Tuner:
             self.request.threads, settings.runtime == OPENVINO, libraries
         )
         self._call = reference.worker.call
+        self._feeds: list[dict[str, Any]] = []
         self._found = Measured(self.request.threads)
 
     def run(self) -> Measured:
@@ -55,13 +59,13 @@ class Tuner:
         try:
             if model_spec.is_large(self._reference.size):
                 raise RunError("it is too large for two sessions at once")
-            if self._reference.main_trial is None:
+            if (main := self._reference.main_trial) is None:
                 raise RunError("the original runs on none of the inputs; give one with --feed")
             self._call(self._reference.timeout, model_spec.unload)
             self._start = time.monotonic()  # the check needs those inputs in any case
-            self._tune()
+            self._tune(main)
         except RunError as error:
-            self._found.obstacle, self._found.choices = str(error), []
+            self._found.obstacle = str(error)
         self._found.seconds = time.monotonic() - self._start
         return self._found
 
@@ -69,68 +73,98 @@ class Tuner:
     def _left(self) -> float:
         return self._start + self.request.seconds - time.monotonic()
 
-    def _tune(self) -> None:
-        reference, found, transform = self._reference, self._found, self.transform
-        main = reference.main_trial
-        assert main is not None
+    def _tune(self, main: Trial) -> None:
+        reference = self._reference
         others = [trial for trial in reference.trials if trial.is_user_feed and trial is not main]
-        feeds = [dict(trial.feed) for trial in (main, *others)[:_MOST_FEEDS]]
+        self._feeds = [dict(trial.feed) for trial in (main, *others)[:_MOST_FEEDS]]
+        best = self._made([])
+        is_fixed = all(is_static(value.shape) for value in best.source.ir.graph.inputs)
+        self._found.is_guessed = not (main.is_user_feed or reference.requested or is_fixed)
+        self._found.cpu, self._found.runtime = self._in_time(self._runtime.describe)
+        sightings = self._profile(best)
+        run = sum(seen.seconds for seen in sightings.values())
+        # A contest of whole models makes one, loads two, and runs each several times.
+        runs = 2 * (contest.FEWEST_ROUNDS + 1) * len(self._feeds)
+        reserve = 2 * (self.request.seconds - self._left) + runs * run
+        if reserve >= self._left:
+            raise RunError(self._too_short(3 * reserve))
+        untuned = best
+        for name in self._costly_recompositions(best, sightings, NOISE * run):
+            self._found.regions += 1
+            if self._left > reserve:
+                choice = {"form": WITHOUT + name, "tensor": None, "node": "whole model"}
+                best = self._better(best, [choice], NOISE)
+                self._found.timed += 1
+        if choices := self._choose_forms(best, sightings if best is untuned else None, reserve):
+            self._better(best, choices, _LEAST_GAIN)
 
-        untuned = self._made(())
-        model = untuned.source.ir
-        is_sized = main.is_user_feed or reference.requested
-        found.is_guessed = not (is_sized or all(is_static(x.shape) for x in model.graph.inputs))
-        forms = (r for r in transform.rules if r.stage is Stage.TUNE and r.name in transform.chosen)
-        if not (offers := proposals(model, untuned.context, forms)):
-            return
+    def _profile(self, output: Output) -> Mapping[str, Sighting]:
         self.tell("profiling")
-        with transform.written_aside(_with_numbered_nodes(untuned)) as path:
-            found.cpu, found.runtime = self._call(reference.timeout, self._runtime.describe)
-            sightings = self._in_time(contest.profile, self._runtime, path, feeds[0])
-            run = sum(seen.seconds for seen in sightings.values())
-            # The last contest makes a second result, loads both, and runs each several times.
-            reserve = 2 * (self.request.seconds - self._left)
-            reserve += 2 * (contest.FEWEST_ROUNDS + 1) * len(feeds) * run
-            if reserve >= self._left:
-                raise RunError(self._too_short(self.request.seconds - self._left + 2 * reserve))
-            fetch = partial(reference.fetch, path, main)
-            search = Search(reference.worker, self._runtime, model, sightings, fetch)
-            groups, deadline = search.distinct(offers), time.monotonic() + self._left - reserve
-            wins = search.wins(groups, deadline, lambda done: self.tell(progress_text(done)))
-            found.regions, found.timed = len(groups), search.timed
-            kept = affordable(wins, untuned.context.budget)
-            found.unaffordable = len({w.proposal.root for w in wins}) - len(kept)
-            if kept:
-                self._choose(kept, path, feeds)
+        with self.transform.written_aside(_with_numbered_nodes(output)) as path:
+            return self._in_time(contest.profile, self._runtime, path, self._feeds[0])
 
-    def _choose(self, wins: list[Win], untuned: Path, feeds: list[dict[str, Any]]) -> None:
-        """Keep the wins if the whole model gains by them."""
-        choices = tuple(Choice(win.proposal.form, tensor_of(win.proposal.root)) for win in wins)
-        with self.transform.written_aside(self._made(choices).serialized) as tuned:
-            self.tell("timing the tuned model")
-            seconds = min(_SECONDS_PER_FEED, self._left / len(feeds) / 4)
-            paths = [untuned, tuned]
-            main, *others = self._in_time(contest.compete, self._runtime, paths, feeds, seconds)
+    def _costly_recompositions(
+        self, output: Output, sightings: Mapping[str, Sighting], least: float
+    ) -> list[str]:
+        """Return the recompositions whose nodes take enough time to matter, the costliest first."""
+        names = [rule.name for rule in self.transform.rules if rule.stage is Stage.RECOMPOSE]
+        costs = dict.fromkeys(names, 0.0)
+        for node in output.source.ir.graph.all_nodes():
+            for name in costs.keys() & node.history:
+                # A node that has no kernel of its own is not seen, and may cost anything.
+                costs[name] += seen.seconds if (seen := sightings.get(node.proto.name)) else least
+        return sorted((n for n in names if costs[n] >= least), key=costs.__getitem__, reverse=True)
+
+    def _choose_forms(
+        self, output: Output, sightings: Mapping[str, Sighting] | None, reserve: float
+    ) -> list[Data]:
+        """Time the regions until only `reserve` seconds are left, and return the choices."""
+        model, rules, found = output.source.ir, self.transform.rules, self._found
+        forms = (r for r in rules if r.stage is Stage.TUNE and r.name in self.transform.chosen)
+        if not (offers := proposals(model, output.context, forms)):
+            return []
+
+        def fetch(names: list[str]) -> dict[str, Any]:
+            assert self._reference.main_trial is not None
+            with self.transform.written_aside(output.serialized) as path:
+                return self._reference.fetch(path, self._reference.main_trial, names)
+
+        sightings = sightings or self._profile(output)
+        search = Search(self._reference.worker, self._runtime, model, sightings, fetch)
+        groups, deadline = search.distinct(offers), time.monotonic() + self._left - reserve
+        wins = search.wins(groups, deadline, lambda done: self.tell(progress_text(done)))
+        found.regions, found.timed = found.regions + len(groups), found.timed + search.timed
+        kept, found.unaffordable = affordable(wins, output.context.budget)
+        return [
+            {"form": offer.form, "tensor": tensor_of(offer.root), "node": _described(offer.root)}
+            | _times(outcome)
+            for offer, outcome in kept
+        ]
+
+    def _better(self, best: Output, choices: list[Data], least_gain: float) -> Output:
+        """Time the model with further choices against `best`, and keep them if it gains."""
+        found, aside = self._found, self.transform.written_aside
+        other = self._made([*found.choices, *choices])
+        with aside(best.serialized) as first, aside(other.serialized) as second:
+            self.tell("timing the whole model")
+            seconds = min(_SECONDS_PER_FEED, self._left / len(self._feeds) / 4)
+            arguments = self._runtime, [first, second], self._feeds, seconds
+            main, *others = self._in_time(contest.compete, *arguments)
         if (whole := main.get(1)) is None:
-            raise RunError("the tuned model fails, or is far slower")
-        self._found.whole = whole.before, whole.after
-        if whole.gains(_LEAST_GAIN) and all(1 in x and x[1].keeps_up(NOISE) for x in others):
-            self._found.choices = [
-                {
-                    "form": choice.form,
-                    "tensor": choice.tensor,
-                    "node": _described(win.proposal.root),
-                    "before": round(win.outcome.before, 7),
-                    "after": round(win.outcome.after, 7),
-                }
-                for choice, win in zip(choices, wins, strict=True)
-            ]
+            return best
+        before, after = found.whole or (whole.before, whole.before)
+        found.whole = before, after
+        if not (whole.gains(least_gain) and all(1 in x and x[1].keeps_up(NOISE) for x in others)):
+            return best
+        found.whole = before, after * whole.after / whole.before
+        found.choices += [choice | _times(whole) | choice for choice in choices]
+        return other
 
-    def _made(self, choices: tuple[Choice, ...]) -> Output:
-        transform = replace(self.transform, choices=choices)
+    def _made(self, choices: list[Data]) -> Output:
+        transform = replace(self.transform, choices=as_choices(choices))
         return transform.run(transform.read(), self.tell)
 
-    def _in_time(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _in_time(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
             return self._call(max(self._left, 0), function, *arguments)
         except RunError:
@@ -140,6 +174,10 @@ class Tuner:
 
     def _too_short(self, enough: float) -> str:
         return f"{self.request.seconds:g} s are too short; try --tune-seconds {enough + 1:.0f}"
+
+
+def _times(outcome: contest.Outcome) -> Data:
+    return {"before": round(outcome.before, 7), "after": round(outcome.after, 7)}
 
 
 def _with_numbered_nodes(output: Output) -> Serialized:

@@ -57,7 +57,7 @@ class Context:
     unfoldable: set[Node] = field(default_factory=set)
     # Pairs of matrices are compared once, whatever the number of rounds.
     transposes: dict[Tensor, Tensor | None] = field(default_factory=dict)
-    tuned: list[tuple[str, str]] = field(default_factory=list)  # each form, with its tensor
+    tuned: list[tuple[str, str | None]] = field(default_factory=list)  # each form and its tensor
     layers: list[Layer] = field(default_factory=list)
     # Costly findings, such as a weight's codes by its digest. The runs on one model share it.
     memo: dict[Hashable, Any] = field(default_factory=dict)

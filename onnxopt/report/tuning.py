@@ -10,7 +10,7 @@ from onnxopt.report import Data
 from onnxopt.report.wording import seconds_text
 from onnxopt.tuning.decisions import Choice
 
-Applied = Collection[tuple[str, str]]  # the form and the tensor of each rewrite
+Applied = Collection[tuple[str, str | None]]  # the form and the tensor of each rewrite
 
 COLUMNS = ("Places", "Before", "After")
 _BAR = 20
@@ -85,7 +85,7 @@ def _notes(measured: Measured | None, applied: Applied) -> list[str]:
 def _warnings(measured: Measured | None, choices: Sequence[Choice], applied: Applied) -> list[str]:
     if measured is not None:
         if measured.obstacle:
-            return [f"the model was not tuned: {measured.obstacle}"]
+            return [f"--tune stopped early: {measured.obstacle}"]
         guessed = (
             "--tune has guessed the sizes of the inputs; give yours by --feed or --check-shape"
         )
@@ -116,8 +116,7 @@ def summary(tuning: Data) -> str:
         return f"Tuned in {places}." if tuning["choices"] else "Nothing was tuned."
     threads = counted(tuning["threads"], "thread") if tuning["threads"] else "its default threads"
     setting = f"on {tuning['cpu']}, in {tuning['runtime']} with {threads}"
-    if tuning["before"] is None:
-        return f"Nothing was tuned: no other form gained {setting}."
+    if not tuning["choices"]:
+        return f"Nothing was tuned, since no other form gained {setting}."
     times = f"{seconds_text(tuning['before'])} untuned and {seconds_text(tuning['after'])} tuned"
-    lead = f"Tuned in {places}" if tuning["choices"] else "The untuned result was kept"
-    return f"{lead}: {times}, {setting}."
+    return f"Tuned in {places}: {times}, {setting}."

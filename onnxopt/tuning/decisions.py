@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from onnxopt.common.text import suggestion
 from onnxopt.rewrite.rules import RuleSet, Stage
 
 FORMAT = 1
+WITHOUT = "no_"  # in front of a recomposition's name, this is the form that leaves it out
 DecisionSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -22,6 +23,10 @@ class Choice:
     form: str
     tensor: str | None = None  # without one, it applies wherever the alternative matches
     model: str | None = None  # of a folder; without one, it applies to all
+
+
+def as_choices(entries: Iterable[Mapping[str, Any]]) -> tuple[Choice, ...]:
+    return tuple(Choice(x["form"], x.get("tensor"), x.get("model")) for x in entries)
 
 
 def read_decisions(source: DecisionSource, rules: RuleSet) -> tuple[Choice, ...]:
@@ -40,10 +45,13 @@ def read_decisions(source: DecisionSource, rules: RuleSet) -> tuple[Choice, ...]
     if data.get("format", FORMAT) != FORMAT:
         raise InputError(f"{origin} has format {data['format']!r}, which needs a newer onnxopt")
     forms = [rule.name for rule in rules if rule.stage is Stage.TUNE]
-    return tuple(_choice(x, f"{origin}, choice {n}", forms) for n, x in enumerate(entries, 1))
+    forms += [WITHOUT + rule.name for rule in rules if rule.stage is Stage.RECOMPOSE]
+    for number, entry in enumerate(entries, 1):
+        _check_choice(entry, f"{origin}, choice {number}", forms)
+    return as_choices(entries)
 
 
-def _choice(entry: object, place: str, forms: list[str]) -> Choice:
+def _check_choice(entry: object, place: str, forms: list[str]) -> None:
     if not isinstance(entry, Mapping) or not isinstance(form := entry.get("form"), str):
         raise InputError(f'{place} needs a "form", which is the name of an alternative')
     if form not in forms:
@@ -54,7 +62,6 @@ def _choice(entry: object, place: str, forms: list[str]) -> Choice:
         raise InputError(f"{place} has an unknown key, {min(map(repr, unknown))}")
     if not all(isinstance(entry.get(key), str | None) for key in ("tensor", "model")):
         raise InputError(f'{place} must have names as its "tensor" and "model"')
-    return Choice(form, entry.get("tensor"), entry.get("model"))
 
 
 def decisions_text(report: Mapping[str, Any]) -> str:

@@ -72,7 +72,7 @@ class Search:
         inputs = {value for group in groups for value in group[0].inputs}
         # An index or a mask must be real, while any floats take the same time.
         real = [v.name for v in inputs if not _is_float(v) and v.graph is self.model.graph]
-        tensors = self.fetch(sorted(real))
+        tensors = self.fetch(sorted(real)) if real else {}
         for done, group in enumerate(groups):
             if (left := deadline - time.monotonic()) <= 0:
                 break
@@ -127,15 +127,20 @@ def _content(value: Value, shape: Shape, real: Any) -> Any:
     return np.asarray(np.random.default_rng(0).random(shape, np.float32) + 0.5, dtype)
 
 
-def affordable(wins: Iterable[Win], budget: Budget) -> list[Win]:
-    """Return the wins that do not overlap and that fit the growth budget, the largest first."""
+def affordable(wins: Iterable[Win], budget: Budget) -> tuple[list[Win], int]:
+    """Return the largest wins that do not overlap and fit the budget, and how many do not fit."""
+    too_large = 0
     chosen, replaced, stored = list[Win](), set[Node](), set[Any]()
     for win in sorted(wins, key=lambda win: win.outcome.after - win.outcome.before):
         offer = win.proposal
         new = {(offer.form, key): n for key, n in offer.constant_bytes.items()}
         size = offer.node_bytes + sum(n for key, n in new.items() if key not in stored)
-        if replaced.isdisjoint(offer.replaced) and budget.spend(size, is_one_fold=False):
+        if not replaced.isdisjoint(offer.replaced):
+            continue
+        if budget.spend(size, is_one_fold=False):
             chosen.append(win)
             replaced |= offer.replaced
             stored.update(new)
-    return chosen
+        else:
+            too_large += 1
+    return chosen, too_large

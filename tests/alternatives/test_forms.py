@@ -141,19 +141,6 @@ def test_other_scales_stay(body):
     assert_unchanged(f"(float[N,2,H,3] x) => (y) {{ {body} }}", FORMS["scale_as_conv"])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "(float[N,8] x) => (y) { y = Gelu(x) }",
-        "(float[N,8] x) => (y) { y = LayerNormalization(x, W8, P8) }",
-        "(float[N,8] x) => (y) { y = RMSNormalization(x, W8) }",
-        "(float[2,2,3,4] q, float[2,2,5,4] k, float[2,2,5,4] v) => (y) { y = Attention(q, k, v) }",
-    ],
-)
-def test_a_fused_op_is_written_out(text):
-    assert_rewrites(text, None, FORMS["write_out_fused_op"], opset=23)
-
-
 def test_no_form_applies_unasked():
     text, constants = layer((32, 32, 7))
     assert ops(onnxopt.optimize(parse(text, constants=constants), verify=False).model) == {
