@@ -1,6 +1,7 @@
 """Carry out --tune: profile the untuned result, time its regions, and then time it as a whole."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from onnxopt.jagged import linking
 from onnxopt.ops.facts import is_static
 from onnxopt.optimizer.checking import ResultCheck
 from onnxopt.optimizer.transform import Output, Transform
+from onnxopt.report import Data
 from onnxopt.report.tuning import Measured, progress_text
 from onnxopt.rewrite.rules import Stage
 from onnxopt.storage.writer import Serialized
@@ -27,7 +29,6 @@ from onnxopt.verification import model_spec
 from onnxopt.verification.trial import Trial
 
 T = TypeVar("T")
-Data = dict[str, Any]
 
 _MOST_FEEDS, _SECONDS_PER_FEED = 3, 3.0  # of a contest of whole models
 _LEAST_GAIN = 0.01
@@ -108,11 +109,11 @@ class Tuner:
     ) -> list[str]:
         """Return the recompositions whose nodes take enough time to matter, the costliest first."""
         names = [rule.name for rule in self.transform.rules if rule.stage is Stage.RECOMPOSE]
-        costs = dict.fromkeys(names, 0.0)
+        by_op = defaultdict[str, float](float)
         for node in output.source.ir.graph.all_nodes():
-            for name in costs.keys() & node.history:
-                # A node that has no kernel of its own is not seen, and may cost anything.
-                costs[name] += seen.seconds if (seen := sightings.get(node.proto.name)) else least
+            # A node that has no kernel of its own is not seen, and may cost anything.
+            by_op[node.op] += seen.seconds if (seen := sightings.get(node.proto.name)) else least
+        costs = {name: sum(by_op[op] for op in output.trace.built[name]) for name in names}
         return sorted((n for n in names if costs[n] >= least), key=costs.__getitem__, reverse=True)
 
     def _choose_forms(

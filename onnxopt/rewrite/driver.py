@@ -170,6 +170,7 @@ class Driver:
             if matched:
                 tally.changes += 1
                 self._trace.steps.append(rule.name)
+                self._trace.built[rule.name].update(new.op for new in builder.nodes)
                 self._trace.refusals.pop((rule.name, node), None)
                 self._brittle.update(builder.nodes if brittle else ())
                 return

@@ -30,6 +30,7 @@ class Trace:
     limit: int | None = None
     steps: list[str] = field(default_factory=list)  # the name behind each rewrite and each pass
     tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    built: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # ops
     refusals: dict[tuple[str, Node], Refusal] = field(default_factory=dict)  # by rule and root
 
     @property

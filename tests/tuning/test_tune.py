@@ -249,7 +249,7 @@ def test_nothing_changes_the_rounding_in_front_of_a_phase(clock):
 def test_a_recomposition_is_left_out_where_that_is_faster(clock, tmp_path, share, fused):
     text = """(float[N,4,64] x) => (float[N,4,64] y) { m = ReduceMean(x, [-1])  d = Sub(x, m)
         q = Mul(d, d)  v = ReduceMean(q, [-1])  e = Add(v, 1.0e-5)  s = Sqrt(e)  n = Div(d, s)
-        y = Mul(n, W64) }"""  # so that the recomposed op is all that takes time
+        y = Mul(n, W64) }"""
     clock.whole = share
     result = tuned(text, save_decisions=tmp_path / "d.json")
     assert ops(result.model)["LayerNormalization"] == fused
