@@ -17,7 +17,7 @@ from onnxopt.verification.compare import Errors, difference, errors, is_informat
 from onnxopt.verification.first_mismatch import first_mismatch
 from onnxopt.verification.inputs.caches import Decoder
 from onnxopt.verification.isolation import CrashError
-from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
+from onnxopt.verification.model_spec import ModelSpec, RemoteModel
 from onnxopt.verification.openvino import BY_ELEMENT
 from onnxopt.verification.reference import Candidate, Reference, Results
 from onnxopt.verification.runtimes import for_runtime
@@ -130,8 +130,7 @@ class Comparison:
                 "not_checked", f"the check was killed, perhaps for lack of memory: {error}"
             )
         finally:
-            with suppress(OnnxoptError):
-                reference.worker.call(reference.timeout, unload)
+            reference.unload()
         if finding is None:
             return self._agreement(seeded, traced)
         if finding.verdict == "differ":

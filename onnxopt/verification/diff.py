@@ -15,9 +15,9 @@ from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import take_bodies
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
+from onnxopt.verification.inputs.pairing import suit_both
 from onnxopt.verification.inputs.signature import Signature, read_signature
 from onnxopt.verification.inputs.sizes import LONG_PROMPTS, PartialShapes
-from onnxopt.verification.inputs.tables import rows_that_differ
 from onnxopt.verification.inputs.user_feeds import read_feeds, read_shapes
 from onnxopt.verification.isolation import worker
 from onnxopt.verification.model_spec import ModelSpec, RemoteModel, binary
@@ -25,7 +25,6 @@ from onnxopt.verification.search import Search
 from onnxopt.verification.tensor_errors import Data, measure
 from onnxopt.verification.tensor_store import TensorStore
 from onnxopt.verification.verdict import Settings
-from onnxopt.verification.verify import _adopt_fixed_dims
 
 _SECONDS, _SECONDS_PER_GIB = 600, 600
 
@@ -63,8 +62,7 @@ def compare_tensors(a: ModelSource, b: ModelSource, settings: Settings) -> Data:
 
 def _merge(ours: Signature, theirs: Signature) -> None:
     """Make the first model's signature give inputs that suit both, as `verify` does."""
-    _adopt_fixed_dims(ours, theirs)
-    ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
+    suit_both(ours, theirs)
     ours.hints.takes_large_numbers = False  # the errors are to be those of a typical input
     known = {info.name for info in (*ours.inputs, *ours.optional)}
     ours.optional = [*ours.optional, *(info for info in theirs.inputs if info.name not in known)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.common.errors import OnnxoptError, RunError
+from onnxopt.common.errors import RunError
 from onnxopt.common.text import cosine_text, counted
 from onnxopt.runtime.library import find_library
 from onnxopt.verification.accuracy import Meter
 from onnxopt.verification.compare import is_float, is_informative
 from onnxopt.verification.comparison import Comparison, run_trials
 from onnxopt.verification.isolation import CrashError
-from onnxopt.verification.model_spec import unload
 from onnxopt.verification.openvino import DoubtError, Judge
 from onnxopt.verification.reference import Candidate, Reference, Results
 from onnxopt.verification.runtimes import for_runtime
@@ -95,8 +93,7 @@ def _in_onnxruntime(reference: Reference, floor: float, result: Candidate) -> Ve
             return Verdict("not_checked", detail)
         return Verdict("differ", f"onnxruntime loads the original but not the result: {error}")
     finally:
-        with suppress(OnnxoptError):
-            reference.worker.call(reference.timeout, unload)
+        reference.unload()
 
 
 def _on_ordinary(

@@ -193,6 +193,7 @@ _loaded: list[Session | OpenVinoSession | Runner] = []  # one model at a time, b
 
 def unload() -> None:
     _loaded.clear()
+    trim_heap()
     scramble_heap(False)
 
 
@@ -206,8 +207,7 @@ def load_session(spec: ModelSpec) -> Session | OpenVinoSession:
 
 def _load(spec: ModelSpec) -> tuple[list[str], dict[str, str]]:
     """Load a model, and return the names of its traced branches and the types of its inputs."""
-    _loaded.clear()
-    trim_heap()
+    unload()
     scramble_heap(spec.scrambled)
     if spec.large and not spec.openvino:
         _loaded.append(runner := _runner(spec))
@@ -291,7 +291,6 @@ def _fetch(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[A
 def fetch_alone(spec: ModelSpec, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
     """Return tensors of the main graph without loading a session of the whole model."""
     unload()
-    trim_heap()
     try:
         return run_in(runner_for(spec), names, feed)
     finally:  # or the runner's memory would lie under the next model's

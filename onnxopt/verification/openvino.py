@@ -5,17 +5,16 @@ and a result that OpenVINO runs can agree even where OpenVINO refuses the origin
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from onnxopt.common.errors import OnnxoptError, RunError
+from onnxopt.common.errors import RunError
 from onnxopt.common.text import counted
 from onnxopt.verification import noise
 from onnxopt.verification.compare import NOISE_FACTOR, difference
 from onnxopt.verification.isolation import CrashError
-from onnxopt.verification.model_spec import ModelSpec, RemoteModel, unload
+from onnxopt.verification.model_spec import ModelSpec, RemoteModel
 from onnxopt.verification.reference import Candidate, Reference, Results
 from onnxopt.verification.tensor_store import TensorStore
 from onnxopt.verification.trial import Trial
@@ -52,8 +51,7 @@ def check_in_openvino(
     except (DoubtError, RunError) as error:
         found = Verdict("not_checked", f"OpenVINO could not confirm that: {error}")
     finally:
-        with suppress(OnnxoptError):
-            reference.worker.call(reference.timeout, unload)
+        reference.unload()
     if found is None:
         return replace(before, detail=f"{before.detail}; OpenVINO cannot run the original either")
     if found.verdict == "differ":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxopt.common.errors import InputError, RunError
+from onnxopt.common.errors import InputError, OnnxoptError, RunError
 from onnxopt.common.options import ONNXRUNTIME, OPENVINO, library_paths
 from onnxopt.common.units import GIB
 from onnxopt.storage.reader import ModelSource
@@ -230,6 +230,11 @@ class Reference:
             remote = RemoteModel(self.worker, literal, 2 * self.timeout).load()
             return [remote.run([output], feed)[output] for feed in feeds]
         finally:
+            self.unload()
+
+    def unload(self) -> None:
+        """Free the model that the worker holds. A worker that has crashed holds none."""
+        with suppress(OnnxoptError):
             self.worker.call(self.timeout, unload)
 
     @property

@@ -12,7 +12,6 @@ from onnxopt.common.text import listed
 from onnxopt.ir import Array, Graph, Value
 from onnxopt.ir.tensor import bits, numpy_dtype
 from onnxopt.runner.runner import Runner
-from onnxopt.runtime.memory import trim_heap
 from onnxopt.verification import lockstep, model_spec
 from onnxopt.verification.accuracy import Meter
 from onnxopt.verification.compare import CHUNK, describe, is_float, is_integral, is_unmasked
@@ -80,7 +79,6 @@ def _compared(pair: lockstep.Pair, is_output: bool) -> _Shared:
 def measure(a: ModelSpec, b: ModelSpec, feeds: Sequence[Mapping[str, Any]]) -> Data:
     """Return the shared `tensors`, the error of `rounding`, `notes`, and any `failure` of a run."""
     model_spec.unload()
-    trim_heap()
     first, second = runners = model_spec.runner_for(a), model_spec.runner_for(b)
     outputs = [list(dict.fromkeys(runner._program.output_names)) for runner in runners]
     both = set(outputs[0]).intersection(outputs[1])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from onnxopt.common.errors import RunError
 from onnxopt.common.units import MIB
-from onnxopt.runtime.memory import resident_bytes, trim_heap
+from onnxopt.runtime.memory import resident_bytes
 from onnxopt.verification import model_spec
 from onnxopt.verification.model_spec import ModelSpec
 
@@ -91,7 +91,6 @@ def take_turn(
     Without a number of `runs`, they fill about `seconds`, and one that is too slow is a RunError.
     """
     model_spec.unload()
-    trim_heap()
     base, session = resident_bytes(), model_spec.load_session(spec)
     names, own = list(session.types), model_spec.own_feed(spec, session.inputs, feed)
 

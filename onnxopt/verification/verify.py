@@ -2,23 +2,21 @@
 
 from dataclasses import replace
 
-from onnx import TensorProto, ValueInfoProto
+from onnx import TensorProto
 
 from onnxopt.common.errors import InputError
 from onnxopt.common.options import ONNXRUNTIME, OPENVINO, Feeds, Paths, Shapes
 from onnxopt.common.text import listed
 from onnxopt.ir.collector import collector_paused
 from onnxopt.jagged.linking import has_kernels, take_bodies
-from onnxopt.ops.standard import declared_dims
 from onnxopt.runtime.openvino import require_openvino
 from onnxopt.runtime.values import type_name
 from onnxopt.storage.files import check_unchanged, suspecting_changes
 from onnxopt.storage.reader import ModelSource, read_model
 from onnxopt.verification.comparison import Comparison
 from onnxopt.verification.floor import accuracy_after, against_floor
+from onnxopt.verification.inputs.pairing import suit_both
 from onnxopt.verification.inputs.signature import Signature, read_signature
-from onnxopt.verification.inputs.sizes import fix_dims
-from onnxopt.verification.inputs.tables import rows_that_differ
 from onnxopt.verification.isolation import worker
 from onnxopt.verification.reference import Candidate, Reference
 from onnxopt.verification.verdict import Settings, Verdict
@@ -58,8 +56,7 @@ def verify(
     _allow_float16_ports(ours, theirs)
     if mismatch := _interface_mismatch(ours, theirs):
         return Verdict("differ", mismatch)
-    fixed = _adopt_fixed_dims(ours, theirs)
-    ours.hints.rows = rows_that_differ(ours.hints.roles, theirs.hints.roles)
+    fixed = suit_both(ours, theirs)
     ours.hints.landmarks += theirs.hints.landmarks
     ours.roundings = {name: max(x, theirs.roundings[name]) for name, x in ours.roundings.items()}
     ours.rankings &= theirs.rankings
@@ -119,18 +116,3 @@ def _interface_mismatch(a: Signature, b: Signature) -> str | None:
 def _in_step(model: Signature, presents: dict[str, str]) -> bool:
     wanted = [presents[info.name] for info in model.inputs if info.name in presents]
     return wanted == [name for name in model.outputs if name in wanted]
-
-
-def _adopt_fixed_dims(a: Signature, b: Signature) -> list[str]:
-    """Copy the sizes that only `b` fixes into `a`, and return the inputs that changed."""
-    theirs, sizes = {info.name: info for info in b.inputs}, dict[tuple[str, int], int]()
-    for info in a.inputs:
-        other = theirs.get(info.name, ValueInfoProto()).type
-        if not info.type.tensor_type.HasField("shape") and other.tensor_type.HasField("shape"):
-            info.type.CopyFrom(other)
-        pairs = enumerate(zip(declared_dims(info.type), declared_dims(other), strict=False))
-        sizes |= {
-            (info.name, i): y.dim_value for i, (x, y) in pairs if x.dim_value <= 0 < y.dim_value
-        }
-    fix_dims(a.inputs, sizes.items())
-    return list(dict.fromkeys(name for name, _ in sizes))

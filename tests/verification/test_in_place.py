@@ -12,7 +12,7 @@ from onnxopt.common.errors import RunError
 from onnxopt.verification import model_spec
 from onnxopt.verification.in_place import referring_to_itself
 from onnxopt.verification.model_spec import ModelSpec
-from tests.support import model, rand
+from tests.support import model, plain_session, rand
 
 TEXT = (
     "(float[N,256] x) => (float[N,256] y) { m = MatMul(x, w)  s = Mul(m, typed)  y = Add(s, bias) }"
@@ -71,6 +71,21 @@ def test_a_timed_session_and_a_refusal_are_those_of_the_file(tmp_path, weights, 
     with pytest.raises(RunError, match="NoSuchOp"):
         model_spec.load_session(ModelSpec(path))
     assert sources[-1] == path
+
+
+def test_a_wrong_rewrite_of_onnxruntime_still_shows(tmp_path, weights, sources):
+    """Its fusion of a Transpose into a product is wrong where the other factor is a vector."""
+    text = "(float[256,256] x) => (y) { m = MatMul(x, w)  t = Transpose<perm=[1,0]>(m)  y = MatMul(t, bias) }"
+    onnx.save(model(text, 14, **weights), path := tmp_path / "m.onnx")
+    feed = {"x": rand(256, 256, seed=1)}
+    literal, rewritten = (
+        model_spec.load_session(ModelSpec(path, literal=way)).run(["y"], feed)[0]
+        for way in (True, False)
+    )
+    assert all(isinstance(given, bytes) for given in sources) and len(sources) == 2
+    assert np.allclose(literal, (feed["x"] @ weights["w"]).T @ weights["bias"], atol=0.1)
+    assert np.allclose(rewritten, plain_session(onnx.load(path)).run(["y"], feed)[0], atol=0.1)
+    assert not np.allclose(rewritten, literal, atol=1)
 
 
 def test_a_changed_row_of_a_weighty_model_is_caught(tmp_path):
