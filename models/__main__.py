@@ -2,11 +2,11 @@
 
 import sys
 
-from models.catalogue import ALL_MODELS, EDGE_MODELS, FOLDERS, folder
+from models.catalogue import ALL_MODELS, EDGE_MODELS, FOLDERS, TUNED_MODELS, folder
 
-entries = ALL_MODELS | EDGE_MODELS
+entries = ALL_MODELS | EDGE_MODELS | TUNED_MODELS
 known = [*entries, *FOLDERS]
-names = sys.argv[1:] or known
+names = sys.argv[1:] or [*ALL_MODELS, *EDGE_MODELS, *FOLDERS]
 if unknown := [name for name in names if name not in known]:
     sys.exit(f"no model named {', '.join(unknown)}; choose from {', '.join(known)}")
 for name in names:

@@ -1,4 +1,4 @@
-"""Inputs of the kind that each model meets in use, at a small size (0) and a larger one (1)."""
+"""Make inputs like those that each model meets in use, at a small size (0) or a larger (1)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ def tokens(size: int) -> Feed:
 
 
 def tokens_of(batch: int, length: int, seed: int = 0) -> Feed:
-    """Token ids that every vocabulary has; rows after the first are padded on the right."""
+    """Return ids that every vocabulary has. Rows after the first are padded on the right."""
     ids = np.random.default_rng(seed).integers(1000, 20000, (batch, length))
     lengths = length - 7 * np.arange(batch)
     mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
@@ -31,7 +31,7 @@ def with_types(feed: Feed) -> Feed:
 
 
 def texts(padded: bool = True) -> Feed:
-    """32 texts in 128 positions. If padded, their lengths are log-normal and 45% are real."""
+    """Return 32 texts of 128 positions. If padded, lengths are log-normal and 45% are real."""
     random = np.random.default_rng(0)
     ids, spread = random.integers(1000, 20000, (32, 128)), random.lognormal(0, 0.52, 32)
     lengths = np.rint(128 * spread / spread.max()) if padded else np.full(32, 128)
@@ -41,7 +41,7 @@ def texts(padded: bool = True) -> Feed:
 
 @dataclass(frozen=True)
 class Decoder:
-    """The inputs of a decoding step, whose cache has these sizes."""
+    """A decoder makes the inputs of a decoding step, whose cache has these sizes."""
 
     layers: int
     heads: int  # of keys and values
@@ -51,7 +51,7 @@ class Decoder:
         return self.step(*((12, 0, 1), (3, 40, 2))[size])
 
     def step(self, tokens: int, past: int = 0, batch: int = 1) -> Feed:
-        """New tokens after a cache of `past` positions. With an empty cache they are a prompt."""
+        """Return new tokens after a cache of `past` positions, or else a prompt."""
         random, shape = np.random.default_rng(0), (batch, self.heads, past, self.head_size)
         return {
             "input_ids": random.integers(1000, 20000, (batch, tokens)),
@@ -69,7 +69,7 @@ GPT2, SMOLLM = Decoder(6, 12, 64), Decoder(30, 3, 64)
 
 
 def phonemes(size: int) -> Feed:
-    """Phoneme ids between Piper's start, pad and end symbols. Zero noise makes it deterministic."""
+    """Return phoneme ids between Piper's own symbols, and no noise, so that runs agree."""
     spoken = np.random.default_rng(size).integers(14, 60, (8, 30)[size])
     ids = np.array([[1, 0, *np.stack([spoken, np.zeros_like(spoken)], 1).ravel(), 2]], np.int64)
     return {
@@ -109,7 +109,7 @@ def page(size: int) -> Feed:
 
 
 def page_of(batch: int, height: int, width: int, seed: int = 0) -> Feed:
-    """Lines of dark glyph-like marks on white: a text detector is silent on plain noise."""
+    """Return lines of dark marks on white, since a text detector is silent on plain noise."""
     marks = np.random.default_rng(seed).random((batch, 1, height // 2, width // 2)) < 0.45
     ink = marks.repeat(2, axis=2).repeat(2, axis=3)
     rows, columns = np.ogrid[:height, :width]
@@ -118,7 +118,7 @@ def page_of(batch: int, height: int, width: int, seed: int = 0) -> Feed:
 
 
 def speech(size: int) -> Feed:
-    """One window of a voiced sound, at each of the two sample rates that Silero takes."""
+    """Return one window of a voiced sound, at each of the two sample rates that Silero takes."""
     batch, samples, rate = ((1, 576, 16000), (3, 288, 8000))[size]
     pitch = 110 + 40 * np.arange(batch)[:, None]
     phase = 2 * np.pi * pitch * np.arange(samples) / rate
@@ -131,6 +131,6 @@ def speech(size: int) -> Feed:
 
 
 def photos(size: int) -> Feed:
-    """Normalized images made of patches of colour."""
+    """Return normalized images that are made of patches of colour."""
     patches = np.random.default_rng(size).standard_normal(((1, 3)[size], 3, 14, 14), np.float32)
     return {"pixel_values": patches.repeat(16, axis=2).repeat(16, axis=3)}

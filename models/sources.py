@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-EXPORT_OPSET = 18
+_OPSET = 18
 # optimum needs an older transformers than the other exports, so the Makefile gives it a venv.
 OPTIMUM_BIN = Path(__file__).parents[1] / ".venv-optimum" / "bin"
 
@@ -99,13 +99,11 @@ def export_cross_encoder(repository: str, target: Path) -> None:
 
 
 def export_cached(repository: str, target: Path) -> None:
-    export_decoding_step(_pretrained(repository, "AutoModelForCausalLM"), target, dynamo=False)
-
-
-def export_decoding_step(network: Any, target: Path, *, dynamo: bool) -> None:
     """Export a step that takes new tokens and the cache, and gives logits and the longer cache."""
     import torch
     from transformers import DynamicCache
+
+    network = _pretrained(repository, "AutoModelForCausalLM")
 
     def step(ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
         cache = DynamicCache()
@@ -135,7 +133,7 @@ def export_decoding_step(network: Any, target: Path, *, dynamo: bool) -> None:
         **{f"past_key_values.{name}": {0: "batch", 2: "past"} for name in past},
         **{f"present.{name}": {0: "batch", 2: "total"} for name in past},
     }
-    _export(network, step, inputs, axes, target, dynamo=dynamo)
+    _export(network, step, inputs, axes, target, dynamo=False)
 
 
 def _pretrained(repository: str, auto_class: str, attention: str | None = None) -> Any:
@@ -204,7 +202,7 @@ def _export(
         target,
         input_names=list(inputs),
         output_names=[name for name in axes if name not in inputs],
-        opset_version=EXPORT_OPSET,
+        opset_version=_OPSET,
         external_data=False,
         dynamo=dynamo,
         **options,
