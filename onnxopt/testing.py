@@ -109,24 +109,25 @@ def parse(text: str, opset: int = 18, constants: Mapping[str, Array] | None = No
 
 def assert_same_structure(found: ModelProto, expected: ModelProto) -> None:
     """Assert that each output is the same tree of ops, whatever the names in between."""
-    wanted, trees = _trees(expected), _trees(found)
-    if len(trees) != len(wanted) or not all(map(_fits, trees, wanted)):
+    if not _fits(_trees(found), _trees(expected)):
         raise AssertionError(f"the graph has become\n{onnx.printer.to_text(found.graph)[-2000:]}")
 
 
-def _trees(model: ModelProto) -> list[Any]:
+def _trees(model: ModelProto) -> tuple[Any, ...]:
+    """Return each output as nested tuples of the ops, attributes and constants behind it."""
     trees: dict[str, Any] = {
         tensor.name: ("constant", _rounded(numpy_helper.to_array(tensor).tolist()))
         for tensor in model.graph.initializer
     }
     for node in model.graph.node:
         operands = [trees.get(name, name) for name in node.input]
-        attributes = {a.name: _rounded(helper.get_attribute_value(a)) for a in node.attribute}
+        named = sorted(node.attribute, key=lambda attribute: attribute.name)
+        attributes = tuple((a.name, _rounded(helper.get_attribute_value(a))) for a in named)
         for position, name in enumerate(node.output):
             trees[name] = (node.domain, node.op_type, position, attributes, *operands)
             if node.op_type == "Identity" and name in (info.name for info in model.graph.output):
                 trees[name] = operands[0]  # it only gives an output its name
-    return [trees.get(info.name, info.name) for info in model.graph.output]
+    return tuple(trees.get(info.name, info.name) for info in model.graph.output)
 
 
 def _rounded(value: Any) -> Any:
@@ -138,9 +139,19 @@ def _rounded(value: Any) -> Any:
 
 
 def _fits(found: Any, wanted: Any) -> bool:
-    if not isinstance(found, tuple) or not isinstance(wanted, tuple):
-        return bool(found[0] == "constant" if wanted == "W" else found == wanted)
-    return len(found) == len(wanted) and all(map(_fits, found, wanted))
+    """Compare two trees. A value with several readers is a shared subtree, and is compared once."""
+    pending, seen = [(found, wanted)], set[tuple[int, int]]()
+    while pending:
+        a, b = pending.pop()
+        if not isinstance(a, tuple) or not isinstance(b, tuple):
+            if not (a[0] == "constant" if b == "W" else a == b):
+                return False
+        elif len(a) != len(b):
+            return False
+        elif (id(a), id(b)) not in seen:
+            seen.add((id(a), id(b)))
+            pending += zip(a, b, strict=True)
+    return True
 
 
 def feeds_for(

@@ -18,6 +18,7 @@ from onnxopt.analysis.inference import Inference
 from onnxopt.analysis.refinement import refine
 from onnxopt.common.errors import OutputError, RuleError
 from onnxopt.ir import Model, Node, Value
+from onnxopt.ir.schemas import BROADCASTING_OPSET
 from onnxopt.ops import groups
 from onnxopt.ops.facts import fact_key, fact_of
 from onnxopt.rewrite.builder import Builder
@@ -25,7 +26,6 @@ from onnxopt.rewrite.rules import Replacement, Rule, Stage, explain
 from onnxopt.rewrite.target import Target
 from onnxopt.rewrite.trace import Trace
 
-FIRST_OPSET = 7  # before it, broadcasting and many ops worked differently
 _LONGEST_PATTERN = 5  # in nodes, from the root of a recomposition to its result
 _WIDE = 32  # operands or results
 _CARRIERS = groups.RESHAPING | {"Cast", "DequantizeLinear", "Transpose"}
@@ -75,7 +75,7 @@ class Driver:
 
     def run(self, model: Model, touches_all: bool = False) -> int:
         """Apply the rules, and return the number of rewrites. Raises RuleError."""
-        roots = [root for root in model.roots() if root.opset >= FIRST_OPSET]
+        roots = [root for root in model.roots() if root.opset >= BROADCASTING_OPSET]
         nodes = [node for root in roots for node in root.all_nodes()]
         self._first_rules = self._match_up(nodes)
         if not (chosen := nodes if touches_all else self._first_rules):
@@ -105,16 +105,12 @@ class Driver:
             return [r for r in rules if not r.behind or any(op in r.behind for op in sources)]
 
         ops = {op for op, rules in self._at_first.items() if rules}
-        return {
-            node: rules
-            for node in nodes
-            if node.op in ops
-            if (
-                rules := rules_for(
-                    node.op, *[v.producer.op for v in node.inputs if v and v.producer]
-                )
-            )
-        }
+        found = {}
+        for node in (node for node in nodes if node.op in ops):
+            sources = [value.producer.op for value in node.inputs if value and value.producer]
+            if rules := rules_for(node.op, *sources):
+                found[node] = rules
+        return found
 
     def _visit(self, node: Node, visit: _Visit, has_waited: bool) -> None:
         if visit is _Visit.STALE:

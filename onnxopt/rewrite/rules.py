@@ -1,4 +1,4 @@
-"""Rules and sets of rules, as values."""
+"""Make rules of functions, and gather them into sets from modules and files."""
 
 import functools
 import inspect
@@ -31,7 +31,7 @@ _LOADING = threading.RLock()
 
 
 class Stage(IntEnum):
-    """When a rule runs. A stage starts once the earlier ones find nothing more."""
+    """A stage says when a rule runs. It starts once the earlier ones find nothing more."""
 
     SIMPLIFY = 1  # no-ops and chains, which bring the graph into a normal form
     RECOMPOSE = 2  # groups of nodes into one standard op
@@ -41,7 +41,7 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Rule:
-    """What `@rule` makes of a function."""
+    """A rule is what `@rule` makes of a function."""
 
     name: str
     summary: str
@@ -97,7 +97,7 @@ RuleSources = _Source | Iterable[_Source]
 
 
 class RuleSet:
-    """Rules with distinct names. For one node, they are tried in this order."""
+    """A set holds rules with distinct names. For one node, they are tried in its order."""
 
     def __init__(self, *sources: RuleSources) -> None:
         """Take rules, and all that modules or Python files hold. Raises InputError."""
@@ -112,7 +112,7 @@ class RuleSet:
 
     @property
     def files(self) -> list[Path]:
-        """The source files of the rules."""
+        """Return the source files of the rules."""
         return list(map(Path, dict.fromkeys(rule.file for rule in self)))
 
     def __contains__(self, name: str) -> bool:
@@ -157,7 +157,7 @@ def _rules_among(names: Mapping[str, Any], origin: str) -> list[Rule]:
 
 
 def _run_file(path: Path) -> dict[str, Any]:
-    """As with `python FILE`, it can import the modules beside it."""
+    """Run a file and return its globals. As a script can, it may import the modules beside it."""
     with _LOADING:  # since runpy and we change the interpreter's state for a moment
         sys.path.insert(0, folder := str(path.absolute().parent))
         try:

@@ -224,6 +224,15 @@ def test_the_harness_fails_a_wrong_rule_or_a_wrong_expectation(rules, before, af
         assert_rewrites(*(f"(float[N,3] x) => (y) {{ {b} }}" for b in (before, after)), rules)
 
 
+def test_the_harness_compares_a_shared_value_once():
+    """As a tree, a chain of 60 residual steps has 2^60 leaves."""
+    steps = " ".join(f"s{i} = Sin(x{i})  x{i + 1} = Add(x{i}, s{i})" for i in range(60))
+    text = f"(float[N] x0) => (x60) {{ {steps} }}"
+    assert_unchanged(text)
+    with pytest.raises(AssertionError, match="the graph has become"):
+        assert_rewrites(text, text.replace("Sin(x0)", "Cos(x0)"))
+
+
 def test_the_harness_tells_a_near_miss_from_a_match():
     assert_unchanged("(float[N,3] x) => (y) { y = Add(x, 1.0) }", drop_zero)
     with pytest.raises(AssertionError, match="has become"):
