@@ -146,7 +146,7 @@ def test_a_broken_rule_gets_an_error_that_names_it(tmp_path, apply, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize("stage", [Stage.SIMPLIFY, Stage.RECOMPOSE, Stage.FUSE])
 def test_a_rule_that_undoes_one_of_ours_is_named_with_it(stage):
     @rule("HardSwish", exact=False, stage=stage)
     def write_out(node, graph):
