@@ -1,5 +1,6 @@
 """Measure what --tune gains on convolutional models, at the size it was given and at another."""
 
+import filecmp
 import json
 from collections import Counter
 from pathlib import Path
@@ -16,7 +17,7 @@ from models.catalogue import TUNED_MODELS, Entry
 _GIVEN, _OTHER = "given", "other"
 _OVER_ORIGINAL, _OVER_UNTUNED = "Over the original", "Over untuned"
 _ELSEWHERE = "Over untuned, at the other size"
-_ROUNDS, _LIMIT = 4, 600
+_ROUNDS, _LIMIT = 6, 600
 
 
 def bench(board: Scoreboard) -> None:
@@ -49,12 +50,14 @@ def _measure(board: Scoreboard, entry: Entry, threads: int, table: str, gains: s
         outputs = (soundness.outputs(entry, path, literal=True) for path in (entry.path(), tuned))
         if fault := soundness.disagreement(entry, *outputs):
             raise AssertionError(f"the tuned {entry.name} is wrong: {fault}")
-        paths = {"untuned": untuned, "tuned": tuned}
+        paths = {"tuned": tuned}
+        if not filecmp.cmp(tuned, untuned, shallow=False):
+            paths["untuned"] = untuned
         contestants = {name: Contestant(path, must_agree=False) for name, path in paths.items()}
         inputs = {_GIVEN: given, _OTHER: entry.feed(0)}
         found = over_the_original(entry, contestants, inputs, _ROUNDS, threads)
         board.note(entry.name, gains, _saved(report))
-    over_untuned = {size: ratios["tuned"] / ratios["untuned"] for size, ratios in found.items()}
+    over_untuned = {size: x["tuned"] / x.get("untuned", x["tuned"]) for size, x in found.items()}
     figures = {
         _OVER_ORIGINAL: found[_GIVEN]["tuned"],
         _OVER_UNTUNED: over_untuned[_GIVEN],

@@ -91,6 +91,8 @@ class Tuner:
             raise RunError(self._too_short(3 * reserve))
         untuned = best
         for name in self._costly_recompositions(best, sightings, NOISE * run):
+            if not best.trace.built[name]:  # it has built on one that is now left out
+                continue
             self._found.regions += 1
             if self._left > reserve:
                 choice = {"form": WITHOUT + name, "tensor": None, "node": "whole model"}

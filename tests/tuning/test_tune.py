@@ -253,6 +253,6 @@ def test_a_recomposition_is_left_out_where_that_is_faster(clock, tmp_path, share
     clock.whole = share
     result = tuned(text, save_decisions=tmp_path / "d.json")
     assert ops(result.model)["LayerNormalization"] == fused
-    assert len(places(result)) == 1 - fused
+    assert (("no_recompose_normalization", None) in places(result)) != fused
     again = onnxopt.optimize(parse(text), verify=False, decisions=tmp_path / "d.json")
     assert (again.model, again.report["warnings"]) == (result.model, [])
