@@ -17,6 +17,7 @@ from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value
 from onnxopt.ir.arguments import argument, from_front
 from onnxopt.ir.tensor import bits
+from onnxopt.ops.equations import parse_equation
 from onnxopt.ops.microsoft.attention import GROUPED, MULTI_HEAD, POSITIONS, PROJECTING
 
 Dims = tuple[int, ...]
@@ -310,16 +311,11 @@ def _deformable_convolution(c: Call) -> int:
 @_pooled("Einsum")
 def _einsum(c: Call) -> int:
     """Operands are multiplied from left to right. Each, and each product, may be transposed."""
-    sizes: dict[str | int, int] = {}
-    terms = []
-    for position, text in enumerate(c.node.get("equation").split("->")[0].split(",")):
-        shape, (before, _, after) = c.shape(position), text.replace(" ", "").partition("...")
-        term = [*before, *range(len(before) + len(after) - len(shape), 0), *after]
+    shapes, sizes = [c.shape(i) for i in range(len(c.node.inputs))], dict[str, int]()
+    terms, result, _ = parse_equation(c.node.get("equation"), [*map(len, shapes)])
+    for term, shape in zip(terms, shapes, strict=True):
         sizes |= {x: max(size, sizes.get(x, 0)) for x, size in zip(term, shape, strict=True)}
-        terms.append(term)
-    _, arrow, result = c.node.get("equation").partition("->")
-    once = (x for x in sizes if sum(term.count(x) for term in terms) == 1)
-    kept = {*(result if arrow else once), *(x for x in sizes if isinstance(x, int))}
+    kept = {*result, *(label for label in sizes if label.startswith("."))}
     # An operand is first copied unless its axes are in the order in which they were first named.
     copied = sum(c.count(i) for i, t in enumerate(terms) if t != [x for x in sizes if x in t])
     left, held, most = c.count(), 0, c.count() * (len(terms) == 1)
