@@ -16,6 +16,13 @@ _MOST_OUTPUTS = 6  # of a table of accuracy, which has the worst first
 
 
 def show_optimization(report: Data) -> None:
+    _show_changes(report)
+    print_notes(report["notes"])
+    show_verdict(report["verification"])
+    print_line(f"Wrote {wording.output_text(report)} in {report['seconds']:.2f} s")
+
+
+def _show_changes(report: Data) -> None:
     figures = wording.figures(report)
     print_table(("", ">Before", ">After", "Change"), figures, bold_rows=len(figures))
     for line in (*wording.conditions(report), ""):
@@ -32,17 +39,20 @@ def show_optimization(report: Data) -> None:
         if choices := tuning.choice_rows(report["tuning"]):
             print_table(("Node", "Form", *(f">{label}" for label in tuning.COLUMNS)), choices)
         print_line(tuning.summary(report["tuning"]))
-    print_notes(report["notes"])
-    show_verdict(report["verification"])
-    print_line(f"Wrote {wording.output_text(report)} in {report['seconds']:.2f} s")
 
 
 def show_folder(report: Data) -> None:
-    columns = ("Model", *(f">{label}" for label in folders.COLUMNS), "Check")
-    print_table(columns, folders.model_rows(report))
-    print_line(folders.size_text(report))
+    """Print a row for each model, or for a lone model all that its file would get."""
+    first, *others = report["models"]
+    if others:
+        columns = ("Model", *(f">{label}" for label in folders.COLUMNS), "Check")
+        print_table(columns, folders.model_rows(report))
+        for line in (folders.size_text(report), *folders.rounding_texts(report)):
+            print_line(line)
+    else:
+        _show_changes(first)
     print_notes(report["notes"])
-    show_verdict(report["verification"])
+    show_verdict((report if others else first)["verification"])
     copied = counted(len(report["copied"]), "other file")
     print_line(f"Wrote {report['output']['path']}, with {copied}, in {report['seconds']:.2f} s")
 

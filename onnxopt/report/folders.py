@@ -71,5 +71,17 @@ def model_rows(report: Data) -> list[tuple[str, ...]]:
 
 def size_text(report: Data) -> str:
     before, after = (format_size(report[side]["bytes"]) for side in ("input", "output"))
+    if len(report["models"]) == 1:
+        return f"The model went from {before} to {after}."
     saved = format_size(report["shared_bytes"])
     return f"The models went from {before} to {after}. Sharing their weights saved {saved}."
+
+
+def rounding_texts(report: Data) -> list[str]:
+    """Return a sentence for each model that was held to a floor, since "agree" hides its loss."""
+    checks = {model["name"]: model["verification"] for model in report["models"]}
+    return [
+        f"{name} and its original agree {check['detail']}"
+        for name, check in checks.items()
+        if check["verdict"] == "agree" and check["min_cosine"] is not None
+    ]

@@ -261,6 +261,18 @@ def test_the_command_prints_one_report(source, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_command_prints_what_the_rounding_cost(source, tmp_path):
+    def printed(folder):
+        return cli(tmp_path, "optimize", folder, f"{folder}.out", "--quantize", "int8").stdout
+
+    assert printed("in").count("to a strict cosine of 0.99") == 3
+    (tmp_path / "lone").mkdir()
+    onnx.save(product(w=W), tmp_path / "lone/model.onnx")
+    text = printed("lone")
+    assert "Strict cosine" in text and "For the generated input" in text and "Sharing" not in text
+
+
+@pytest.mark.slow
 def test_data_is_not_shared_through_a_link_or_without_common_weights(source, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (source / "linked").symlink_to(elsewhere)
