@@ -137,12 +137,15 @@ def test_a_model_that_ignores_the_mask_gets_a_warning():
     assert warning.startswith("--unpad gains nothing: no attention")
 
 
-def test_the_past_of_a_cache_passes_through_and_its_new_padding_is_zero():
+def cached_layer(head="y = MatMul(a, W32x32c)"):
     body = f"""k = MatMul(x, W32x32a)  y2 = Concat<axis=1>(past, k)  q = MatMul(x, W32x32b)
         kt = Transpose<perm=[0,2,1]>(y2)  products = MatMul(q, kt)  scores = Mul(products, 0.001)
-        {ADDED.replace("[1, 2]", "[1]")}  p = Softmax(masked)  a = MatMul(p, y2)
-        y = MatMul(a, W32x32c)"""
-    original = parse("float[B,S,32] x, float[B,P,32] past, int64[B,T] mask", body)
+        {ADDED.replace("[1, 2]", "[1]")}  p = Softmax(masked)  a = MatMul(p, y2)  {head}"""
+    return parse("float[B,S,32] x, float[B,P,32] past, int64[B,T] mask", body)
+
+
+def test_the_past_of_a_cache_passes_through_and_its_new_padding_is_zero():
+    original = cached_layer()
     mask = np.array([[0, 1, 1, 1, 0], [1, 0, 0, 1, 1]])
     feed = {"x": rand(2, 3, 32), "past": rand(2, 2, 32), "mask": mask}
     y, cache = session(original).run(None, feed)
@@ -150,6 +153,12 @@ def test_the_past_of_a_cache_passes_through_and_its_new_padding_is_zero():
     found = session(optimized(original, unpad="mask")).run(None, feed)
     np.testing.assert_allclose(found[0], y, 1e-3, 1e-3)
     np.testing.assert_allclose(found[1], cache, 1e-3, 1e-3)
+
+
+def test_the_report_of_a_decoder_is_for_new_tokens_that_are_half_padding():
+    original, shapes = cached_layer("y = MatMul(a, W32x4096)"), ["x:1,131,32", "past:1,117,32"]
+    counts = onnxopt.optimize(original, unpad="mask", check_shape=shapes).report["arithmetic"]
+    assert 0.45 < counts["after"]["multiply_adds"] / counts["before"]["multiply_adds"] < 0.6
 
 
 def test_a_dynamically_quantized_model_is_unpadded_and_checked_without_its_rounding(tmp_path):

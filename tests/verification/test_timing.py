@@ -81,6 +81,12 @@ def test_the_report_has_the_figures_of_a_chosen_input():
     assert [row[0] for row in wording.figures(report)][:3] == ["Latency", "Memory", "Multiply-adds"]
 
 
+def test_the_report_names_the_fed_inputs_before_the_generated_ones():
+    original = model("(float[N,8] a, float[2,8] b) => (y) { y = Concat<axis=0>(a, b) }")
+    report = onnxopt.optimize(original, feed={"b": rand(2, 8)}).report
+    assert wording.shapes_text(report["workload"]).startswith("For --feed b[2,8]")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -57,7 +57,7 @@ def make_feed(
         with suppress(IndexError, KeyError, TypeError, ValueError):
             column = feed[name][...] if position is None else feed[name][..., position]
             column[...] = maker.random.choice(np.array(categories, object), column.shape)
-    feed, filled = {**feed, **user_feed}, set(user_feed)
+    feed, filled = {**user_feed, **feed}, set(user_feed)  # a report names the first few
     for entry in hints.jagged:
         # Where the sizes cannot be made to fit, the original says why.
         with suppress(IndexError, KeyError, TypeError, ValueError):
@@ -227,7 +227,9 @@ class _Maker:
             mask[:1, :1], mask[1:2] = True, False
             return mask
         shares = np.linspace(1, 0, max(rows, 3))[:rows] if rows > 1 else np.full(rows, 0.5)
-        mask = np.arange(length) < shares[:, None] * length
+        # In a timed input the cache is full, or it would take up the real half of the row.
+        past = self._cached if _LONG_ROW <= (self._tokens or 0) == length - self._cached else 0
+        mask = np.arange(length) < past + shares[:, None] * (length - past)
         return mask[:, ::-1] if "left" in turn else mask
 
     def _mask(self, shape: list[int], dtype: np.dtype[Any]) -> Array:
