@@ -63,6 +63,12 @@ def test_keep_int8():
     assert large(result) == [TensorProto.INT8, TensorProto.INT4]
 
 
+def test_keeping_the_lookup_keeps_a_tied_table_once_in_int8():
+    result = optimized(tied(), quantize="int4", keep_int8="Gather")
+    assert result.ByteSize() == optimized(tied(), quantize="int8").ByteSize()
+    assert len(large(result)) == 1
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
