@@ -71,8 +71,6 @@ def model_rows(report: Data) -> list[tuple[str, ...]]:
 
 def size_text(report: Data) -> str:
     before, after = (format_size(report[side]["bytes"]) for side in ("input", "output"))
-    if len(report["models"]) == 1:
-        return f"The model went from {before} to {after}."
     saved = format_size(report["shared_bytes"])
     return f"The models went from {before} to {after}. Sharing their weights saved {saved}."
 

@@ -273,6 +273,15 @@ def test_the_command_prints_what_the_rounding_cost(source, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_page_of_a_lone_model_shows_its_accuracy_without_a_click(tmp_path):
+    (tmp_path / "in").mkdir()
+    onnx.save(product(w=W), tmp_path / "in/model.onnx")
+    onnxopt.optimize(tmp_path / "in", tmp_path / "out", quantize="int8", report=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "Strict cosine" in page.partition("<details")[0] and "Sharing" not in page
+
+
+@pytest.mark.slow
 def test_data_is_not_shared_through_a_link_or_without_common_weights(source, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (source / "linked").symlink_to(elsewhere)

@@ -18,10 +18,14 @@ def optimization_page(report: Data) -> str:
 
 def folder_page(report: Data) -> str:
     source, output = report["input"]["path"], report["output"]["path"]
+    title = f"Optimized {Path(source).name or source}"
+    subtitle = f"From {source} to {output} in {report['seconds']:.2f} s"
+    if len(report["models"]) == 1:
+        return markup.page(title, subtitle, *_model(report["models"][0]))
     columns = (("Model", "name"), *((label, "n") for label in folders.COLUMNS), ("Check", "op"))
     return markup.page(
-        f"Optimized {Path(source).name or source}",
-        f"From {source} to {output} in {report['seconds']:.2f} s",
+        title,
+        subtitle,
         remark(folders.size_text(report)),
         join(box("Warning:", text, "warn") for text in report["warnings"]),
         section("Models", markup.table(columns, folders.model_rows(report))),
