@@ -78,14 +78,14 @@ def definition(node: Node, avoids: Avoids = lambda _: False) -> FunctionProto:
     if node.proto.device_configurations or (node.frozen and not is_own):
         raise NoFormError("must not be rewritten")
     if (expand := find_info(node.op, version_of(node)).expand) is None:
-        raise NoFormError("has no definition")
+        raise NoFormError("has no form in simpler ops")
     function = None if departs_from_definition(node) else expand(node, avoids)
     if function is not None:
         function = _with_tensor_constants(instance(function, node))
         if is_own or is_jagged(node) or _keeps_its_kernels(node, function):
             return function
     hint = "may be expanded at a higher --opset, or for another dtype"
-    raise NoFormError(hint if _has_definition(node.op) else "has no definition")
+    raise NoFormError(hint if _has_definition(node.op) else "has no form in simpler ops")
 
 
 def _has_definition(op: str) -> bool:

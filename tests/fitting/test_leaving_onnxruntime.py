@@ -21,7 +21,7 @@ POOL = {"kernel_shape": [3], "ceil_mode": 1, "count_include_pad": 1}
 @pytest.mark.parametrize(
     ("op", "operands", "options", "reason"),
     [
-        ("Inverse", [Fed(rand(3, 3))], {}, "has no definition"),
+        ("Inverse", [Fed(rand(3, 3))], {}, "has no form in simpler ops"),
         ("Gelu", [X], {"novelty": 1}, "has no form with 'novelty' set to 1"),
         ("FastGelu", [X, rand(8), rand(8, seed=1)], {}, "has no form with its operand 'x2'"),
         ("SkipLayerNormalization", [X, X, rand(8)], {"results": "y m"}, "for its result 'm'"),
