@@ -40,12 +40,16 @@ def _in_front_of_steps(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _in_front_of_phases(nodes: Sequence[Node]) -> set[Node]:
-    """Return all arithmetic in front of each running sum of floats that becomes an angle.
+    """Return all arithmetic in front of each angle that a running sum of floats leads to.
 
     A vocoder sums its pitch up to a phase of many thousand turns, where one bit is a wide angle.
     """
     angles = _float_ancestors((n for n in nodes if n.op in ("Cos", "Sin")), _PLAIN | {"Resize"})
-    return _float_ancestors(node for node in angles if node.op == "CumSum")
+    phases: set[Node] = set()
+    for node in (node for node in nodes if node in angles):
+        if node.op == "CumSum" or any(value.producer in phases for value in node.operands()):
+            phases.add(node)
+    return phases | _float_ancestors(phases)
 
 
 def _float_ancestors(nodes: Iterable[Node], ops: Collection[str] | None = None) -> set[Node]:
