@@ -4,18 +4,21 @@ A tile of n samples gives n - k + 1 results of a kernel of k. A NaN spreads over
 The weights are transformed by ops on constants, which the runtime computes as it loads the model.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxopt.alternatives.convolution import Convolution, reshape, size, vector
+from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Node, Value
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOAT
 from onnxopt.rewrite.rules import Rule, Stage
 
 _FEWEST_CHANNELS = 32  # below which the transforms cost more than all the original's products
+_MOST_GROWTH, _LARGEST_WEIGHT = 14, 128 * MIB  # of a weight, as the session holds it
 
 
 class _Algorithm(NamedTuple):
@@ -57,7 +60,11 @@ def _in_tiles(n: int, method: str, algorithm: Callable[[int, int], _Algorithm]) 
         k = conv.kernel[0]
         if not 3 <= k <= n // 2 + 1 or min(conv.sizes[:2]) < _FEWEST_CHANNELS:
             return None
-        return _tiled(graph, conv, algorithm(n, k))
+        found = algorithm(n, k)
+        growth = found.taps[..., 0].size / k
+        if growth > _MOST_GROWTH or growth * 4 * math.prod(conv.sizes) > _LARGEST_WEIGHT:
+            return None
+        return _tiled(graph, conv, found)
 
     summary = f"A 1-D Conv goes through tiles of {n} samples by {method}"
     return Rule(f"conv_in_tiles_of_{n}", summary, ("Conv",), False, Stage.TUNE, apply)
@@ -80,11 +87,9 @@ def _tiled(graph: Builder, conv: Convolution, algorithm: _Algorithm) -> Value:
     def times(value: Value, factor: int) -> Value:
         return value if factor == 1 else graph.Mul(value, vector(graph, factor))
 
-    taps = reshape(graph, conv.weight, outputs * inputs, k)
-    weight = graph.Gemm(matrix(algorithm.taps, -1, k), taps, transB=1)
-    if block > 1:
-        weight = reshape(graph, weight, points * block, block, outputs, inputs)
-        weight = graph.Transpose(weight, perm=[0, 2, 1, 3])
+    # Each op behind this product would cost another copy of the large weight as the model loads.
+    taps = matrix(algorithm.taps, -1, 1, block, k)
+    weight = graph.MatMul(taps, graph.Transpose(conv.weight, perm=[0, 2, 1]))
     weight = reshape(graph, weight, points, block * outputs, block * inputs)
 
     # All channels are tiled as one row. A spare tile keeps each apart from the next.

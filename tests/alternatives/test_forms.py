@@ -96,10 +96,18 @@ def test_fixed_sizes_leave_no_arithmetic_on_shapes(form, case):
         ("conv_in_tiles_of_8", layer((32, 32, 7))),
         ("conv_in_tiles_of_16", layer((32, 32, 7), "strides=[2]")),
         ("conv_in_tiles_of_16", layer((32, 32, 3, 3))),
+        ("conv_in_tiles_of_48", layer((32, 32, 3))),  # whose weight would grow 32 times
     ],
 )
 def test_near_misses_stay(form, case):
     assert_unchanged(case[0], FORMS[form], constants=case[1])
+
+
+def test_no_tiled_weight_takes_hundreds_of_megabytes():
+    text, constants = layer((600, 600, 7))
+    decisions = {"choices": [{"form": "conv_in_tiles_of_48"}]}
+    result = onnxopt.optimize(parse(text, constants=constants), verify=False, decisions=decisions)
+    assert ops(result.model) == {"Conv": 1}
 
 
 def test_an_infinite_weight_stays_in_its_form():
