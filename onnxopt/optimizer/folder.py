@@ -56,6 +56,9 @@ def optimize_folder(
         report["notes"].append(
             f"--float16-io left these ports in float32, {reason}: {listed(sorted(kept), 8)}"
         )
+    named = {choice.model for choice in job.transform.choices if choice.model is not None}
+    if absent := sorted(named - {each["name"] for each in report["models"]}):
+        report["warnings"].append(f"--decisions names what the folder lacks: {listed(absent)}")
     return Result(report | {"seconds": time.perf_counter() - start}, None)
 
 

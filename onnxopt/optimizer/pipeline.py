@@ -98,7 +98,7 @@ def optimize(
     tell = progress or (lambda _: None)
     rule_set = schedule.all_rules(rules)
     choices = None if decisions is None else read_decisions(decisions, rule_set)
-    inline_functions |= bool(tune or choices)  # a choice is for one call of a function
+    inline_functions |= bool(tune) or choices is not None  # a choice is for one call of a function
     chosen = schedule.select(
         rule_set, options.rule_names(skip), options.rule_names(only), inline_functions, exact
     )

@@ -200,7 +200,7 @@ def build_schedule(
         *lossy_steps(target) * rounds,
         *tuned,
         # Folding constants would store the weights that the forms make as the model loads.
-        *[Fixpoint([only(_AFTER_TUNING)])] * bool(tuned),
+        *[Fixpoint([only(_AFTER_TUNING), [BARRIERS]])] * bool(tuned),
         *[_LOWERED] * (target.opset is not None),
         *[_EMPTY_CONSTANTS] * (target.runtime == OPENVINO),
         *[_OUTPUTS] * (new_interface or target.require_static or bool(rank)),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from onnxopt.common.errors import RunError
+from onnxopt.common.errors import RunError, TargetError
 from onnxopt.common.options import OPENVINO, library_paths
 from onnxopt.ir import Node
 from onnxopt.ir.exporter import export_model
@@ -134,7 +134,9 @@ class Tuner:
 
         sightings = sightings or self._profile(output)
         search = Search(self._reference.worker, self._runtime, model, sightings, fetch)
-        groups, deadline = search.distinct(offers), time.monotonic() + self._left - reserve
+        groups = search.distinct(offers)
+        # With leeway, since all choices are lost if the last contest does not end in time.
+        deadline = time.monotonic() + self._left - min(1.5 * reserve, (self._left + reserve) / 2)
         wins = search.wins(groups, deadline, lambda done: self.tell(progress_text(done)))
         found.regions, found.timed = found.regions + len(groups), found.timed + search.timed
         kept, found.unaffordable = affordable(wins, output.context.budget)
@@ -147,7 +149,10 @@ class Tuner:
     def _better(self, best: Output, choices: list[Data], least_gain: float) -> Output:
         """Time the model with further choices against `best`, and keep them if it gains."""
         found, aside = self._found, self.transform.written_aside
-        other = self._made([*found.choices, *choices])
+        try:
+            other = self._made([*found.choices, *choices])
+        except TargetError:  # such as from an avoided op that only a recomposition takes away
+            return best
         with aside(best.serialized) as first, aside(other.serialized) as second:
             self.tell("timing the whole model")
             seconds = min(_SECONDS_PER_FEED, self._left / len(self._feeds) / 4)

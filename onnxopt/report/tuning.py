@@ -1,8 +1,9 @@
 """Describe what --tune has measured, and which choices the result has."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from onnxopt.alternatives import SPREADING
 from onnxopt.common.text import counted, listed
@@ -53,10 +54,9 @@ def _tuning(measured: Measured | None, applied: Applied) -> Data:
         measured = Measured(0, choices=choices)
     before, after = measured.whole or (None, None)
     kept = set(applied)
+    keys = ("cpu", "runtime", "seconds", "regions", "timed", "obstacle")
     return {
-        **{
-            key: getattr(measured, key) for key in ("cpu", "runtime", "seconds", "regions", "timed")
-        },
+        **{key: getattr(measured, key) for key in keys},
         "threads": measured.threads or None,
         "before": before,
         "after": after,
@@ -100,20 +100,23 @@ def _warnings(measured: Measured | None, choices: Sequence[Choice], applied: App
 
 
 def choice_rows(tuning: Data) -> list[tuple[str, ...]]:
-    """Return a row for each set of equal choices, with the time of one region in each form."""
+    """Return a row for each form of each kind of node, with the mean times of its regions."""
+    groups = defaultdict[tuple[str, str], list[Data]](list)
+    for choice in tuning["choices"]:
+        groups[choice.get("node", ""), choice["form"]].append(choice)
 
-    def row(choice: Data) -> tuple[str, ...]:
-        times = (seconds_text(choice[key]) if key in choice else "" for key in ("before", "after"))
-        return choice.get("node", ""), choice["form"], *times
+    def mean(group: list[Data], key: str) -> str:
+        return seconds_text(fmean(x[key] for x in group)) if key in group[0] else ""
 
-    counts = Counter(map(row, tuning["choices"]))
-    return [(node, form, str(count), *times) for (node, form, *times), count in counts.items()]
+    return [(*key, str(len(x)), mean(x, "before"), mean(x, "after")) for key, x in groups.items()]
 
 
 def summary(tuning: Data) -> str:
     places = counted(len(tuning["choices"]), "place")
-    if tuning["cpu"] is None:
+    if tuning["cpu"] is None or (tuning["obstacle"] and not tuning["choices"]):
         return f"Tuned in {places}." if tuning["choices"] else "Nothing was tuned."
+    if not tuning["regions"]:
+        return "Nothing was tuned, since no other form fits where the model spends its time."
     threads = counted(tuning["threads"], "thread") if tuning["threads"] else "its default threads"
     setting = f"on {tuning['cpu']}, in {tuning['runtime']} with {threads}"
     if not tuning["choices"]:

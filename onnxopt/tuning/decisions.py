@@ -62,6 +62,8 @@ def _check_choice(entry: object, place: str, forms: list[str]) -> None:
         raise InputError(f"{place} has an unknown key, {min(map(repr, unknown))}")
     if not all(isinstance(entry.get(key), str | None) for key in ("tensor", "model")):
         raise InputError(f'{place} must have names as its "tensor" and "model"')
+    if form.startswith(WITHOUT) and entry.get("tensor") is not None:
+        raise InputError(f'{place}: {form} is for the whole model, so it takes no "tensor"')
 
 
 def decisions_text(report: Mapping[str, Any]) -> str:

@@ -78,15 +78,15 @@ class Search:
                 break
             tell(max(done / len(groups), 1 - left / (deadline - start)))
             with suppress(RunError):
-                if (best := self._best(group[0], tensors, left)) is not None:
-                    found += [Win(region.offers[best[0] - 1], best[1]) for region in group]
+                for position, outcome in self._gains(group[0], tensors, left):
+                    found += [Win(region.offers[position - 1], outcome) for region in group]
                 self.timed += 1
         return found
 
-    def _best(
+    def _gains(
         self, region: Region, tensors: Mapping[str, Any], seconds: float
-    ) -> tuple[int, Outcome] | None:
-        """Return the fastest form that gains, and that does not lose on a smaller input."""
+    ) -> list[tuple[int, Outcome]]:
+        """Return the forms that gain, and that do not lose on a smaller input."""
         models = [Serialized(each, self.model.vault).to_bytes() for each in region.skeletons]
         shapes = {value: self.shapes[value] for value in region.inputs}
         smaller = {value: _smaller(value, shape) for value, shape in shapes.items()}
@@ -97,13 +97,12 @@ class Search:
         main, *others = self.worker.call(
             seconds, contest.compete, self.runtime, models, feeds, _SECONDS_PER_FEED
         )
-        good = [
+        return [
             (position, outcome)
             for position, outcome in main.items()
             if outcome.gains(NOISE)
             if all(position in other and other[position].keeps_up(NOISE) for other in others)
         ]
-        return min(good, key=lambda pair: pair[1].after, default=None)
 
 
 def _is_float(value: Value) -> bool:
@@ -128,8 +127,11 @@ def _content(value: Value, shape: Shape, real: Any) -> Any:
 
 
 def affordable(wins: Iterable[Win], budget: Budget) -> tuple[list[Win], int]:
-    """Return the largest wins that do not overlap and fit the budget, and how many do not fit."""
-    too_large = 0
+    """Return the largest wins that do not overlap and fit the budget, and how many do not fit.
+
+    A place whose fastest form is too large gets its next one.
+    """
+    too_large = set[Node]()
     chosen, replaced, stored = list[Win](), set[Node](), set[Any]()
     for win in sorted(wins, key=lambda win: win.outcome.after - win.outcome.before):
         offer = win.proposal
@@ -142,5 +144,5 @@ def affordable(wins: Iterable[Win], budget: Budget) -> tuple[list[Win], int]:
             replaced |= offer.replaced
             stored.update(new)
         else:
-            too_large += 1
-    return chosen, too_large
+            too_large.add(offer.root)
+    return chosen, len(too_large)

@@ -7,6 +7,7 @@ import pytest
 
 import onnxopt
 from onnxopt.common.errors import InputError, RuleError, RunError
+from onnxopt.report.tuning import choice_rows, summary
 from onnxopt.rewrite import Stage, rule
 from onnxopt.testing import assert_same, parse
 from onnxopt.tuning import contest
@@ -29,7 +30,7 @@ def clock(monkeypatch):
 
     class Clock:
         region, smaller, whole = 0.5, 0.5, 0.5  # the share of the time that any other form takes
-        contests = 0
+        step, contests = 0.001, 0
 
     def call(worker, seconds, function, *arguments):
         if function is not contest.compete:
@@ -42,7 +43,7 @@ def clock(monkeypatch):
         Clock.contests += is_region
         shares = [Clock.region, Clock.smaller] if is_region else [Clock.whole] * len(feeds)
         return [
-            {n: Outcome(1.0, share + n / 1000, share < 1) for n in range(1, len(models))}
+            {n: Outcome(1.0, share + n * Clock.step, share < 1) for n in range(1, len(models))}
             for share in shares[: len(feeds)]
         ]
 
@@ -65,6 +66,10 @@ def test_equal_regions_are_timed_once_and_sizes_stay_dynamic(clock):
     assert clock.contests == result.report["tuning"]["timed"] <= 3
     assert result.report["verification"]["verdict"] == "agree"
     assert result.model.graph.output == parse(STACK).graph.output
+    assert sorted(row[:3] for row in choice_rows(result.report["tuning"])) == [
+        ("Conv 4x4x3", FLAT, "3"),
+        ("Conv 4x4x5", FLAT, "1"),
+    ]
     feed = {"x": rand(3, 4, 5)}
     assert_same(*(session(each).run(None, feed) for each in (parse(STACK), result.model)))
 
@@ -96,6 +101,24 @@ def test_the_file_stays_within_the_growth_budget(clock):
     assert not places(result)
 
 
+def test_a_place_gets_its_next_form_if_the_fastest_is_too_large(clock):
+    clock.step = -0.001  # so the last form is the fastest
+    text, feed = "(float[N,32,L] x) => (float[N,32,M] y) { y = Conv(x, W32x32x7) }", rand(1, 32, 64)
+    for growth, form in ((100_000, "conv_in_tiles_of_48"), (2000, FLAT)):
+        assert places(tuned(text, feed={"x": feed}, max_growth=growth)) == [(form, "y")]
+
+
+def test_no_choices_give_the_same_bytes_too(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18, "own": 1]>
+        g (float[N] x) => (float[N] y) { a = own.f(x)  y = own.f(a) }
+        <domain: "own", opset_import: ["": 18]> f (p) => (q) { t = Tanh(p)  q = Add(t, p) }""")
+    result = onnxopt.optimize(model, verify=False, tune=True, save_decisions=tmp_path / "d.json")
+    assert "no other form fits" in summary(result.report["tuning"])
+    assert (
+        onnxopt.optimize(model, verify=False, decisions=tmp_path / "d.json").model == result.model
+    )
+
+
 def test_a_node_in_a_branch_is_tuned(clock):
     text = """(float[N,4,L] x, bool c) => (float[N,4,M] y) { y = If(c) <
         then_branch = t () => (float[N,4,M] a) { a = Conv(x, W4x4x3) },
@@ -113,6 +136,18 @@ def test_the_search_for_a_fault_finds_a_wrong_alternative_and_keeps_the_others(c
     result = tuned(rules=wrong_softmax)
     assert [fault["rule"] for fault in result.report["verification"]["faults"]] == ["wrong_softmax"]
     assert places(result) == [(FLAT, name) for name in "abcd"]
+
+
+def test_an_alternative_gets_a_barrier_where_onnxruntime_would_fuse_it_wrongly():
+    @rule("Sign", exact=True, stage=Stage.TUNE)
+    def as_clip(node, graph):
+        return graph.Clip(node.operand(0), min=-1, max=1)
+
+    model = parse("(int32[N] x) => (int32[N] y) { r = Relu(x)  y = Sign(r) }")
+    decisions = {"choices": [{"form": "as_clip"}]}
+    result = onnxopt.optimize(model, verify=False, rules=as_clip, decisions=decisions).model
+    assert ops(result) == {"Relu": 1, "Reshape": 1, "Clip": 1}
+    assert session(result).run(None, {"x": np.int32([-3, 5])})[0].tolist() == [0, 1]
 
 
 def test_an_alternative_that_raises_is_named(clock):
@@ -137,6 +172,8 @@ def test_too_little_time_leaves_the_model_untuned():
     result = tuned(tune_seconds=1e-3)
     assert "--tune-seconds" in result.report["warnings"][0]
     assert (places(result), result.report["verification"]["verdict"]) == ([], "agree")
+    stopped = result.report["tuning"] | {"cpu": "any", "regions": 2}
+    assert summary(stopped) == "Nothing was tuned."
 
 
 def test_guessed_sizes_get_a_warning(clock):
@@ -154,6 +191,9 @@ def test_each_model_of_a_folder_has_its_own_choices(clock, tmp_path):
     assert {choice["model"] for choice in json.loads(saved.read_text())["choices"]} == {"one.onnx"}
     assert not onnxopt.optimize(source, tmp_path / "b", decisions=saved).report["warnings"]
     assert (tmp_path / "a/one.onnx").read_bytes() == (tmp_path / "b/one.onnx").read_bytes()
+    decisions = {"choices": [{"form": FLAT, "model": "three.onnx"}]}
+    report = onnxopt.optimize(source, tmp_path / "c", decisions=decisions, verify=False).report
+    assert "three.onnx" in report["warnings"][0]
 
 
 def test_what_stays_in_float32_is_tuned_after_a_lossy_step(clock):
@@ -194,6 +234,7 @@ def test_the_command_times_for_real_and_names_the_machine(tmp_path, runtime):
         ({"decisions": {"choices": [{"form": "conv_1d_as_3d"}]}}, FLAT),
         ({"decisions": {"choices": [{"form": "merge_transposes"}]}}, "no alternative"),
         ({"decisions": {"choices": [{"form": FLAT, "tensors": "a"}]}}, "unknown key"),
+        ({"decisions": {"choices": [{"form": "no_recompose_gelu", "tensor": "a"}]}}, "whole model"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -245,14 +286,27 @@ def test_nothing_changes_the_rounding_in_front_of_a_phase(clock):
     assert ops(result.model)["Mul"] == 2
 
 
+def test_the_factors_of_a_phase_stay_apart():
+    text = """(float[N,L] x) => (float[N,L] y) {
+        sum = CumSum(x, 1)  turns = Mul(sum, 300.0)  phase = Mul(turns, 6.2831855)  y = Sin(phase) }"""
+    models = parse(text), onnxopt.optimize(parse(text), verify=False).model
+    assert_same(*(session(each).run(None, {"x": abs(rand(1, 2000))}) for each in models))
+
+
+NORM = """(float[N,4,64] x) => (float[N,4,64] y) { m = ReduceMean(x, [-1])  d = Sub(x, m)
+    q = Mul(d, d)  v = ReduceMean(q, [-1])  e = Add(v, 1.0e-5)  s = Sqrt(e)  n = Div(d, s)
+    y = Mul(n, W64) }"""
+
+
+def test_a_recomposition_stays_if_the_target_needs_it(clock):
+    assert ops(tuned(NORM, avoid_ops="ReduceMean").model)["LayerNormalization"] == 1
+
+
 @pytest.mark.parametrize(("share", "fused"), [(0.9, 0), (0.99, 1)])
 def test_a_recomposition_is_left_out_where_that_is_faster(clock, tmp_path, share, fused):
-    text = """(float[N,4,64] x) => (float[N,4,64] y) { m = ReduceMean(x, [-1])  d = Sub(x, m)
-        q = Mul(d, d)  v = ReduceMean(q, [-1])  e = Add(v, 1.0e-5)  s = Sqrt(e)  n = Div(d, s)
-        y = Mul(n, W64) }"""
     clock.whole = share
-    result = tuned(text, save_decisions=tmp_path / "d.json")
+    result = tuned(NORM, save_decisions=tmp_path / "d.json")
     assert ops(result.model)["LayerNormalization"] == fused
     assert (("no_recompose_normalization", None) in places(result)) != fused
-    again = onnxopt.optimize(parse(text), verify=False, decisions=tmp_path / "d.json")
+    again = onnxopt.optimize(parse(NORM), verify=False, decisions=tmp_path / "d.json")
     assert (again.model, again.report["warnings"]) == (result.model, [])
