@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxopt.common.units import MIB
 from onnxopt.ir import Node, Value
+from onnxopt.ops.sizes import size_along, vector
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOAT
 
@@ -54,24 +55,7 @@ class Convolution:
         axes = len(self.kernel)
         reach = self.dilations[-1] * (self.kernel[-1] - 1)
         change = self.pads[axes - 1] + self.pads[-1] - reach
-        return graph.Add(size(graph, self.x, axes + 1), graph.integers([change]))
-
-
-def size(graph: Builder, x: Value, axis: int) -> Value:
-    """Build a vector that holds one dim of `x`."""
-    return graph.Gather(graph.Shape(x), graph.integers([axis]))
-
-
-def vector(graph: Builder, *items: int | Value) -> Value:
-    """Build an int64 vector of numbers and of other vectors."""
-    parts: list[list[int] | Value] = []
-    for item in items:
-        if isinstance(item, int) and parts and isinstance(parts[-1], list):
-            parts[-1].append(item)
-        else:
-            parts.append([item] if isinstance(item, int) else item)
-    values = [graph.integers(part) if isinstance(part, list) else part for part in parts]
-    return values[0] if len(values) == 1 else graph.Concat(*values, axis=0)
+        return graph.Add(size_along(graph, self.x, axes + 1), graph.integers([change]))
 
 
 def reshape(graph: Builder, x: Value, *sizes: int | Value) -> Value:

@@ -3,8 +3,9 @@
 import math
 from functools import reduce
 
-from onnxopt.alternatives.convolution import Convolution, convolve, reshape, size, vector
+from onnxopt.alternatives.convolution import Convolution, convolve, reshape
 from onnxopt.ir import Node, Value
+from onnxopt.ops.sizes import size_along, vector
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.rules import Rule, Stage, rule
 
@@ -90,7 +91,7 @@ def _shuffle(graph: Builder, x: Value, channels: int, factors: list[int]) -> Val
 
     One axis moves at a time, for which runtimes have far faster loops than for a general Transpose.
     """
-    sizes = [size(graph, x, 2 + axis) for axis in range(len(factors))]
+    sizes = [size_along(graph, x, 2 + axis) for axis in range(len(factors))]
     larger = [graph.Mul(n, vector(graph, f)) for n, f in zip(sizes, factors, strict=True)]
     for axis, factor in reversed([*enumerate(factors)]):
         if factor > 1:

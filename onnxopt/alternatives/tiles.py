@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxopt.alternatives.convolution import Convolution, reshape, size, vector
+from onnxopt.alternatives.convolution import Convolution, reshape
 from onnxopt.common.units import MIB
 from onnxopt.ir import Array, Node, Value
+from onnxopt.ops.sizes import size_along, vector
 from onnxopt.rewrite.builder import Builder
 from onnxopt.rewrite.matching import FLOAT
 from onnxopt.rewrite.rules import Rule, Stage
@@ -96,7 +97,7 @@ def _tiled(graph: Builder, conv: Convolution, algorithm: _Algorithm) -> Value:
     length, span = conv.last_output_size(graph), step * dilation
     tiles = graph.Div(graph.Add(length, vector(graph, 2 * span - 1)), vector(graph, span))
     padded, columns = times(tiles, span), times(tiles, dilation)
-    behind = graph.Sub(padded, graph.Add(size(graph, conv.x, 2), vector(graph, conv.pads[0])))
+    behind = graph.Sub(padded, graph.Add(size_along(graph, conv.x, 2), vector(graph, conv.pads[0])))
     x = graph.Pad(conv.x, pads=vector(graph, 0, 0, conv.pads[0], 0, 0, behind))
     if dilation > 1:  # the samples of each phase make a sequence of their own
         x = graph.Transpose(reshape(graph, x, -1, times(tiles, step), dilation), perm=[0, 2, 1])
